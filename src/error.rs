@@ -70,10 +70,7 @@ impl ErrorKind {
 
     /// An error of this kind that says more than the summary.
     pub fn because(self, detail: impl Into<String>) -> Error {
-        Error {
-            kind: self,
-            detail: detail.into(),
-        }
+        Error { kind: self, detail: detail.into() }
     }
 }
 
@@ -109,11 +106,7 @@ impl From<ErrorKind> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.detail.is_empty() {
-            self.kind.fmt(f)
-        } else {
-            f.write_str(&self.detail)
-        }
+        if self.detail.is_empty() { self.kind.fmt(f) } else { f.write_str(&self.detail) }
     }
 }
 

@@ -1,5 +1,12 @@
 //! An embeddable lock service and at-most-once RPC library.
+#![allow(dead_code, unused_imports)]
 
 mod error;
+mod limits;
+pub mod rpc;
+mod sys;
 
 pub use error::{Error, ErrorKind, Result};
+
+/// A fixed seed keeps the state machines deterministic, which the simulation needs.
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

@@ -1,0 +1,141 @@
+//! Address strings: `7749`, `host:7749`, `[::1]:7749`, `unix:PATH`, with `?name=value&...` options.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::net::ToSocketAddrs;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use socket2::SockAddr;
+
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+impl Endpoint {
+    pub fn parse(text: &str) -> Result<Self> {
+        let bad = |cause: &str| {
+            ErrorKind::Invalid.because(format!(
+                "bad address {text:?}: {cause}; write PORT, HOST:PORT, [IPV6]:PORT or unix:PATH"
+            ))
+        };
+        if let Some(path) = text.strip_prefix("unix:") {
+            return if path.is_empty() { Err(bad("the path is empty")) } else { Ok(Self::Unix(path.into())) };
+        }
+        let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
+        let port = port.parse().map_err(|_| bad("the port is not a number from 0 to 65535"))?;
+        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            Some(bracketed) => bracketed,
+            None if host.contains(':') => return Err(bad("an IPv6 host needs brackets")),
+            None => host,
+        };
+        if host.is_empty() || !host.chars().all(|c| c.is_ascii_graphic() && !",[]".contains(c)) {
+            return Err(bad("the host is not a name or an IP address"));
+        }
+        Ok(Self::Tcp { host: host.into(), port })
+    }
+
+    /// IPv4 first, since that is all a classic peer has.
+    pub fn resolve(&self) -> Result<Vec<SockAddr>> {
+        let addresses = match self {
+            Self::Unix(path) => SockAddr::unix(path).map(|address| vec![address]),
+            Self::Tcp { host, port } => (host.as_str(), *port).to_socket_addrs().map(|found| {
+                let mut found: Vec<_> = found.map(SockAddr::from).collect();
+                found.sort_by_key(SockAddr::is_ipv6);
+                found
+            }),
+        };
+        addresses.map_err(|cause| ErrorKind::Invalid.because(format!("cannot resolve {self}: {cause}")))
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// Splits an address into its endpoints' text and its options.
+pub fn split(address: &str) -> Result<(&str, Options)> {
+    let (endpoints, options) = address.split_once('?').unwrap_or((address, ""));
+    Ok((endpoints.trim(), Options::parse(options)?))
+}
+
+/// Each layer takes the options it knows; `finish` refuses the rest.
+#[derive(Debug, Default)]
+pub struct Options {
+    given: Vec<(String, Vec<u8>)>,
+    known: Vec<&'static str>,
+}
+
+impl Options {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut options = Self::default();
+        for pair in text.trim().split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) =
+                pair.split_once('=').ok_or_else(|| invalid(pair, "needs a value, as in name=value"))?;
+            if options.given.iter().any(|(other, _)| other == name) {
+                return Err(invalid(name, "is given twice"));
+            }
+            options.given.push((name.into(), percent_decode_str(value).collect()));
+        }
+        Ok(options)
+    }
+
+    pub fn bytes(&mut self, name: &'static str) -> Option<Vec<u8>> {
+        self.known.push(name);
+        let index = self.given.iter().position(|(given, _)| given == name)?;
+        Some(self.given.remove(index).1)
+    }
+
+    pub fn path(&mut self, name: &'static str) -> Option<PathBuf> {
+        self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
+    }
+
+    /// `expected` completes the sentence "it takes ...".
+    pub fn parsed<T>(
+        &mut self,
+        name: &'static str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(bytes) = self.bytes(name) else { return Ok(None) };
+        let value = String::from_utf8_lossy(&bytes);
+        parse(&value).map(Some).ok_or_else(|| invalid(name, &format!("takes {expected}, not {value:?}")))
+    }
+
+    pub fn switch(&mut self, name: &'static str) -> Result<Option<bool>> {
+        self.parsed(name, "on or off", |value| match value {
+            "on" => Some(true),
+            "off" => Some(false),
+            _ => None,
+        })
+    }
+
+    pub fn duration(&mut self, name: &'static str) -> Result<Option<Duration>> {
+        self.parsed(name, "a time such as 500ms or 2s", |value| humantime::parse_duration(value).ok())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        match self.given.first() {
+            None => Ok(()),
+            Some((name, _)) => {
+                Err(invalid(name, &format!("is unknown; the options here are {}", self.known.join(", "))))
+            }
+        }
+    }
+}
+
+fn invalid(option: &str, cause: &str) -> Error {
+    ErrorKind::Invalid.because(format!("option {option:?} {cause}"))
+}

@@ -1,0 +1,104 @@
+//! Bytes on their way between a stream and whole frames.
+
+use std::io;
+
+use super::stream::Stream;
+use super::wire;
+use crate::Result;
+
+/// Enough for a few lock messages, and cheap for ten thousand connections.
+const SMALL_BYTES: usize = 512;
+/// Small frames are read at most this many bytes at a time, so one peer cannot hog a server.
+const BATCH_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Inbox {
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+}
+
+impl Inbox {
+    /// Reads once, and returns how many bytes came.
+    pub fn fill(&mut self, stream: &Stream) -> io::Result<usize> {
+        let was_full = self.is_full();
+        if self.start > 0 {
+            self.bytes.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if was_full {
+            // Grow with the bytes that arrive, not with the length that the peer claims.
+            let claimed = wire::frame_length(&self.bytes[..self.end]).ok().flatten().unwrap_or(0);
+            let wanted = (self.bytes.len() * 4).clamp(SMALL_BYTES, claimed.max(BATCH_BYTES));
+            self.bytes.resize(wanted.max(self.bytes.len()), 0);
+        }
+        if self.is_full() {
+            return Ok(0);
+        }
+        let count = stream.receive(&mut self.bytes[self.end..])?;
+        self.end += count;
+        Ok(count)
+    }
+
+    /// After `fill`, whether the stream may have more.
+    pub fn is_full(&self) -> bool {
+        self.end == self.bytes.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
+    pub fn next_frame(&mut self) -> Result<Option<&[u8]>> {
+        let unread = &self.bytes[self.start..self.end];
+        let frame = wire::frame_length(unread)?.and_then(|length| unread.get(..length));
+        self.start += frame.map_or(0, <[u8]>::len);
+        Ok(frame)
+    }
+
+    pub fn release_above(&mut self, bytes: usize) {
+        if self.is_empty() && self.bytes.len() > bytes {
+            *self = Self::default();
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Outbox {
+    pub bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Outbox {
+    pub fn unsent(&self) -> usize {
+        self.bytes.len() - self.sent
+    }
+
+    /// Sends a frame behind whatever is queued, copying only what the stream will not take now.
+    pub fn send(&mut self, stream: &Stream, frame: &[u8]) -> io::Result<()> {
+        let taken = if self.unsent() == 0 { stream.send(frame)? } else { 0 };
+        self.bytes.extend_from_slice(&frame[taken..]);
+        Ok(())
+    }
+
+    /// Sends what the stream will take, and returns how many bytes that was.
+    pub fn flush(&mut self, stream: &Stream) -> io::Result<usize> {
+        if self.unsent() == 0 {
+            return Ok(0);
+        }
+        let count = stream.send(&self.bytes[self.sent..])?;
+        self.sent += count;
+        // Moving the rest only once it is the smaller part keeps the copying linear.
+        if self.sent >= self.unsent() {
+            self.bytes.drain(..self.sent);
+            self.sent = 0;
+        }
+        Ok(count)
+    }
+
+    pub fn release_above(&mut self, bytes: usize) {
+        if self.unsent() == 0 && self.bytes.capacity() > bytes {
+            *self = Self::default();
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! A client's pending calls: their xids, their frames, and which reply belongs to which.
+//!
+//! A state machine. Its driver sends each frame once, and all pending ones again, in order,
+//! on every new connection.
+
+use std::collections::BTreeMap;
+
+use super::marshal::{Encode, Reader};
+use super::wire::{self, Answer, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
+use crate::limits::MAX_CALLS_PER_CLIENT;
+use crate::{ErrorKind, Result};
+
+/// The caller's own name for a call, which comes back with the reply.
+pub type Tag = u64;
+
+/// Stands for a call from `begin` until its reply or `abandon`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(Lane);
+
+/// A frame above this size is worth a system call to free, at either end.
+pub const BULKY_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+struct Slot {
+    xid: Xid,
+    frame: Vec<u8>,
+    pending: Option<Pending>,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    tag: Tag,
+    order: u64,
+    sent: bool,
+}
+
+enum Numbering {
+    /// The lab's: one series of xids, and an `xid_rep` just below the oldest pending call.
+    Classic { last_xid: Xid, pending: BTreeMap<Xid, Lane> },
+    /// A series per slot, so a blocked call holds nothing back and a worn-out slot is retired.
+    Lanes,
+}
+
+pub struct Calls {
+    clt_nonce: Nonce,
+    srv_nonce: Option<Nonce>,
+    numbering: Numbering,
+    slots: Vec<Slot>,
+    free: Vec<Lane>,
+    begun: u64,
+    pending: usize,
+}
+
+impl Calls {
+    /// Nonce 0 turns off duplicate detection.
+    pub fn new(clt_nonce: Nonce) -> Self {
+        Self {
+            clt_nonce,
+            srv_nonce: None,
+            numbering: Numbering::Classic { last_xid: 0, pending: BTreeMap::new() },
+            slots: Vec::new(),
+            free: Vec::new(),
+            begun: 0,
+            pending: 0,
+        }
+    }
+
+    pub fn bind_argument(&self) -> u32 {
+        if self.clt_nonce == 0 { 0 } else { wire::OFFER }
+    }
+
+    /// Takes bind's result. No other call may be pending.
+    pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
+        assert_eq!(self.pending, 0, "calls were made before bind");
+        if answer.body.len() <= size_of::<Nonce>() {
+            self.srv_nonce = Some(answer.decode()?);
+            return Ok(());
+        }
+        let (srv_nonce, extension): (Nonce, Extension) = answer.decode()?;
+        (self.srv_nonce, self.clt_nonce) = (Some(srv_nonce), extension.clt_nonce);
+        // Slots keep their xids, so a late copy of bind's reply matches no later call.
+        self.numbering = Numbering::Lanes;
+        Ok(())
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.srv_nonce.is_some()
+    }
+
+    pub fn is_extended(&self) -> bool {
+        matches!(self.numbering, Numbering::Lanes)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending == 0
+    }
+
+    pub fn begin(&mut self, tag: Tag, procedure: u32, arguments: &(impl Encode + ?Sized)) -> Result<Ticket> {
+        if self.free.is_empty() && self.slots.len() < MAX_CALLS_PER_CLIENT {
+            self.free.push(self.slots.len() as Lane);
+            self.slots.push(Slot::default());
+        }
+        let lane = *self.free.last().ok_or_else(|| {
+            ErrorKind::Limit.because(format!("this client has {MAX_CALLS_PER_CLIENT} calls in flight"))
+        })?;
+        let (xid, xid_rep) = match &self.numbering {
+            Numbering::Lanes => {
+                let xid = self.slots[lane as usize].xid + 1;
+                (xid, wire::swap_lane_and_xid_rep(xid, lane))
+            }
+            Numbering::Classic { last_xid: Xid::MAX, .. } => {
+                return Err(ErrorKind::Limit.because("this client has used every xid; make a new one"));
+            }
+            Numbering::Classic { last_xid, pending } => {
+                (last_xid + 1, pending.keys().next().map_or(*last_xid, |oldest| oldest - 1))
+            }
+        };
+        let header = self.header(xid, procedure, xid_rep);
+        let slot = &mut self.slots[lane as usize];
+        slot.frame.clear();
+        if let Err(error) = wire::write_frame(&mut slot.frame, &header, arguments) {
+            slot.frame = Vec::new();
+            return Err(error);
+        }
+        self.free.pop();
+        self.begun += 1;
+        self.pending += 1;
+        (slot.xid, slot.pending) = (xid, Some(Pending { tag, order: self.begun, sent: false }));
+        if let Numbering::Classic { last_xid, pending } = &mut self.numbering {
+            *last_xid = xid;
+            pending.insert(xid, lane);
+        }
+        Ok(Ticket(lane))
+    }
+
+    /// The call's frame. From now on it may have run.
+    pub fn send(&mut self, ticket: Ticket) -> &[u8] {
+        let slot = &mut self.slots[ticket.0 as usize];
+        slot.pending.iter_mut().for_each(|pending| pending.sent = true);
+        &slot.frame
+    }
+
+    pub fn frame(&self, ticket: Ticket) -> &[u8] {
+        &self.slots[ticket.0 as usize].frame
+    }
+
+    pub fn was_sent(&self, ticket: Ticket) -> bool {
+        self.slots[ticket.0 as usize].pending.is_some_and(|pending| pending.sent)
+    }
+
+    /// Oldest first.
+    pub fn pending(&self) -> Vec<Ticket> {
+        let slots = (0..).zip(&self.slots);
+        let mut pending: Vec<_> =
+            slots.filter_map(|(lane, slot)| Some((slot.pending?.order, lane))).collect();
+        pending.sort_unstable();
+        pending.into_iter().map(|(_, lane)| Ticket(lane)).collect()
+    }
+
+    /// The pending call that a reply answers. A late or repeated reply answers none.
+    pub fn find(&self, reply: &ReplyHeader) -> Option<Ticket> {
+        let lane = match &self.numbering {
+            Numbering::Lanes => reply.lane,
+            Numbering::Classic { pending, .. } => *pending.get(&reply.xid)?,
+        };
+        let slot = self.slots.get(lane as usize)?;
+        (slot.pending.is_some() && slot.xid == reply.xid).then_some(Ticket(lane))
+    }
+
+    /// Ends a call, answered or not.
+    pub fn finish(&mut self, Ticket(lane): Ticket) -> Tag {
+        let slot = &mut self.slots[lane as usize];
+        let tag = slot.pending.take().expect("a call is finished once").tag;
+        self.pending -= 1;
+        if slot.frame.capacity() > BULKY_BYTES {
+            slot.frame = Vec::new();
+        }
+        if let Numbering::Classic { pending, .. } = &mut self.numbering {
+            pending.remove(&slot.xid);
+        }
+        if slot.xid < Xid::MAX {
+            self.free.push(lane);
+        }
+        tag
+    }
+
+    /// Tells an extended server now what the lane's next call would tell it later.
+    pub fn forget_frame(&self, Ticket(lane): Ticket) -> Option<Vec<u8>> {
+        self.one_way(wire::FORGET, self.slots[lane as usize].xid, lane)
+    }
+
+    pub fn goodbye_frame(&self) -> Option<Vec<u8>> {
+        self.one_way(wire::GOODBYE, 1, 0)
+    }
+
+    /// Whether a server that answered `later` must refuse a replay of `earlier`. The comparison
+    /// is strict, because some classic servers run a replay of `xid_rep` itself again.
+    pub fn outdates(&self, later: &[u8], earlier: &[u8]) -> bool {
+        let header = |frame: &[u8]| Reader::new(&frame[4..]).read::<RequestHeader>().ok();
+        header(later)
+            .zip(header(earlier))
+            .is_some_and(|(later, earlier)| self.is_extended() || later.xid_rep > earlier.xid)
+    }
+
+    fn one_way(&self, procedure: u32, xid: Xid, lane: Lane) -> Option<Vec<u8>> {
+        let mut frame = Vec::new();
+        let header = self.header(xid, procedure, wire::swap_lane_and_xid_rep(xid, lane));
+        wire::write_frame(&mut frame, &header, &()).ok()?;
+        self.is_extended().then_some(frame)
+    }
+
+    fn header(&self, xid: Xid, procedure: u32, xid_rep: Xid) -> RequestHeader {
+        RequestHeader {
+            xid,
+            procedure,
+            clt_nonce: self.clt_nonce,
+            srv_nonce: self.srv_nonce.unwrap_or(0),
+            xid_rep,
+        }
+    }
+}

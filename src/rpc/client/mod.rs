@@ -1,0 +1,221 @@
+//! The lab's `rpcc`.
+
+pub mod channel;
+pub mod switchboard;
+
+use std::time::Duration;
+
+use self::channel::Channel;
+use self::switchboard::{Key, Line, Locked, Receiver, Role, Switchboard};
+use super::address::{self, Endpoint};
+use super::calls::{Tag, Ticket};
+use super::marshal::{Decode, Encode, Raw};
+use super::stream::Transport;
+use super::wire::{self, Answer};
+use crate::sys::{self, Origin, Time};
+use crate::{Error, ErrorKind, Map, Result};
+
+/// What a handler returned.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply<T> {
+    /// Zero or above; its meaning is the procedure's own.
+    pub status: i32,
+    /// The result, which is present whatever the status.
+    pub value: T,
+}
+
+/// A client of one server. Any number of threads may call through it at once.
+///
+/// A call runs at most once, however often the connection breaks.
+pub struct Client {
+    id: u32,
+    loss_percent: u32,
+    board: Switchboard<Mailboxes>,
+}
+
+/// One for each thread that is inside a call; empty until its call ends.
+#[derive(Default)]
+struct Mailboxes {
+    boxes: Map<Tag, Option<Result<Reply<Vec<u8>>>>>,
+    last_key: Key,
+    /// Threads in `cancel`, waiting for the others to leave.
+    cancelling: Vec<Key>,
+    binding: bool,
+}
+
+impl Mailboxes {
+    fn next_key(&mut self) -> Key {
+        self.last_key += 1;
+        self.last_key
+    }
+}
+
+impl Receiver for Mailboxes {
+    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>) {
+        let reply = answer.map(|Answer { status, body }| Reply { status, value: body.to_vec() });
+        self.boxes.insert(tag, Some(reply));
+        line.wake(tag);
+    }
+}
+
+impl Client {
+    /// Makes a client without contacting the server; [`bind`](Self::bind) does that.
+    ///
+    /// The address takes the options `poll=off` and `retransmit=off`.
+    pub fn new(address: &str) -> Result<Self> {
+        let (endpoint, mut options) = address::split(address)?;
+        let transport = Transport::from_options(&mut options)?;
+        let retransmit = options.switch("retransmit")?.unwrap_or(true);
+        options.finish()?;
+        Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)
+    }
+
+    pub(crate) fn to(endpoint: Endpoint, transport: &Transport, retransmit: bool) -> Result<Self> {
+        let id = if retransmit { (sys::random_u64() as u32 >> 1).max(1) } else { 0 };
+        let board = Switchboard::new(Channel::new(endpoint, transport, id)?, Mailboxes::default())?;
+        Ok(Self { id, loss_percent: transport.loss_percent, board })
+    }
+
+    /// [`new`](Self::new), then [`bind`](Self::bind).
+    pub fn connect(address: &str, timeout: Duration) -> Result<Self> {
+        let client = Self::new(address)?;
+        client.bind(timeout)?;
+        Ok(client)
+    }
+
+    /// Ties the client to the server now running at its address, waiting for one that starts
+    /// late. A failed bind may be tried again.
+    pub fn bind(&self, timeout: Duration) -> Result<()> {
+        self.bind_unless_down(timeout, Duration::MAX)
+    }
+
+    /// Also gives up once the connection has been down for `patience`.
+    pub(crate) fn bind_unless_down(&self, timeout: Duration, patience: Duration) -> Result<()> {
+        let mut state = self.board.lock()?;
+        if state.user.binding || state.line.channel.calls.is_bound() {
+            return Err(ErrorKind::Bind.because("the client is bound already"));
+        }
+        state.user.binding = true;
+        let argument = state.line.channel.calls.bind_argument();
+        let reply = exchange(&mut state, wire::BIND, &argument, timeout, patience);
+        state.user.binding = false;
+        let Reply { status, value } = reply?;
+        state.line.channel.calls.bound(Answer { status, body: &value })
+    }
+
+    /// Calls a procedure. `Duration::MAX` waits for ever.
+    ///
+    /// The error's kind says whether the call did not run or may have run, once.
+    pub fn call<R: Decode>(
+        &self,
+        procedure: u32,
+        arguments: &(impl Encode + ?Sized),
+        timeout: Duration,
+    ) -> Result<Reply<R>> {
+        // Encoded first, because no user code may run under the client's lock.
+        let mut bytes = Vec::new();
+        arguments.encode(&mut bytes);
+        let Reply { status, value } = self.call_bytes(procedure, &bytes, timeout)?;
+        Ok(Reply { status, value: Answer { status, body: &value }.decode()? })
+    }
+
+    /// Calls a procedure with arguments that are marshalled already.
+    pub fn call_bytes(&self, procedure: u32, arguments: &[u8], timeout: Duration) -> Result<Reply<Vec<u8>>> {
+        if wire::is_reserved(procedure) {
+            return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
+        }
+        let mut state = self.board.lock()?;
+        if !state.line.channel.calls.is_bound() {
+            return Err(ErrorKind::Bind.because("the client is not bound; bind it first"));
+        }
+        exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX)
+    }
+
+    /// A random 31-bit number that stays the same for the client's life; 0 with `retransmit=off`.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Fails the calls in progress with [`ErrorKind::Cancelled`], and waits until they have
+    /// returned. Later calls work as usual.
+    pub fn cancel(&self) -> Result<()> {
+        let mut state = self.board.lock()?;
+        state
+            .line
+            .channel
+            .fail_all(&ErrorKind::Cancelled.because("the call was cancelled; it may have run, once"));
+        let key = state.user.next_key();
+        state.user.cancelling.push(key);
+        while state.user.boxes.keys().any(|&caller| caller < key) {
+            state.wait(key, Role::Bystander, Time::NEVER)?;
+        }
+        state.user.cancelling.retain(|&other| other != key);
+        Ok(())
+    }
+
+    /// While unreachable the client sends nothing, and its calls time out. For testing partitions.
+    pub fn set_reachable(&self, reachable: bool) -> Result<()> {
+        self.board.lock()?.line.channel.set_reachable(reachable);
+        Ok(())
+    }
+
+    pub(crate) fn loss_percent(&self) -> u32 {
+        self.loss_percent
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.board.origin
+    }
+
+    pub(crate) fn is_extended(&self) -> Result<bool> {
+        Ok(self.board.lock()?.line.channel.calls.is_extended())
+    }
+
+    pub(crate) fn into_channel(self) -> Channel {
+        self.board.into_channel()
+    }
+}
+
+fn exchange(
+    state: &mut Locked<'_, Mailboxes>,
+    procedure: u32,
+    arguments: &impl Encode,
+    timeout: Duration,
+    patience: Duration,
+) -> Result<Reply<Vec<u8>>> {
+    let started = Time::now();
+    let key = state.user.next_key();
+    let ticket = state.line.channel.begin(key, procedure, arguments)?;
+    state.user.boxes.insert(key, None);
+    let mut now = started;
+    let reply = loop {
+        let down_since = state.line.channel.trouble.as_ref().map_or(now, |trouble| trouble.since);
+        let deadline = (started + timeout).min(down_since + patience);
+        state.wait(key, Role::Caller, deadline)?;
+        if let Some(reply) = state.user.boxes.get_mut(&key).and_then(Option::take) {
+            break reply;
+        }
+        now = Time::now();
+        let down = state.line.channel.trouble.as_ref().is_some_and(|trouble| now - trouble.since >= patience);
+        if down || now - started >= timeout {
+            break Err(give_up(&mut state.line.channel, ticket, now - started));
+        }
+    };
+    state.user.boxes.remove(&key);
+    for index in 0..state.user.cancelling.len() {
+        let canceller = state.user.cancelling[index];
+        state.line.wake(canceller);
+    }
+    reply
+}
+
+fn give_up(channel: &mut Channel, ticket: Ticket, waited: Duration) -> Error {
+    let cause = channel.trouble.as_ref().map_or("no answer".into(), |trouble| trouble.cause.clone());
+    let (endpoint, waited) = (channel.endpoint.to_string(), waited.as_millis());
+    match channel.abandon(ticket) {
+        true => ErrorKind::Timeout.because(format!(
+            "no reply from {endpoint} in {waited} ms ({cause}); the call may have run, once"
+        )),
+        false => ErrorKind::Unreachable.because(format!("cannot reach {endpoint} ({cause})")),
+    }
+}

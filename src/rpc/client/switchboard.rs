@@ -1,0 +1,278 @@
+//! Many threads on one channel, with no thread of its own: of those that wait, one reads for
+//! all and the others sleep. A lone caller thus reads its own reply, and nobody is woken.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::channel::{Channel, KEPT_BUFFER_BYTES};
+use crate::rpc::calls::Tag;
+use crate::rpc::wire::Answer;
+use crate::sys::{self, Event, Origin, Readiness, Time};
+use crate::{Error, ErrorKind, Result};
+
+/// Names a waiting thread, so that it can be woken. Lower keys are asked to read first.
+pub type Key = u64;
+
+/// The state above the channel. It gets each call's end once, on whichever thread reads it.
+pub trait Receiver {
+    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// Expects a reply soon, so it polls before it sleeps.
+    Caller,
+    /// Reads when nobody else does, without polling.
+    Listener,
+    /// Never reads.
+    Bystander,
+}
+
+struct Sleeper {
+    bell: Arc<Condvar>,
+    role: Role,
+    woken: bool,
+}
+
+/// The channel, and the threads that wait on it.
+pub struct Line {
+    pub channel: Channel,
+    /// The reading thread, and whether it has been woken.
+    reader: Option<(Key, bool)>,
+    sleepers: BTreeMap<Key, Sleeper>,
+    spare_bells: Vec<Arc<Condvar>>,
+    broken: bool,
+}
+
+impl Line {
+    /// Ends the thread's `wait`. If it is not waiting, nothing happens.
+    pub fn wake(&mut self, key: Key) {
+        match (&mut self.reader, self.sleepers.get_mut(&key)) {
+            (Some((reader, woken)), _) if *reader == key => {
+                *woken = true;
+                self.channel.disturbed = true;
+            }
+            (_, Some(sleeper)) => sleeper.wake(),
+            _ => {}
+        }
+    }
+
+    /// Puts another channel in place. The old one's calls are never answered.
+    pub fn replace_channel(&mut self, channel: Channel) {
+        self.channel = channel;
+        self.channel.disturbed = true;
+    }
+}
+
+impl Sleeper {
+    fn wake(&mut self) {
+        if !mem::replace(&mut self.woken, true) {
+            self.bell.notify_one();
+        }
+    }
+}
+
+pub struct State<T> {
+    pub line: Line,
+    pub user: T,
+}
+
+pub struct Switchboard<T> {
+    state: Mutex<State<T>>,
+    /// Two ways to fetch the reader back: the flag while it polls, the event while it sleeps.
+    recalled: AtomicBool,
+    recall: Event,
+    pub origin: Origin,
+}
+
+impl<T: Receiver> Switchboard<T> {
+    pub fn new(channel: Channel, user: T) -> Result<Self> {
+        let line =
+            Line { channel, reader: None, sleepers: BTreeMap::new(), spare_bells: Vec::new(), broken: false };
+        Ok(Self {
+            state: Mutex::new(State { line, user }),
+            recalled: AtomicBool::new(false),
+            recall: Event::new().map_err(|cause| Error::system("make a client", cause))?,
+            origin: Origin::here(),
+        })
+    }
+
+    pub fn lock(&self) -> Result<Locked<'_, T>> {
+        self.origin.check()?;
+        let locked =
+            Locked { board: self, guard: Some(self.lock_state()), unwinding: std::thread::panicking() };
+        locked.check()?;
+        Ok(locked)
+    }
+
+    pub fn into_channel(self) -> Channel {
+        self.state.into_inner().unwrap_or_else(PoisonError::into_inner).line.channel
+    }
+
+    /// `Line::broken` does the work of poisoning, and also covers a panic while reading.
+    fn lock_state(&self) -> MutexGuard<'_, State<T>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Access to the state. Letting go of it passes on the duty of reading.
+pub struct Locked<'a, T: Receiver> {
+    board: &'a Switchboard<T>,
+    /// Absent only inside `wait`.
+    guard: Option<MutexGuard<'a, State<T>>>,
+    /// The thread was already unwinding, from a panic that is not ours.
+    unwinding: bool,
+}
+
+impl<T: Receiver> Locked<'_, T> {
+    /// Lets go of the state until `key` is woken or the time comes. It may return early.
+    pub fn wait(&mut self, key: Key, role: Role, until: Time) -> Result<()> {
+        if self.deliver_failures() {
+            return Ok(());
+        }
+        if self.line.reader.is_none() && role != Role::Bystander {
+            self.line.reader = Some((key, false));
+            self.read(role, until);
+            while self.line.reader == Some((key, false)) && !self.line.broken && Time::now() < until {
+                self.read(role, until);
+            }
+            self.line.reader = None;
+        } else {
+            self.sleep(key, role, until);
+        }
+        self.deliver_failures();
+        self.check()
+    }
+
+    fn check(&self) -> Result<()> {
+        match self.line.broken {
+            true => Err(ErrorKind::Internal.because("this client failed on an internal error; free it")),
+            false => Ok(()),
+        }
+    }
+
+    fn sleep(&mut self, key: Key, role: Role, until: Time) {
+        self.hand_over();
+        let bell = self.line.spare_bells.pop().unwrap_or_default();
+        self.line.sleepers.insert(key, Sleeper { bell: bell.clone(), role, woken: false });
+        let guard = self.guard.take().expect("locked");
+        self.guard = Some(match until.timeout() {
+            Some(timeout) => bell.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
+            None => bell.wait(guard).unwrap_or_else(PoisonError::into_inner),
+        });
+        self.line.sleepers.remove(&key);
+        self.line.spare_bells.push(bell);
+    }
+
+    /// One round as the reader: send what is due, wait without the lock, deliver what came.
+    fn read(&mut self, role: Role, until: Time) {
+        let board = self.board;
+        self.line.channel.advance();
+        if self.deliver_failures() {
+            return;
+        }
+        let channel = &mut self.line.channel;
+        let (readiness, channel_deadline) = channel.interest();
+        let until = until.min(channel_deadline);
+        let mut spinner = channel.spinner;
+        let link = channel.link.as_mut().map(|link| (link.stream.clone(), mem::take(&mut link.inbox)));
+        channel.disturbed = false;
+        board.recalled.store(false, Ordering::Relaxed);
+        self.guard = None;
+
+        let Some((stream, mut inbox)) = link else {
+            sys::wait_for_socket(None, &board.recall, until);
+            self.guard = Some(board.lock_state());
+            return;
+        };
+        let mut poll = || match inbox.fill(&stream) {
+            Ok(0) if !board.recalled.load(Ordering::Relaxed) => None,
+            filled => Some(filled),
+        };
+        let polled = (role == Role::Caller && readiness == Readiness::Read).then(|| spinner.spin(&mut poll));
+        let filled = polled.flatten().unwrap_or_else(|| {
+            sys::wait_for_socket(Some((stream.as_fd(), readiness)), &board.recall, until);
+            inbox.fill(&stream)
+        });
+
+        let State { line, user } = &mut **self.guard.insert(board.lock_state());
+        let is_current =
+            |channel: &Channel| channel.link.as_ref().is_some_and(|link| Arc::ptr_eq(&link.stream, &stream));
+        if !is_current(&line.channel) {
+            return;
+        }
+        line.channel.spinner = spinner;
+        if let Err(cause) = filled {
+            return line.channel.break_link(cause);
+        }
+        while is_current(&line.channel) {
+            match inbox.next_frame() {
+                Ok(Some(frame)) => {
+                    if let Some((tag, answer)) = line.channel.receive(frame) {
+                        user.receive(line, tag, answer);
+                    }
+                }
+                Ok(None) => {
+                    inbox.release_above(KEPT_BUFFER_BYTES);
+                    line.channel.link.iter_mut().for_each(|link| link.inbox = mem::take(&mut inbox));
+                    break;
+                }
+                Err(cause) => line.channel.refused(&ErrorKind::BadReply.because(cause.to_string())),
+            }
+        }
+    }
+
+    fn deliver_failures(&mut self) -> bool {
+        let State { line, user } = &mut **self;
+        let any = !line.channel.failed.is_empty();
+        while let Some((tag, error)) = line.channel.failed.pop_front() {
+            user.receive(line, tag, Err(error));
+        }
+        any
+    }
+
+    /// Before this thread turns away: sees to it that somebody reads, and reads the right thing.
+    fn hand_over(&mut self) {
+        let board = self.board;
+        let line = &mut self.line;
+        if line.reader.is_none() {
+            line.sleepers.values_mut().find(|sleeper| sleeper.role != Role::Bystander).map(Sleeper::wake);
+        } else if mem::take(&mut line.channel.disturbed) {
+            board.recalled.store(true, Ordering::Relaxed);
+            board.recall.set();
+        }
+    }
+}
+
+impl<T: Receiver> Drop for Locked<'_, T> {
+    fn drop(&mut self) {
+        if std::thread::panicking() && !self.unwinding {
+            // Fail closed: the state cannot be trusted, so every waiter gets an error.
+            let board = self.board;
+            let line = &mut self.guard.get_or_insert_with(|| board.lock_state()).line;
+            line.broken = true;
+            line.sleepers.values_mut().for_each(Sleeper::wake);
+            return board.recall.set();
+        }
+        self.deliver_failures();
+        self.hand_over();
+    }
+}
+
+impl<T: Receiver> Deref for Locked<'_, T> {
+    type Target = State<T>;
+
+    fn deref(&self) -> &State<T> {
+        self.guard.as_ref().expect("locked")
+    }
+}
+
+impl<T: Receiver> DerefMut for Locked<'_, T> {
+    fn deref_mut(&mut self) -> &mut State<T> {
+        self.guard.as_mut().expect("locked")
+    }
+}

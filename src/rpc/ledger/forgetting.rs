@@ -1,0 +1,96 @@
+//! How the ledger stays within its limits. Whatever it forgets is refused from then on.
+
+use super::{Caller, Ledger, Notice};
+use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
+use crate::rpc::window::Entry;
+use crate::rpc::wire::{Lane, Nonce, Xid};
+use crate::sys::Time;
+
+impl Ledger {
+    /// Frees what nobody can still be waiting for. True while a later sweep may find more.
+    pub fn sweep(&mut self, now: Time) -> bool {
+        let mut waiting_on_absent = false;
+        let mut expired = Vec::new();
+        for (nonce, lane, entry) in self.entries() {
+            let record = &self.clients[&nonce];
+            let since = match &entry.reply {
+                Some(reply) => reply.saved_at,
+                None if record.connection.is_none() => record.last_seen,
+                None => continue,
+            };
+            if now - since >= MAX_RETRY_AGE {
+                expired.push((nonce, lane, entry.xid));
+            } else {
+                waiting_on_absent = true;
+            }
+        }
+        for (nonce, lane, xid) in expired {
+            self.forget_call(nonce, lane, xid);
+        }
+        if self.books.saved_bytes > MAX_STALE_SAVED_BYTES {
+            self.shed_replies(Time::ZERO + (now - (Time::ZERO + FRESH_REPLY_AGE)), MAX_STALE_SAVED_BYTES);
+        }
+        waiting_on_absent
+    }
+
+    /// Drops replies saved up to `newest` until the rest fit. Bulky ones go first, oldest
+    /// first, so that bulk data cannot push out the reply that says "you hold the lock".
+    pub(super) fn shed_replies(&mut self, newest: Time, room: usize) {
+        let mut replies: Vec<_> = self
+            .entries()
+            .filter_map(|(nonce, lane, entry)| {
+                let reply = entry.reply.as_ref().filter(|reply| reply.saved_at <= newest)?;
+                Some((!reply.body.spilled(), reply.saved_at, nonce, lane, entry.xid))
+            })
+            .collect();
+        replies.sort_unstable();
+        for (small, _, nonce, lane, xid) in replies {
+            let spared = small && self.books.saved_bytes <= crate::limits::MAX_SAVED_BYTES / 4 * 3;
+            if spared || self.books.saved_bytes <= room {
+                break;
+            }
+            self.forget_call(nonce, lane, xid);
+        }
+    }
+
+    /// Makes room by forgetting an eighth of the clients. Our own clients say goodbye when they
+    /// leave, so those without a connection are mostly dead and go first; connected ones go last.
+    pub(super) fn forget_idle_clients(&mut self) {
+        let mut clients: Vec<_> = self
+            .clients
+            .iter()
+            .map(|(&nonce, record)| (record.connection.is_some(), !record.extended, record.last_seen, nonce))
+            .collect();
+        clients.sort_unstable();
+        clients.truncate(self.max_clients.div_ceil(8));
+        if clients.iter().any(|&(_, classic, ..)| classic) {
+            self.srv_nonces.count += 1;
+        }
+        for (.., nonce) in clients {
+            self.forget_client(nonce);
+        }
+    }
+
+    pub(super) fn forget_client(&mut self, nonce: Nonce) {
+        let Some(record) = self.clients.remove(&nonce) else { return };
+        if let Some(connection) = record.connection {
+            self.by_connection.remove(&(connection, nonce));
+        }
+        let entries = record.lanes.values().flat_map(|window| window.entries());
+        self.books.saved_bytes -=
+            entries.flat_map(|entry| &entry.reply).map(|reply| reply.cost()).sum::<usize>();
+        self.books.notices.push_back(Notice::Gone(Caller::Client(nonce)));
+    }
+
+    fn forget_call(&mut self, nonce: Nonce, lane: Lane, xid: Xid) {
+        let window = self.clients.get_mut(&nonce).and_then(|record| record.lanes.get_mut(&lane));
+        window.and_then(|window| window.forget(xid)).map(self.books.write_off(nonce, lane));
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (Nonce, Lane, &Entry)> {
+        self.clients.iter().flat_map(|(&nonce, record)| {
+            let lanes = record.lanes.iter();
+            lanes.flat_map(move |(&lane, window)| window.entries().map(move |entry| (nonce, lane, entry)))
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! At-most-once remote procedure calls, in the wire format of the yfs lab.
+//!
+//! ```
+//! use std::time::Duration;
+//! use yfs::rpc::{Client, Server};
+//!
+//! let server = Server::listen("127.0.0.1:0")?;
+//! server.register(22, |call| match call.decode::<(String, String)>() {
+//!     Ok((left, right)) => call.reply(0, &(left + &right)),
+//!     Err(error) => call.fail(error),
+//! })?;
+//!
+//! let timeout = Duration::from_secs(60);
+//! let client = Client::connect(&server.address(), timeout)?;
+//! let reply = client.call::<String>(22, &("hello", " world"), timeout)?;
+//! assert_eq!(reply.value, "hello world");
+//! # Ok::<(), yfs::Error>(())
+//! ```
+
+// State machines and codecs.
+pub(crate) mod calls;
+pub(crate) mod ledger;
+pub(crate) mod marshal;
+mod window;
+pub(crate) mod wire;
+
+// Their drivers.
+pub(crate) mod address;
+mod buffer;
+pub(crate) mod client;
+mod lossy;
+pub(crate) mod pool;
+pub(crate) mod server;
+mod spin;
+pub(crate) mod stream;
+
+pub use client::{Client, Reply};
+pub use marshal::{Decode, Encode, Reader};
+pub use server::{Call, Server};

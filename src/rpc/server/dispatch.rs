@@ -1,0 +1,136 @@
+//! From a request frame to the code that serves it.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::service::{Port, Request, Service};
+use super::{Call, Shared};
+use crate::ErrorKind;
+use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
+use crate::rpc::ledger::{CallId, ConnectionId};
+use crate::rpc::stream::Peer;
+use crate::rpc::wire::{self, RequestHeader};
+use crate::sys::Time;
+
+/// A call that came before its procedure was registered.
+struct EarlyCall {
+    call: CallId,
+    procedure: u32,
+    arguments: Vec<u8>,
+    peer: Arc<Peer>,
+}
+
+pub struct Dispatcher {
+    pub port: Port,
+    pub service: Option<Box<dyn Service>>,
+    shared: Arc<Shared>,
+    early: Vec<EarlyCall>,
+    early_bytes: usize,
+    registering_until: Time,
+    counts: BTreeMap<u32, u64>,
+    counted: u64,
+}
+
+impl Dispatcher {
+    pub fn new(port: Port, shared: Arc<Shared>) -> Self {
+        let registering_until = port.now + REGISTRATION_GRACE;
+        Self {
+            port,
+            service: None,
+            shared,
+            early: Vec::new(),
+            early_bytes: 0,
+            registering_until,
+            counts: BTreeMap::new(),
+            counted: 0,
+        }
+    }
+
+    pub fn frame(&mut self, connection: ConnectionId, peer: &Arc<Peer>, frame: &[u8]) {
+        if !self.shared.reachable.load(Ordering::Relaxed) {
+            return;
+        }
+        let (header, arguments) = wire::split_frame::<RequestHeader>(frame);
+        let Port { now, ledger, connections, .. } = &mut self.port;
+        let call = ledger.receive(*now, connection, header, arguments, connections);
+        self.pass_on_notices();
+        match (call, header.procedure) {
+            (None, _) => {}
+            (Some(_), wire::BIND) => self.count(wire::BIND),
+            (Some(call), procedure) => self.run(Request { call, procedure, arguments, peer }),
+        }
+    }
+
+    pub fn pass_on_notices(&mut self) {
+        while let Some(notice) = self.port.ledger.next_notice() {
+            if let Some(service) = &mut self.service {
+                service.notice(&mut self.port, notice);
+            }
+        }
+    }
+
+    /// Only between frames, so that a call never outlives the news that its caller left.
+    pub fn report_closed_connections(&mut self) {
+        while let Some(connection) = self.port.connections.closed.pop() {
+            self.port.ledger.disconnected(self.port.now, connection);
+            self.pass_on_notices();
+        }
+    }
+
+    /// Tries the early calls again, and returns when they run out of time.
+    pub fn retry_early_calls(&mut self) -> Time {
+        self.early_bytes = 0;
+        for EarlyCall { call, procedure, arguments, peer } in std::mem::take(&mut self.early) {
+            self.run(Request { call, procedure, arguments: &arguments, peer: &peer });
+        }
+        if self.early.is_empty() { Time::NEVER } else { self.registering_until }
+    }
+
+    fn run(&mut self, request: Request<'_>) {
+        let Request { call, procedure, arguments, peer } = request;
+        if self.service.as_ref().is_some_and(|service| service.serves(procedure)) {
+            self.count(procedure);
+            return self
+                .service
+                .iter_mut()
+                .for_each(|service| service.call(&mut self.port, Request { ..request }));
+        }
+        let handler = self.shared.handlers().get(&procedure).cloned();
+        let cost = size_of::<EarlyCall>() + arguments.len();
+        if let Some(handler) = handler {
+            self.count(procedure);
+            let (server, arguments) = (self.shared.clone(), arguments.to_vec());
+            let queued = self
+                .shared
+                .pool
+                .run(arguments.len(), move || handler(Call { server, id: Some(call), arguments }));
+            queued.unwrap_or_else(|refusal| self.port.fail(call, &refusal));
+        } else if self.port.now < self.registering_until && self.early_bytes + cost <= MAX_EARLY_CALL_BYTES {
+            self.early_bytes += cost;
+            self.early.push(EarlyCall { call, procedure, arguments: arguments.to_vec(), peer: peer.clone() });
+        } else {
+            self.port.fail(
+                call,
+                &ErrorKind::NoProcedure.because(format!("the server has no procedure {procedure:#x}")),
+            );
+        }
+    }
+
+    /// The lab's `RPC_COUNT` report.
+    fn count(&mut self, procedure: u32) {
+        let every = u64::from(self.shared.report_every.load(Ordering::Relaxed));
+        if every == 0 {
+            return;
+        }
+        *self.counts.entry(procedure).or_default() += 1;
+        self.counted += 1;
+        if self.counted.is_multiple_of(every) {
+            let mut line = String::from("RPC STATS: ");
+            self.counts.iter().for_each(|(procedure, count)| _ = write!(line, "{procedure:x}:{count} "));
+            let _ = writeln!(std::io::stdout(), "{line}");
+        }
+    }
+}

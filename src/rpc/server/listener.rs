@@ -1,0 +1,111 @@
+//! The listening socket.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+
+use socket2::{SockAddr, Socket, Type};
+
+use crate::rpc::address::Endpoint;
+use crate::rpc::ledger::reply_header;
+use crate::rpc::stream::{Peer, Stream};
+use crate::rpc::wire;
+use crate::{Error, ErrorKind, Result};
+
+pub struct Listener {
+    socket: Socket,
+    /// With the port that the kernel chose.
+    pub endpoint: Endpoint,
+    /// Given up when descriptors run out, to accept a client just long enough to tell it so.
+    spare: Option<File>,
+}
+
+impl Listener {
+    pub fn open(endpoint: &Endpoint) -> Result<Self> {
+        Self::open_at(endpoint, &endpoint.resolve()?[0])
+            .map_err(|cause| Error::system(format_args!("listen on {endpoint}"), cause))
+    }
+
+    fn open_at(endpoint: &Endpoint, address: &SockAddr) -> io::Result<Self> {
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        match endpoint {
+            Endpoint::Unix(path) if is_abandoned(path, address) => fs::remove_file(path)?,
+            Endpoint::Unix(_) => {}
+            Endpoint::Tcp { .. } => socket.set_reuse_address(true)?,
+        }
+        socket.bind(address)?;
+        socket.listen(i32::MAX)?;
+        socket.set_nonblocking(true)?;
+        let endpoint = match socket.local_addr()?.as_socket() {
+            Some(local) => Endpoint::Tcp { host: local.ip().to_string(), port: local.port() },
+            None => endpoint.clone(),
+        };
+        Ok(Self { socket, endpoint, spare: File::open("/dev/null").ok() })
+    }
+
+    /// The next connection; `None` when no more wait. After an error, try again later.
+    pub fn accept(&mut self) -> io::Result<Option<(Stream, Peer)>> {
+        loop {
+            let accepted = match self.socket.accept() {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    self.turn_away(&error).map(|()| None)
+                }
+                other => other.map(|(socket, from)| Stream::accepted(socket, &from).ok()),
+            };
+            match accepted {
+                Ok(None) => {}
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+                other => return other,
+            }
+        }
+    }
+
+    fn turn_away(&mut self, cause: &io::Error) -> io::Result<()> {
+        self.spare = None;
+        let refused = self.socket.accept().map(|(socket, _)| {
+            log::warn!("refused a connection: {cause}");
+            let frame = refusal_frame(
+                &ErrorKind::Limit.because(format!("the server cannot take more connections: {cause}")),
+            );
+            let _ = socket.send_with_flags(&frame, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        });
+        self.spare = File::open("/dev/null").ok();
+        refused
+    }
+}
+
+/// A reply to xid 0, which no call has: it is about the connection. Classic clients ignore it.
+pub fn refusal_frame(error: &Error) -> Vec<u8> {
+    let mut frame = Vec::new();
+    let reason = error.to_string();
+    let header = reply_header(0, 0, error.kind().code());
+    wire::write_frame(&mut frame, &header, &crate::rpc::marshal::Raw(reason.as_bytes()))
+        .expect("a reason is short");
+    frame
+}
+
+/// A socket file that a killed server left behind.
+fn is_abandoned(path: &Path, address: &SockAddr) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        && Stream::dial(address).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+impl AsRawFd for Listener {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Endpoint::Unix(path) = &self.endpoint {
+            let _ = fs::remove_file(path);
+        }
+        // Frees the port even while a forked child has the socket.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}

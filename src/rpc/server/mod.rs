@@ -1,0 +1,214 @@
+//! The lab's `rpcs`.
+
+mod call;
+mod connections;
+mod dispatch;
+mod event_loop;
+mod listener;
+pub mod service;
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam::channel::{Sender, unbounded};
+use mio::{Poll, Waker};
+
+pub use self::call::Call;
+use self::event_loop::EventLoop;
+use self::listener::Listener;
+use self::service::Service;
+use super::address::{self, Endpoint, Options};
+use super::ledger::CallId;
+use super::pool::Pool;
+use super::stream::Transport;
+use super::{lossy, wire};
+use crate::sys::{self, Origin};
+use crate::{Error, ErrorKind, Map, Result};
+
+type Handlers = Map<u32, Arc<dyn Fn(Call) + Send + Sync>>;
+
+enum Command {
+    Reply(CallId, Result<(i32, Vec<u8>)>),
+    Attach(Box<dyn Service>),
+    Tick,
+    Stop,
+}
+
+/// What other threads share with the network thread.
+struct Shared {
+    commands: Sender<Command>,
+    waker: Waker,
+    asleep: AtomicBool,
+    handlers: Mutex<Handlers>,
+    pool: Pool,
+    reachable: AtomicBool,
+    report_every: AtomicU32,
+    origin: Origin,
+}
+
+impl Shared {
+    /// Does nothing once the server has stopped, or in a forked child.
+    fn command(&self, command: Command) {
+        if self.origin.is_here() && self.commands.send(command).is_ok() {
+            fence(Ordering::SeqCst);
+            if self.asleep.swap(false, Ordering::Relaxed) {
+                let _ = self.waker.wake();
+            }
+        }
+    }
+
+    fn handlers(&self) -> MutexGuard<'_, Handlers> {
+        self.handlers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Lets another thread ask for a [`Service::tick`].
+#[derive(Clone)]
+pub(crate) struct Ticker(Arc<Shared>);
+
+impl Ticker {
+    pub fn tick(&self) {
+        self.0.command(Command::Tick);
+    }
+}
+
+/// An RPC server. It serves from its own threads until it is stopped or dropped.
+pub struct Server {
+    shared: Arc<Shared>,
+    endpoint: Endpoint,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    has_service: AtomicBool,
+}
+
+impl Server {
+    /// Listens at once. A bare port means loopback, and port 0 a free one.
+    ///
+    /// The address takes the options `poll=off` and `count=N`, which overrides `RPC_COUNT`.
+    pub fn listen(address: &str) -> Result<Self> {
+        let (endpoint, options) = address::split(address)?;
+        Self::listen_with(endpoint, options)
+    }
+
+    pub(crate) fn listen_with(endpoint: &str, mut options: Options) -> Result<Self> {
+        let transport = Transport::from_options(&mut options)?;
+        let report_every = options.parsed("count", "a whole number", |value| value.parse().ok())?;
+        let report_every = report_every.map_or_else(|| lossy::number_from_environment("RPC_COUNT"), Ok)?;
+        options.finish()?;
+        let listener = Listener::open(&Endpoint::parse(endpoint)?)?;
+        Self::start(listener, &transport, report_every)
+            .map_err(|cause| Error::system("start a server", cause))
+    }
+
+    fn start(listener: Listener, transport: &Transport, report_every: u32) -> std::io::Result<Self> {
+        let poll = Poll::new()?;
+        let (commands, inbox) = unbounded();
+        let shared = Arc::new(Shared {
+            commands,
+            waker: Waker::new(poll.registry(), event_loop::WAKER)?,
+            asleep: AtomicBool::new(false),
+            handlers: Mutex::default(),
+            pool: Pool::new("yfs-handler"),
+            reachable: AtomicBool::new(true),
+            report_every: AtomicU32::new(report_every),
+            origin: Origin::here(),
+        });
+        let endpoint = listener.endpoint.clone();
+        let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), inbox)?;
+        // A panic there drops the loop, which closes the port and every connection.
+        let thread = sys::spawn("yfs-server", move || event_loop.run())?;
+        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)), has_service: AtomicBool::new(false) })
+    }
+
+    /// Where it listens, in a form that a client takes.
+    pub fn address(&self) -> String {
+        self.endpoint.to_string()
+    }
+
+    /// The TCP port; `None` for a Unix socket.
+    pub fn port(&self) -> Option<u16> {
+        match self.endpoint {
+            Endpoint::Tcp { port, .. } => Some(port),
+            Endpoint::Unix(_) => None,
+        }
+    }
+
+    /// Sets a procedure's handler, in place of any earlier one.
+    ///
+    /// Handlers run on pool threads, several at once. They may block and make calls.
+    /// Procedure 1 and those from `0xffffff00` up are reserved.
+    pub fn register(&self, procedure: u32, handler: impl Fn(Call) + Send + Sync + 'static) -> Result<()> {
+        self.shared.origin.check()?;
+        if wire::is_reserved(procedure) {
+            return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
+        }
+        // Dropped after the lock, since that runs user code.
+        let _replaced = self.shared.handlers().insert(procedure, Arc::new(handler));
+        self.shared.command(Command::Tick);
+        Ok(())
+    }
+
+    /// Removes a procedure's handler. Calls that have started run on.
+    pub fn unregister(&self, procedure: u32) -> Result<()> {
+        self.shared.origin.check()?;
+        let removed = self.shared.handlers().remove(&procedure);
+        removed
+            .map(drop)
+            .ok_or_else(|| ErrorKind::NotFound.because(format!("procedure {procedure:#x} is not registered")))
+    }
+
+    /// While unreachable the server discards requests. For testing partitions.
+    pub fn set_reachable(&self, reachable: bool) -> Result<()> {
+        self.shared.origin.check()?;
+        self.shared.reachable.store(reachable, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Refuses new calls, waits up to `patience` for running handlers, sends their replies, and
+    /// frees the port. [`ErrorKind::Timeout`] means that some handlers still run.
+    ///
+    /// Dropping a server that was not stopped waits for them as long as it takes.
+    /// A handler may stop its own server.
+    pub fn stop(&self, patience: Duration) -> Result<()> {
+        self.shared.origin.check()?;
+        let handlers_ended = self.shared.pool.stop(patience);
+        self.shared.command(Command::Stop);
+        if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            let _ = thread.join();
+        }
+        let _handlers = std::mem::take(&mut *self.shared.handlers());
+        match handlers_ended {
+            true => Ok(()),
+            false => Err(ErrorKind::Timeout.because("the server has stopped, but some handlers still run")),
+        }
+    }
+
+    /// A server takes one service in its life: a second would not know what the first granted.
+    pub(crate) fn attach(&self, make: impl FnOnce(Ticker) -> Result<Box<dyn Service>>) -> Result<()> {
+        self.shared.origin.check()?;
+        if self.has_service.swap(true, Ordering::Relaxed) {
+            return Err(ErrorKind::Invalid.because("this server has had a lock server attached already"));
+        }
+        let service = make(Ticker(self.shared.clone()))
+            .inspect_err(|_| self.has_service.store(false, Ordering::Relaxed))?;
+        self.shared.command(Command::Attach(service));
+        Ok(())
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.shared.origin
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let thread = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if !self.shared.origin.is_here() {
+            // The thread exists only in the parent.
+            std::mem::forget(thread.take());
+        } else if thread.is_some() {
+            let _ = self.stop(Duration::MAX);
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Procedures that never block, and so run on the thread that read them.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
+
+use super::connections::Connections;
+use crate::Error;
+use crate::rpc::ledger::{CallId, Ledger, Notice};
+use crate::rpc::marshal::Encode;
+use crate::rpc::stream::Peer;
+use crate::rpc::window::Body;
+use crate::sys::Time;
+
+/// Marks the event tokens that belong to the service.
+pub(super) const SERVICE_TOKEN_BIT: usize = 1 << (usize::BITS - 2);
+
+pub struct Request<'a> {
+    pub call: CallId,
+    pub procedure: u32,
+    pub arguments: &'a [u8],
+    pub peer: &'a Arc<Peer>,
+}
+
+pub trait Service: Send {
+    fn serves(&self, procedure: u32) -> bool;
+
+    /// The call is owed one reply, now or later.
+    fn call(&mut self, port: &mut Port, request: Request<'_>);
+
+    fn notice(&mut self, port: &mut Port, notice: Notice);
+
+    /// A descriptor given to [`Port::watch`] is readable.
+    fn ready(&mut self, port: &mut Port, key: usize);
+
+    /// Runs after every turn, and returns when it must run next. Every socket has been read
+    /// since `settled`, so only what was due by then may time out.
+    fn tick(&mut self, port: &mut Port, settled: Time) -> Time;
+}
+
+/// The server as a service sees it.
+pub struct Port {
+    /// Read after the current request arrived.
+    pub now: Time,
+    pub(super) ledger: Ledger,
+    pub(super) connections: Connections,
+    pub(super) scratch: Vec<u8>,
+}
+
+impl Port {
+    pub fn reply(&mut self, call: CallId, status: i32, result: &impl Encode) {
+        self.scratch.clear();
+        result.encode(&mut self.scratch);
+        let body = Body::from_slice(&self.scratch);
+        self.ledger.reply(self.now, call, status, body, &mut self.connections);
+    }
+
+    pub fn fail(&mut self, call: CallId, error: &Error) {
+        self.ledger.fail(self.now, call, error, &mut self.connections);
+    }
+
+    pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {
+        let token = Token(key | SERVICE_TOKEN_BIT);
+        self.connections.registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)
+    }
+
+    pub fn unwatch(&mut self, descriptor: BorrowedFd<'_>) {
+        let _ = self.connections.registry.deregister(&mut SourceFd(&descriptor.as_raw_fd()));
+    }
+
+    pub fn connection_count(&self) -> usize {
+        self.connections.count()
+    }
+
+    pub fn duplicate_count(&self) -> u64 {
+        self.ledger.duplicates
+    }
+}

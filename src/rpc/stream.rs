@@ -1,0 +1,113 @@
+//! A connected, non-blocking socket, and the options that both of its ends take.
+
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
+
+use super::address::Options;
+use super::lossy;
+use crate::{Result, sys};
+
+/// How an end of a connection behaves.
+#[derive(Clone, Debug)]
+pub struct Transport {
+    /// Poll briefly before sleeping.
+    pub poll: bool,
+    pub loss_percent: u32,
+}
+
+impl Transport {
+    pub fn from_options(options: &mut Options) -> Result<Self> {
+        Ok(Self {
+            poll: options.switch("poll")?.unwrap_or(true),
+            loss_percent: lossy::percent_from_environment()?,
+        })
+    }
+}
+
+/// Who is at the other end of an accepted connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Peer {
+    /// An IP address, or "unix".
+    pub host: String,
+    /// Known over a Unix socket, where the kernel vouches for it.
+    pub pid: Option<u32>,
+    /// Known over TLS, where the certificate vouches for it.
+    pub identity: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct Stream(Socket);
+
+impl Stream {
+    /// Starts to connect. Until that ends `send` would block, and afterwards it reports a failure.
+    pub fn dial(address: &SockAddr) -> io::Result<Self> {
+        let stream = Self::prepare(Socket::new(address.domain(), Type::STREAM, None)?, address)?;
+        if !address.is_unix() {
+            // A host that vanished sends no reset; without this the kernel retries for 15 minutes.
+            stream.0.set_tcp_user_timeout(Some(Duration::from_secs(30)))?;
+        }
+        match stream.0.connect(address) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            // Dialling a closed local port can pick that very port as the source.
+            _ if !address.is_unix() && stream.0.local_addr()? == *address => {
+                stream.0.set_linger(Some(Duration::ZERO))?;
+                Err(io::Error::from_raw_os_error(libc::ECONNREFUSED))
+            }
+            _ => Ok(stream),
+        }
+    }
+
+    pub fn accepted(socket: Socket, from: &SockAddr) -> io::Result<(Self, Peer)> {
+        let peer = match from.as_socket() {
+            Some(from) => Peer { host: from.ip().to_canonical().to_string(), ..Peer::default() },
+            None => Peer { host: "unix".into(), pid: sys::peer_pid(socket.as_fd()), identity: None },
+        };
+        Ok((Self::prepare(socket, from)?, peer))
+    }
+
+    fn prepare(socket: Socket, remote: &SockAddr) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        if !remote.is_unix() {
+            socket.set_tcp_nodelay(true)?;
+            // Lets a server listen on a port that this socket leaves in TIME_WAIT.
+            socket.set_reuse_address(true)?;
+            let probes =
+                TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
+            socket.set_tcp_keepalive(&probes.with_retries(3))?;
+        }
+        Ok(Self(socket))
+    }
+
+    /// Zero bytes means "not now". It never raises SIGPIPE.
+    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)
+    }
+
+    /// Zero bytes means "not now"; the end of the stream is an error.
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        match (&self.0).read(buffer) {
+            Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
+            other => other.or_else(zero_if_not_now),
+        }
+    }
+
+    /// Ends the connection even if a forked child, or another thread, still has the socket.
+    pub fn shut_down(&self) {
+        // Fails only when the connection has ended already.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+}
+
+fn zero_if_not_now(error: io::Error) -> io::Result<usize> {
+    if error.kind() == io::ErrorKind::WouldBlock { Ok(0) } else { Err(error) }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,19 @@
+//! The few libc calls, behind safe functions.
+#![allow(unsafe_code)]
+
+mod clock;
+mod event;
+mod fork;
+mod process;
+mod thread;
+
+pub use clock::Time;
+pub use event::{Event, Readiness, wait_for_socket};
+pub use fork::Origin;
+pub use process::{at_exit, host_name, peer_pid, random_u64, return_free_memory, watch_process};
+pub use thread::{NoCancel, ThreadId, spawn};
+
+/// Turns libc's "negative, see errno" into a `Result`.
+fn checked<T: Default + PartialOrd>(returned: T) -> std::io::Result<T> {
+    if returned < T::default() { Err(std::io::Error::last_os_error()) } else { Ok(returned) }
+}

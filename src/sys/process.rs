@@ -1,0 +1,61 @@
+//! Facts about this process and its neighbours.
+
+use std::ffi::CStr;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use super::{Time, checked};
+
+/// Differs between calls and between processes, forked ones too. Not a secret.
+pub fn random_u64() -> u64 {
+    // A forked child inherits the hasher's keys, so the pid and the time go in as well.
+    RandomState::new().hash_one((std::process::id(), Time::now() - Time::ZERO))
+}
+
+pub fn host_name() -> String {
+    let mut name = [0u8; 256];
+    // SAFETY: the buffer is longer than the length passed, so its last byte stays NUL.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
+
+/// The process at the other end of a Unix socket, if it is visible from here.
+pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `peer` is writable, and `length` is its size.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
+    };
+    u32::try_from(peer.pid).ok().filter(|&pid| pid != 0)
+}
+
+/// A descriptor that becomes readable when the process has ended.
+pub fn watch_process(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: no pointers are passed. The kernel marks the descriptor close-on-exec.
+    let fd = checked(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: the library is linked with `nodelete`, so the hook's code stays mapped.
+    unsafe { libc::atexit(hook) };
+}
+
+/// Hands freed pages back to the system, which glibc does not do for small blocks.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that has been freed.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

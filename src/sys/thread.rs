@@ -1,0 +1,61 @@
+//! Threads that stay out of the host's way.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::thread::{Builder, JoinHandle};
+use std::{io, ptr};
+
+/// Starts a thread with every signal blocked, so that signals go to the host's threads.
+pub fn spawn<T: Send + 'static>(
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
+    // SAFETY: both sets are writable, and `all` is filled before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = Builder::new().name(name.into()).spawn(body);
+    // SAFETY: the call above filled `before`.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
+    thread
+}
+
+/// Names a thread. Unlike the standard library's id, it works during `exit` too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThreadId(pub usize);
+
+impl ThreadId {
+    pub fn current() -> Self {
+        // SAFETY: it has no preconditions.
+        Self(unsafe { libc::pthread_self() } as usize)
+    }
+}
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
+}
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+/// Holds off `pthread_cancel` while it lives: cancellation unwinds, and unwinding through
+/// Rust frames aborts the process.
+pub struct NoCancel(c_int);
+
+impl NoCancel {
+    pub fn enter() -> Self {
+        let mut before = 0;
+        // SAFETY: `before` is writable.
+        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before) };
+        Self(before)
+    }
+}
+
+impl Drop for NoCancel {
+    fn drop(&mut self) {
+        // SAFETY: it restores the state that `enter` read, and is no cancellation point.
+        unsafe { pthread_setcancelstate(self.0, &mut 0) };
+    }
+}
