@@ -35,3 +35,6 @@ pub const MAX_POOL_QUEUE_BYTES: usize = 256 * MIB;
 /// Lab code listens first and registers afterwards, so a young server holds early calls.
 pub const REGISTRATION_GRACE: Duration = Duration::from_millis(500);
 pub const MAX_EARLY_CALL_BYTES: usize = 16 * MIB;
+
+/// The C API's text of an error, kept for each thread: room for a path and a sentence about it.
+pub const MAX_ERROR_TEXT_BYTES: usize = 1_023;

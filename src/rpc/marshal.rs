@@ -73,7 +73,7 @@ impl<'a> Reader<'a> {
         self.0
     }
 
-    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+    pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8]> {
         let left = self.0.len();
         let taken = self.0.split_off(..length);
         taken.ok_or_else(|| malformed(format!("{length} bytes are needed and {left} are left")))

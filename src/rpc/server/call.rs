@@ -23,6 +23,10 @@ impl Call {
         &self.arguments
     }
 
+    pub(crate) fn take_arguments(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.arguments)
+    }
+
     /// All the arguments; use a tuple for several.
     pub fn decode<A: Decode>(&self) -> Result<A> {
         Reader::new(&self.arguments).read_last()

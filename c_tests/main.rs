@@ -1,0 +1,6 @@
+//! The C and C++ tests. Each module builds its programs with `harness`.
+
+mod abi;
+mod examples;
+#[allow(missing_docs)]
+pub mod harness;

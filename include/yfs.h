@@ -1,0 +1,471 @@
+/*
+ yfs: a lock service and at-most-once RPC. Generated from src/ffi by `make header`; do not edit.
+
+ These rules hold for every function, unless its comment says otherwise.
+
+ Status     An `int` result is YFS_OK or another YFS_ status, and yfs_last_error() then says more.
+            Outputs are written only on success. A NULL argument gives YFS_INVALID, except that
+            NULL with a length of 0 is an empty array, and that *_free(NULL) does nothing.
+ Ownership  Arguments are borrowed until the function returns. You free what *_new gives you.
+ Threads    Any number of threads may use a client or a server at once. It may be freed while
+            others are blocked in it, which wakes them, and from its own callbacks; but no call
+            may begin after that. A marshall or an unmarshall is for one thread at a time.
+ Blocking   A function waits for the network or for other threads only if it says "Blocks".
+            Signals do not cut a wait short, and pthread_cancel takes effect after the return.
+ Callbacks  They run on the library's threads, and must return: no exception, longjmp or
+            pthread_exit. Each comes with `user` and an optional `destroy`. destroy(user) runs
+            once, on any thread, when the callback can run no more, even if setting it failed.
+ Fork       In a child, the parent's clients and servers give YFS_FORKED, and freeing them does
+            nothing. New ones work.
+ */
+
+#ifndef YFS_H
+#define YFS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/*
+ Success.
+ */
+#define YFS_OK 0
+
+/*
+ The lock was not obtained.
+ */
+#define YFS_RETRY 1
+
+/*
+ A classic lock server reported an RPC error.
+ */
+#define YFS_RPCERR 2
+
+/*
+ There is no such thing.
+ */
+#define YFS_NOENT 3
+
+/*
+ The lock is not held by this client.
+ */
+#define YFS_IOERR 4
+
+/*
+ No reply in time. The call may have run, once.
+ */
+#define YFS_TIMEOUT -1
+
+/*
+ The bytes do not hold the values asked for; from a call, the server refused its arguments.
+ */
+#define YFS_BAD_ARGUMENTS -2
+
+/*
+ The reply does not fit the expected result.
+ */
+#define YFS_BAD_REPLY -3
+
+/*
+ The server no longer has the reply. The call may have run, once.
+ */
+#define YFS_FORGOTTEN -4
+
+/*
+ The server has restarted. The call may have run, once.
+ */
+#define YFS_SERVER_RESTARTED -5
+
+/*
+ The client is not bound, or is bound already.
+ */
+#define YFS_BIND -6
+
+/*
+ Another thread cancelled the wait, or freed the handle.
+ */
+#define YFS_CANCELLED -7
+
+/*
+ The server could not be reached. The call did not run.
+ */
+#define YFS_UNREACHABLE -8
+
+/*
+ An argument, an address or an option is wrong.
+ */
+#define YFS_INVALID -9
+
+/*
+ The server has no such procedure. The call did not run.
+ */
+#define YFS_NO_PROCEDURE -10
+
+/*
+ A limit was reached.
+ */
+#define YFS_LIMIT -11
+
+/*
+ The operating system refused: a busy port, say, or no descriptors left.
+ */
+#define YFS_SYSTEM -12
+
+/*
+ The handler ran and failed.
+ */
+#define YFS_HANDLER -13
+
+/*
+ The lock was lost: its lease ran out, or an operator broke it.
+ */
+#define YFS_LOST -14
+
+/*
+ The server does not support this.
+ */
+#define YFS_UNSUPPORTED -15
+
+/*
+ The handle belongs to the parent process.
+ */
+#define YFS_FORKED -16
+
+/*
+ A bug in yfs. Free the handle.
+ */
+#define YFS_INTERNAL -17
+
+/*
+ Permission denied.
+ */
+#define YFS_DENIED -18
+
+/*
+ The state store cannot be used.
+ */
+#define YFS_STORE -19
+
+/*
+ The server is not the active one.
+ */
+#define YFS_STANDBY -20
+
+/*
+ The MapReduce job failed.
+ */
+#define YFS_JOB_FAILED -21
+
+/*
+ As a time in milliseconds: no limit.
+ */
+#define YFS_FOREVER 4294967295
+
+/*
+ Levels of logging; each includes those before it.
+ */
+#define YFS_LOG_OFF 0
+
+#define YFS_LOG_ERROR 1
+
+#define YFS_LOG_WARN 2
+
+#define YFS_LOG_INFO 3
+
+#define YFS_LOG_DEBUG 4
+
+/*
+ A call that is owed its reply.
+ */
+typedef struct yfs_call yfs_call;
+
+/*
+ Arguments or a result being written, in the lab's encoding; at most 10 MiB. The first failure
+ sticks, and fails whatever is given the marshall, so single writes need no check.
+ */
+typedef struct yfs_marshall yfs_marshall;
+
+/*
+ A client of one RPC server. A call runs at most once, however often the connection breaks.
+ */
+typedef struct yfs_rpcc yfs_rpcc;
+
+/*
+ An RPC server. It serves from its own threads.
+ */
+typedef struct yfs_rpcs yfs_rpcs;
+
+/*
+ Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS. The first failure
+ sticks, so it is enough to check unmarshall_done before you use the values.
+ */
+typedef struct yfs_unmarshall yfs_unmarshall;
+
+/*
+ Gets one message, without a final newline and borrowed until it returns. Runs on any thread,
+ perhaps several at once. It must be quick, and must not call into yfs.
+ */
+typedef void (*yfs_log_fn)(void *user, int level, const char *message);
+
+/*
+ Frees a callback's `user`. May be NULL.
+ */
+typedef void (*yfs_destroy_fn)(void *user);
+
+/*
+ Serves a call. Runs on a pool thread, perhaps several at once, and may block and make calls.
+ `args` and `result` are borrowed until it returns. It returns the caller's status, zero or above,
+ or YFS_BAD_ARGUMENTS; the caller sees any other negative status as YFS_HANDLER.
+ */
+typedef int (*yfs_handler_fn)(void *user, yfs_unmarshall *args, yfs_marshall *result);
+
+/*
+ Like yfs_handler_fn, but it owns `call`, and gives that to rpcs_reply or rpcs_fail exactly once:
+ before it returns or later, from any thread. `args` is still borrowed only until it returns.
+ */
+typedef void (*yfs_deferred_handler_fn)(void *user, yfs_unmarshall *args, yfs_call *call);
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/*
+ The library's version, such as "0.1.0". The string is static.
+ */
+const char *yfs_version(void);
+
+/*
+ What a status means. The string is static, and never NULL.
+ */
+const char *yfs_strerror(int status);
+
+/*
+ The cause of this thread's latest failure, in UTF-8; empty if there was none. Success does not
+ clear it. The string belongs to the thread, and its next failure overwrites it.
+ */
+const char *yfs_last_error(void);
+
+/*
+ Sends messages up to `level` to the callback, or to standard error if that is NULL. This holds
+ for the whole process, and overrides the variable YFS_LOG (error, warn, info or debug).
+ */
+int yfs_set_log(int level, yfs_log_fn callback, void *user, yfs_destroy_fn destroy);
+
+/*
+ Makes an empty marshall. Never NULL.
+ */
+yfs_marshall *marshall_new(void);
+
+void marshall_free(yfs_marshall *marshall);
+
+/*
+ Empties it and forgets its failure, keeping its memory for the next message.
+ */
+void marshall_clear(yfs_marshall *marshall);
+
+/*
+ These append a big-endian number. A vector or a map is a u32 count and then its elements.
+ */
+int marshall_bool(yfs_marshall *marshall, bool value);
+
+int marshall_u8(yfs_marshall *marshall, uint8_t value);
+
+int marshall_u16(yfs_marshall *marshall, uint16_t value);
+
+int marshall_u32(yfs_marshall *marshall, uint32_t value);
+
+int marshall_i32(yfs_marshall *marshall, int32_t value);
+
+int marshall_u64(yfs_marshall *marshall, uint64_t value);
+
+int marshall_i64(yfs_marshall *marshall, int64_t value);
+
+/*
+ Appends a string: its length, then its bytes, which may include NUL.
+ */
+int marshall_string(yfs_marshall *marshall, const char *bytes, size_t length);
+
+/*
+ Appends bytes that are marshalled already, with no length before them.
+ */
+int marshall_raw(yfs_marshall *marshall, const void *bytes, size_t length);
+
+/*
+ Lends what has been written, until the marshall next changes. Do not append it to itself.
+ */
+int marshall_data(const yfs_marshall *marshall, const char **bytes, size_t *length);
+
+/*
+ Makes an unmarshall over a copy of the bytes.
+ */
+int unmarshall_new(const void *bytes, size_t length, yfs_unmarshall **out);
+
+void unmarshall_free(yfs_unmarshall *unmarshall);
+
+/*
+ These read a big-endian number.
+ */
+int unmarshall_bool(yfs_unmarshall *unmarshall, bool *value);
+
+int unmarshall_u8(yfs_unmarshall *unmarshall, uint8_t *value);
+
+int unmarshall_u16(yfs_unmarshall *unmarshall, uint16_t *value);
+
+int unmarshall_u32(yfs_unmarshall *unmarshall, uint32_t *value);
+
+int unmarshall_i32(yfs_unmarshall *unmarshall, int32_t *value);
+
+int unmarshall_u64(yfs_unmarshall *unmarshall, uint64_t *value);
+
+int unmarshall_i64(yfs_unmarshall *unmarshall, int64_t *value);
+
+/*
+ Reads the count before a vector or a map, and refuses one that the bytes left cannot hold.
+ */
+int unmarshall_count(yfs_unmarshall *unmarshall, size_t *count);
+
+/*
+ Reads a string. Its bytes have no final NUL, and are lent for the unmarshall's life.
+ */
+int unmarshall_string(yfs_unmarshall *unmarshall, const char **bytes, size_t *length);
+
+/*
+ Reads the next `length` bytes as they are. They are lent for the unmarshall's life.
+ */
+int unmarshall_raw(yfs_unmarshall *unmarshall, size_t length, const char **bytes);
+
+/*
+ How many bytes are unread; 0 for NULL.
+ */
+size_t unmarshall_remaining(const yfs_unmarshall *unmarshall);
+
+/*
+ YFS_OK if every read has succeeded and no byte is left. Bytes left count as a failure.
+ */
+int unmarshall_done(yfs_unmarshall *unmarshall);
+
+/*
+ Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
+ [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off".
+ With retransmit=off a call is sent only once. Blocks to look up a host name.
+ */
+int rpcc_new(const char *address, yfs_rpcc **out);
+
+/*
+ Cancels the calls in progress and frees the client.
+ */
+void rpcc_free(yfs_rpcc *client);
+
+/*
+ Ties the client to the server now at its address; do it once, before any call. Blocks up to
+ `ms`, also for a server that starts late. A failed bind may be tried again.
+ */
+int rpcc_bind(yfs_rpcc *client, uint32_t ms);
+
+/*
+ Calls a procedure. Blocks up to `ms`; a timeout does not stop the handler.
+
+ Returns the handler's status, zero or above, and then you own `*result`. A negative status is
+ the library's. `args` may be NULL for none, and `result` NULL to discard it.
+ */
+int rpcc_call(yfs_rpcc *client,
+              uint32_t procedure,
+              const yfs_marshall *args,
+              yfs_unmarshall **result,
+              uint32_t ms);
+
+/*
+ The client's random number, the lab's clt_nonce; 0 with retransmit=off, and for NULL.
+ */
+uint32_t rpcc_id(const yfs_rpcc *client);
+
+/*
+ Whether RPC_LOSSY was on when the client was made; false for NULL.
+ */
+bool rpcc_islossy(const yfs_rpcc *client);
+
+/*
+ Ends the calls in progress with YFS_CANCELLED; each may have run, once. Blocks until they have
+ ended. Later calls work as usual.
+ */
+int rpcc_cancel(yfs_rpcc *client);
+
+/*
+ While unreachable the client sends nothing, and its calls time out. For testing partitions.
+ */
+int rpcc_set_reachable(yfs_rpcc *client, bool reachable);
+
+/*
+ Listens at once. The address is as for rpcc_new: a bare port means loopback, 0.0.0.0:PORT every
+ interface, and port 0 a free one. Options: poll=off, and count=N, which overrides RPC_COUNT.
+ Blocks to look up a host name.
+ */
+int rpcs_new(const char *address, yfs_rpcs **out);
+
+/*
+ Refuses new calls, sends the replies of the running handlers, and frees the port for reuse at
+ once. Blocks up to `ms` for those handlers; YFS_TIMEOUT means that it has stopped while some
+ still run. A handler may stop its own server.
+ */
+int rpcs_stop(yfs_rpcs *server, uint32_t ms);
+
+/*
+ Frees the server. Unless rpcs_stop has been called, it first blocks in rpcs_stop(YFS_FOREVER).
+ */
+void rpcs_free(yfs_rpcs *server);
+
+/*
+ The TCP port; 0 for a Unix socket, and for NULL.
+ */
+uint16_t rpcs_port(const yfs_rpcs *server);
+
+/*
+ Where it listens, in the form that rpcc_new takes; lent for the server's life. NULL for NULL.
+ */
+const char *rpcs_address(const yfs_rpcs *server);
+
+/*
+ Sets a procedure's handler, in place of any earlier one. Procedure 1 and those from 0xffffff00
+ up are reserved.
+ */
+int rpcs_reg(yfs_rpcs *server,
+             uint32_t procedure,
+             yfs_handler_fn handler,
+             void *user,
+             yfs_destroy_fn destroy);
+
+/*
+ Like rpcs_reg, for a handler that may reply after it has returned.
+ */
+int rpcs_reg_deferred(yfs_rpcs *server,
+                      uint32_t procedure,
+                      yfs_deferred_handler_fn handler,
+                      void *user,
+                      yfs_destroy_fn destroy);
+
+/*
+ Removes a procedure's handler, or gives YFS_NOENT. Calls that have started run on.
+ */
+int rpcs_unreg(yfs_rpcs *server, uint32_t procedure);
+
+/*
+ While unreachable the server discards requests. For testing partitions.
+ */
+int rpcs_set_reachable(yfs_rpcs *server, bool reachable);
+
+/*
+ Answers a call with a status, as a yfs_handler_fn would return it, and a result, which may be
+ NULL. Frees `call` whatever it returns. It is safe, and sends nothing, once the server is gone.
+ */
+int rpcs_reply(yfs_call *call, int status, const yfs_marshall *result);
+
+/*
+ Like rpcs_reply, but the caller gets YFS_HANDLER, and finds `message` in its yfs_last_error().
+ */
+int rpcs_fail(yfs_call *call, const char *message);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* YFS_H */

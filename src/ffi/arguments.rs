@@ -1,0 +1,57 @@
+//! C's arguments as Rust values.
+
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use super::status::YFS_FOREVER;
+use crate::{Error, ErrorKind, Result};
+
+#[cold]
+pub(super) fn null(name: &str) -> Error {
+    ErrorKind::Invalid.because(format!("{name} is NULL"))
+}
+
+#[inline]
+pub(super) fn required<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.ok_or_else(|| null(name))
+}
+
+/// Safety: `text` is NULL or a C string that outlives `'a`.
+pub(super) unsafe fn c_string<'a>(text: *const c_char, name: &str) -> Result<&'a CStr> {
+    // SAFETY: the caller's promise.
+    required((!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }), name)
+}
+
+/// Safety: as for `c_string`.
+pub(super) unsafe fn text<'a>(text: *const c_char, name: &str) -> Result<&'a str> {
+    // SAFETY: the caller's promise.
+    let text = unsafe { c_string(text, name) }?;
+    text.to_str().map_err(|_| ErrorKind::Invalid.because(format!("{name} is not UTF-8: {text:?}")))
+}
+
+/// Safety: `items` is NULL or has `count` items that outlive `'a`.
+#[inline]
+pub(super) unsafe fn array<'a, T>(items: *const T, count: usize, name: &str) -> Result<&'a [T]> {
+    match count {
+        0 => Ok(&[]),
+        _ if items.is_null() => Err(null(name)),
+        // What a negative length turns into.
+        _ if count > isize::MAX as usize / size_of::<T>() => {
+            Err(ErrorKind::Invalid.because(format!("{name} has an impossible length, {count}")))
+        }
+        // SAFETY: the caller's promise, and the checks above.
+        _ => Ok(unsafe { std::slice::from_raw_parts(items, count) }),
+    }
+}
+
+#[inline]
+pub(super) fn timeout(ms: u32) -> Duration {
+    if ms == YFS_FOREVER { Duration::MAX } else { Duration::from_millis(ms.into()) }
+}
+
+/// An empty Rust slice points at no memory, which `%.*s` and `memcpy` must not be given.
+pub(super) fn lend(value: &[u8], bytes: &mut MaybeUninit<*const c_char>, length: &mut MaybeUninit<usize>) {
+    bytes.write(if value.is_empty() { c"".as_ptr() } else { value.as_ptr().cast() });
+    length.write(value.len());
+}

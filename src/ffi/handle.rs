@@ -1,0 +1,49 @@
+//! Handles that many threads share. Each call holds a reference, so a free cannot pull the
+//! object from under a blocked thread.
+
+use std::sync::Arc;
+
+use super::arguments::null;
+use super::guard::guard;
+use crate::Result;
+use crate::sys::Origin;
+
+pub(super) trait Handle: Send + Sync + Sized {
+    /// The parameter's name, for errors.
+    const NAME: &str;
+
+    fn origin(&self) -> Origin;
+
+    /// Wakes the threads that are blocked in it, and stops its callbacks.
+    fn close(self: &Arc<Self>);
+
+    fn into_raw(self) -> *mut Self {
+        Arc::into_raw(Arc::new(self)).cast_mut()
+    }
+}
+
+/// Safety: `handle` is NULL, or came from `into_raw` and has not been freed.
+#[inline]
+pub(super) unsafe fn hold<T: Handle>(handle: *const T) -> Result<Arc<T>> {
+    if handle.is_null() {
+        return Err(null(T::NAME));
+    }
+    // SAFETY: C's own reference is alive, and this adds one for the `Arc` that is returned.
+    unsafe {
+        Arc::increment_strong_count(handle);
+        Ok(Arc::from_raw(handle))
+    }
+}
+
+/// Safety: as for `hold`.
+pub(super) unsafe fn free<T: Handle>(handle: *mut T) {
+    // SAFETY: the caller's promise.
+    // After a fork it is leaked: its mutexes may be locked, and its sockets are the parent's.
+    if unsafe { handle.as_ref() }.is_some_and(|handle| handle.origin().is_here()) {
+        guard(|| {
+            // SAFETY: this takes over C's own reference.
+            unsafe { Arc::from_raw(handle) }.close();
+            Ok(())
+        });
+    }
+}
