@@ -1,9 +1,12 @@
 //! The few libc calls, behind safe functions.
 #![allow(unsafe_code)]
 
+pub(crate) mod children;
 mod clock;
 mod event;
+pub(crate) mod files;
 mod fork;
+pub(crate) mod plugin;
 mod process;
 mod thread;
 

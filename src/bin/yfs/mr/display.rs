@@ -1,0 +1,69 @@
+//! `yfs mr`: the progress bar, warnings and closing summary, all on standard error.
+
+use std::io::Write;
+use std::ops::ControlFlow;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use yfs::Result;
+use yfs::mapreduce::Progress;
+
+#[derive(Clone)]
+pub struct Display {
+    /// Draws only on a terminal.
+    bar: ProgressBar,
+    quiet: bool,
+}
+
+impl Display {
+    pub fn start(quiet: bool) -> Self {
+        let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
+        let style = ProgressStyle::with_template("{msg:6} {wide_bar} {pos}/{len} tasks {elapsed}");
+        let display = Self { bar: bar.with_style(style.expect("the template is valid")), quiet };
+        if !quiet && log::set_logger(Box::leak(Box::new(display.clone()))).is_ok() {
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        display
+    }
+
+    pub fn observer(&self) -> impl FnMut(&Progress) -> ControlFlow<()> {
+        |progress| {
+            self.bar.update(|state| {
+                state.set_len(progress.maps + progress.reduces);
+                state.set_pos(progress.finished);
+            });
+            self.bar.set_message(if progress.finished < progress.maps { "map" } else { "reduce" });
+            ControlFlow::Continue(())
+        }
+    }
+
+    pub fn finish(&self, outcome: Result<Progress>) -> Result<()> {
+        self.bar.finish_and_clear();
+        let Progress { maps, reduces, reused, retries, map_records, output_records, .. } = outcome?;
+        let seconds = self.bar.elapsed().as_secs_f64();
+        self.say(format_args!(
+            "done in {seconds:.2} s: {maps} map and {reduces} reduce tasks, {reused} reused, \
+             {retries} retried; {map_records} records mapped, {output_records} written"
+        ));
+        Ok(())
+    }
+
+    fn say(&self, message: std::fmt::Arguments) {
+        if !self.quiet {
+            // A closed standard error is no reason to lose the job.
+            let line = format!("yfs: {message}\n");
+            let _ = self.bar.suspend(|| std::io::stderr().write_all(line.as_bytes()));
+        }
+    }
+}
+
+impl log::Log for Display {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        self.say(*record.args());
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,151 @@
+//! Runs a map or reduce command between two pipes.
+
+use std::ffi::OsStr;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use super::limits::BLOCK_BYTES;
+use super::pulse::Pulse;
+use super::record::check_size;
+use crate::sys::children::ProcessGroup;
+use crate::{Error, ErrorKind, Result, sys};
+
+/// A command's standard input.
+pub(super) struct Feed {
+    pipe: BufWriter<ChildStdin>,
+    closed: bool,
+}
+
+impl Feed {
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let written = self.pipe.write_all(bytes);
+        self.check(written)
+    }
+
+    #[inline]
+    fn check(&mut self, written: io::Result<()>) -> Result<()> {
+        written.map_err(|error| {
+            self.closed = error.kind() == io::ErrorKind::BrokenPipe;
+            Error::system("write to the command", error)
+        })
+    }
+}
+
+pub(super) fn shell(script: &OsStr) -> Command {
+    let mut command = Command::new("/bin/sh");
+    // With the caller's locale, `sort` or `tr` would give other bytes on another machine.
+    command.args(["-c".as_ref(), "--".as_ref(), script]).env("LC_ALL", "C");
+    command
+}
+
+/// Runs `command` on what `feed` writes, and passes its output to `take`.
+pub(super) fn run(
+    command: &mut Command,
+    pulse: &Pulse,
+    feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
+    take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let cannot_run = |error| Error::system("run /bin/sh", error);
+    let group = Arc::new(ProcessGroup::new().map_err(cannot_run)?);
+    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = group.spawn(command).map_err(cannot_run)?;
+    let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
+
+    let fed_group = group.clone();
+    // A library thread, where a closed pipe raises no SIGPIPE.
+    let feeder = sys::spawn("yfs-mr-feed", move || {
+        let mut input = Feed { pipe: BufWriter::with_capacity(BLOCK_BYTES, stdin), closed: false };
+        let fed = feed(&mut input).and_then(|()| {
+            let flushed = input.pipe.flush();
+            input.check(flushed)
+        });
+        // Like `head`, a command may stop reading. Its status tells whether that was meant.
+        let fed = if input.closed { Ok(()) } else { fed };
+        if fed.is_err() {
+            fed_group.kill();
+        }
+        fed
+    });
+    let taken = pulse.watch(&group).and_then(|()| read_output(stdout, pulse, take));
+    if taken.is_err() {
+        group.kill();
+    }
+    let status = child.wait();
+    group.kill();
+    feeder
+        .map_err(|error| Error::system("start a thread", error))?
+        .join()
+        .map_err(|_| ErrorKind::Internal)??;
+    taken?;
+    let status = status.map_err(cannot_run)?;
+    let kind = match status.code() {
+        Some(0) => return Ok(()),
+        // The shell could not find or start it, which no retry will mend.
+        Some(126 | 127) => ErrorKind::Invalid,
+        _ => ErrorKind::Handler,
+    };
+    Err(kind.because(format!("the command {}", describe_exit(status))))
+}
+
+fn read_output(
+    mut stdout: ChildStdout,
+    pulse: &Pulse,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let mut block = vec![0; BLOCK_BYTES];
+    loop {
+        match stdout.read(&mut block) {
+            Ok(0) => return Ok(()),
+            Ok(count) => take(&block[..count])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(Error::system("read from the command", error)),
+        }
+        pulse.beat()?;
+    }
+}
+
+/// How a process ended, as the rest of a sentence about it.
+pub(super) fn describe_exit(status: ExitStatus) -> String {
+    // The standard library knows the names: it prints `signal: 11 (SIGSEGV)`.
+    let signal = |number| ExitStatus::from_raw(number).to_string().replace(':', "");
+    match status.code() {
+        Some(code @ 129..=159) => {
+            format!("exited with status {code}, which a shell gives for {}", signal(code - 128))
+        }
+        Some(code) => format!("exited with status {code}"),
+        None => format!("was killed by {}", signal(status.signal().unwrap_or_default())),
+    }
+}
+
+/// Cuts a mapper's output into records. A value keeps its leading tab, so that the reducer gets
+/// each line exactly as the mapper wrote it.
+#[derive(Default)]
+pub(super) struct LineRecords {
+    unfinished: Vec<u8>,
+}
+
+impl LineRecords {
+    pub fn feed(&mut self, bytes: &[u8], mut take: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', bytes) {
+            let mut line = &bytes[start..end];
+            if !self.unfinished.is_empty() {
+                self.unfinished.extend_from_slice(line);
+                line = &self.unfinished;
+            }
+            let (key, value) = line.split_at(memchr::memchr(b'\t', line).unwrap_or(line.len()));
+            take(key, value)?;
+            self.unfinished.clear();
+            start = end + 1;
+        }
+        self.unfinished.extend_from_slice(&bytes[start..]);
+        check_size(self.unfinished.len())
+    }
+
+    pub fn finish(mut self, take: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+        if self.unfinished.is_empty() { Ok(()) } else { self.feed(b"\n", take) }
+    }
+}

@@ -1,0 +1,228 @@
+//! Drives the scheduler: one thread takes workers' calls, keeps the time and accepts files.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, bounded};
+
+use super::crew::Crew;
+use super::job::check_range;
+use super::limits::{MAX_HEARTBEAT, MAX_WORKERS};
+use super::messages::{Assignment, Order, POLL, Poll};
+use super::plan::Plan;
+use super::scheduler::{Decision, Effect, Report, Scheduler, WorkerId};
+use super::{Job, Progress};
+use crate::rpc::{Call, Server};
+use crate::{ErrorKind, Result, sys};
+
+/// How often deadlines and worker processes are looked at.
+const TICK: Duration = Duration::from_millis(10);
+
+impl Job {
+    /// Runs the job on `workers` processes of the executable `yfs`, and replaces any that die.
+    ///
+    /// `observe` is called many times a second, and cancels the job by breaking. Failed attempts
+    /// are logged as warnings.
+    pub fn run(
+        &self,
+        yfs: &Path,
+        workers: u32,
+        observe: impl FnMut(&Progress) -> ControlFlow<()>,
+    ) -> Result<Progress> {
+        check_range("workers", workers, 1..=MAX_WORKERS)?;
+        let mut coordinator = Coordinator::listen(self, "127.0.0.1:0")?;
+        let size = coordinator.plan.tasks().min(workers as usize);
+        coordinator.crew = Some(Crew::new(yfs, &self.program, &coordinator.address(), size));
+        coordinator.run(observe)
+    }
+}
+
+/// Hands a job's tasks to workers that are started separately, by [`work`](super::work).
+/// They must see the inputs and the output's parent folder under the same paths.
+pub struct Coordinator {
+    // Dropped in this order: no worker outlives the server, or writes while the plan cleans up.
+    crew: Option<Crew>,
+    /// The calls of idle workers, held until there is work or a heartbeat has passed.
+    waiting: BTreeMap<WorkerId, (Duration, Call)>,
+    calls: Receiver<Call>,
+    server: Server,
+    scheduler: Scheduler,
+    plan: Plan,
+    heartbeat: Duration,
+    now: Duration,
+    last_tick: Instant,
+}
+
+impl Coordinator {
+    /// Checks the job, and listens at `address`, which is as for [`Server::listen`].
+    pub fn listen(job: &Job, address: &str) -> Result<Self> {
+        let plan = Plan::new(job)?;
+        let (finished, progress) = plan.starting_point();
+        let (sender, calls) = bounded(2 * MAX_WORKERS as usize);
+        let server = Server::listen(address)?;
+        server.register(POLL, move |call| {
+            if let Err(refused) = sender.try_send(call) {
+                refused.into_inner().fail(ErrorKind::Limit.because("the coordinator is overloaded"));
+            }
+        })?;
+        let shortest_timeout = job.worker_timeout.min(job.task_timeout).min(job.backup_after);
+        Ok(Self {
+            crew: None,
+            waiting: BTreeMap::new(),
+            calls,
+            server,
+            // Random, so that workers left from an earlier run write to other files.
+            scheduler: Scheduler::new(job, &finished, progress, sys::random_u64()),
+            plan,
+            heartbeat: (shortest_timeout / 5).min(MAX_HEARTBEAT),
+            now: Duration::ZERO,
+            last_tick: Instant::now(),
+        })
+    }
+
+    /// Where it listens, in the form that a worker takes.
+    pub fn address(&self) -> String {
+        self.server.address()
+    }
+
+    /// Runs the job to its end, and tells the workers to exit. `observe` is as for [`Job::run`].
+    pub fn run(mut self, observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
+        let outcome = self.schedule(observe).and_then(|()| self.plan.workspace.publish());
+        self.dismiss(&Order::Exit { failure: outcome.as_ref().err().map(ToString::to_string) });
+        outcome.map(|()| self.scheduler.progress())
+    }
+
+    fn schedule(&mut self, mut observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<()> {
+        while !self.scheduler.is_done() {
+            while let Some(worker) = self.crew.as_mut().map_or(Ok(None), Crew::recruit)? {
+                self.scheduler.hear(self.now, worker);
+            }
+            if let Some((call, Poll { worker, report, .. })) = self.next_call() {
+                let leaving = report == Report::Leaving;
+                let decision = self.scheduler.handle_report(self.now, worker, report);
+                let applied = self.apply_effects();
+                if leaving || (decision != Decision::Wait && applied.is_ok()) {
+                    call.reply(0, &self.order(decision));
+                } else {
+                    self.waiting.insert(worker, (self.now, call));
+                }
+                applied?;
+            }
+            if self.tick() {
+                self.apply_effects()?;
+                self.scheduler.progress().show(&mut observe)?;
+            }
+            self.answer_waiting();
+        }
+        Ok(())
+    }
+
+    /// Waits, until the next tick, for a call from a worker that may take part.
+    fn next_call(&mut self) -> Option<(Call, Poll)> {
+        let call = self.calls.recv_deadline(self.last_tick + TICK).ok()?;
+        match call.decode().and_then(|poll| self.admit(poll)) {
+            Ok(poll) => return Some((call, poll)),
+            Err(refusal) => call.fail(refusal),
+        }
+        None
+    }
+
+    fn admit(&mut self, poll: Poll) -> Result<Poll> {
+        let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
+        let refusal = if poll.program_digest != self.plan.program_digest {
+            "this worker's plugin or commands differ from the coordinator's"
+        } else if self.crew.as_mut().is_some_and(|crew| !crew.admit(poll.worker)) {
+            "this coordinator takes only the workers that it started"
+        } else if is_full && !self.scheduler.workers().any(|known| known == poll.worker) {
+            "this coordinator has as many workers as it can take"
+        } else {
+            return Ok(poll);
+        };
+        Err(ErrorKind::Denied.because(refusal))
+    }
+
+    /// If a tick is due, advances the clock and looks for dead workers.
+    fn tick(&mut self) -> bool {
+        let elapsed = self.last_tick.elapsed();
+        if elapsed < TICK {
+            return false;
+        }
+        self.last_tick += elapsed;
+        // Time in which we were stopped or starved ourselves is not held against the workers.
+        self.now += elapsed.min(self.heartbeat);
+        for (worker, ending) in self.crew.iter_mut().flat_map(Crew::reap) {
+            self.scheduler.remove_worker(worker, format!("its worker {ending}"));
+        }
+        self.scheduler.expire(self.now);
+        true
+    }
+
+    fn apply_effects(&mut self) -> Result<()> {
+        while let Some(effect) = self.scheduler.poll_effect() {
+            match effect {
+                Effect::Accept { task, attempt } => self.plan.accept(task, attempt)?,
+                Effect::Discard(attempt) => self.plan.discard(attempt),
+                Effect::Evict(worker) => {
+                    self.crew.iter_mut().for_each(|crew| crew.remove(worker, "never called"));
+                }
+                Effect::Setback { task, reason } => {
+                    log::warn!("retrying {}: {reason}", self.plan.describe(task));
+                }
+                Effect::Fail { task, failures, reason } => {
+                    return Err(self.plan.failure(task, failures, &reason));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn order(&self, decision: Decision) -> Order {
+        match decision {
+            Decision::Run { task, attempt } => Order::Run(Box::new(Assignment {
+                attempt,
+                task: self.plan.task(task, attempt),
+                heartbeat: self.heartbeat,
+                patience: self.plan.job.worker_timeout,
+            })),
+            Decision::Continue | Decision::Wait => Order::Continue,
+            Decision::Abandon => Order::Abandon,
+        }
+    }
+
+    fn answer_waiting(&mut self) {
+        for (worker, (since, call)) in std::mem::take(&mut self.waiting) {
+            let decision = self.scheduler.assign(self.now, worker);
+            if decision == Decision::Wait && self.now - since < self.heartbeat {
+                self.waiting.insert(worker, (since, call));
+            } else {
+                call.reply(0, &self.order(decision));
+            }
+        }
+    }
+
+    /// Stays until each worker has acknowledged the end, since the order to exit can be lost.
+    fn dismiss(&mut self, exit: &Order) {
+        for (_, call) in std::mem::take(&mut self.waiting).into_values() {
+            call.reply(0, exit);
+        }
+        // Our own workers get less time, because any that remain are killed.
+        let patience = if self.crew.is_some() { MAX_HEARTBEAT } else { self.plan.job.worker_timeout };
+        let start = self.now;
+        while self.now - start < patience && self.has_workers() {
+            if let Some((call, Poll { worker, report, .. })) = self.next_call() {
+                match report {
+                    Report::Leaving => self.scheduler.remove_worker(worker, String::new()),
+                    _ => self.scheduler.hear(self.now, worker),
+                }
+                call.reply(0, exit);
+            }
+            self.tick();
+        }
+    }
+
+    fn has_workers(&self) -> bool {
+        self.crew.as_ref().map_or(self.scheduler.workers().len() > 0, |crew| !crew.is_empty())
+    }
+}

@@ -1,0 +1,163 @@
+//! Merges sorted segments. Equal keys come out in the order of their segments.
+
+use std::path::Path;
+
+use super::limits::{BLOCK_BYTES, MAX_MERGE_WIDTH};
+use super::pulse::Pulse;
+use super::segment::{Cursor, Segment, SegmentWriter};
+use crate::Result;
+use crate::sys::plugin::Values;
+
+/// What a task may use to sort and merge.
+#[derive(Clone, Copy)]
+pub(super) struct Scratch<'a> {
+    pub folder: &'a Path,
+    pub memory: usize,
+    pub pulse: &'a Pulse,
+}
+
+/// The current record of one cursor. Most comparisons end at the prefix.
+#[derive(Clone, Copy)]
+struct Head {
+    prefix: u64,
+    cursor: usize,
+}
+
+pub(super) struct Merge<'a> {
+    cursors: Vec<Cursor>,
+    /// A binary heap, least first. The standard one cannot compare through `cursors`.
+    heap: Vec<Head>,
+    pulse: &'a Pulse,
+}
+
+impl<'a> Merge<'a> {
+    /// Merges any number of segments, in several passes if they are too many for one.
+    pub fn new(
+        segments: impl ExactSizeIterator<Item = Result<Segment>>,
+        scratch: Scratch<'a>,
+    ) -> Result<Self> {
+        let width = (scratch.memory / (2 * BLOCK_BYTES)).clamp(2, MAX_MERGE_WIDTH);
+        let mut segments = segments;
+        if segments.len() <= width {
+            return Self::open(segments, scratch.pulse);
+        }
+        let mut spill = SegmentWriter::spill(scratch.folder)?;
+        let mut merged = Vec::new();
+        while segments.len() > 0 {
+            Self::open(segments.by_ref().take(width), scratch.pulse)?
+                .drain(|key, value| spill.push(key, value))?;
+            merged.push(spill.end_segment());
+        }
+        drop((segments, spill));
+        Self::new(merged.into_iter(), scratch)
+    }
+
+    fn open(segments: impl Iterator<Item = Result<Segment>>, pulse: &'a Pulse) -> Result<Self> {
+        let mut merge = Self { cursors: Vec::new(), heap: Vec::new(), pulse };
+        for segment in segments {
+            pulse.beat()?;
+            let mut cursor = Cursor::new(segment?);
+            if let Some(prefix) = cursor.advance()? {
+                merge.heap.push(Head { prefix, cursor: merge.cursors.len() });
+                merge.cursors.push(cursor);
+            }
+        }
+        for place in (0..merge.heap.len() / 2).rev() {
+            merge.sink(place);
+        }
+        Ok(merge)
+    }
+
+    #[inline]
+    fn precedes(&self, a: Head, b: Head) -> bool {
+        if a.prefix != b.prefix {
+            return a.prefix < b.prefix;
+        }
+        (self.cursors[a.cursor].key(), a.cursor) < (self.cursors[b.cursor].key(), b.cursor)
+    }
+
+    #[inline]
+    fn sink(&mut self, mut place: usize) {
+        loop {
+            let mut child = 2 * place + 1;
+            if child + 1 < self.heap.len() {
+                child += usize::from(self.precedes(self.heap[child + 1], self.heap[child]));
+            }
+            if child >= self.heap.len() || self.precedes(self.heap[place], self.heap[child]) {
+                return;
+            }
+            self.heap.swap(place, child);
+            place = child;
+        }
+    }
+
+    #[inline]
+    fn current(&self) -> Option<&Cursor> {
+        self.heap.first().map(|head| &self.cursors[head.cursor])
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Result<()> {
+        match self.cursors[self.heap[0].cursor].advance()? {
+            Some(prefix) => self.heap[0].prefix = prefix,
+            None => drop(self.heap.swap_remove(0)),
+        }
+        self.sink(0);
+        self.pulse.beat()
+    }
+
+    /// Passes every record to `take`.
+    pub fn drain(mut self, mut take: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
+        while let Some(cursor) = self.current() {
+            take(cursor.key(), cursor.value())?;
+            self.advance()?;
+        }
+        Ok(())
+    }
+
+    /// Passes every key to `take`, once, with a stream of its values.
+    pub fn drain_groups(
+        mut self,
+        mut take: impl FnMut(&[u8], &mut Group<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        let mut key = Vec::new();
+        while let Some(cursor) = self.current() {
+            cursor.key().clone_into(&mut key);
+            let mut group = Group { merge: &mut self, key: &key, place: Place::BeforeFirst };
+            take(&key, &mut group)?;
+            while (&mut group).next()?.is_some() {}
+        }
+        Ok(())
+    }
+}
+
+#[derive(PartialEq)]
+enum Place {
+    BeforeFirst,
+    AtValue,
+    PastLast,
+}
+
+/// The values of one key in a merge.
+pub(super) struct Group<'m, 'a> {
+    merge: &'m mut Merge<'a>,
+    key: &'m [u8],
+    place: Place,
+}
+
+impl Values for &mut Group<'_, '_> {
+    #[inline]
+    fn next(&mut self) -> Result<Option<&[u8]>> {
+        match self.place {
+            Place::BeforeFirst => self.place = Place::AtValue,
+            Place::AtValue => {
+                self.merge.advance()?;
+                if self.merge.current().is_none_or(|cursor| cursor.key() != self.key) {
+                    self.place = Place::PastLast;
+                }
+            }
+            Place::PastLast => {}
+        }
+        Ok(self.merge.current().filter(|_| self.place == Place::AtValue).map(Cursor::value))
+    }
+}

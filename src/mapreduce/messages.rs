@@ -1,0 +1,107 @@
+//! The one call between a worker and its coordinator: a report in, an order out.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::scheduler::{AttemptId, Report, WorkerId};
+use super::task::Task;
+use crate::Result;
+use crate::rpc::marshal::{malformed, wire_struct};
+use crate::rpc::{Decode, Encode, Reader};
+
+/// A change to these messages takes a new number, so that mixed versions refuse each other.
+pub(super) const POLL: u32 = 0x6d72_0001;
+
+/// Gives a worker the identity under which the coordinator that started it expects it.
+pub(super) const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
+
+wire_struct! {
+    pub(super) struct Poll {
+        pub worker: WorkerId,
+        pub program_digest: Vec<u8>,
+        pub report: Report,
+    }
+}
+
+wire_struct! {
+    pub(super) struct Assignment {
+        pub attempt: AttemptId,
+        pub task: Task,
+        pub heartbeat: Duration,
+        /// How long an abandoned attempt may take to stop.
+        pub patience: Duration,
+    }
+}
+
+pub(super) enum Order {
+    Run(Box<Assignment>),
+    /// Carry on, working or waiting, and report again.
+    Continue,
+    Abandon,
+    Exit {
+        failure: Option<String>,
+    },
+}
+
+impl Encode for Order {
+    fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Run(assignment) => (0u8, &**assignment).encode(out),
+            Self::Continue => 1u8.encode(out),
+            Self::Abandon => 2u8.encode(out),
+            Self::Exit { failure } => (3u8, failure).encode(out),
+        }
+    }
+}
+
+impl Decode for Order {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Ok(match input.read::<u8>()? {
+            0 => Self::Run(Box::new(input.read()?)),
+            1 => Self::Continue,
+            2 => Self::Abandon,
+            3 => Self::Exit { failure: input.read()? },
+            other => return Err(malformed(format!("unknown order {other}"))),
+        })
+    }
+}
+
+impl Encode for Report {
+    fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Idle => 0u8.encode(out),
+            Self::Running { attempt, progress } => (1u8, attempt, progress).encode(out),
+            Self::Finished { attempt, records } => (2u8, attempt, records).encode(out),
+            Self::Failed { attempt, reason, fatal } => (3u8, attempt, reason, fatal).encode(out),
+            Self::Leaving => 4u8.encode(out),
+        }
+    }
+}
+
+impl Decode for Report {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Ok(match input.read::<u8>()? {
+            0 => Self::Idle,
+            1 => Self::Running { attempt: input.read()?, progress: input.read()? },
+            2 => Self::Finished { attempt: input.read()?, records: input.read()? },
+            3 => Self::Failed { attempt: input.read()?, reason: input.read()?, fatal: input.read()? },
+            4 => Self::Leaving,
+            other => return Err(malformed(format!("unknown report {other}"))),
+        })
+    }
+}
+
+/// A string of any bytes.
+impl Encode for PathBuf {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.as_os_str().as_bytes().encode(out);
+    }
+}
+
+impl Decode for PathBuf {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Ok(OsString::from_vec(input.read()?).into())
+    }
+}

@@ -1,0 +1,64 @@
+//! MapReduce with C plugins or shell commands, whose output is exact through any crash.
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//! use yfs::mapreduce::{Job, Program};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let (input, output) = (folder.path().join("in"), folder.path().join("out"));
+//! std::fs::write(&input, "b\na\nb\n")?;
+//!
+//! let program = Program::Commands { map: "cat".into(), reduce: Some("uniq".into()) };
+//! let mut job = Job::new(program, vec![input], output.clone());
+//! job.reduces = 1;
+//! job.run_sequential(|_| ControlFlow::Continue(()))?;
+//! assert_eq!(std::fs::read_to_string(output.join("mr-out-0"))?, "a\nb\n");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+// The job, and the state machine that schedules it.
+mod input;
+mod job;
+mod limits;
+mod plan;
+mod program;
+mod scheduler;
+mod workspace;
+
+// One attempt at one task.
+mod combiner;
+mod command;
+mod merge;
+mod output;
+mod pulse;
+mod record;
+mod segment;
+mod sorter;
+mod task;
+mod text;
+
+// The ways to run a job.
+mod coordinator;
+mod crew;
+mod messages;
+mod sequential;
+mod spark;
+mod worker;
+
+pub use coordinator::Coordinator;
+pub use job::{Job, Progress};
+pub use program::Program;
+#[doc(hidden)]
+pub use spark::run_spark_task;
+pub use worker::work;
+
+/// Turns an I/O error into one that names the path.
+fn cannot(action: &str, path: &std::path::Path) -> impl Fn(std::io::Error) -> crate::Error {
+    move |cause| crate::Error::system(format_args!("{action} {path:?}"), cause)
+}
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(6824);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

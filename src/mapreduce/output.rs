@@ -1,0 +1,137 @@
+//! Writes one output file.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+
+use super::cannot;
+use super::limits::BLOCK_BYTES;
+use crate::{Result, sys};
+
+pub(super) struct OutputFile<'a> {
+    file: File,
+    path: &'a Path,
+    buffer: Vec<u8>,
+    lines: u64,
+    in_line: bool,
+}
+
+impl<'a> OutputFile<'a> {
+    pub fn create(path: &'a Path) -> Result<Self> {
+        let file = File::create_new(path).map_err(cannot("create", path))?;
+        Ok(Self { file, path, buffer: Vec::new(), lines: 0, in_line: false })
+    }
+
+    /// Writes a command's output as it is.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.buffer.extend_from_slice(bytes);
+        self.flush_if_full()
+    }
+
+    /// Writes a plugin's pair as the line `key value`.
+    #[inline]
+    pub fn write_pair(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        put_pair(&mut self.buffer, key, value);
+        self.flush_if_full()
+    }
+
+    fn flush_if_full(&mut self) -> Result<()> {
+        if self.buffer.len() >= BLOCK_BYTES { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.file.write_all(&self.buffer).map_err(cannot("write", self.path))?;
+        self.lines += memchr::memchr_iter(b'\n', &self.buffer).count() as u64;
+        self.in_line = self.buffer.last().map_or(self.in_line, |&last| last != b'\n');
+        self.buffer.clear();
+        Ok(())
+    }
+
+    /// Makes the file durable, and gives its number of lines.
+    pub fn finish(mut self) -> Result<u64> {
+        self.flush()?;
+        let closed = self.file.sync_data().and_then(|()| sys::files::close(self.file));
+        closed.map_err(cannot("write", self.path))?;
+        Ok(self.lines + u64::from(self.in_line))
+    }
+}
+
+#[inline]
+fn put_pair(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
+    put_escaped(out, key, |byte| byte != b' ' && byte != b'\t');
+    out.push(b' ');
+    put_escaped(out, value, |_| true);
+    out.push(b'\n');
+}
+
+/// Escapes backslashes, control characters other than tab, invalid UTF-8, and what `allowed`
+/// refuses. So the first space ends the key, and a line is one record.
+#[inline]
+fn put_escaped(out: &mut Vec<u8>, bytes: &[u8], allowed: impl Fn(u8) -> bool) {
+    let is_plain = |byte| matches!(byte, b'\t' | b' '..=b'~') & (byte != b'\\') & allowed(byte);
+    if bytes.iter().fold(true, |all, &byte| all & is_plain(byte)) {
+        return out.extend_from_slice(bytes);
+    }
+    let escape = |out: &mut Vec<u8>, bytes: &[u8]| {
+        for byte in bytes {
+            match byte {
+                b' ' => out.extend_from_slice(br"\x20"),
+                _ => out.extend(byte.escape_ascii()),
+            }
+        }
+    };
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            let mut encoded = [0; 4];
+            match character.encode_utf8(&mut encoded).as_bytes() {
+                &[byte] if is_plain(byte) => out.push(byte),
+                wide @ [_, _, ..] if !character.is_control() => out.extend_from_slice(wide),
+                other => escape(out, other),
+            }
+        }
+        escape(out, chunk.invalid());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::mapreduce::seeded;
+
+    fn unescape(text: &str) -> Vec<u8> {
+        let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());
+        loop {
+            let (byte, size) = match rest {
+                [] => return bytes,
+                [b'\\', b'x', ..] => (hex::decode(&rest[2..4]).unwrap()[0], 4),
+                [b'\\', b'n', ..] => (b'\n', 2),
+                [b'\\', b'r', ..] => (b'\r', 2),
+                [b'\\', b't', ..] => (b'\t', 2),
+                [b'\\', b'\\', ..] => (b'\\', 2),
+                [byte, ..] => (*byte, 1),
+            };
+            bytes.push(byte);
+            rest = &rest[size..];
+        }
+    }
+
+    fn awkward_bytes() -> impl Strategy<Value = Vec<u8>> {
+        let awkward = prop::sample::select(b"\\ \t\n\r\0xn'\"\xc2\xc3\xa9\x9b".to_vec());
+        prop::collection::vec(prop_oneof![3 => awkward, 1 => any::<u8>()], 0..8)
+    }
+
+    proptest! {
+        #![proptest_config(seeded(1000))]
+        #[test]
+        fn a_line_is_printable_and_gives_back_its_pair(key in awkward_bytes(), value in awkward_bytes()) {
+            let mut line = Vec::new();
+            put_pair(&mut line, &key, &value);
+            let line = str::from_utf8(&line).unwrap().strip_suffix('\n').unwrap();
+            prop_assert!(!line.chars().any(|c| c.is_control() && c != '\t'));
+            let (written_key, written_value) = line.split_once(' ').unwrap();
+            prop_assert_eq!((unescape(written_key), unescape(written_value)), (key, value));
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The link between a running attempt and the thread that reports on it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use crate::sys::children::ProcessGroup;
+use crate::{ErrorKind, Result};
+
+#[derive(Default)]
+pub(super) struct Pulse {
+    beats: AtomicU64,
+    cancelled: AtomicBool,
+    command: Mutex<Weak<ProcessGroup>>,
+}
+
+impl Pulse {
+    /// Records a step of progress, and fails once the attempt is cancelled.
+    #[inline]
+    pub fn beat(&self) -> Result<()> {
+        // Not an atomic increment, which would be slow: only a change matters, not the count.
+        self.beats.store(self.beats.load(Relaxed).wrapping_add(1), Relaxed);
+        if self.cancelled.load(Relaxed) { Err(ErrorKind::Cancelled.into()) } else { Ok(()) }
+    }
+
+    /// A number that changes while the attempt makes progress.
+    pub fn progress(&self) -> u64 {
+        self.beats.load(Relaxed)
+    }
+
+    /// Has `cancel` kill `group`.
+    pub fn watch(&self, group: &Arc<ProcessGroup>) -> Result<()> {
+        *self.command.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(group);
+        self.beat()
+    }
+
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+        if let Some(group) = self.command.lock().unwrap_or_else(PoisonError::into_inner).upgrade() {
+            group.kill();
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! Decides who runs what. A plain state machine: time is an argument, and effects are returned.
+//!
+//! A worker reports its whole state and is told what to do about it, so any message may be lost,
+//! repeated or late. Only an attempt that is still on the books can finish its task.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use super::{Job, Progress};
+
+#[cfg(test)]
+mod simulation;
+
+pub(super) type WorkerId = u64;
+pub(super) type AttemptId = u64;
+
+/// What a worker says of itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Report {
+    Idle,
+    Running { attempt: AttemptId, progress: u64 },
+    Finished { attempt: AttemptId, records: u64 },
+    Failed { attempt: AttemptId, reason: String, fatal: bool },
+    Leaving,
+}
+
+/// What a worker is told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Decision {
+    Run { task: usize, attempt: AttemptId },
+    Continue,
+    Abandon,
+    Wait,
+}
+
+/// What the driver must do, in order, before it passes on any later decision.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Effect {
+    Accept {
+        task: usize,
+        attempt: AttemptId,
+    },
+    Discard(AttemptId),
+    /// The worker is silent or stuck, and is best replaced.
+    Evict(WorkerId),
+    Setback {
+        task: usize,
+        reason: String,
+    },
+    Fail {
+        task: usize,
+        failures: u32,
+        reason: String,
+    },
+}
+
+#[derive(Clone, Copy, Default)]
+struct TaskState {
+    finished: bool,
+    started: bool,
+    running: u8,
+    failures: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Attempt {
+    id: AttemptId,
+    task: usize,
+    progress: u64,
+    progressed_at: Duration,
+}
+
+struct Worker {
+    heard_at: Duration,
+    attempt: Option<Attempt>,
+}
+
+pub(super) struct Scheduler {
+    max_failures: u32,
+    worker_timeout: Duration,
+    task_timeout: Duration,
+    backup_after: Duration,
+    tasks: Vec<TaskState>,
+    /// The unfinished tasks that nobody runs, maps first.
+    queue: VecDeque<usize>,
+    maps_left: usize,
+    workers: BTreeMap<WorkerId, Worker>,
+    next_attempt: AttemptId,
+    progress: Progress,
+    effects: VecDeque<Effect>,
+}
+
+impl Scheduler {
+    /// `finished` has an entry for each task. Attempts are numbered from `first_attempt`.
+    pub fn new(job: &Job, finished: &[bool], progress: Progress, first_attempt: AttemptId) -> Self {
+        let queue = VecDeque::from_iter((0..finished.len()).filter(|&task| !finished[task]));
+        let state = |&finished| TaskState { finished, ..TaskState::default() };
+        Self {
+            max_failures: job.attempts,
+            worker_timeout: job.worker_timeout,
+            task_timeout: job.task_timeout,
+            backup_after: job.backup_after,
+            tasks: finished.iter().map(state).collect(),
+            maps_left: queue.partition_point(|&task| (task as u64) < progress.maps),
+            queue,
+            workers: BTreeMap::new(),
+            next_attempt: first_attempt,
+            progress,
+            effects: VecDeque::new(),
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.progress.finished == self.tasks.len() as u64
+    }
+
+    pub fn workers(&self) -> impl ExactSizeIterator<Item = WorkerId> {
+        self.workers.keys().copied()
+    }
+
+    pub fn poll_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    /// Notes that `worker` is alive, or has just been started and should soon be heard.
+    pub fn hear(&mut self, now: Duration, worker: WorkerId) {
+        let joining = Worker { heard_at: now, attempt: None };
+        self.workers.entry(worker).or_insert(joining).heard_at = now;
+    }
+
+    pub fn handle_report(&mut self, now: Duration, worker: WorkerId, report: Report) -> Decision {
+        self.hear(now, worker);
+        let current = self.workers.get_mut(&worker).and_then(|worker| worker.attempt.as_mut());
+        match (report, current) {
+            (Report::Running { attempt, progress }, Some(current)) if current.id == attempt => {
+                if progress != current.progress {
+                    (current.progress, current.progressed_at) = (progress, now);
+                }
+                return Decision::Continue;
+            }
+            (Report::Running { .. }, _) => return Decision::Abandon,
+            (Report::Finished { attempt, records }, Some(current)) if current.id == attempt => {
+                let task = current.task;
+                self.finish(task, attempt, records);
+            }
+            (Report::Failed { attempt, reason, fatal }, Some(current)) if current.id == attempt => {
+                self.fail_attempt(worker, reason, fatal);
+            }
+            (Report::Leaving, _) => {
+                self.remove_worker(worker, "its worker left".into());
+                return Decision::Wait;
+            }
+            // These come again when a reply is lost; an accepted file has left its old name.
+            (Report::Finished { attempt, .. } | Report::Failed { attempt, .. }, _) => {
+                self.effects.push_back(Effect::Discard(attempt));
+            }
+            (Report::Idle, _) => {}
+        }
+        self.assign(now, worker)
+    }
+
+    /// Finds work for an idle worker, or repeats the order that it has missed.
+    pub fn assign(&mut self, now: Duration, id: WorkerId) -> Decision {
+        let Some(worker) = self.workers.get(&id) else {
+            return Decision::Wait;
+        };
+        if let Some(Attempt { task, id: attempt, .. }) = worker.attempt {
+            return Decision::Run { task, attempt };
+        }
+        let ready = self.queue.front().is_some_and(|&task| self.is_map(task) || self.maps_left == 0);
+        let Some(task) = (if ready { self.queue.pop_front() } else { self.stalled_task(now) }) else {
+            return Decision::Wait;
+        };
+        let state = &mut self.tasks[task];
+        self.progress.retries += u64::from(std::mem::replace(&mut state.started, true));
+        state.running += 1;
+        let attempt = self.next_attempt;
+        self.next_attempt = attempt.wrapping_add(1);
+        self.workers.entry(id).and_modify(|worker| {
+            worker.attempt = Some(Attempt { id: attempt, task, progress: 0, progressed_at: now });
+        });
+        Decision::Run { task, attempt }
+    }
+
+    fn is_map(&self, task: usize) -> bool {
+        (task as u64) < self.progress.maps
+    }
+
+    /// A stalled attempt may only be slow, so it is raced rather than stopped.
+    fn stalled_task(&self, now: Duration) -> Option<usize> {
+        let mut attempts = self.workers.values().filter_map(|worker| worker.attempt);
+        let stalled = attempts.find(|attempt| {
+            let state = self.tasks[attempt.task];
+            now - attempt.progressed_at >= self.backup_after
+                && state.running == 1
+                && state.failures + 1 < self.max_failures
+        });
+        stalled.map(|attempt| attempt.task)
+    }
+
+    fn finish(&mut self, task: usize, attempt: AttemptId, records: u64) {
+        assert!(!self.tasks[task].finished, "a task was accepted twice");
+        self.tasks[task].finished = true;
+        self.maps_left -= usize::from(self.is_map(task));
+        self.progress.count_finished(task, records);
+        self.effects.push_back(Effect::Accept { task, attempt });
+        for worker in self.workers.values_mut() {
+            if let Some(ended) = worker.attempt.take_if(|other| other.task == task)
+                && ended.id != attempt
+            {
+                self.effects.push_back(Effect::Discard(ended.id));
+            }
+        }
+    }
+
+    fn fail_attempt(&mut self, worker: WorkerId, reason: String, fatal: bool) {
+        let attempt = self.workers.get_mut(&worker).and_then(|worker| worker.attempt.take());
+        let Some(Attempt { id, task, .. }) = attempt else {
+            return;
+        };
+        self.effects.push_back(Effect::Discard(id));
+        let state = &mut self.tasks[task];
+        state.running -= 1;
+        state.failures += 1;
+        if fatal || state.failures >= self.max_failures {
+            return self.effects.push_back(Effect::Fail { task, failures: state.failures, reason });
+        }
+        if state.running == 0 {
+            // At the front, so that a task that can never succeed ends the job soon.
+            self.queue.push_front(task);
+        }
+        self.effects.push_back(Effect::Setback { task, reason });
+    }
+
+    /// Forgets a worker. Its attempt, if any, has failed for `reason`.
+    pub fn remove_worker(&mut self, worker: WorkerId, reason: String) {
+        self.fail_attempt(worker, reason, false);
+        self.workers.remove(&worker);
+    }
+
+    /// Gives up on silent workers, and on attempts that beat but do not advance.
+    pub fn expire(&mut self, now: Duration) {
+        let overdue = |(&id, worker): (&WorkerId, &Worker)| {
+            let stalled_for = worker.attempt.map(|attempt| now - attempt.progressed_at);
+            let (what, limit, flag) = if now - worker.heard_at >= self.worker_timeout {
+                ("its worker was silent", self.worker_timeout, "--worker-timeout")
+            } else if stalled_for >= Some(self.task_timeout) {
+                ("it made no progress", self.task_timeout, "--task-timeout")
+            } else {
+                return None;
+            };
+            Some((id, format!("{what} for {} ({flag})", humantime::format_duration(limit))))
+        };
+        for (worker, reason) in Vec::from_iter(self.workers.iter().filter_map(overdue)) {
+            self.effects.push_back(Effect::Evict(worker));
+            self.remove_worker(worker, reason);
+        }
+    }
+}

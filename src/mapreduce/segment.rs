@@ -1,0 +1,198 @@
+//! Files of sorted records. A segment is one sorted sequence, stored as checksummed blocks.
+//!
+//! ```text
+//! block       length: u32, CRC-32 of the records: u32, whole records
+//! map output  for each partition (start: u64, end: u64, CRC-32 of both: u32), then the segments
+//! ```
+//!
+//! Numbers are little-endian. The checksums let a map output go unsynced: one that a power cut
+//! has damaged is noticed. The work folder's manifest holds the version of this format.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::cannot;
+use super::limits::BLOCK_BYTES;
+use super::record::{field_at, prefix, put_record};
+use crate::{Result, sys};
+
+const BLOCK_HEADER_BYTES: usize = 8;
+pub(super) const INDEX_ENTRY_BYTES: usize = 20;
+
+struct NamedFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl NamedFile {
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file.write_all_at(bytes, offset).map_err(cannot("write", &self.path))
+    }
+
+    fn read_at(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
+        match self.file.read_exact_at(bytes, offset) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.check(false),
+            result => result.map_err(cannot("read", &self.path)),
+        }
+    }
+
+    fn check(&self, intact: bool) -> Result<()> {
+        if intact {
+            return Ok(());
+        }
+        let cause = io::Error::other("it is damaged; run the job again without --resume");
+        Err(cannot("read", &self.path)(cause))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Segment {
+    source: Arc<NamedFile>,
+    bytes: Range<u64>,
+}
+
+impl Segment {
+    pub fn of_map_output(path: PathBuf, partition: u32) -> Result<Self> {
+        let file = File::open(&path).map_err(cannot("read", &path))?;
+        let source = NamedFile { file, path };
+        let mut entry = [0; INDEX_ENTRY_BYTES];
+        source.read_at(&mut entry, u64::from(partition) * INDEX_ENTRY_BYTES as u64)?;
+        let number = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| entry[at + i]));
+        let bytes = number(0)..number(8);
+        source.check(index_entry(&bytes) == entry)?;
+        Ok(Self { source: Arc::new(source), bytes })
+    }
+}
+
+fn index_entry(bytes: &Range<u64>) -> Vec<u8> {
+    let mut entry = [bytes.start.to_le_bytes(), bytes.end.to_le_bytes()].concat();
+    entry.extend(crc32fast::hash(&entry).to_le_bytes());
+    entry
+}
+
+/// Appends segments to one file.
+pub(super) struct SegmentWriter {
+    target: Arc<NamedFile>,
+    block: Vec<u8>,
+    segment: Range<u64>,
+}
+
+impl SegmentWriter {
+    /// A file in `folder` with no name, so that nothing is left of it after a crash.
+    pub fn spill(folder: &Path) -> Result<Self> {
+        let file = tempfile::tempfile_in(folder).map_err(cannot("write in", folder))?;
+        Ok(Self::new(file, folder.join("(spill)"), 0))
+    }
+
+    fn new(file: File, path: PathBuf, start: u64) -> Self {
+        Self {
+            target: Arc::new(NamedFile { file, path }),
+            block: vec![0; BLOCK_HEADER_BYTES],
+            segment: start..start,
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        put_record(&mut self.block, key, value);
+        if self.block.len() >= BLOCK_BYTES { self.write_block() } else { Ok(()) }
+    }
+
+    fn write_block(&mut self) -> Result<()> {
+        let (header, records) = self.block.split_at_mut(BLOCK_HEADER_BYTES);
+        if records.is_empty() {
+            return Ok(());
+        }
+        header[..4].copy_from_slice(&(records.len() as u32).to_le_bytes());
+        header[4..].copy_from_slice(&crc32fast::hash(records).to_le_bytes());
+        self.target.write_at(&self.block, self.segment.end)?;
+        self.segment.end += self.block.len() as u64;
+        self.block.truncate(BLOCK_HEADER_BYTES);
+        Ok(())
+    }
+
+    pub fn end_segment(&mut self) -> Result<Segment> {
+        self.write_block()?;
+        let bytes = self.segment.clone();
+        self.segment.start = bytes.end;
+        Ok(Segment { source: self.target.clone(), bytes })
+    }
+}
+
+/// Writes a map output, whose segments `fill` provides, partition by partition.
+pub(super) fn write_map_output(
+    path: &Path,
+    reduces: u32,
+    mut fill: impl FnMut(u32, &mut SegmentWriter) -> Result<()>,
+) -> Result<()> {
+    let file = File::create_new(path).map_err(cannot("create", path))?;
+    let index_bytes = u64::from(reduces) * INDEX_ENTRY_BYTES as u64;
+    let mut writer = SegmentWriter::new(file, path.to_owned(), index_bytes);
+    let mut index = Vec::new();
+    for partition in 0..reduces {
+        fill(partition, &mut writer)?;
+        index.extend(index_entry(&writer.end_segment()?.bytes));
+    }
+    writer.target.write_at(&index, 0)?;
+    let target = Arc::into_inner(writer.target).expect("no segment of a map output is kept");
+    sys::files::close(target.file).map_err(cannot("write", path))
+}
+
+/// Steps through a segment. It starts before the first record.
+pub(super) struct Cursor {
+    unread: Segment,
+    block: Vec<u8>,
+    key: Range<usize>,
+    value: Range<usize>,
+}
+
+impl Cursor {
+    pub fn new(segment: Segment) -> Self {
+        Self { unread: segment, block: Vec::new(), key: 0..0, value: 0..0 }
+    }
+
+    /// Moves to the next record, and gives its key's prefix.
+    #[inline]
+    pub fn advance(&mut self) -> Result<Option<u64>> {
+        let mut at = self.value.end;
+        if at == self.block.len() {
+            if self.unread.bytes.is_empty() {
+                return Ok(None);
+            }
+            self.read_block()?;
+            at = 0;
+        }
+        self.key = field_at(&self.block, at);
+        self.value = field_at(&self.block, self.key.end);
+        Ok(Some(prefix(self.key())))
+    }
+
+    fn read_block(&mut self) -> Result<()> {
+        let Segment { source, bytes } = &mut self.unread;
+        let mut header = [0; BLOCK_HEADER_BYTES];
+        source.read_at(&mut header, bytes.start)?;
+        let number = |at: usize| u32::from_le_bytes(std::array::from_fn(|i| header[at + i]));
+        let (length, checksum) = (number(0), number(4));
+        let start = bytes.start + BLOCK_HEADER_BYTES as u64;
+        bytes.start = start + u64::from(length);
+        source.check(length > 0 && bytes.start <= bytes.end)?;
+        self.block.reserve_exact((length as usize).saturating_sub(self.block.len()));
+        self.block.resize(length as usize, 0);
+        source.read_at(&mut self.block, start)?;
+        source.check(crc32fast::hash(&self.block) == checksum)
+    }
+
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        &self.block[self.key.clone()]
+    }
+
+    #[inline]
+    pub fn value(&self) -> &[u8] {
+        &self.block[self.value.clone()]
+    }
+}

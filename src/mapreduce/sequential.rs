@@ -1,0 +1,26 @@
+//! Runs a job in the calling thread, where a debugger can follow it.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use super::plan::Plan;
+use super::{Job, Progress};
+use crate::{Result, sys};
+
+impl Job {
+    /// Runs every task once, in order, in this process. `observe` is as for [`Job::run`].
+    pub fn run_sequential(&self, mut observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
+        let plan = Plan::new(self)?;
+        let (finished, mut progress) = plan.starting_point();
+        for task in (0..plan.tasks()).filter(|&task| !finished[task]) {
+            progress.show(&mut observe)?;
+            let attempt = sys::random_u64();
+            let records = plan.task(task, attempt).run(&plan.app, &Arc::default());
+            let records = records.map_err(|error| plan.failure(task, 1, &error.to_string()))?;
+            plan.accept(task, attempt)?;
+            progress.count_finished(task, records);
+        }
+        plan.workspace.publish()?;
+        Ok(progress)
+    }
+}

@@ -1,0 +1,216 @@
+//! Sorts a map task's records by partition and key, spilling to disk when memory is full.
+//! Records with equal keys keep their order.
+
+use std::path::Path;
+
+use super::merge::{Merge, Scratch};
+use super::record::{field_at, partition, prefix, put_record};
+use super::segment::{Segment, SegmentWriter, write_map_output};
+use crate::Result;
+
+/// A record as a number, so that sorting rarely touches the record itself. From the top:
+/// partition (16 bits), 8 bytes of the key (64), how many bytes were left, up to 9 (16), and the
+/// record's place (32).
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry(u128);
+
+impl Entry {
+    #[inline]
+    fn new(partition: u32, key: &[u8], place: usize) -> Self {
+        let (prefix, left) = (u128::from(prefix(key)), key.len().min(9) as u128);
+        Self(u128::from(partition) << 112 | prefix << 48 | left << 32 | place as u128)
+    }
+
+    fn partition(self) -> u32 {
+        (self.0 >> 112) as u32
+    }
+
+    fn place(self) -> usize {
+        self.0 as u32 as usize
+    }
+
+    fn ties_with(&self, other: &Self) -> bool {
+        self.0 >> 32 == other.0 >> 32
+    }
+
+    fn key_goes_on(self) -> bool {
+        (self.0 >> 32) as u16 > 8
+    }
+}
+
+/// Sorts entries whose keys agree in their first `depth` bytes, 8 more bytes at a time.
+fn sort(entries: &mut [Entry], records: &[u8], depth: usize) {
+    // Bounds the recursion: past it, keys are compared whole.
+    const MAX_DEPTH: usize = 64;
+    entries.sort_unstable();
+    let depth = depth + 8;
+    let rest = |entry: &Entry| &records[field_at(records, entry.place())][depth..];
+    for ties in entries.chunk_by_mut(Entry::ties_with) {
+        if ties.len() == 1 || !ties[0].key_goes_on() {
+            continue;
+        }
+        if depth >= MAX_DEPTH {
+            ties.sort_unstable_by_key(|entry| (rest(entry), entry.place()));
+            continue;
+        }
+        for entry in ties.iter_mut() {
+            *entry = Entry::new(entry.partition(), rest(entry), entry.place());
+        }
+        sort(ties, records, depth);
+    }
+}
+
+#[derive(Default)]
+struct Buffer {
+    records: Vec<u8>,
+    entries: Vec<Entry>,
+}
+
+impl Buffer {
+    /// Writes one partition of the sorted entries.
+    fn write(&self, partition: u32, writer: &mut SegmentWriter) -> Result<()> {
+        let first = self.entries.partition_point(|entry| entry.partition() < partition);
+        let end = self.entries.partition_point(|entry| entry.partition() <= partition);
+        for batch in self.entries[first..end].chunks(32) {
+            // Touching a batch of records first lets their cache misses overlap.
+            std::hint::black_box(batch.iter().fold(0, |sum, entry| sum ^ self.records[entry.place()]));
+            for entry in batch {
+                let key = field_at(&self.records, entry.place());
+                let value = field_at(&self.records, key.end);
+                writer.push(&self.records[key], &self.records[value])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct Sorter<'a> {
+    scratch: Scratch<'a>,
+    reduces: u32,
+    buffer: Buffer,
+    spill_file: Option<SegmentWriter>,
+    /// For each spill, a segment for each partition.
+    spills: Vec<Vec<Segment>>,
+}
+
+impl<'a> Sorter<'a> {
+    pub fn new(reduces: u32, scratch: Scratch<'a>) -> Self {
+        Self { scratch, reduces, buffer: Buffer::default(), spill_file: None, spills: Vec::new() }
+    }
+
+    #[inline]
+    pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        let Buffer { records, entries } = &mut self.buffer;
+        entries.push(Entry::new(partition(key, self.reduces), key, records.len()));
+        put_record(records, key, value);
+        if records.len() + size_of_val(entries.as_slice()) >= self.scratch.memory {
+            self.spill()?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn spill(&mut self) -> Result<()> {
+        let writer = match &mut self.spill_file {
+            Some(writer) => writer,
+            none => none.insert(SegmentWriter::spill(self.scratch.folder)?),
+        };
+        sort(&mut self.buffer.entries, &self.buffer.records, 0);
+        let segments = (0..self.reduces).map(|partition| {
+            self.scratch.pulse.beat()?;
+            self.buffer.write(partition, writer)?;
+            writer.end_segment()
+        });
+        self.spills.push(segments.collect::<Result<_>>()?);
+        self.buffer.records.clear();
+        self.buffer.entries.clear();
+        Ok(())
+    }
+
+    /// Writes the map output at `path`.
+    pub fn finish(mut self, path: &Path) -> Result<()> {
+        if self.spills.is_empty() {
+            sort(&mut self.buffer.entries, &self.buffer.records, 0);
+            return write_map_output(path, self.reduces, |partition, writer| {
+                self.scratch.pulse.beat()?;
+                self.buffer.write(partition, writer)
+            });
+        }
+        self.spill()?;
+        drop(self.buffer);
+        write_map_output(path, self.reduces, |partition, writer| {
+            let segments = self.spills.iter().map(|spill| Ok(spill[partition as usize].clone()));
+            Merge::new(segments, self.scratch)?.drain(|key, value| writer.push(key, value))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::mapreduce::{pulse::Pulse, seeded};
+
+    type Records = Vec<(Vec<u8>, Vec<u8>)>;
+
+    /// Keys that agree for long, and end in the bytes that padding could be mistaken for.
+    fn records() -> impl Strategy<Value = Records> {
+        let shared = prop_oneof![Just(0), Just(6), Just(15), Just(62), Just(130)];
+        let key = (shared, vec(prop_oneof![Just(0u8), Just(1), Just(255)], 0..4))
+            .prop_map(|(shared, tail)| [vec![0; shared], tail].concat());
+        vec((key, vec(any::<u8>(), 0..3)), 0..100)
+    }
+
+    fn write(records: &Records, reduces: u32, scratch: Scratch) -> std::path::PathBuf {
+        let mut sorter = Sorter::new(reduces, scratch);
+        for (key, value) in records {
+            sorter.push(key, value).unwrap();
+        }
+        let path = scratch.folder.join("map");
+        sorter.finish(&path).unwrap();
+        path
+    }
+
+    fn read(path: &Path, reduces: u32, scratch: Scratch) -> Result<Records> {
+        let mut records = Vec::new();
+        for partition in 0..reduces {
+            let segment = Segment::of_map_output(path.into(), partition);
+            Merge::new([segment].into_iter(), scratch)?.drain(|key, value| {
+                records.push((key.to_vec(), value.to_vec()));
+                Ok(())
+            })?;
+        }
+        Ok(records)
+    }
+
+    proptest! {
+        #![proptest_config(seeded(150))]
+        #[test]
+        fn any_budget_gives_a_stable_sort(mut records in records(), reduces in 1u32..4, memory in 1usize..9000) {
+            let folder = tempfile::tempdir().unwrap();
+            let scratch = Scratch { folder: folder.path(), memory, pulse: &Pulse::default() };
+            let path = write(&records, reduces, scratch);
+            records.sort_by_key(|(key, _)| (partition(key, reduces), key.clone()));
+            prop_assert_eq!(read(&path, reduces, scratch).unwrap(), records);
+        }
+
+        #[test]
+        fn any_damage_to_a_map_output_is_noticed(records in records(), place: prop::sample::Index, damage in 0..3) {
+            let folder = tempfile::tempdir().unwrap();
+            let scratch = Scratch { folder: folder.path(), memory: 1 << 20, pulse: &Pulse::default() };
+            let path = write(&records, 2, scratch);
+            let intact = std::fs::read(&path).unwrap();
+            let (mut bytes, place) = (intact.clone(), place.index(intact.len()));
+            match damage {
+                0 => bytes[place] ^= 1,
+                1 => bytes.truncate(place),
+                _ => bytes[place..].fill(0),
+            }
+            prop_assume!(bytes != intact);
+            std::fs::write(&path, bytes).unwrap();
+            prop_assert!(read(&path, 2, scratch).unwrap_err().to_string().contains("damaged"));
+        }
+    }
+}

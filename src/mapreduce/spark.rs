@@ -1,0 +1,137 @@
+//! Runs a job on Spark, which schedules the tasks and carries the shuffle. The tasks themselves
+//! are run by this same code, so the output is the same. `spark_driver.py` is the other half.
+
+use std::fs;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::command::describe_exit;
+use super::limits::MAX_HEARTBEAT;
+use super::plan::Plan;
+use super::segment::INDEX_ENTRY_BYTES;
+use super::task::Task;
+use super::worker::Background;
+use super::{Job, Program, Progress, cannot};
+use crate::rpc::{Encode, Reader};
+use crate::sys::children::{ProcessGroup, die_with_parent};
+use crate::{Error, ErrorKind, Result};
+
+const DRIVER: &str = include_str!("spark_driver.py");
+
+/// What the driver writes: for each task the attempt to accept, its records and its retries; and
+/// any failure, with the task if that is known.
+type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<usize>, String)>);
+
+impl Job {
+    /// Runs the job on the Spark cluster at `master`, through `spark-submit` on the `PATH`.
+    ///
+    /// The executable `yfs` and the plugin are sent to the executors, which must see the inputs,
+    /// the output's parent folder and the current folder under the same paths.
+    pub fn run_on_spark(&self, yfs: &Path, master: &str) -> Result<Progress> {
+        if self.resume {
+            return Err(ErrorKind::Invalid.because("a job on Spark cannot be resumed"));
+        }
+        let plan = Plan::new(self)?;
+        let reports = match submit(&plan, yfs, master)? {
+            (reports, None) if reports.len() == plan.tasks() => reports,
+            (_, None) => return Err(spark_failed("it did not report every task")),
+            (_, Some((None, reason))) => return Err(spark_failed(&reason)),
+            (_, Some((Some(task), reason))) => return Err(plan.failure(task, self.attempts, &reason)),
+        };
+        let (_, mut progress) = plan.starting_point();
+        for (task, (attempt, records, retries)) in reports.into_iter().enumerate() {
+            if task >= plan.maps() || self.reduces == 0 {
+                plan.accept(task, attempt)?;
+            }
+            progress.count_finished(task, records);
+            progress.retries += retries;
+        }
+        plan.workspace.publish()?;
+        Ok(progress)
+    }
+}
+
+fn spark_failed(reason: &str) -> Error {
+    ErrorKind::JobFailed.because(format!("Spark failed: {reason}"))
+}
+
+fn submit(plan: &Plan, yfs: &Path, master: &str) -> Result<Outcome> {
+    // Not in the work folder: Spark reads the script's path as a URI, which few names survive.
+    let folder = tempfile::tempdir().map_err(cannot("write in", &std::env::temp_dir()))?;
+    let [driver, job, outcome] = ["yfs_mr.py", "job", "outcome"].map(|name| folder.path().join(name));
+    fs::write(&driver, DRIVER).map_err(cannot("write", &driver))?;
+    fs::write(&job, describe(plan, yfs)?.to_string()).map_err(cannot("write", &job))?;
+
+    let mut command = Command::new("spark-submit");
+    command.args(["--master", master]).args([&driver, &job, &outcome]).stdin(Stdio::null());
+    let cannot_run = |error| Error::system("run spark-submit (pip install pyspark)", error);
+    let group = ProcessGroup::new().map_err(cannot_run)?;
+    let status = group.spawn(&mut command).and_then(|mut child| child.wait()).map_err(cannot_run)?;
+    let reported = fs::read(&outcome).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    reported.ok_or_else(|| spark_failed(&format!("spark-submit {}", describe_exit(status))))
+}
+
+/// The job for the driver. Whatever may be any bytes is in hex.
+fn describe(plan: &Plan, yfs: &Path) -> Result<serde_json::Value> {
+    let path = |path: &Path| hex::encode(path.as_os_str().as_bytes());
+    let task = |task| {
+        let mut bytes = Vec::new();
+        (plan.task(task, 0), plan.job.task_timeout).encode(&mut bytes);
+        hex::encode(bytes)
+    };
+    let (plugin, flags) = match &plan.job.program {
+        Program::Plugin(plugin) => (Some(path(plugin)), Vec::new()),
+        commands => (None, commands.flags()),
+    };
+    let current_folder = std::env::current_dir().map_err(cannot("find", ".".as_ref()))?;
+    Ok(json!({
+        "yfs": path(yfs),
+        "plugin": plugin,
+        "flags": Vec::from_iter(flags.iter().map(|flag| hex::encode(flag.as_bytes()))),
+        "current_folder": path(&current_folder),
+        "attempts_folder": path(&plan.workspace.attempts()),
+        "maps": Vec::from_iter((0..plan.maps()).map(task)),
+        "reduces": Vec::from_iter((plan.maps()..plan.tasks()).map(task)),
+        "attempts": plan.job.attempts,
+        "index_entry_bytes": INDEX_ENTRY_BYTES,
+    }))
+}
+
+/// The executor's side, for `yfs mr spark-task`: runs the task given on standard input. `scratch`
+/// holds a reduce task's map outputs, and gets the file `records` or the file `failure`.
+pub fn run_spark_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<()> {
+    die_with_parent();
+    let (name, text, outcome) = match run_task(program, scratch.clone(), result) {
+        Ok(records) => ("records", records.to_string(), Ok(())),
+        Err(error) => ("failure", error.to_string(), Err(error)),
+    };
+    let path = scratch.join(name);
+    outcome.and(fs::write(&path, text).map_err(cannot("write", &path)))
+}
+
+fn run_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<u64> {
+    let mut bytes = Vec::new();
+    std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
+    let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
+    let task = Task { map_outputs: scratch.clone(), scratch, result, ..task };
+    let running = Background::start(&Arc::new(program.load()?), task)?;
+    let (mut progress, mut progressed_at) = (0, Instant::now());
+    loop {
+        if let Some(outcome) = running.wait(timeout.min(MAX_HEARTBEAT)) {
+            return outcome;
+        }
+        if running.pulse.progress() != progress {
+            (progress, progressed_at) = (running.pulse.progress(), Instant::now());
+        } else if progressed_at.elapsed() >= timeout {
+            let timeout = humantime::format_duration(timeout);
+            let reason = format!("it made no progress for {timeout} (--task-timeout)");
+            return Err(ErrorKind::Handler.because(reason));
+        }
+    }
+}

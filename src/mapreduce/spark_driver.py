@@ -1,0 +1,179 @@
+"""Runs a yfs MapReduce job on Spark: spark-submit THIS_FILE JOB OUTCOME.
+
+Each task is a `yfs mr spark-task` process, whose status is checked. Spark shuffles pieces of map
+outputs that are already combined and sorted, so no key or value is ever decoded here.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyspark import (
+    Accumulator,
+    AccumulatorParam,
+    SparkConf,
+    SparkContext,
+    SparkFiles,
+    TaskContext,
+)
+
+# Large enough to be cheap to shuffle, small enough for Spark to batch by the hundred.
+PIECE_BYTES = 1 << 18
+FAILURE_MARK = "yfs-mr-failure"
+
+Piece = tuple[int, int, bytes]  # map task, offset in its output, bytes
+Reports = dict[int, tuple[int, int, int]]  # task: attempt, records, retries
+
+
+class KeepOneReport(AccumulatorParam[Reports]):
+    """Spark may run a task again after it succeeded. Either result will do."""
+
+    def zero(self, value: Reports) -> Reports:
+        return {}
+
+    def addInPlace(self, value1: Reports, value2: Reports) -> Reports:
+        value1.update(value2)
+        return value1
+
+
+def path_from(hexadecimal: str) -> Path:
+    return Path(os.fsdecode(bytes.fromhex(hexadecimal)))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Lies on the executor's own disk, in a folder that Spark cleans up."""
+    with tempfile.TemporaryDirectory(dir=SparkFiles.getRootDirectory()) as folder:
+        yield Path(folder).absolute()
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.Signals(-status).name})"
+    return f"exited with status {status}"
+
+
+@dataclass
+class Executor:
+    """The part that runs on the cluster."""
+
+    job: dict[str, Any]
+    maps: int
+    reduces: int
+    reports: Accumulator[Reports]
+
+    def run(self, number: int, task: str, scratch: Path, result: Path | None) -> None:
+        """Without `result`, writes an output file for the coordinator to accept."""
+        attempt = secrets.randbits(63)
+        result = result or path_from(self.job["attempts_folder"]) / str(attempt)
+        flags = [os.fsdecode(bytes.fromhex(flag)) for flag in self.job["flags"]]
+        if self.job["plugin"]:
+            flags.append("--app=" + os.path.abspath(SparkFiles.get("app.so")))
+        yfs = os.path.abspath(SparkFiles.get("yfs"))
+        status = subprocess.run(
+            [yfs, "mr", "spark-task", *flags, str(scratch), str(result)],
+            input=bytes.fromhex(task),
+            stdout=sys.stderr,
+            cwd=path_from(self.job["current_folder"]),
+            check=False,
+        ).returncode
+        records, failure = scratch / "records", scratch / "failure"
+        # A plugin that calls exit(0) has not finished.
+        if status != 0 or not records.exists():
+            reason = f"its worker {describe_exit(status)}"
+            if failure.exists():
+                reason = failure.read_text(encoding="utf-8")
+            raise RuntimeError(f"{FAILURE_MARK} {number} {json.dumps(reason)}")
+        context = TaskContext.get()
+        retries = context.attemptNumber() if context else 0
+        self.reports.add({number: (attempt, int(records.read_text()), retries)})
+
+    def map_only(self, numbered: tuple[int, str]) -> None:
+        with scratch_folder() as scratch:
+            self.run(*numbered, scratch, None)
+
+    def map(self, numbered: tuple[int, str]) -> Iterator[tuple[int, Piece]]:
+        """Sends each partition its index entry and its segment."""
+        number, task = numbered
+        entry_bytes = self.job["index_entry_bytes"]
+        with scratch_folder() as scratch:
+            self.run(number, task, scratch, scratch / "result")
+            with open(scratch / "result", "rb") as output:
+                for partition in range(self.reduces):
+                    place = output.seek(partition * entry_bytes)
+                    entry = output.read(entry_bytes)
+                    yield partition, (number, place, entry)
+                    start, end = struct.unpack_from("<QQ", entry)
+                    for place in range(output.seek(start), end, PIECE_BYTES):
+                        piece = output.read(min(PIECE_BYTES, end - place))
+                        yield partition, (number, place, piece)
+
+    def reduce(
+        self, partition: int, pieces: Iterable[tuple[int, Piece]]
+    ) -> Iterable[None]:
+        """Rebuilds each map output as a sparse file that holds this partition alone."""
+        with scratch_folder() as scratch:
+            for _, (number, place, piece) in pieces:
+                descriptor = os.open(scratch / str(number), os.O_WRONLY | os.O_CREAT)
+                with open(descriptor, "wb") as output:
+                    output.seek(place)
+                    output.write(piece)
+            task = self.job["reduces"][partition]
+            self.run(self.maps + partition, task, scratch, None)
+        return []
+
+
+def run_job(
+    spark: SparkContext, job: dict[str, Any], staging: Path
+) -> list[tuple[int, int, int]]:
+    for name, source in (("yfs", job["yfs"]), ("app.so", job["plugin"])):
+        if source:
+            spark.addFile(str(shutil.copy(path_from(source), staging / name)))
+    maps = list(enumerate(job.pop("maps")))
+    reduces = len(job["reduces"])
+    none: Reports = {}
+    reports = spark.accumulator(none, KeepOneReport())
+    executor = Executor(job, len(maps), reduces, reports)
+    tasks = spark.parallelize(maps, max(len(maps), 1))
+    if reduces:
+        pieces = tasks.flatMap(executor.map).partitionBy(reduces, int)
+        pieces.mapPartitionsWithIndex(executor.reduce).collect()
+    else:
+        tasks.foreach(executor.map_only)
+    return [report for _, report in sorted(reports.value.items())]
+
+
+def main(job_file: Path, outcome_file: Path) -> None:
+    job = json.loads(job_file.read_text())
+    settings = SparkConf().setAppName("yfs mr")
+    settings.set("spark.task.maxFailures", str(job["attempts"]))
+    settings.setIfMissing("spark.log.level", "ERROR")
+    outcome: tuple[list[tuple[int, int, int]], tuple[int | None, str] | None]
+    with SparkContext(conf=settings) as spark:
+        try:
+            outcome = run_job(spark, job, job_file.parent), None
+        except Exception as error:  # noqa: BLE001 - whatever it is, the user is told
+            ours = re.search(rf'{FAILURE_MARK} (\d+) (".*")', str(error))
+            if ours:
+                outcome = [], (int(ours[1]), json.loads(ours[2]))
+            else:
+                outcome = [], (None, " ".join(str(error).splitlines()[:2]))
+    outcome_file.write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

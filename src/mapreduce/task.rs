@@ -1,0 +1,186 @@
+//! Runs one attempt at one task. Every way of running a job comes through here.
+
+use std::ffi::{CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Arc;
+
+use super::combiner::Combiner;
+use super::command::{self, Feed, LineRecords};
+use super::input::Split;
+use super::merge::{Merge, Scratch};
+use super::output::OutputFile;
+use super::program::{App, no_reducer};
+use super::pulse::Pulse;
+use super::record::check_size;
+use super::segment::Segment;
+use super::sorter::Sorter;
+use super::text::{Reading, read_split};
+use crate::rpc::marshal::wire_struct;
+use crate::sys::plugin::Plugin;
+use crate::{ErrorKind, Result};
+
+wire_struct! {
+    /// All that an attempt needs, except the program.
+    #[derive(Clone, Debug)]
+    pub(super) struct Task {
+        /// Its number among the maps, or among the reduces.
+        pub number: u32,
+        /// A map task's input. A reduce task has none.
+        pub split: Option<Split>,
+        pub maps: u32,
+        pub reduces: u32,
+        pub memory: u64,
+        /// Holds the accepted map outputs, each named by its number.
+        pub map_outputs: PathBuf,
+        /// Holds spills.
+        pub scratch: PathBuf,
+        /// The one file that this attempt writes, and no other does.
+        pub result: PathBuf,
+    }
+}
+
+impl Task {
+    /// Gives the number of records written. An error of kind `Handler` is the program's own.
+    pub fn run(&self, app: &App, pulse: &Arc<Pulse>) -> Result<u64> {
+        match (app, &self.split) {
+            (App::Plugin(plugin), Some(split)) => self.map_with_plugin(plugin, app.reading()?, split, pulse),
+            (App::Plugin(plugin), None) => self.reduce_with_plugin(plugin, pulse),
+            (App::Commands { map, .. }, Some(split)) => self.map_with_command(map, split, pulse),
+            (App::Commands { reduce, .. }, None) => {
+                self.reduce_with_command(reduce.as_ref().ok_or_else(no_reducer)?, pulse)
+            }
+        }
+    }
+
+    fn scratch<'a>(&'a self, pulse: &'a Pulse) -> Scratch<'a> {
+        Scratch { folder: &self.scratch, memory: self.memory as usize, pulse }
+    }
+
+    fn map_with_plugin(
+        &self,
+        plugin: &Plugin,
+        reading: Reading,
+        split: &Split,
+        pulse: &Pulse,
+    ) -> Result<u64> {
+        let mapping = Mapping { plugin, reading, split, pulse };
+        if self.reduces == 0 {
+            let mut output = OutputFile::create(&self.result)?;
+            mapping.run(|key, value| output.write_pair(key, value))?;
+            return output.finish();
+        }
+        let mut scratch = self.scratch(pulse);
+        let (mut sorter, records);
+        if let Some(combine) = plugin.combiner() {
+            scratch.memory /= 2;
+            sorter = Sorter::new(self.reduces, scratch);
+            let mut combiner = Combiner::new(combine, scratch.memory, &mut sorter);
+            records = mapping.run(|key, value| combiner.push(key, value))?;
+            combiner.flush()?;
+        } else {
+            sorter = Sorter::new(self.reduces, scratch);
+            records = mapping.run(|key, value| sorter.push(key, value))?;
+        }
+        sorter.finish(&self.result)?;
+        Ok(records)
+    }
+
+    fn reduce_with_plugin(&self, plugin: &Plugin, pulse: &Pulse) -> Result<u64> {
+        let reduce = plugin.reducer().ok_or_else(no_reducer)?;
+        let mut output = OutputFile::create(&self.result)?;
+        self.merge(pulse)?.drain_groups(|key, values| {
+            reduce.call(key, values, |value| {
+                pulse.beat()?;
+                output.write_pair(key, value)
+            })
+        })?;
+        output.finish()
+    }
+
+    fn merge<'a>(&'a self, pulse: &'a Pulse) -> Result<Merge<'a>> {
+        let open = |map: u32| Segment::of_map_output(self.map_outputs.join(map.to_string()), self.number);
+        Merge::new((0..self.maps).map(open), self.scratch(pulse))
+    }
+
+    /// The variables have the names that Hadoop Streaming gives them.
+    fn shell(&self, script: &OsStr) -> Command {
+        let mut command = command::shell(script);
+        command.env("mapreduce_task_partition", self.number.to_string());
+        command.envs(self.split.iter().map(|split| ("mapreduce_map_input_file", &split.name)));
+        command
+    }
+
+    fn map_with_command(&self, script: &OsStr, split: &Split, pulse: &Arc<Pulse>) -> Result<u64> {
+        let (split, feed_pulse) = (split.clone(), pulse.clone());
+        let feed = move |input: &mut Feed| {
+            read_split(&split, Reading::Lines, |lines| {
+                feed_pulse.beat()?;
+                input.write(lines)
+            })
+        };
+        if self.reduces == 0 {
+            return self.command_to_output(script, pulse, feed);
+        }
+        let mut sorter = Sorter::new(self.reduces, self.scratch(pulse));
+        let mut records = 0;
+        let mut push = |key: &[u8], value: &[u8]| {
+            records += 1;
+            sorter.push(key, value)
+        };
+        let mut lines = LineRecords::default();
+        command::run(&mut self.shell(script), pulse, feed, |bytes| lines.feed(bytes, &mut push))?;
+        lines.finish(push)?;
+        sorter.finish(&self.result)?;
+        Ok(records)
+    }
+
+    fn reduce_with_command(&self, script: &OsStr, pulse: &Arc<Pulse>) -> Result<u64> {
+        let (task, feed_pulse) = (self.clone(), pulse.clone());
+        self.command_to_output(script, pulse, move |input| {
+            task.merge(&feed_pulse)?.drain(|key, value| {
+                input.write(key)?;
+                input.write(value)?;
+                input.write(b"\n")
+            })
+        })
+    }
+
+    fn command_to_output(
+        &self,
+        script: &OsStr,
+        pulse: &Pulse,
+        feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
+    ) -> Result<u64> {
+        let mut output = OutputFile::create(&self.result)?;
+        command::run(&mut self.shell(script), pulse, feed, |bytes| output.write(bytes))?;
+        output.finish()
+    }
+}
+
+/// A plugin's pass over one split.
+struct Mapping<'a> {
+    plugin: &'a Plugin,
+    reading: Reading,
+    split: &'a Split,
+    pulse: &'a Pulse,
+}
+
+impl Mapping<'_> {
+    fn run(&self, mut take: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<u64> {
+        let name = CString::new(self.split.name.as_os_str().as_bytes());
+        let name = name.map_err(|_| ErrorKind::Invalid.because("an input's name holds a NUL"))?;
+        let mut records = 0;
+        read_split(self.split, self.reading, |content| {
+            self.pulse.beat()?;
+            self.plugin.map(&name, content, |key, value| {
+                self.pulse.beat()?;
+                check_size(key.len().saturating_add(value.len()))?;
+                records += 1;
+                take(key, value)
+            })
+        })?;
+        Ok(records)
+    }
+}

@@ -1,0 +1,162 @@
+//! Reads a split as clean text: decompressed, without a byte order mark, every line ending in LF.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+
+use flate2::bufread::GzDecoder;
+use memchr::{memchr, memmem, memrchr};
+
+use super::cannot;
+use super::input::Split;
+use super::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
+use crate::Result;
+
+/// What a mapper is given at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reading {
+    WholeText,
+    Lines,
+    WholeBytes,
+}
+
+/// Passes the split's content to `take`: once, or for `Lines` a block at a time.
+pub(super) fn read_split(
+    split: &Split,
+    reading: Reading,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let unreadable = cannot("read", &split.name);
+    let file = File::open(&split.path).map_err(&unreadable)?;
+    let mut source = open(split, &file).map_err(&unreadable)?;
+    let mut buffer = Vec::new();
+    let mut at_start = split.start == 0;
+    loop {
+        let searched = buffer.len();
+        let mut block = source.by_ref().take(BLOCK_BYTES as u64);
+        let at_end = block.read_to_end(&mut buffer).map_err(&unreadable)? < BLOCK_BYTES;
+        if buffer.len() > MAX_CONTENT_BYTES {
+            let unit = if reading == Reading::Lines { "a line" } else { "its content" };
+            let cause = format!("{unit} is over {MAX_CONTENT_BYTES} bytes");
+            return Err(unreadable(io::Error::other(cause)));
+        }
+        if reading != Reading::WholeBytes {
+            if std::mem::take(&mut at_start) && buffer.starts_with("\u{feff}".as_bytes()) {
+                buffer.drain(..3);
+            }
+            if at_end && buffer.last().is_some_and(|&last| last != b'\n') {
+                buffer.push(b'\n');
+            }
+        }
+        let ready = match reading {
+            Reading::Lines => memrchr(b'\n', &buffer[searched..]).map(|last| searched + last + 1),
+            _ => at_end.then_some(buffer.len()),
+        };
+        if let Some(ready) = ready {
+            let content = &mut buffer[..ready];
+            take(if reading == Reading::WholeBytes { content } else { drop_returns(content) })?;
+            buffer.drain(..ready);
+        }
+        if at_end {
+            return split.check_unchanged(&file);
+        }
+    }
+}
+
+fn open<'a>(split: &Split, mut file: &'a File) -> io::Result<Box<dyn Read + 'a>> {
+    if split.gzip {
+        let member = GzDecoder::new(BufReader::with_capacity(BLOCK_BYTES, file));
+        return Ok(Box::new(Gzip(Some(member))));
+    }
+    let start = line_start(file, split.start)?;
+    // Files under /proc claim a size of 0, so the last split reads on to the real end.
+    let end = if split.end == split.size { u64::MAX } else { line_start(file, split.end)? };
+    file.seek(SeekFrom::Start(start))?;
+    Ok(Box::new(file.take(end.saturating_sub(start))))
+}
+
+/// Where the first line at or after `offset` starts.
+fn line_start(mut file: &File, offset: u64) -> io::Result<u64> {
+    let Some(before) = offset.checked_sub(1) else {
+        return Ok(0);
+    };
+    file.seek(SeekFrom::Start(before))?;
+    Ok(before + BufReader::new(file).skip_until(b'\n')? as u64)
+}
+
+/// Turns CRLF into LF, in place.
+fn drop_returns(text: &mut [u8]) -> &[u8] {
+    let Some(mut kept) = memchr(b'\r', text) else {
+        return text;
+    };
+    let line_end = memmem::Finder::new(b"\r\n");
+    let mut from = kept;
+    while from < text.len() {
+        let until = line_end.find(&text[from..]).map_or(text.len(), |found| from + found);
+        text.copy_within(from..until, kept);
+        kept += until - from;
+        from = until + 1;
+    }
+    &text[..kept]
+}
+
+/// Every member of a gzip file. Like gzip, and unlike `MultiGzDecoder`, it allows zero padding.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let count = member.read(out)?;
+            if count > 0 || out.is_empty() {
+                return Ok(count);
+            }
+            let rest = member.get_mut();
+            while rest.fill_buf()?.first() == Some(&0) {
+                rest.consume(1);
+            }
+            let more = !rest.fill_buf()?.is_empty();
+            self.0 = self.0.take().filter(|_| more).map(|done| GzDecoder::new(done.into_inner()));
+        }
+        Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::mapreduce::{Job, Program, input::find_splits, seeded};
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+        #[test]
+        fn splits_of_any_size_add_up_to_the_clean_text(
+            body in "(a|é|\r|\n|\r\n){0,30}",
+            marked: bool,
+            long: bool,
+            split_size in 1u64..20,
+        ) {
+            let padding = if long { BLOCK_BYTES - 20 } else { 0 };
+            let text = "x".repeat(padding) + &body;
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, format!("{}{text}", if marked { "\u{feff}" } else { "" })).unwrap();
+            let inputs = vec![file.path().into()];
+            let mut job = Job::new(Program::Plugin("".into()), inputs, "".into());
+            job.split_size = split_size + padding as u64;
+
+            let ended = if text.is_empty() || text.ends_with('\n') { text } else { text + "\n" };
+            for reading in [Reading::Lines, Reading::WholeText] {
+                let mut read = Vec::new();
+                for split in find_splits(&job, reading).unwrap() {
+                    read_split(&split, reading, |lines| {
+                        assert!(lines.last().is_none_or(|&last| last == b'\n'));
+                        read.extend_from_slice(lines);
+                        Ok(())
+                    })
+                    .unwrap();
+                }
+                prop_assert_eq!(String::from_utf8(read).unwrap(), ended.replace("\r\n", "\n"));
+            }
+        }
+    }
+}

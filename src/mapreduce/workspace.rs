@@ -1,0 +1,178 @@
+//! The hidden folder beside the output, where a job's files wait until all of it has succeeded.
+//!
+//! ```text
+//! .NAME.yfs-mr/
+//!   lock       held by the coordinator
+//!   manifest   the format's version, and a hash of all that decides the output
+//!   attempts/  a private file for each attempt
+//!   maps/      accepted map outputs
+//!   output/    accepted output files; renaming this folder publishes them
+//! ```
+//!
+//! Only the coordinator renames, and a file that it has accepted is never written again.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::cannot;
+use crate::{ErrorKind, Result, sys};
+
+pub(super) const OUTPUT_PREFIX: &str = "mr-out-";
+
+/// Where the output goes.
+pub(super) struct Destination {
+    path: PathBuf,
+    overwrite: bool,
+}
+
+impl Destination {
+    pub fn new(output: &Path, overwrite: bool) -> Result<Self> {
+        // Resolving links puts the work folder on the output's own file system.
+        let path = output.canonicalize().or_else(|_| std::path::absolute(output));
+        let path = path.map_err(cannot("write", output))?.components().collect();
+        let destination = Self { path, overwrite };
+        destination.is_occupied()?;
+        Ok(destination)
+    }
+
+    /// Whether there is an old output to replace. Anything else in the way is an error.
+    fn is_occupied(&self) -> Result<bool> {
+        let path = &self.path;
+        let refuse = |reason| Err(ErrorKind::Invalid.because(format!("the output {path:?} {reason}")));
+        match path.symlink_metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+            found => found.map_err(cannot("write", path))?,
+        };
+        if !self.overwrite {
+            return refuse("exists already; --overwrite replaces it".to_owned());
+        }
+        for entry in fs::read_dir(path).map_err(cannot("replace", path))? {
+            let entry = entry.map_err(cannot("replace", path))?;
+            let name = entry.file_name();
+            let number = name.as_bytes().strip_prefix(OUTPUT_PREFIX.as_bytes());
+            if !number.is_some_and(|n| n.iter().all(u8::is_ascii_digit)) || entry.path().is_dir() {
+                return refuse(format!("holds {name:?}, which no job wrote, so it is not replaced"));
+            }
+        }
+        Ok(true)
+    }
+}
+
+pub(super) struct Workspace {
+    root: PathBuf,
+    destination: Destination,
+    _lock: File,
+}
+
+impl Workspace {
+    /// Keeps an earlier run's accepted files only if asked to resume, and `manifest` matches.
+    pub fn open(destination: Destination, manifest: &str, resume: bool) -> Result<Self> {
+        let name = destination.path.file_name().unwrap_or_default();
+        let name = OsString::from_iter([".".as_ref(), name, ".yfs-mr".as_ref()]);
+        let root = destination.path.with_file_name(name);
+        let workspace = Self { _lock: lock(&root, &destination.path)?, root, destination };
+
+        let manifest_path = workspace.root.join("manifest");
+        let earlier = fs::read(&manifest_path).ok();
+        if !(resume && earlier.as_deref() == Some(manifest.as_bytes())) {
+            if resume && earlier.is_some() {
+                log::warn!("the inputs, program or settings have changed, so no task is reused");
+            }
+            workspace.clear()?;
+            fs::write(&manifest_path, manifest).map_err(cannot("write", &manifest_path))?;
+        }
+        for folder in [workspace.attempts(), workspace.maps(), workspace.output()] {
+            fs::create_dir_all(&folder).map_err(cannot("create", &folder))?;
+        }
+        Ok(workspace)
+    }
+
+    pub fn attempts(&self) -> PathBuf {
+        self.root.join("attempts")
+    }
+
+    pub fn maps(&self) -> PathBuf {
+        self.root.join("maps")
+    }
+
+    pub fn output(&self) -> PathBuf {
+        self.root.join("output")
+    }
+
+    /// Removes all but the lock.
+    fn clear(&self) -> Result<()> {
+        // The manifest goes first, so that a crash here leaves nothing to resume from.
+        let _ = fs::remove_file(self.root.join("manifest"));
+        for name in ["maps", "output", "publishing", "replaced", "attempts"] {
+            let folder = self.root.join(name);
+            match fs::remove_dir_all(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                removed => removed.map_err(cannot("remove", &folder))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the output appear, all at once.
+    pub fn publish(&self) -> Result<()> {
+        let target = &self.destination.path;
+        let sync = |folder: &Path| File::open(folder)?.sync_all();
+        let occupied = self.destination.is_occupied()?;
+        sync(&self.output())
+            .and_then(|()| if occupied { self.replace(target) } else { fs::rename(self.output(), target) })
+            .map_err(cannot("publish", target))?;
+        // The output is in place, so the job can no longer be said to have failed.
+        if let Err(error) = sync(target.parent().unwrap_or(target)) {
+            log::warn!("{}", cannot("sync the folder of", target)(error));
+        }
+        Ok(())
+    }
+
+    fn replace(&self, target: &Path) -> io::Result<()> {
+        // Swapped into `output`, the old files would pass for finished tasks after a crash.
+        let fresh = self.root.join("publishing");
+        fs::rename(self.output(), &fresh)?;
+        match sys::files::exchange(&fresh, target) {
+            // NFS cannot swap, so there the output is missing for an instant.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                let old = self.root.join("replaced");
+                fs::rename(target, &old)?;
+                fs::rename(&fresh, target).inspect_err(|_| drop(fs::rename(&old, target)))
+            }
+            exchanged => exchanged,
+        }
+    }
+}
+
+impl Drop for Workspace {
+    /// Leaves only what a later run could resume from.
+    fn drop(&mut self) {
+        let holds_files = |folder: PathBuf| fs::read_dir(folder).is_ok_and(|mut d| d.next().is_some());
+        if self.output().exists() && (holds_files(self.maps()) || holds_files(self.output())) {
+            let _ = fs::remove_dir_all(self.attempts());
+            log::warn!("finished tasks are kept in {:?} for --resume", self.root);
+        } else if let Err(error) = self.clear() {
+            log::warn!("{error}");
+        } else {
+            let _ = fs::remove_file(self.root.join("lock"));
+            let _ = fs::remove_dir(&self.root);
+        }
+    }
+}
+
+fn lock(root: &Path, output: &Path) -> Result<File> {
+    fs::create_dir_all(root).map_err(cannot("create", root))?;
+    let path = root.join("lock");
+    let file = File::create(&path).map_err(cannot("create", &path))?;
+    // A job that has just ended removes the file, and a lock on a removed file excludes nobody.
+    let is_current = || Some(file.metadata().ok()?.ino() == path.metadata().ok()?.ino());
+    match file.try_lock() {
+        Ok(()) if is_current() == Some(true) => Ok(file),
+        Err(TryLockError::Error(error)) => Err(cannot("lock", &path)(error)),
+        _ => Err(ErrorKind::Invalid.because(format!("another job is writing {output:?}"))),
+    }
+}

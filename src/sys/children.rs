@@ -1,0 +1,76 @@
+//! Child processes that never outlive their parent.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+/// Library threads block every signal, and a child would inherit that.
+fn unblock_signals(command: &mut Command) -> &mut Command {
+    // SAFETY: both calls are async-signal-safe, and touch only the local set.
+    unsafe {
+        command.pre_exec(|| {
+            let mut none = std::mem::zeroed();
+            libc::sigemptyset(&mut none);
+            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            Ok(())
+        })
+    }
+}
+
+/// Has the kernel kill this process when the thread that started it ends.
+pub(crate) fn die_with_parent() {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+}
+
+/// Has the kernel kill each child of `command` when the thread that started it ends.
+pub(crate) fn make_dependent(command: &mut Command) {
+    let parent = std::process::id() as libc::pid_t;
+    // SAFETY: both calls are async-signal-safe and take no pointers.
+    unsafe {
+        command.pre_exec(move || {
+            die_with_parent();
+            // The parent may have died before the request took hold.
+            if libc::getppid() != parent {
+                return Err(io::Error::from_raw_os_error(libc::ESRCH));
+            }
+            Ok(())
+        });
+    }
+    unblock_signals(command);
+}
+
+/// A process group that is killed, grandchildren and all, when this is dropped or this process
+/// dies. Its leader is a shell that waits for the end of a pipe which only we hold.
+pub(crate) struct ProcessGroup {
+    leader: Child,
+}
+
+impl ProcessGroup {
+    pub fn new() -> io::Result<Self> {
+        let leader = Command::new("/bin/sh")
+            .args(["-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"])
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { leader })
+    }
+
+    pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
+        unblock_signals(command).process_group(self.leader.id() as i32).spawn()
+    }
+
+    pub fn kill(&self) {
+        // SAFETY: no pointers. The leader is not reaped yet, so the id still names our group.
+        unsafe { libc::killpg(self.leader.id() as libc::pid_t, libc::SIGKILL) };
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.leader.wait();
+    }
+}

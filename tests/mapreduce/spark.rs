@@ -1,0 +1,99 @@
+//! The same jobs on a Spark cluster of two executors, on loopback.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::data::awkward_records;
+use crate::support::*;
+
+fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
+    let settings = "spark.ui.enabled false\nspark.driver.host 127.0.0.1\nspark.executor.memory 512m\n";
+    sandbox.write("spark/spark-defaults.conf", settings);
+    let spark = sandbox.path("spark");
+    let job = sandbox.mr(&format!("run --spark local-cluster[2,1,512] {words}"));
+    let job =
+        job.env("SPARK_CONF_DIR", spark.to_str().unwrap()).env("SPARK_LOCAL_DIRS", spark.to_str().unwrap());
+    job.env("SPARK_LOCAL_IP", "127.0.0.1").env("SPARK_LOCAL_HOSTNAME", "localhost")
+}
+
+fn assert_same_as_sequential(sandbox: &Sandbox, flags: &str, program: impl Fn(Invocation) -> Invocation) {
+    let local = program(sandbox.mr(&format!("sequential {flags} --output expected in"))).succeeds();
+    let report = program(on_spark(sandbox, &format!("{flags} --output out in"))).succeeds();
+    assert!(sandbox.files("out") == sandbox.files("expected"));
+    assert_mentions(&report, &[local.rsplit_once(';').unwrap().1]);
+    assert!(!sandbox.has(".out.yfs-mr"));
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn keys_and_values_pass_as_exact_bytes_and_in_order() {
+    let long = records(std::iter::repeat_n((&b"long"[..], &[b'v'; 200][..]), 5000));
+    let sandbox = Sandbox::with_inputs([awkward_records(), long, records([(&b"a"[..], &b"last"[..])])]);
+    assert_same_as_sequential(&sandbox, "--reduces 3", |job| job.app("join -DCOMBINE"));
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn file_names_pass_as_exact_bytes() {
+    let sandbox = Sandbox::with_inputs([prose(1, 2000)]);
+    sandbox.write(OsStr::from_bytes(b"in/caf\xe9, [1]*: %20"), prose(2, 2000));
+    assert_same_as_sequential(&sandbox, "--split-size 10000", |job| job.app("indexer"));
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn commands_get_bytes_that_are_not_utf8_in_a_map_only_job() {
+    let sandbox = Sandbox::with_inputs([&b"caf\xe9\r\nlone\rreturn\0"[..], b""]);
+    sandbox.write("map.sh", "cat");
+    assert_same_as_sequential(&sandbox, "--reduces 0", |job| job.args(["--map", "sh map.sh"]));
+    assert_eq!(sandbox.files("out")["mr-out-0"], b"caf\xe9\nlone\rreturn\0\n");
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_killed_executor_and_a_mapper_that_crashes_once_change_nothing() {
+    let sandbox = Sandbox::with_inputs(["a\nb\n", "b\nc\n", "c\nd\n"]);
+    let map = "cat; if mkdir crashed 2>/dev/null; then echo junk; kill -s ABRT $$; fi";
+    // The nearest Java ancestor is the executor, whose map outputs die with it.
+    let reduce = "if mkdir killed 2>/dev/null; then
+            pid=$$
+            until [ $(cat /proc/$pid/comm) = java ]; do pid=$(cut -d ' ' -f 4 /proc/$pid/stat); done
+            grep -q CoarseGrainedExecutorBackend /proc/$pid/cmdline && kill -s KILL $pid && touch hit
+            echo junk
+        fi; uniq -c | tr -d ' '";
+    on_spark(&sandbox, "--reduces 2 --output out in").commands(map, reduce).succeeds();
+    assert!(sandbox.has("crashed") && sandbox.has("hit"));
+    assert_eq!(sandbox.output(), ["1a", "1d", "2b", "2c"]);
+}
+
+fn assert_fails_loudly(input: &[u8], program: impl Fn(Invocation) -> Invocation, cause: &str) {
+    let sandbox = Sandbox::with_inputs([input]);
+    let error = program(on_spark(&sandbox, "--attempts 2 --output out in")).fails();
+    assert_mentions(&error, &["map 0 (\"in/1\") failed 2 times", cause]);
+    assert!(!sandbox.has("out"));
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_mapper_that_always_aborts_fails_the_job() {
+    assert_fails_loudly(b"a\n", |job| job.commands("cat; kill -s ABRT $$", "cat"), "SIGABRT");
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_plugin_that_always_crashes_fails_the_job() {
+    assert_fails_loudly(b"a\n", |job| job.app("hooked").env("MAP_HOOK", "exit 11"), "SIGSEGV");
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn an_error_upstream_of_the_mapper_fails_the_job_without_a_hang() {
+    assert_fails_loudly(b"\x1f\x8b\x08\0cut", |job| job.commands("cat", "cat"), "cannot read");
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_hung_mapper_fails_the_job() {
+    let hung = |job: Invocation| job.args(["--task-timeout", "1s"]).commands("sleep 300", "cat");
+    assert_fails_loudly(b"a\n", hung, "no progress");
+}
