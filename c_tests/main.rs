@@ -1,6 +1,7 @@
 //! The C and C++ tests. Each module builds its programs with `harness`.
 
 mod abi;
+mod cases;
 mod examples;
 #[allow(missing_docs)]
 pub mod harness;

@@ -1,0 +1,34 @@
+//! The programs that are made of `CASE`s; see `check.h`.
+
+use crate::harness::{Build, succeed};
+
+/// Each case gets its own process and its own directory.
+fn run_cases(build: Build) {
+    let program = build.link();
+    let cases = succeed(&mut std::process::Command::new(&program.path));
+    assert!(!cases.is_empty(), "{:?} has no cases", program.path);
+    for case in cases.lines() {
+        let dir = tempfile::tempdir().unwrap();
+        succeed(program.command().arg(case).current_dir(&dir));
+    }
+}
+
+#[test]
+fn marshalling() {
+    run_cases(Build::new("c_tests/marshalling.c"));
+}
+
+#[test]
+fn rpc_calls() {
+    run_cases(Build::new("c_tests/rpc_tester.c"));
+}
+
+#[test]
+fn rpc_lifetimes() {
+    run_cases(Build::new("c_tests/rpc_lifetimes.c"));
+}
+
+#[test]
+fn diagnostics() {
+    run_cases(Build::new("c_tests/diagnostics.c"));
+}
