@@ -26,6 +26,8 @@ pub const OUTBOX_BACKPRESSURE_BYTES: usize = MIB;
 pub const MAX_OUTBOX_BYTES: usize = 128 * MIB;
 /// How long a peer may leave a frame half sent, or our replies unread.
 pub const MAX_STALL: Duration = Duration::from_secs(10);
+/// How long a stopping server waits for peers to take its last replies.
+pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// Handlers block and nest, so the pool grows; this keeps it within common thread quotas.
 pub const MAX_POOL_THREADS: usize = 4_096;

@@ -1,6 +1,7 @@
 //! A connected, non-blocking socket, and the options that both of its ends take.
 
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -92,6 +93,14 @@ impl Stream {
         match (&self.0).read(buffer) {
             Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
             other => other.or_else(zero_if_not_now),
+        }
+    }
+
+    /// Whether the peer has closed the connection, with nothing left to read.
+    pub fn has_ended(&self) -> bool {
+        match self.0.peek(&mut [MaybeUninit::uninit()]) {
+            Ok(count) => count == 0,
+            Err(error) => error.kind() != io::ErrorKind::WouldBlock,
         }
     }
 

@@ -15,7 +15,7 @@ use crate::rpc::marshal::Encode;
 use crate::rpc::spin::Spinner;
 use crate::rpc::stream::{Stream, Transport};
 use crate::rpc::wire::{self, Answer, Nonce, ReplyHeader};
-use crate::sys::{self, Readiness, Time};
+use crate::sys::{self, Origin, Readiness, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// Breaks in a row that are answered by dialling again at once.
@@ -59,6 +59,7 @@ pub struct Channel {
     lossy: Lossy,
     /// Under `RPC_LOSSY`, a finished request, and whether it is old enough to replay.
     replay: Option<(Vec<u8>, bool)>,
+    origin: Origin,
 }
 
 impl Channel {
@@ -78,11 +79,19 @@ impl Channel {
             reachable: true,
             lossy: Lossy::new(transport.loss_percent),
             replay: None,
+            origin: Origin::here(),
         })
     }
 
     /// Starts a call. It never blocks.
     pub fn begin(&mut self, tag: Tag, procedure: u32, arguments: &(impl Encode + ?Sized)) -> Result<Ticket> {
+        // A call that cannot be sent again must not be spent on finding that an idle link died.
+        if !self.retransmit
+            && self.calls.is_idle()
+            && self.link.as_ref().is_some_and(|link| link.stream.has_ended())
+        {
+            self.break_link("the connection was closed");
+        }
         let ticket = self.calls.begin(tag, procedure, arguments)?;
         if let Some((frame, _)) = self.replay.take_if(|(_, due)| *due) {
             self.send_one_way(&frame);
@@ -168,6 +177,10 @@ impl Channel {
                     });
                     self.flush();
                 }
+                // Waiting for a server that starts late would not cure these.
+                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::EACCES)) => {
+                    self.refused(&Error::system("connect", cause));
+                }
                 Err(cause) => self.break_link(cause),
             }
         }
@@ -187,8 +200,11 @@ impl Channel {
         for &ticket in &pending {
             link.outbox.bytes.extend_from_slice(self.calls.frame(ticket));
         }
+        if pending.is_empty() {
+            return self.break_link("no call needs it");
+        }
         // One throw for the whole batch: with one each, a long batch would never get through.
-        if pending.is_empty() || self.lossy.strikes() {
+        if self.lossy.strikes() {
             return self.break_link("cut by RPC_LOSSY");
         }
         match link.outbox.flush(&link.stream) {
@@ -278,6 +294,10 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        // In a forked child the connection, and the server's record, are still the parent's.
+        if !self.origin.is_here() {
+            return;
+        }
         if let Some(frame) = self.calls.goodbye_frame() {
             self.send_one_way(&frame);
         }

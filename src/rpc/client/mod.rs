@@ -187,16 +187,17 @@ fn exchange(
     let key = state.user.next_key();
     let ticket = state.line.channel.begin(key, procedure, arguments)?;
     state.user.boxes.insert(key, None);
+    // Trouble left over from an earlier call does not use up this one's patience.
+    let down_since = |channel: &Channel| channel.trouble.as_ref().map(|trouble| trouble.since.max(started));
     let mut now = started;
     let reply = loop {
-        let down_since = state.line.channel.trouble.as_ref().map_or(now, |trouble| trouble.since);
-        let deadline = (started + timeout).min(down_since + patience);
+        let deadline = (started + timeout).min(down_since(&state.line.channel).unwrap_or(now) + patience);
         state.wait(key, Role::Caller, deadline)?;
         if let Some(reply) = state.user.boxes.get_mut(&key).and_then(Option::take) {
             break reply;
         }
         now = Time::now();
-        let down = state.line.channel.trouble.as_ref().is_some_and(|trouble| now - trouble.since >= patience);
+        let down = down_since(&state.line.channel).is_some_and(|since| now - since >= patience);
         if down || now - started >= timeout {
             break Err(give_up(&mut state.line.channel, ticket, now - started));
         }

@@ -103,6 +103,14 @@ impl Connections {
         self.unflushed.clear();
     }
 
+    /// Writes to every connection that has something queued. True if some of it is left.
+    pub fn flush_remaining(&mut self, now: Time) -> bool {
+        let behind = self.open.iter().filter(|(_, connection)| connection.outbox.unsent() > 0);
+        self.unflushed = behind.map(|(&id, _)| id).collect();
+        self.flush_all(now);
+        self.open.values().any(|connection| connection.outbox.unsent() > 0)
+    }
+
     pub fn flush(&mut self, now: Time, id: ConnectionId) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         match connection.flush(now, id, &self.registry) {

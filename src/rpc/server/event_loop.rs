@@ -15,7 +15,7 @@ use super::dispatch::Dispatcher;
 use super::listener::{Listener, refusal_frame};
 use super::service::{Port, SERVICE_TOKEN_BIT};
 use super::{Command, Shared};
-use crate::limits::OUTBOX_BACKPRESSURE_BYTES;
+use crate::limits::{OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
 use crate::rpc::ledger::{ConnectionId, Ledger};
 use crate::rpc::lossy::Lossy;
 use crate::rpc::spin::Spinner;
@@ -90,7 +90,7 @@ impl EventLoop {
                 (settled, full_turns) = (settling, 0);
             }
             if !self.obey_commands() {
-                return;
+                return self.send_last_replies();
             }
             self.read_connections();
             due = self.finish_turn(settled);
@@ -185,6 +185,14 @@ impl EventLoop {
             }
         }
         true
+    }
+
+    /// A bulky reply does not fit the socket at once, and closing would cut it short.
+    fn send_last_replies(&mut self) {
+        let until = Time::now() + STOP_GRACE;
+        while self.dispatcher.port.connections.flush_remaining(Time::now()) && Time::now() < until {
+            let _ = self.poll.poll(&mut self.events, until.timeout());
+        }
     }
 
     fn read_connections(&mut self) {
