@@ -139,3 +139,6 @@ impl Options {
 fn invalid(option: &str, cause: &str) -> Error {
     ErrorKind::Invalid.because(format!("option {option:?} {cause}"))
 }
+
+#[cfg(test)]
+mod tests;

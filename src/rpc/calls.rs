@@ -13,7 +13,7 @@ use crate::{ErrorKind, Result};
 /// The caller's own name for a call, which comes back with the reply.
 pub type Tag = u64;
 
-/// Stands for a call from `begin` until its reply or `abandon`.
+/// Stands for a call from `begin` until `finish`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(Lane);
 
@@ -160,6 +160,11 @@ impl Calls {
     /// The pending call that a reply answers. A late or repeated reply answers none.
     pub fn find(&self, reply: &ReplyHeader) -> Option<Ticket> {
         let lane = match &self.numbering {
+            // A classic server in our server's place leaves noise where the lane should be.
+            // Every pending call gets this same answer, so any with the xid will do.
+            Numbering::Lanes if reply.status == ErrorKind::ServerRestarted.code() => {
+                self.slots.iter().position(|slot| slot.pending.is_some() && slot.xid == reply.xid)? as Lane
+            }
             Numbering::Lanes => reply.lane,
             Numbering::Classic { pending, .. } => *pending.get(&reply.xid)?,
         };
@@ -219,3 +224,6 @@ impl Calls {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

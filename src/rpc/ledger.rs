@@ -330,3 +330,6 @@ impl Ledger {
 pub fn reply_header(xid: Xid, lane: Lane, status: i32) -> ReplyHeader {
     ReplyHeader { xid, status, lane, padding: 0 }
 }
+
+#[cfg(test)]
+mod tests;

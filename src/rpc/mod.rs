@@ -37,3 +37,10 @@ pub(crate) mod stream;
 pub use client::{Client, Reply};
 pub use marshal::{Decode, Encode, Reader};
 pub use server::{Call, Server};
+
+/// The same cases in every run, and no file of past failures.
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(7749), failure_persistence: None, ..Config::default() }
+}

@@ -112,3 +112,6 @@ impl Window {
         Some(entry)
     }
 }
+
+#[cfg(test)]
+mod tests;

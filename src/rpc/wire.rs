@@ -132,3 +132,6 @@ impl<'a> Answer<'a> {
 fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(&text[..text.len().min(1024)]).replace(char::is_control, "?")
 }
+
+#[cfg(test)]
+mod tests;

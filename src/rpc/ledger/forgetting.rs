@@ -87,7 +87,7 @@ impl Ledger {
         window.and_then(|window| window.forget(xid)).map(self.books.write_off(nonce, lane));
     }
 
-    fn entries(&self) -> impl Iterator<Item = (Nonce, Lane, &Entry)> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = (Nonce, Lane, &Entry)> {
         self.clients.iter().flat_map(|(&nonce, record)| {
             let lanes = record.lanes.iter();
             lanes.flat_map(move |(&lane, window)| window.entries().map(move |entry| (nonce, lane, entry)))

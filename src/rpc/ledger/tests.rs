@@ -1,0 +1,218 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
+
+const FORGOTTEN: i32 = ErrorKind::Forgotten as i32;
+
+#[derive(Default)]
+struct Sent(Vec<(ConnectionId, ReplyHeader, Vec<u8>)>);
+
+impl Transmit for Sent {
+    fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]) {
+        self.0.push((connection, header, body.into()));
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Client {
+    clt_nonce: Nonce,
+    srv_nonce: Nonce,
+    connection: ConnectionId,
+}
+
+struct Bench {
+    ledger: Ledger,
+    now: Time,
+    sent: Sent,
+}
+
+impl Bench {
+    fn new(max_clients: usize) -> Self {
+        Self {
+            ledger: Ledger::with_client_limit(1 << 20, max_clients),
+            now: Time::ZERO,
+            sent: Sent::default(),
+        }
+    }
+
+    fn receive(
+        &mut self,
+        client: Client,
+        procedure: u32,
+        xid: Xid,
+        xid_rep: Xid,
+        body: &[u8],
+    ) -> Option<CallId> {
+        let Client { clt_nonce, srv_nonce, connection } = client;
+        self.sent.0.clear();
+        self.now = self.now + Duration::from_micros(1);
+        let request = RequestHeader { xid, procedure, clt_nonce, srv_nonce, xid_rep };
+        self.ledger.receive(self.now, connection, request, body, &mut self.sent)
+    }
+
+    /// `None` if the bind is refused. The connection has the nonce's number.
+    fn bind(&mut self, clt_nonce: Nonce, extended: bool) -> Option<Client> {
+        let mut client = Client { clt_nonce, srv_nonce: 0, connection: clt_nonce.into() };
+        self.receive(client, wire::BIND, 1, 0, &if extended { wire::OFFER } else { 0 }.to_be_bytes());
+        let mut result = Reader::new(&self.sent.0[0].2);
+        client.srv_nonce = result.read().ok()?;
+        client.clt_nonce = result.read().map_or(clt_nonce, |extension: Extension| extension.clt_nonce);
+        Some(client)
+    }
+
+    /// On lane 0, where both kinds of client send the same bytes.
+    fn call(&mut self, client: Client, xid: Xid) -> Option<CallId> {
+        self.receive(client, 9, xid, xid - 1, &[])
+    }
+
+    fn reply(&mut self, call: CallId, body: Vec<u8>) {
+        self.ledger.reply(self.now, call, 0, body.into(), &mut self.sent);
+    }
+
+    /// The status with which a repeated request is answered.
+    fn repeat(&mut self, client: Client, xid: Xid) -> i32 {
+        assert_eq!(self.call(client, xid), None);
+        self.sent.0[0].1.status
+    }
+
+    fn sweep_after(&mut self, span: Duration) -> bool {
+        self.now = self.now + span;
+        self.ledger.sweep(self.now)
+    }
+
+    fn notices(&mut self) -> Vec<Notice> {
+        std::iter::from_fn(|| self.ledger.next_notice()).collect()
+    }
+}
+
+#[test]
+fn clients_that_chose_the_same_nonce_are_given_different_ones() {
+    let mut bench = Bench::new(9);
+    let twins = [(); 2].map(|()| bench.bind(7, true).unwrap());
+    assert!(twins.iter().all(|&twin| bench.call(twin, 2).is_some()));
+}
+
+#[test]
+fn a_classic_client_may_idle_for_days_and_loses_only_its_replies() {
+    let mut bench = Bench::new(9);
+    let client = bench.bind(7, false).unwrap();
+    let call = bench.call(client, 2).unwrap();
+    bench.reply(call, vec![0; 1000]);
+    assert!(bench.sweep_after(MAX_RETRY_AGE / 2));
+    assert_eq!(bench.repeat(client, 2), 0);
+    assert!(!bench.sweep_after(Duration::from_secs(500_000)));
+    assert_eq!((bench.ledger.books.saved_bytes, bench.repeat(client, 2)), (0, FORGOTTEN));
+    assert!(bench.call(client, 3).is_some());
+}
+
+#[test]
+fn a_saved_reply_outlasts_a_million_calls_of_others() {
+    let mut bench = Bench::new(9);
+    let [patient, busy] = [7, 8].map(|nonce| bench.bind(nonce, true).unwrap());
+    for (client, xid) in [(patient, 2)].into_iter().chain((2..1_000_002).map(|xid| (busy, xid))) {
+        let call = bench.call(client, xid).unwrap();
+        bench.reply(call, Vec::new());
+    }
+    assert_eq!([bench.repeat(patient, 2), bench.repeat(busy, 2)], [0, FORGOTTEN]);
+    assert_eq!(bench.ledger.entries().count(), 2);
+}
+
+#[test]
+fn saved_replies_stay_within_their_limits() {
+    let mut bench = Bench::new(99);
+    for nonce in 1..20 {
+        let client = bench.bind(nonce, false).unwrap();
+        let call = bench.call(client, 2).unwrap();
+        bench.reply(call, vec![0; 5 << 20]);
+        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.ledger.books.saved_bytes));
+    }
+    bench.sweep_after(FRESH_REPLY_AGE);
+    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.ledger.books.saved_bytes));
+}
+
+#[test]
+fn an_evicted_client_is_refused_even_after_a_copy_of_its_bind() {
+    for extended in [false, true] {
+        let mut bench = Bench::new(2);
+        let client = bench.bind(7, extended).unwrap();
+        bench.call(client, 2).unwrap();
+        bench.ledger.disconnected(bench.now, client.connection);
+        let others = [8, 9].map(|nonce| bench.bind(nonce, extended).unwrap());
+        assert!(bench.notices().contains(&Notice::Gone(Caller::Client(client.clt_nonce))));
+        assert_eq!(bench.repeat(client, 2), FORGOTTEN);
+        assert!(others.iter().all(|&other| bench.call(other, 2).is_some()));
+        bench.bind(7, extended).unwrap();
+        assert_eq!(bench.repeat(client, 2), FORGOTTEN);
+    }
+}
+
+#[test]
+fn a_service_hears_of_the_calls_a_client_gave_up_before_its_return() {
+    let mut bench = Bench::new(9);
+    let client = bench.bind(7, false).unwrap();
+    let waiting = bench.call(client, 2).unwrap();
+    bench.notices();
+    bench.ledger.disconnected(bench.now, 7);
+    assert_eq!(bench.notices(), [Notice::Absent(waiting.caller), Notice::Gone(Caller::Anonymous(7))]);
+    bench.call(Client { connection: 8, ..client }, 3).unwrap();
+    assert_eq!(bench.notices(), [Notice::GaveUp(waiting), Notice::Present(waiting.caller)]);
+}
+
+#[test]
+fn a_late_frame_on_an_old_connection_does_not_draw_the_reply() {
+    let mut bench = Bench::new(9);
+    let old = bench.bind(7, true).unwrap();
+    let call = bench.call(Client { connection: 8, ..old }, 2).unwrap();
+    assert_eq!(bench.call(old, 2), None);
+    bench.reply(call, vec![1]);
+    assert_eq!(bench.sent.0, [(8, reply_header(2, 0, 0), vec![1])]);
+}
+
+proptest! {
+    #![proptest_config(crate::rpc::seeded())]
+
+    /// A handful of nonces bind again and again, into a table too small for them.
+    #[test]
+    fn eviction_never_reopens_a_duplicate(
+        steps in prop::collection::vec((0..16, any::<prop::sample::Index>(), 2..8u32, 1..4u32), 0..150),
+    ) {
+        let mut bench = Bench::new(3);
+        let mut clients = vec![bench.bind(1, false).unwrap()];
+        let (mut runs, mut running) = (BTreeMap::new(), Vec::new());
+        for (step, (action, index, xid, lag)) in (0u8..).zip(steps) {
+            let client = *index.get(&clients);
+            match action {
+                0..3 => clients.extend(bench.bind(xid, action == 0)),
+                3 => bench.ledger.disconnected(bench.now, client.connection),
+                4 => _ = bench.sweep_after(MAX_RETRY_AGE / lag),
+                5 if client.clt_nonce >> 31 == 1 => {
+                    let procedure = if lag == 1 { wire::GOODBYE } else { wire::FORGET };
+                    prop_assert_eq!(bench.receive(client, procedure, xid, xid - 1, &[]), None);
+                }
+                5..9 if !running.is_empty() => {
+                    let (call, run) = running.swap_remove(index.index(running.len()));
+                    bench.reply(call, vec![run]);
+                }
+                _ => {
+                    let lane = if client.clt_nonce >> 31 == 1 { lag - 1 } else { 0 };
+                    let request = (client.clt_nonce, client.srv_nonce, lane, xid);
+                    let xid_rep = if lane > 0 { xid.wrapping_sub(lag) } else { xid.saturating_sub(lag) };
+                    if let Some(call) = bench.receive(client, 9, xid, xid_rep, &[]) {
+                        prop_assert_eq!(runs.insert(request, step), None, "{:?} ran twice", request);
+                        running.push((call, step));
+                    }
+                    for (_, header, body) in &bench.sent.0 {
+                        prop_assert!(header.status == FORGOTTEN || *body == [runs[&request]]);
+                    }
+                }
+            }
+            let saved = bench.ledger.entries().flat_map(|(.., entry)| &entry.reply).map(SavedReply::cost);
+            prop_assert_eq!(bench.ledger.books.saved_bytes, saved.sum::<usize>());
+            prop_assert!(bench.ledger.clients.len() <= 3 && bench.ledger.by_connection.len() <= 3);
+        }
+    }
+}

@@ -1,0 +1,69 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use proptest::prelude::*;
+
+use super::*;
+
+fn reply_to(xid: Xid) -> SavedReply {
+    SavedReply { status: 0, body: Body::from_slice(&xid.to_be_bytes()), saved_at: Time::ZERO }
+}
+
+#[test]
+fn a_full_window_drops_its_oldest_reply_and_spares_a_long_call() {
+    let mut window = Window::default();
+    assert_eq!(window.check_and_record(1, 0, drop), Verdict::New);
+    let last = MAX_SAVED_PER_WINDOW as Xid + 10;
+    for xid in 2..=last {
+        assert_eq!(window.check_and_record(xid, 0, drop), Verdict::New);
+        window.save(xid, reply_to(xid), drop).unwrap();
+        if xid == last - 5 {
+            assert_eq!(window.check_and_record(1, 0, drop), Verdict::InProgress);
+            window.save(1, reply_to(1), drop).unwrap();
+        }
+    }
+    assert_eq!(window.entries().count(), MAX_SAVED_PER_WINDOW);
+    assert_eq!(window.check_and_record(1, 0, drop), Verdict::Done(&reply_to(1)));
+    assert_eq!(window.check_and_record(2, 0, drop), Verdict::Forgotten);
+    assert_eq!(window.check_and_record(last, 0, drop), Verdict::Done(&reply_to(last)));
+}
+
+proptest! {
+    #![proptest_config(crate::rpc::seeded())]
+
+    #[test]
+    fn the_verdict_follows_from_the_history(steps in prop::collection::vec((0..8, 1..24u32, 1..24u32), 0..80)) {
+        let mut window = Window::default();
+        // For each xid the window should know, whether it is done.
+        let mut known = BTreeMap::new();
+        let (mut ran, mut floor) = (BTreeSet::new(), 0);
+        for (action, xid, lag) in steps {
+            match action {
+                0 => {
+                    prop_assert_eq!(window.forget(xid).is_some(), known.remove(&xid).is_some());
+                    floor = floor.max(xid);
+                }
+                1..4 => {
+                    let running = known.get_mut(&xid).is_some_and(|done| !std::mem::replace(done, true));
+                    prop_assert_eq!(window.save(xid, reply_to(xid), drop).is_some(), running);
+                }
+                _ => {
+                    let (xid_rep, saved) = (xid.saturating_sub(lag), reply_to(xid));
+                    floor = floor.max(xid_rep);
+                    known.retain(|&xid, _| xid > xid_rep);
+                    let expected = match known.get(&xid) {
+                        Some(true) => Verdict::Done(&saved),
+                        Some(false) => Verdict::InProgress,
+                        None if xid <= floor => Verdict::Forgotten,
+                        None => Verdict::New,
+                    };
+                    prop_assert_eq!(&window.check_and_record(xid, xid_rep, drop), &expected);
+                    if expected == Verdict::New {
+                        prop_assert!(ran.insert(xid), "xid {} ran twice", xid);
+                        known.insert(xid, false);
+                    }
+                }
+            }
+            prop_assert_eq!(window.saved, known.values().filter(|&&done| done).count());
+        }
+    }
+}
