@@ -3,7 +3,7 @@
 use crate::harness::{Build, succeed};
 
 /// Each case gets its own process and its own directory.
-fn run_cases(build: Build) {
+pub fn run_cases(build: Build) {
     let program = build.link();
     let cases = succeed(&mut std::process::Command::new(&program.path));
     assert!(!cases.is_empty(), "{:?} has no cases", program.path);

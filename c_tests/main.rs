@@ -2,6 +2,7 @@
 
 mod abi;
 mod cases;
+mod compat;
 mod examples;
 #[allow(missing_docs)]
 pub mod harness;

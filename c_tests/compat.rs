@@ -1,0 +1,126 @@
+//! The lab's C++ headers, and `yfs-port`.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::cases::run_cases;
+use crate::harness::{Build, finish, library_dir, source, succeed};
+
+const OLD_STRING_ABI: &str = "-D_GLIBCXX_USE_CXX11_ABI=0";
+
+fn build(file: &str, compiler: &str, standard: &str) -> Build {
+    let include = format!("-I{}", source("include/yfs/compat").display());
+    Build::new(format!("c_tests/compat/{file}")).compiler(compiler).std(standard).args([include])
+}
+
+#[test]
+fn lab_code_compiles_in_every_dialect() {
+    for compiler in ["g++", "clang++"] {
+        for standard in ["gnu++98", "c++11", "c++14", "c++17", "c++20"] {
+            build("lab_code.cc", compiler, standard).check();
+        }
+    }
+}
+
+#[test]
+fn marshalling_and_utilities() {
+    run_cases(build("marshalling.cc", "clang++", "c++20").args(["-DNDEBUG"]));
+}
+
+#[test]
+fn calls_with_the_old_string_abi() {
+    run_cases(build("calls.cc", "g++", "gnu++98").args([OLD_STRING_ABI]));
+}
+
+/// A tree with the given files, in a directory whose name needs quoting.
+fn tree(files: &[(&str, &str)]) -> TempDir {
+    let tree = tempfile::Builder::new().prefix("lab 'one' ").tempdir().unwrap();
+    for name in ["GNUmakefile", "probe.cc"] {
+        fs::copy(source("c_tests/compat/tree").join(name), tree.path().join(name)).unwrap();
+    }
+    for (name, text) in files {
+        let path = tree.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    tree
+}
+
+fn port(tree: &Path) -> Command {
+    let mut command = Command::new(source("packaging/yfs-port"));
+    command.arg(tree).env("YFS_INCLUDEDIR", source("include")).env("YFS_LIBDIR", library_dir());
+    command
+}
+
+fn probe(tree: &TempDir) -> Command {
+    let mut command = Command::new(tree.path().join("probe"));
+    command.env("YFS_LISTEN_HOST", "127.0.0.1").env_remove("LD_LIBRARY_PATH");
+    command
+}
+
+#[test]
+fn a_ported_tree_builds_with_its_own_makefile_even_after_make_clean() {
+    let tree = tree(&[
+        ("rpc/rpc.cc", "#error the old library\n"),
+        ("rpc/marshall.h", "marshall& operator<<(marshall &, bool);\r\n"),
+        ("probe.o", "left from a build with the old headers"),
+    ]);
+    let expected = "result=42 bool=1 kept=1 server_cut=-1 client_cut=-1";
+    succeed(port(tree.path()).arg("CXX=g++ -std=gnu++98"));
+    assert_eq!(succeed(&mut probe(&tree)), expected);
+
+    succeed(port(tree.path()).arg("clean"));
+    succeed(Command::new("make").arg("CXX=clang++").current_dir(&tree));
+    assert_eq!(succeed(&mut probe(&tree)), expected);
+    assert_eq!(fs::read_to_string(tree.path().join("rpc.orig/rpc.cc")).unwrap(), "#error the old library\n");
+}
+
+#[test]
+fn a_ported_tree_keeps_its_edition_and_its_own_additions() {
+    let tree = tree(&[
+        ("rpc/marshall.h", "operator>>(unmarshall &u, std::vector<C> &v) {\n\tv.clear();\n"),
+        ("rpc/rpc.h", "static const int unreachable_failure = -8;\n"),
+        ("rpc/jsl_log.h", "extern int own_addition;\n#define OWN_ADDITION own_addition\n"),
+        ("rpc/jsl_log.cc", "int own_addition = 7;\n"),
+        ("lang/verify.h", "#pragma once\n#define VERIFY(condition) if (!(condition)) exit(1)\n"),
+    ]);
+    succeed(&mut port(tree.path()));
+    assert_eq!(succeed(&mut probe(&tree)), "result=42 bool=4 kept=0 server_cut=-13 client_cut=-8 own=7");
+}
+
+#[test]
+fn a_ported_program_says_when_its_library_is_gone() {
+    let (tree, moved) = (tree(&[]), tempfile::Builder::new().prefix("a\"b\\").tempdir().unwrap());
+    std::os::unix::fs::symlink(library_dir().join("libyfs.so"), moved.path().join("libyfs.so.0")).unwrap();
+    succeed(port(tree.path()).env("YFS_LIBDIR", moved.path()));
+    succeed(&mut probe(&tree));
+
+    fs::remove_file(moved.path().join("libyfs.so.0")).unwrap();
+    succeed(probe(&tree).env("LD_LIBRARY_PATH", library_dir()));
+    fs::write(moved.path().join("libyfs.so.0"), "damaged").unwrap();
+    let output = finish(&mut probe(&tree));
+    assert_eq!(output.status.code(), Some(127));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("run yfs-port"), "{output:?}");
+}
+
+#[test]
+fn porting_refuses_before_it_changes_anything() {
+    let (empty, tree) =
+        (TempDir::new().unwrap(), tree(&[("rpc/rpc.h", "mine"), ("rpc.orig/rpc.h", "older")]));
+    for (path, cause) in [
+        (empty.path(), "has no makefile"),
+        (&empty.path().join("absent"), "is not a directory"),
+        (tree.path(), "rpc.orig is in the way"),
+    ] {
+        let output = finish(&mut port(path));
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
+    }
+    assert_eq!(fs::read_dir(&empty).unwrap().count(), 0);
+    assert_eq!(fs::read_to_string(tree.path().join("rpc/rpc.h")).unwrap(), "mine");
+}

@@ -1,0 +1,2 @@
+// Lab code spells it both "fifo.h" and "rpc/fifo.h".
+#include "../fifo.h"

@@ -1,0 +1,2 @@
+// Lab code spells it both "marshall.h" and "rpc/marshall.h".
+#include "../marshall.h"

@@ -1,0 +1,2 @@
+// Lab code spells it both "slock.h" and "rpc/slock.h".
+#include "../slock.h"
