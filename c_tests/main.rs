@@ -6,3 +6,4 @@ mod compat;
 mod examples;
 #[allow(missing_docs)]
 pub mod harness;
+mod mapreduce;

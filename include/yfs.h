@@ -225,6 +225,29 @@ typedef int (*yfs_handler_fn)(void *user, yfs_unmarshall *args, yfs_marshall *re
  */
 typedef void (*yfs_deferred_handler_fn)(void *user, yfs_unmarshall *args, yfs_call *call);
 
+/*
+ How far a MapReduce job has come. Later versions may add fields at the end.
+ */
+typedef struct {
+  uint64_t maps;
+  uint64_t reduces;
+  /*
+   Tasks, reused ones included.
+   */
+  uint64_t finished;
+  uint64_t reused;
+  uint64_t retries;
+  uint64_t map_records;
+  uint64_t output_records;
+} yfs_mr_progress;
+
+/*
+ Runs on the thread that called yfs_mr_run, many times a second, and must be quick. `progress` is
+ borrowed until it returns. Returning false cancels the job. After a success it is called once
+ more, with the totals, and its result is ignored. May be NULL.
+ */
+typedef bool (*yfs_mr_progress_fn)(void *user, const yfs_mr_progress *progress);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -463,6 +486,19 @@ int rpcs_reply(yfs_call *call, int status, const yfs_marshall *result);
  Like rpcs_reply, but the caller gets YFS_HANDLER, and finds `message` in its yfs_last_error().
  */
 int rpcs_fail(yfs_call *call, const char *message);
+
+/*
+ Runs a MapReduce job as `yfs mr run` does, and blocks until it ends. `settings` are that command's
+ flags without their dashes: "app=wc.so", "output=out", "workers=4", "overwrite". Workers are child
+ processes of the `yfs` on the PATH, or of the one that "yfs=PATH" names. A plugin is also loaded into
+ this process, but not called. A job that starts and fails gives YFS_JOB_FAILED.
+ */
+int yfs_mr_run(const char *const *settings,
+               size_t setting_count,
+               const char *const *inputs,
+               size_t input_count,
+               yfs_mr_progress_fn progress,
+               void *user);
 
 #ifdef __cplusplus
 }  // extern "C"

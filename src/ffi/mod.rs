@@ -15,6 +15,8 @@ mod unmarshall;
 mod rpcc;
 mod rpcs;
 
+mod mapreduce;
+
 mod arguments;
 mod guard;
 mod handle;

@@ -21,16 +21,19 @@ use crate::{ErrorKind, Result, sys};
 const TICK: Duration = Duration::from_millis(10);
 
 impl Job {
-    /// Runs the job on `workers` processes of the executable `yfs`, and replaces any that die.
+    /// Runs the job on `workers` processes of the executable `yfs`, by default one per core, and
+    /// replaces any that die.
     ///
     /// `observe` is called many times a second, and cancels the job by breaking. Failed attempts
     /// are logged as warnings.
     pub fn run(
         &self,
         yfs: &Path,
-        workers: u32,
+        workers: Option<u32>,
         observe: impl FnMut(&Progress) -> ControlFlow<()>,
     ) -> Result<Progress> {
+        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+        let workers = workers.unwrap_or_else(|| cores().min(MAX_WORKERS));
         check_range("workers", workers, 1..=MAX_WORKERS)?;
         let mut coordinator = Coordinator::listen(self, "127.0.0.1:0")?;
         let size = coordinator.plan.tasks().min(workers as usize);

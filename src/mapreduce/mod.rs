@@ -23,6 +23,7 @@ mod limits;
 mod plan;
 mod program;
 mod scheduler;
+mod settings;
 mod workspace;
 
 // One attempt at one task.
@@ -48,6 +49,7 @@ mod worker;
 pub use coordinator::Coordinator;
 pub use job::{Job, Progress};
 pub use program::Program;
+pub(crate) use settings::Settings;
 #[doc(hidden)]
 pub use spark::run_spark_task;
 pub use worker::work;

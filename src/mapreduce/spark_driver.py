@@ -140,9 +140,10 @@ class Executor:
 def run_job(
     spark: SparkContext, job: dict[str, Any], staging: Path
 ) -> list[tuple[int, int, int]]:
-    for name, source in (("yfs", job["yfs"]), ("app.so", job["plugin"])):
-        if source:
-            spark.addFile(str(shutil.copy(path_from(source), staging / name)))
+    yfs = path_from(job["yfs"])
+    spark.addFile(str(shutil.copy(shutil.which(yfs) or yfs, staging / "yfs")))
+    if job["plugin"]:
+        spark.addFile(str(shutil.copy(path_from(job["plugin"]), staging / "app.so")))
     maps = list(enumerate(job.pop("maps")))
     reduces = len(job["reduces"])
     none: Reports = {}

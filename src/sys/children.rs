@@ -4,14 +4,16 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-/// Library threads block every signal, and a child would inherit that.
-fn unblock_signals(command: &mut Command) -> &mut Command {
-    // SAFETY: both calls are async-signal-safe, and touch only the local set.
+/// A child would inherit a library thread's blocked signals, and a host's ignored SIGCHLD, with
+/// which it could not learn how its own children end.
+fn reset_signals(command: &mut Command) -> &mut Command {
+    // SAFETY: the calls are async-signal-safe, and touch only the local set.
     unsafe {
         command.pre_exec(|| {
             let mut none = std::mem::zeroed();
             libc::sigemptyset(&mut none);
             libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             Ok(())
         })
     }
@@ -37,7 +39,7 @@ pub(crate) fn make_dependent(command: &mut Command) {
             Ok(())
         });
     }
-    unblock_signals(command);
+    reset_signals(command);
 }
 
 /// A process group that is killed, grandchildren and all, when this is dropped or this process
@@ -59,7 +61,7 @@ impl ProcessGroup {
     }
 
     pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
-        unblock_signals(command).process_group(self.leader.id() as i32).spawn()
+        reset_signals(command).process_group(self.leader.id() as i32).spawn()
     }
 
     pub fn kill(&self) {

@@ -5,6 +5,7 @@ mod data;
 mod faults;
 mod inputs;
 mod lab;
+mod manual;
 mod publishing;
 mod spark;
 mod support;

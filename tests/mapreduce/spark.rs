@@ -13,6 +13,8 @@ fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
     let job = sandbox.mr(&format!("run --spark local-cluster[2,1,512] {words}"));
     let job =
         job.env("SPARK_CONF_DIR", spark.to_str().unwrap()).env("SPARK_LOCAL_DIRS", spark.to_str().unwrap());
+    // These virtual machines live for seconds, too short for the optimising compiler to pay.
+    let job = job.env("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC");
     job.env("SPARK_LOCAL_IP", "127.0.0.1").env("SPARK_LOCAL_HOSTNAME", "localhost")
 }
 

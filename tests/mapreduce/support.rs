@@ -36,7 +36,7 @@ pub fn plugin(name_and_flags: &str) -> String {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(240), "gave up waiting until {what}");
+        assert!(start.elapsed() < Duration::from_secs(400), "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

@@ -142,10 +142,9 @@ impl Command {
                 let yfs = std::env::current_exe().map_err(|error| {
                     ErrorKind::System.because(format!("cannot find this executable: {error}"))
                 })?;
-                let cores = std::thread::available_parallelism().map_or(1, |n| n.get() as u32);
                 display.finish(match spark {
                     Some(master) => job.run_on_spark(&yfs, &master),
-                    None => job.run(&yfs, workers.unwrap_or(cores), display.observer()),
+                    None => job.run(&yfs, workers, display.observer()),
                 })
             }
             Self::Coordinator { job, listen } => {

@@ -1,0 +1,191 @@
+"""MapReduce beside DuckDB and GNU sort, on two cores: `make bench-mr`.
+
+Contenders take turns within each round, and their results are checked against each other.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+try:
+    import duckdb
+except ImportError:
+    sys.exit("DuckDB is missing: pip install duckdb")
+
+DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
+
+LINES = """read_csv('text', columns = {'line': 'VARCHAR'}, delim = e'\\x01', quote = '',
+    escape = '', header = false, auto_detect = false)"""
+QUERIES = {
+    "DuckDB, regex on lines": f"""
+        SELECT word, count(*) FROM (
+            SELECT unnest(regexp_extract_all(line, '\\p{{L}}+')) AS word FROM {LINES}
+        ) GROUP BY word""",
+    # Tuned by hand: the regular expression sees each distinct token only once.
+    "DuckDB, regex on distinct tokens": f"""
+        SELECT word, sum(n) FROM (
+            SELECT unnest(regexp_extract_all(token, '\\p{{L}}+')) AS word, n FROM (
+                SELECT token, count(*) AS n FROM (
+                    SELECT unnest(string_split(line, ' ')) AS token FROM {LINES}
+                ) WHERE token <> '' GROUP BY token
+            )
+        ) GROUP BY word""",
+}
+
+
+def write_inputs(size: int) -> None:
+    """`text` is the dictionary, repeated. Each line of `keys` is four of its words."""
+    text = gzip.decompress(DICTIONARY.read_bytes()).decode(errors="replace")
+    words = re.findall("[A-Za-z]+", text)
+    draw = random.Random(1)
+    with open("keys", "w") as keys:
+        while keys.tell() < size:
+            drawn = iter(draw.choices(words, k=400_000))
+            keys.write("\n".join(map("_".join, zip(*[drawn] * 4, strict=True))) + "\n")
+    Path("text").write_bytes(text.encode() * (size // len(text) + 1))
+    for name in "text", "keys":
+        content = Path(name).read_bytes()
+        for path, cut in (name, size), (f"{name}-tenth", size // 10):
+            Path(path).write_bytes(content[: content.rindex(b"\n", 0, cut) + 1])
+    os.sync()
+
+
+def job(yfs: Path, plugin: Path, source: str) -> list[str]:
+    flags = ["--quiet", "--workers=2", f"--app={plugin}", "--output=yfs"]
+    return [str(yfs), "mr", "run", *flags, source]
+
+
+def run(command: list[str]) -> None:
+    subprocess.run(command, check=True, env={**os.environ, "LC_ALL": "C"})
+
+
+def count_in_duckdb(query: str, output: str) -> None:
+    with duckdb.connect(config={"threads": 2}) as database:
+        database.execute("SET enable_progress_bar = false")
+        database.execute(f"COPY ({query}) TO '{output}' (HEADER false, DELIMITER ' ')")
+
+
+def remove(output: str) -> None:
+    if os.path.isdir(output):
+        shutil.rmtree(output)
+    Path(output).unlink(missing_ok=True)
+
+
+def timed(action: Callable[[], None]) -> tuple[float, float]:
+    """Seconds on the clock and on the processors, children included."""
+    start, processor = time.perf_counter(), sum(os.times()[:4])
+    action()
+    return time.perf_counter() - start, sum(os.times()[:4]) - processor
+
+
+def race(title: str, contenders: dict[str, Callable[[], None]], rounds: int) -> None:
+    """Each contender writes to a path of its own name. The first is the baseline."""
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            remove(name)
+            times[name].append(timed(contenders[name]))
+    print(f"\n{title:42} median s  range s    CPU s  time/yfs")
+    baseline = median(clock for clock, _ in times[names[0]])
+    for name, pairs in times.items():
+        clock, processor = zip(*pairs, strict=True)
+        print(
+            f"  {name:40} {median(clock):8.2f}  {min(clock):.2f}-{max(clock):.2f}"
+            f" {median(processor):6.2f} {median(clock) / baseline:9.2f}"
+        )
+
+
+def check_equal(peer: str, print_counts: str) -> None:
+    """`print_counts` turns the peer's output, "$0", into sorted `key count` lines."""
+    script = f"set -e; {print_counts} > peer; test -s peer; sort yfs/* | cmp - peer"
+    run(["sh", "-c", script, peer])
+    print(f"  equal counts: {peer}")
+
+
+def peak_mebibytes(command: list[str]) -> float:
+    """The sum of each process's own peak of resident memory, sampled."""
+    remove("yfs")
+    peaks: dict[str, int] = {}
+    with subprocess.Popen(command) as process:
+        while process.poll() is None:
+            with suppress(OSError):
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+                for pid in str(process.pid), *children.read_text().split():
+                    status = Path(f"/proc/{pid}/status").read_text()
+                    for kibibytes in re.findall(r"VmHWM:\s*(\d+)", status):
+                        peaks[pid] = int(kibibytes)
+            time.sleep(0.002)
+    if process.returncode:
+        sys.exit("the job failed")
+    return sum(peaks.values()) / 1024
+
+
+def report_growth(
+    command: Callable[[str], list[str]], source: str, rounds: int
+) -> None:
+    times: dict[str, list[float]] = {f"{source}-tenth": [], source: []}
+    for _ in range(rounds):
+        for name, seconds in times.items():
+            remove("yfs")
+            seconds.append(timed(partial(run, command(name)))[0])
+    tenth, whole = map(median, times.values())
+    small, large = (peak_mebibytes(command(name)) for name in times)
+    print(f"  yfs takes {whole / tenth:.1f} times as long as on a tenth of the input")
+    print(f"  yfs peaks at {large:.0f} MiB in all, and at {small:.0f} MiB on a tenth")
+
+
+def compare(build: Path, megabytes: int, rounds: int) -> None:
+    write_inputs(megabytes * 1_000_000)
+    version = duckdb.__version__
+    print(f"{megabytes} MB, {rounds} rounds, two workers or threads, DuckDB {version}")
+
+    wc = partial(job, build / "yfs", build / "mrapps/wc.so")
+    peers = {name: partial(count_in_duckdb, q, name) for name, q in QUERIES.items()}
+    race("Word count", {"yfs": partial(run, wc("text")), **peers}, rounds)
+    for peer in peers:
+        check_equal(peer, 'sort "$0"')
+    report_growth(wc, "text", rounds)
+
+    lines = partial(job, build / "yfs", build / "bench/count_lines.so")
+    # The memory of two workers. It sorts without counting, but into one total order.
+    sort = ["sort", "--parallel=2", "-S128M", "-T.", "-o", "GNU sort", "keys"]
+    contenders: dict[str, Callable[[], None]] = {
+        "yfs": partial(run, lines("keys")),
+        "GNU sort": partial(run, sort),
+    }
+    race("No combiner, mostly distinct keys", contenders, rounds)
+    check_equal("GNU sort", """uniq -c "$0" | awk '{ print $2, $1 }'""")
+    report_growth(lines, "keys", rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="the folder that make fills")
+    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if not DICTIONARY.exists():
+        sys.exit("The text is missing: apt install dict-gcide")
+    build = arguments.build.resolve()
+    with tempfile.TemporaryDirectory(dir=build) as folder:
+        os.chdir(folder)
+        compare(build, arguments.megabytes, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
