@@ -1,58 +1,85 @@
-//! Groups a map task's records by key in a hash table and combines each group as it grows, so
-//! that only what is left of them is sorted.
+//! Groups a map task's records by key in a hash table, so that only what the plugin's combiner
+//! leaves of each group is sorted.
+//!
+//! The table is far larger than the processor's cache, so the time goes to waiting for memory.
+//! Hence a short key lies inside its slot, a repeated value is only counted, and slots are
+//! fetched a batch at a time, so that the waits overlap.
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
-use smallvec::SmallVec;
 
-use super::record::{check_size, field_at, put_length};
+use super::record::{check_size, field_at, prefix, put_field};
 use super::sorter::Sorter;
 use crate::Result;
 use crate::sys::plugin::{Fold, Values};
+use crate::sys::prefetch;
 
-/// A group is combined when it would grow past this, which spreads the cost of the call.
-const COMBINE_BYTES: usize = 128;
+/// Enough for the first slot to have arrived when the last is asked for.
+const BATCH: usize = 128;
 
-/// What the allocator spends on each allocation.
-const ALLOCATION_BYTES: usize = 16;
+const FIRST_SLOTS: usize = 4096;
 
-/// A short key and its first few values share one cache line.
-#[repr(align(64))]
-struct Group {
-    key: SmallVec<[u8; 16]>,
-    values: ValueList,
-}
+/// With few keys and varied values, combining this early keeps the runs in the cache.
+const MAX_RUNS_PER_SLOT: usize = 16;
 
-type ValueList = SmallVec<[u8; 32]>;
+/// A key of up to 15 bytes, big-endian, with its length in the last byte. Or a longer key's hash,
+/// then its place in the arena, with `LONG` in the last byte.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Key(u128);
 
-#[inline]
-fn append(values: &mut ValueList, value: &[u8]) {
-    put_length(value.len(), |byte| values.push(byte));
-    match value {
-        [byte] => values.push(*byte),
-        _ => values.extend_from_slice(value),
-    }
-}
+impl Key {
+    const LONG: u8 = 0xff;
 
-fn heap_bytes<A: smallvec::Array>(bytes: &SmallVec<A>) -> usize {
-    if bytes.spilled() { bytes.capacity() + ALLOCATION_BYTES } else { 0 }
-}
-
-struct Listed<'a>(&'a [u8]);
-
-impl Values for Listed<'_> {
     #[inline]
-    fn next(&mut self) -> Result<Option<&[u8]>> {
-        if self.0.is_empty() {
-            return Ok(None);
-        }
-        let field = field_at(self.0, 0);
-        let (value, rest) = self.0[field.start..].split_at(field.len());
-        self.0 = rest;
-        Ok(Some(value))
+    fn short(key: &[u8]) -> Option<Self> {
+        let rest = match key.len() {
+            0..=8 => 0,
+            length @ 9..=15 => prefix(&key[length - 8..]) << (8 * (16 - length)),
+            _ => return None,
+        };
+        Some(Self(u128::from(prefix(key)) << 64 | u128::from(rest | key.len() as u64)))
     }
+
+    fn long(hash: u64, place: u32) -> Self {
+        Self(u128::from(hash) << 64 | u128::from(place) << 8 | u128::from(Self::LONG))
+    }
+
+    /// The hash and place of a long key.
+    fn as_long(self) -> Option<(u64, usize)> {
+        (self.0 as u8 == Self::LONG).then_some(((self.0 >> 64) as u64, (self.0 >> 8) as u32 as usize))
+    }
+}
+
+/// One value of a key, emitted several times in a row.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    /// Its place in the arena.
+    value: u32,
+    repeats: u32,
+    /// How many runs had been set aside when this key's previous one was; 0 if it has none.
+    previous: u32,
+}
+
+/// Vacant while its run has no repeats.
+#[derive(Clone, Copy, Default)]
+#[repr(align(32))]
+struct Slot {
+    key: Key,
+    latest: Run,
+}
+
+impl Slot {
+    fn is_vacant(&self) -> bool {
+        self.latest.repeats == 0
+    }
+}
+
+struct Pending {
+    key: Key,
+    hash: u64,
+    value: u32,
 }
 
 pub(super) struct Combiner<'a, 's> {
@@ -60,11 +87,15 @@ pub(super) struct Combiner<'a, 's> {
     sorter: &'a mut Sorter<'s>,
     memory: usize,
     hasher: RandomState,
-    /// Places in `groups`. Common keys come early, so the busy groups lie close together.
-    index: HashTable<u32>,
-    groups: Vec<Group>,
-    used: usize,
-    combined: ValueList,
+    /// Linear probing over a power of two. The standard table cannot be asked to prefetch.
+    slots: Vec<Slot>,
+    keys: usize,
+    earlier_runs: Vec<Run>,
+    /// Values, and long keys.
+    arena: Vec<u8>,
+    /// The field of the last value emitted, which the next one often equals, and its bytes.
+    last_value: Option<(u32, Range<usize>)>,
+    batch: Vec<Pending>,
 }
 
 impl<'a, 's> Combiner<'a, 's> {
@@ -74,81 +105,176 @@ impl<'a, 's> Combiner<'a, 's> {
             sorter,
             memory,
             hasher: RandomState::default(),
-            index: HashTable::new(),
-            groups: Vec::new(),
-            used: 0,
-            combined: ValueList::new(),
+            slots: vec![Slot::default(); FIRST_SLOTS],
+            keys: 0,
+            earlier_runs: Vec::new(),
+            arena: Vec::new(),
+            last_value: None,
+            batch: Vec::with_capacity(BATCH),
         }
     }
 
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        let hash = self.hasher.hash_one(key);
-        let Some(&place) = self.index.find(hash, |&at| *self.groups[at as usize].key == *key) else {
-            return self.add_group(hash, key, value);
+        let (value, stored) = match &self.last_value {
+            Some((place, bytes)) if equal(&self.arena[bytes.clone()], value) => (*place, false),
+            _ => (self.store_value(value), true),
         };
-        let values = &mut self.groups[place as usize].values;
-        if values.len() + value.len() + size_of::<u32>() + 1 > values.capacity() {
-            return self.push_to_full_group(place as usize, value);
+        let Some(key) = Key::short(key) else {
+            self.insert_long(key, value);
+            return self.make_room();
+        };
+        let hash = self.hasher.hash_one(key);
+        self.batch.push(Pending { key, hash, value });
+        if self.batch.len() == BATCH {
+            self.insert_batch();
+        } else if !stored {
+            return Ok(());
         }
-        append(values, value);
+        self.make_room()
+    }
+
+    fn store(&mut self, bytes: &[u8]) -> u32 {
+        let place = self.arena.len() as u32;
+        put_field(&mut self.arena, bytes);
+        place
+    }
+
+    fn store_value(&mut self, value: &[u8]) -> u32 {
+        let place = self.store(value);
+        self.last_value = Some((place, self.arena.len() - value.len()..self.arena.len()));
+        place
+    }
+
+    /// The slot that `is_match` accepts, or else a vacant one.
+    #[inline]
+    fn find(&self, hash: u64, is_match: impl Fn(Key) -> bool) -> usize {
+        let mask = self.slots.len() - 1;
+        let mut at = hash as usize & mask;
+        while !is_match(self.slots[at].key) && !self.slots[at].is_vacant() {
+            at = (at + 1) & mask;
+        }
+        at
+    }
+
+    fn insert_batch(&mut self) {
+        for pending in &self.batch {
+            prefetch(&self.slots[pending.hash as usize & (self.slots.len() - 1)]);
+        }
+        for index in 0..self.batch.len() {
+            let Pending { key, hash, value } = self.batch[index];
+            self.add(self.find(hash, |other| other == key), key, value);
+        }
+        self.batch.clear();
+    }
+
+    /// It may overtake the batch, because order matters only among one key's values.
+    fn insert_long(&mut self, bytes: &[u8], value: u32) {
+        let hash = self.hasher.hash_one(bytes);
+        let is_same = |(other, place)| other == hash && self.arena[field_at(&self.arena, place)] == *bytes;
+        let at = self.find(hash, |other| other.as_long().is_some_and(is_same));
+        let slot = self.slots[at];
+        let key = if slot.is_vacant() { Key::long(hash, self.store(bytes)) } else { slot.key };
+        self.add(at, key, value);
+    }
+
+    #[inline]
+    fn add(&mut self, at: usize, key: Key, value: u32) {
+        let slot = &mut self.slots[at];
+        if slot.is_vacant() {
+            *slot = Slot { key, latest: Run { value, repeats: 1, previous: 0 } };
+            self.keys += 1;
+        } else if slot.latest.value == value && slot.latest.repeats < u32::MAX {
+            slot.latest.repeats += 1;
+        } else {
+            self.earlier_runs.push(slot.latest);
+            slot.latest = Run { value, repeats: 1, previous: self.earlier_runs.len() as u32 };
+        }
+    }
+
+    fn make_room(&mut self) -> Result<()> {
+        let crowded = self.keys > self.slots.len() / 2;
+        // Growing needs the old slots and twice as many new ones; flushing copies a key's runs.
+        let slots = size_of_val(self.slots.as_slice()) * if crowded { 3 } else { 1 };
+        let used = slots + 2 * size_of_val(self.earlier_runs.as_slice()) + self.arena.len();
+        if used > self.memory || self.earlier_runs.len() > MAX_RUNS_PER_SLOT * self.slots.len() {
+            return self.flush();
+        }
+        if crowded {
+            self.grow();
+        }
         Ok(())
     }
 
-    #[inline(never)]
-    fn add_group(&mut self, hash: u64, key: &[u8], value: &[u8]) -> Result<()> {
-        // An index slot is 5 bytes, and the index is at least a third full even while it grows.
-        const INDEX_BYTES: usize = 16;
-        let mut group = Group { key: SmallVec::from_slice(key), values: ValueList::new() };
-        append(&mut group.values, value);
-        self.used += size_of::<Group>() + INDEX_BYTES;
-        self.used += heap_bytes(&group.key) + heap_bytes(&group.values);
-        let rehash = |&at: &u32| self.hasher.hash_one(self.groups[at as usize].key.as_slice());
-        self.index.insert_unique(hash, self.groups.len() as u32, rehash);
-        self.groups.push(group);
-        self.flush_if_full()
-    }
-
-    #[inline(never)]
-    fn push_to_full_group(&mut self, place: usize, value: &[u8]) -> Result<()> {
-        let Group { key, values } = &mut self.groups[place];
-        self.used -= heap_bytes(values);
-        if values.capacity() >= COMBINE_BYTES {
-            self.combined.clear();
-            self.combine.call(key, Listed(values), |result| {
-                check_size(key.len() + result.len())?;
-                append(&mut self.combined, result);
-                Ok(())
-            })?;
-            values.clear();
-            values.extend_from_slice(&self.combined);
+    #[cold]
+    fn grow(&mut self) {
+        let larger = vec![Slot::default(); 2 * self.slots.len()];
+        for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|slot| !slot.is_vacant()) {
+            let hash = slot.key.as_long().map_or_else(|| self.hasher.hash_one(slot.key), |(hash, _)| hash);
+            let at = self.find(hash, |_| false);
+            self.slots[at] = slot;
         }
-        append(values, value);
-        // At least half stays free, so a combiner that saves nothing still takes linear time.
-        values.reserve(values.len());
-        self.used += heap_bytes(values);
-        self.flush_if_full()
-    }
-
-    fn flush_if_full(&mut self) -> Result<()> {
-        if self.used >= self.memory { self.flush() } else { Ok(()) }
     }
 
     /// Combines every group and moves it to the sorter.
+    #[cold]
     pub fn flush(&mut self) -> Result<()> {
-        self.index.clear();
-        self.used = 0;
-        for Group { key, values } in self.groups.drain(..) {
-            let first = field_at(&values, 0);
-            if first.end == values.len() {
-                self.sorter.push(&key, &values[first])?;
+        self.insert_batch();
+        let mut runs = Vec::new();
+        for slot in self.slots.iter_mut().filter(|slot| !slot.is_vacant()) {
+            let Slot { key, latest } = std::mem::take(slot);
+            let inline = key.0.to_be_bytes();
+            let key = match key.as_long() {
+                Some((_, place)) => &self.arena[field_at(&self.arena, place)],
+                None => &inline[..usize::from(inline[15])],
+            };
+            if (latest.repeats, latest.previous) == (1, 0) {
+                self.sorter.push(key, &self.arena[field_at(&self.arena, latest.value as usize)])?;
                 continue;
             }
-            self.combine.call(&key, Listed(&values), |result| {
+            let previous = |run: &Run| Some(self.earlier_runs[run.previous.checked_sub(1)? as usize]);
+            runs.clear();
+            runs.extend(std::iter::successors(Some(latest), previous));
+            let values = Replay { arena: &self.arena, runs: &runs, value: &[], repeats: 0 };
+            self.combine.call(key, values, |result| {
                 check_size(key.len() + result.len())?;
-                self.sorter.push(&key, result)
+                self.sorter.push(key, result)
             })?;
         }
+        self.earlier_runs.clear();
+        self.arena.clear();
+        (self.keys, self.last_value) = (0, None);
         Ok(())
+    }
+}
+
+/// Spares the tiniest values a call to `memcmp`.
+#[inline]
+fn equal(a: &[u8], b: &[u8]) -> bool {
+    match (a, b) {
+        ([a], [b]) => a == b,
+        _ => a == b,
+    }
+}
+
+/// A key's values, from its runs, which are listed latest first.
+struct Replay<'a> {
+    arena: &'a [u8],
+    runs: &'a [Run],
+    value: &'a [u8],
+    repeats: u32,
+}
+
+impl Values for Replay<'_> {
+    #[inline]
+    fn next(&mut self) -> Result<Option<&[u8]>> {
+        if self.repeats == 0 {
+            let Some(run) = self.runs.split_off_last() else {
+                return Ok(None);
+            };
+            (self.value, self.repeats) = (&self.arena[field_at(self.arena, run.value as usize)], run.repeats);
+        }
+        self.repeats -= 1;
+        Ok(Some(self.value))
     }
 }

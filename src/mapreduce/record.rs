@@ -6,20 +6,22 @@ use super::limits::MAX_RECORD_BYTES;
 use crate::{ErrorKind, Result};
 
 #[inline]
-pub(super) fn put_length(mut length: usize, mut push: impl FnMut(u8)) {
+pub(super) fn put_field(out: &mut Vec<u8>, field: &[u8]) {
+    let mut length = field.len();
     while length >= 0x80 {
-        push(length as u8 | 0x80);
+        out.push(length as u8 | 0x80);
         length >>= 7;
     }
-    push(length as u8);
+    out.push(length as u8);
+    if !field.is_empty() {
+        out.extend_from_slice(field);
+    }
 }
 
 #[inline]
 pub(super) fn put_record(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
-    for field in [key, value] {
-        put_length(field.len(), |byte| out.push(byte));
-        out.extend_from_slice(field);
-    }
+    put_field(out, key);
+    put_field(out, value);
 }
 
 /// The place of the field that starts at `at`, in bytes that we wrote.
@@ -48,11 +50,16 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
 /// The first bytes of `key`, padded with zeros, as a number that sorts as they do.
 #[inline]
 pub(super) fn prefix(key: &[u8]) -> u64 {
-    match key.first_chunk() {
-        Some(first) => u64::from_be_bytes(*first),
-        None => (key.iter().zip((0..8).rev()))
-            .fold(0, |prefix, (&byte, place)| prefix | u64::from(byte) << (8 * place)),
+    if let Some(first) = key.first_chunk() {
+        return u64::from_be_bytes(*first);
     }
+    // Reads that overlap cover every shorter length without a loop.
+    if let (Some(&first), Some(&last)) = (key.first_chunk(), key.last_chunk()) {
+        let [first, last] = [first, last].map(|half| u64::from(u32::from_be_bytes(half)));
+        return first << 32 | last << (64 - 8 * key.len());
+    }
+    let byte = |at: usize| u64::from(key[at]) << (56 - 8 * at);
+    if key.is_empty() { 0 } else { byte(0) | byte(key.len() / 2) | byte(key.len() - 1) }
 }
 
 /// The lab's partition function, on 32-bit FNV-1a.

@@ -7,6 +7,7 @@ use super::merge::{Merge, Scratch};
 use super::record::{field_at, partition, prefix, put_record};
 use super::segment::{Segment, SegmentWriter, write_map_output};
 use crate::Result;
+use crate::sys::prefetch;
 
 /// A record as a number, so that sorting rarely touches the record itself. From the top:
 /// partition (16 bits), 8 bytes of the key (64), how many bytes were left, up to 9 (16), and the
@@ -71,14 +72,13 @@ impl Buffer {
     fn write(&self, partition: u32, writer: &mut SegmentWriter) -> Result<()> {
         let first = self.entries.partition_point(|entry| entry.partition() < partition);
         let end = self.entries.partition_point(|entry| entry.partition() <= partition);
-        for batch in self.entries[first..end].chunks(32) {
-            // Touching a batch of records first lets their cache misses overlap.
-            std::hint::black_box(batch.iter().fold(0, |sum, entry| sum ^ self.records[entry.place()]));
-            for entry in batch {
-                let key = field_at(&self.records, entry.place());
-                let value = field_at(&self.records, key.end);
-                writer.push(&self.records[key], &self.records[value])?;
+        for index in first..end {
+            if let Some(later) = self.entries.get(index + 16) {
+                prefetch(&self.records[later.place()]);
             }
+            let key = field_at(&self.records, self.entries[index].place());
+            let value = field_at(&self.records, key.end);
+            writer.push(&self.records[key], &self.records[value])?;
         }
         Ok(())
     }

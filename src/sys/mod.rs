@@ -1,6 +1,7 @@
 //! The few libc calls, behind safe functions.
 #![allow(unsafe_code)]
 
+mod cache;
 pub(crate) mod children;
 mod clock;
 mod event;
@@ -10,6 +11,7 @@ pub(crate) mod plugin;
 mod process;
 mod thread;
 
+pub use cache::prefetch;
 pub use clock::Time;
 pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;

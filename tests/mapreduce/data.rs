@@ -60,3 +60,24 @@ fn a_gigabyte_under_one_key_streams_through_a_small_budget() {
     sandbox.mr("run --workers 1 --attempts 1 --memory 64MiB --output out in").app("flood").succeeds();
     assert_eq!(sandbox.output(), ["key 100000 1000000000"]);
 }
+
+#[test]
+fn a_combiner_changes_nothing_for_keys_of_any_length_and_values_that_repeat() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut pair = || {
+        let mut key = vec![0; random.usize(..20)];
+        for _ in 0..key.len().min(random.usize(..3)) {
+            let place = random.usize(..key.len());
+            key[place] = random.u8(..);
+        }
+        (key, [&b"1"[..], b"1", b"1", b"2", b"", b"1\0"][random.usize(..6)])
+    };
+    let pairs = Vec::from_iter(std::iter::repeat_with(&mut pair).take(60_000));
+    let sandbox = Sandbox::with_inputs([records(pairs.iter().map(|(key, value)| (&key[..], *value)))]);
+    sandbox.mr("sequential --output expected in").app("join").succeeds();
+    for memory in ["1MiB", "64MiB"] {
+        let job = sandbox.mr(&format!("sequential --memory {memory} --overwrite --output out in"));
+        job.app("join -DCOMBINE").succeeds();
+        assert!(sandbox.files("out") == sandbox.files("expected"), "{memory}");
+    }
+}
