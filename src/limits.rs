@@ -29,6 +29,11 @@ pub const MAX_STALL: Duration = Duration::from_secs(10);
 /// How long a stopping server waits for peers to take its last replies.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
+/// A TLS handshake step must fit in an empty socket buffer. Real chains take 1 to 5 KiB.
+pub const MAX_CERTIFICATE_CHAIN_BYTES: usize = 12 << 10;
+/// Several times a system's whole bundle of authorities.
+pub const MAX_PEM_FILE_BYTES: usize = 4 * MIB;
+
 /// Handlers block and nest, so the pool grows; this keeps it within common thread quotas.
 pub const MAX_POOL_THREADS: usize = 4_096;
 /// Calls waiting for a thread, and the bytes of their arguments.

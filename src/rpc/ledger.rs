@@ -3,6 +3,7 @@
 //! A state machine: requests and replies go in; frames to send and notices come out.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use super::marshal::{Encode, Reader};
 use super::window::{Body, Entry, SavedReply, Verdict, Window};
@@ -48,6 +49,8 @@ pub trait Transmit {
 
 struct Record {
     extended: bool,
+    /// Under TLS, who bound it. Nobody else may use it: nonces are easy to guess.
+    identity: Option<Arc<str>>,
     /// The server nonce that this client was told.
     srv_nonce: Nonce,
     /// A classic client has lane 0 alone.
@@ -98,6 +101,7 @@ pub struct Ledger {
     clt_nonces: Series,
     clients: Map<Nonce, Record>,
     by_connection: BTreeSet<(ConnectionId, Nonce)>,
+    identities: Map<ConnectionId, Arc<str>>,
     anonymous_calls: Lane,
     books: Books,
     max_clients: usize,
@@ -116,6 +120,7 @@ impl Ledger {
             clt_nonces: Series { first: (1 << 31) + ((random >> 32) as u32 >> 4), count: 0 },
             clients: Map::default(),
             by_connection: BTreeSet::new(),
+            identities: Map::default(),
             anonymous_calls: 0,
             books: Books::default(),
             max_clients,
@@ -186,7 +191,13 @@ impl Ledger {
         self.reply(now, call, status, reason.into_bytes().into(), out);
     }
 
+    /// Says who is on a TLS connection, before its first request.
+    pub fn identify(&mut self, connection: ConnectionId, identity: Arc<str>) {
+        self.identities.insert(connection, identity);
+    }
+
     pub fn disconnected(&mut self, now: Time, connection: ConnectionId) {
+        self.identities.remove(&connection);
         let attached = (connection, 0)..=(connection, Nonce::MAX);
         while let Some(&(_, nonce)) = self.by_connection.range(attached.clone()).next() {
             self.by_connection.remove(&(connection, nonce));
@@ -230,10 +241,15 @@ impl Ledger {
             self.anonymous_calls = self.anonymous_calls.wrapping_add(1);
             return Some(CallId { caller: Caller::Anonymous(connection), lane: self.anonymous_calls, xid });
         }
-        if !self.recognise(now, request) {
+        if !self.recognise(now, connection, request) {
             return refuse(ErrorKind::Forgotten);
         }
         let record = self.clients.get_mut(&nonce)?;
+        if record.connection != Some(connection)
+            && record.identity.as_ref() != self.identities.get(&connection)
+        {
+            return refuse(ErrorKind::Denied);
+        }
         let (lane, xid_rep) = match record.extended {
             true => (wire::swap_lane_and_xid_rep(xid, request.xid_rep), xid.saturating_sub(1)),
             false => (0, request.xid_rep),
@@ -279,7 +295,7 @@ impl Ledger {
     }
 
     /// Finds or makes the client's record; false if an earlier one may have been dropped.
-    fn recognise(&mut self, now: Time, request: RequestHeader) -> bool {
+    fn recognise(&mut self, now: Time, connection: ConnectionId, request: RequestHeader) -> bool {
         let binding = request.procedure == wire::BIND;
         let told = if request.srv_nonce == 0 { self.srv_nonces.first } else { request.srv_nonce };
         if let Some(record) = self.clients.get(&request.clt_nonce) {
@@ -288,7 +304,7 @@ impl Ledger {
         if self.clt_nonces.contains(request.clt_nonce) || (!binding && told != self.srv_nonces.last()) {
             return false;
         }
-        self.add_client(now, request.clt_nonce, false);
+        self.add_client(now, connection, request.clt_nonce, false);
         binding || told == self.srv_nonces.last()
     }
 
@@ -310,19 +326,21 @@ impl Ledger {
                 break next;
             }
         };
-        self.add_client(now, clt_nonce, true);
+        self.add_client(now, connection, clt_nonce, true);
         let mut result = Vec::new();
         (self.srv_nonces.last(), Extension { version: wire::VERSION, clt_nonce }).encode(&mut result);
         out.transmit(connection, reply_header(xid, 0, 0), &result);
         Some(CallId { caller: Caller::Client(clt_nonce), lane: 0, xid })
     }
 
-    fn add_client(&mut self, now: Time, nonce: Nonce, extended: bool) {
+    fn add_client(&mut self, now: Time, connection: ConnectionId, nonce: Nonce, extended: bool) {
         if self.clients.len() >= self.max_clients {
             self.forget_idle_clients();
         }
         let srv_nonce = self.srv_nonces.last();
-        let record = Record { extended, srv_nonce, lanes: Map::default(), connection: None, last_seen: now };
+        let identity = self.identities.get(&connection).cloned();
+        let record =
+            Record { extended, identity, srv_nonce, lanes: Map::default(), connection: None, last_seen: now };
         self.clients.insert(nonce, record);
     }
 }

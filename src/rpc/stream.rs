@@ -1,16 +1,18 @@
-//! A connected, non-blocking socket, and the options that both of its ends take.
+//! A connected, non-blocking socket, plain or under TLS, and the options that both of its ends take.
 
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::address::Options;
 use super::lossy;
-use crate::{Result, sys};
+use super::tls::{Acceptor, Connector, Credentials, Session};
+use crate::{Error, Result, sys};
 
 /// How an end of a connection behaves.
 #[derive(Clone, Debug)]
@@ -18,6 +20,7 @@ pub struct Transport {
     /// Poll briefly before sleeping.
     pub poll: bool,
     pub loss_percent: u32,
+    pub tls: Option<Credentials>,
 }
 
 impl Transport {
@@ -25,6 +28,7 @@ impl Transport {
         Ok(Self {
             poll: options.switch("poll")?.unwrap_or(true),
             loss_percent: lossy::percent_from_environment()?,
+            tls: Credentials::from_options(options)?,
         })
     }
 }
@@ -41,33 +45,38 @@ pub struct Peer {
 }
 
 #[derive(Debug)]
-pub struct Stream(Socket);
+pub struct Stream {
+    socket: Socket,
+    /// Locked, because one thread of a client may send while another reads.
+    tls: Option<Mutex<Session>>,
+}
 
 impl Stream {
     /// Starts to connect. Until that ends `send` would block, and afterwards it reports a failure.
-    pub fn dial(address: &SockAddr) -> io::Result<Self> {
-        let stream = Self::prepare(Socket::new(address.domain(), Type::STREAM, None)?, address)?;
+    pub fn dial(address: &SockAddr, tls: Option<&Connector>) -> io::Result<Self> {
+        let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        let stream = Self::prepare(socket, address)?;
         if !address.is_unix() {
             // A host that vanished sends no reset; without this the kernel retries for 15 minutes.
-            stream.0.set_tcp_user_timeout(Some(Duration::from_secs(30)))?;
+            stream.socket.set_tcp_user_timeout(Some(Duration::from_secs(30)))?;
         }
-        match stream.0.connect(address) {
+        match stream.socket.connect(address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
             // Dialling a closed local port can pick that very port as the source.
-            _ if !address.is_unix() && stream.0.local_addr()? == *address => {
-                stream.0.set_linger(Some(Duration::ZERO))?;
+            _ if !address.is_unix() && stream.socket.local_addr()? == *address => {
+                stream.socket.set_linger(Some(Duration::ZERO))?;
                 Err(io::Error::from_raw_os_error(libc::ECONNREFUSED))
             }
-            _ => Ok(stream),
+            _ => stream.secure(tls.map(Connector::session)),
         }
     }
 
-    pub fn accepted(socket: Socket, from: &SockAddr) -> io::Result<(Self, Peer)> {
+    pub fn accepted(socket: Socket, from: &SockAddr, tls: Option<&Acceptor>) -> io::Result<(Self, Peer)> {
         let peer = match from.as_socket() {
             Some(from) => Peer { host: from.ip().to_canonical().to_string(), ..Peer::default() },
             None => Peer { host: "unix".into(), pid: sys::peer_pid(socket.as_fd()), identity: None },
         };
-        Ok((Self::prepare(socket, from)?, peer))
+        Ok((Self::prepare(socket, from)?.secure(tls.map(Acceptor::session))?, peer))
     }
 
     fn prepare(socket: Socket, remote: &SockAddr) -> io::Result<Self> {
@@ -80,25 +89,59 @@ impl Stream {
                 TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
             socket.set_tcp_keepalive(&probes.with_retries(3))?;
         }
-        Ok(Self(socket))
+        Ok(Self { socket, tls: None })
     }
 
-    /// Zero bytes means "not now". It never raises SIGPIPE.
+    fn secure(self, session: Option<io::Result<Session>>) -> io::Result<Self> {
+        Ok(Self { tls: session.transpose()?.map(Mutex::new), ..self })
+    }
+
+    fn session(&self) -> Option<MutexGuard<'_, Session>> {
+        self.tls.as_ref().map(|session| session.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// The name in the peer's certificate, once the handshake is done.
+    pub fn identity(&self) -> Option<Result<String>> {
+        self.session()?.identity()
+    }
+
+    /// Opens a client's handshake. False until the socket has connected and taken that.
+    pub fn send_hello(&self) -> io::Result<bool> {
+        self.session().map_or(Ok(true), |mut session| session.flush(&self.socket))
+    }
+
+    /// Whether `receive` has something although the socket may not be readable.
+    pub fn has_unread(&self) -> bool {
+        self.session().is_some_and(|session| session.has_unread())
+    }
+
+    /// Zero bytes means "not now". What it does not take must come first next time.
+    /// It never raises SIGPIPE.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)
+        if let Some(mut session) = self.session() {
+            return session.send(&self.socket, bytes);
+        }
+        self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)
     }
 
     /// Zero bytes means "not now"; the end of the stream is an error.
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        match (&self.0).read(buffer) {
-            Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")),
+        if let Some(mut session) = self.session() {
+            return session.receive(&self.socket, buffer);
+        }
+        match (&self.socket).read(buffer) {
+            Ok(0) => Err(closed()),
             other => other.or_else(zero_if_not_now),
         }
     }
 
     /// Whether the peer has closed the connection, with nothing left to read.
     pub fn has_ended(&self) -> bool {
-        match self.0.peek(&mut [MaybeUninit::uninit()]) {
+        match self.socket.peek(&mut [MaybeUninit::uninit()]) {
             Ok(count) => count == 0,
             Err(error) => error.kind() != io::ErrorKind::WouldBlock,
         }
@@ -107,16 +150,25 @@ impl Stream {
     /// Ends the connection even if a forked child, or another thread, still has the socket.
     pub fn shut_down(&self) {
         // Fails only when the connection has ended already.
-        let _ = self.0.shutdown(Shutdown::Both);
+        let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
 
-fn zero_if_not_now(error: io::Error) -> io::Result<usize> {
+/// The reason, if a stream failed because one end will not have the other.
+pub fn refusal_in(error: &io::Error) -> Option<&Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+pub(super) fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
+}
+
+pub(super) fn zero_if_not_now(error: io::Error) -> io::Result<usize> {
     if error.kind() == io::ErrorKind::WouldBlock { Ok(0) } else { Err(error) }
 }
 
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.socket.as_fd()
     }
 }

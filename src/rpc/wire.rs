@@ -1,11 +1,14 @@
 //! Frames: a 24-byte header, then the arguments or the result. `docs/protocol.md` has the layout.
 
-use super::marshal::{Encode, Reader, wire_struct};
+use super::marshal::{Encode, Raw, Reader, wire_struct};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::{Error, ErrorKind, Result};
 
 pub const HEADER_BYTES: usize = 24;
 pub const MAX_BODY_BYTES: usize = MAX_FRAME_BYTES - HEADER_BYTES;
+
+/// The first byte of a TLS connection. That of a frame is zero.
+pub const TLS_HANDSHAKE: u8 = 22;
 
 pub const BIND: u32 = 1;
 /// One-way frames from an extended client: "forget this call", and "forget me".
@@ -81,6 +84,14 @@ pub fn write_frame(out: &mut Vec<u8>, header: &impl Encode, body: &(impl Encode 
     Ok(())
 }
 
+/// A reply to xid 0, which no call has: it is about the connection. Classic clients ignore it.
+pub fn refusal_frame(error: &Error) -> Vec<u8> {
+    let mut frame = Vec::new();
+    let header = ReplyHeader { xid: 0, status: error.kind().code(), lane: 0, padding: 0 };
+    write_frame(&mut frame, &header, &Raw(error.to_string().as_bytes())).expect("a reason is short");
+    frame
+}
+
 pub fn too_large(body_bytes: usize) -> Error {
     ErrorKind::Limit.because(format!("a message of {body_bytes} bytes is over the limit of {MAX_BODY_BYTES}"))
 }
@@ -92,6 +103,9 @@ pub fn frame_length(bytes: &[u8]) -> Result<Option<usize>> {
     };
     match u32::from_be_bytes(*field) as usize {
         length @ HEADER_BYTES..=MAX_FRAME_BYTES => Ok(Some(length)),
+        _ if field[..2] == [TLS_HANDSHAKE, 3] => {
+            Err(ErrorKind::Denied.because("the client speaks TLS and this port is plain"))
+        }
         length => Err(ErrorKind::BadArguments
             .because(format!("a frame length of {length} is impossible; the peer does not speak yfs RPC"))),
     }
@@ -129,7 +143,7 @@ impl<'a> Answer<'a> {
 }
 
 /// A peer's words end up in terminals and logs.
-fn printable(text: &[u8]) -> String {
+pub fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(&text[..text.len().min(1024)]).replace(char::is_control, "?")
 }
 

@@ -8,3 +8,4 @@ mod lab_bytes;
 mod raw;
 mod serving;
 mod support;
+mod tls;

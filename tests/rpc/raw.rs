@@ -29,6 +29,14 @@ pub fn reply(xid: u32, status: i32, result: &[u32]) -> Vec<u8> {
     frame([xid, status as u32, 0, 0, 0], &words(result))
 }
 
+pub fn receive(stream: &mut impl Read) -> Vec<u8> {
+    let mut frame = vec![0; 4];
+    stream.read_exact(&mut frame).unwrap();
+    frame.resize(word(&frame, 0) as usize, 0);
+    stream.read_exact(&mut frame[4..]).unwrap();
+    frame
+}
+
 pub struct Wire(pub TcpStream);
 
 impl Wire {
@@ -51,11 +59,7 @@ impl Wire {
     }
 
     pub fn receive(&mut self) -> Vec<u8> {
-        let mut frame = vec![0; 4];
-        self.0.read_exact(&mut frame).unwrap();
-        frame.resize(word(&frame, 0) as usize, 0);
-        self.0.read_exact(&mut frame[4..]).unwrap();
-        frame
+        receive(&mut self.0)
     }
 
     pub fn exchange(&mut self, request: &[u8]) -> Vec<u8> {

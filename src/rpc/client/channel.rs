@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use socket2::SockAddr;
 
-use crate::limits::MAX_OUTBOX_BYTES;
+use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL};
 use crate::rpc::address::Endpoint;
 use crate::rpc::buffer::{Inbox, Outbox};
 use crate::rpc::calls::{BULKY_BYTES, Calls, Tag, Ticket};
 use crate::rpc::lossy::Lossy;
 use crate::rpc::marshal::Encode;
 use crate::rpc::spin::Spinner;
-use crate::rpc::stream::{Stream, Transport};
+use crate::rpc::stream::{Stream, Transport, refusal_in};
+use crate::rpc::tls::Connector;
 use crate::rpc::wire::{self, Answer, Nonce, ReplyHeader};
 use crate::sys::{self, Origin, Readiness, Time};
 use crate::{Error, ErrorKind, Result};
@@ -33,6 +34,33 @@ pub(super) struct Link {
     outbox: Outbox,
     /// Set until the first byte goes out. Till then no call has been sent on this link.
     dialling_until: Option<Time>,
+    handshake: Handshake,
+}
+
+/// No call is sent until the server has accepted our certificate, so a refused call did not run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Handshake {
+    HelloUnsent,
+    AwaitingWelcome,
+    /// Or the link is plain.
+    Done,
+}
+
+const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not speak TLS";
+
+impl Link {
+    /// Reading does the rest.
+    fn advance_handshake(&mut self, until: Time) -> std::io::Result<()> {
+        let connecting = self.handshake == Handshake::HelloUnsent;
+        if connecting && self.stream.send_hello()? {
+            // A server that all its clients dial at once needs longer than a host that is down.
+            (self.handshake, self.dialling_until) =
+                (Handshake::AwaitingWelcome, Some(Time::now() + MAX_STALL));
+        } else if Time::now() >= until {
+            return Err(std::io::Error::other(if connecting { "connecting timed out" } else { NO_WELCOME }));
+        }
+        Ok(())
+    }
 }
 
 /// Why calls are not getting through, and since when.
@@ -45,6 +73,7 @@ pub struct Channel {
     pub calls: Calls,
     pub endpoint: Endpoint,
     targets: Vec<SockAddr>,
+    tls: Option<Connector>,
     pub(super) link: Option<Link>,
     pub(super) spinner: Spinner,
     /// Calls that ended without a reply, for the switchboard to deliver.
@@ -67,6 +96,7 @@ impl Channel {
         Ok(Self {
             calls: Calls::new(nonce),
             targets: endpoint.resolve()?,
+            tls: transport.tls.as_ref().map(|tls| tls.connector(&endpoint)).transpose()?,
             endpoint,
             link: None,
             spinner: Spinner::new(transport.poll),
@@ -137,8 +167,11 @@ impl Channel {
     pub(super) fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<(Tag, Result<Answer<'a>>)> {
         let (header, body) = wire::split_frame::<ReplyHeader>(frame);
         let answer = Answer::from_frame(header.status, body);
-        if let (0, Err(refusal)) = (header.xid, &answer) {
-            self.refused(refusal);
+        if header.xid == 0 {
+            match answer {
+                Ok(_) => self.welcomed(),
+                Err(refusal) => self.refused(&refusal),
+            }
             return None;
         }
         (self.breaks, self.trouble) = (0, None);
@@ -153,23 +186,56 @@ impl Channel {
         Some((tag, answer))
     }
 
-    /// The server will not have this connection. A client that has yet to bind gives up;
-    /// a bound one has calls that may have run, and keeps trying to learn their results.
+    fn welcomed(&mut self) {
+        self.link.iter_mut().for_each(|link| link.handshake = Handshake::Done);
+        self.flush();
+    }
+
+    /// There will be no such connection. A client that has yet to bind gives up. A bound one
+    /// keeps trying to learn the results of calls that may have run.
     pub(super) fn refused(&mut self, refusal: &Error) {
+        let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint));
         if !self.calls.is_bound() {
-            self.fail_all(&refusal.kind().because(format!("{}: {refusal}", self.endpoint)));
+            self.fail_all(&error);
+        } else if refusal.kind() == ErrorKind::Denied {
+            self.fail_where(|calls, ticket| !calls.was_sent(ticket), &error);
         }
         self.break_link(refusal);
+    }
+
+    pub(super) fn read_failed(&mut self, cause: std::io::Error) {
+        match refusal_in(&cause) {
+            Some(refusal) => self.refused(refusal),
+            None => self.break_link(cause),
+        }
+    }
+
+    /// The best guess at why a call has had no reply.
+    pub fn cause_of_silence(&self) -> &str {
+        match (&self.trouble, &self.link) {
+            (Some(trouble), _) => &trouble.cause,
+            (None, Some(Link { handshake: Handshake::AwaitingWelcome, .. })) => NO_WELCOME,
+            (None, _) => "no answer",
+        }
+    }
+
+    fn fail_where(&mut self, condition: impl Fn(&Calls, Ticket) -> bool, error: &Error) {
+        for ticket in self.calls.pending() {
+            if condition(&self.calls, ticket) {
+                self.failed.push_back((self.calls.finish(ticket), error.clone()));
+            }
+        }
     }
 
     /// Dials and sends as far as is possible without blocking.
     pub(super) fn advance(&mut self) {
         while self.link.is_none() && self.redial_time().is_some_and(|at| at <= Time::now()) {
             self.disturbed = true;
-            match Stream::dial(&self.targets[0]) {
+            match Stream::dial(&self.targets[0], self.tls.as_ref()) {
                 Ok(stream) => {
                     let dialling_until = Some(Time::now() + DIAL_TIMEOUT);
                     self.link = Some(Link {
+                        handshake: if stream.is_tls() { Handshake::HelloUnsent } else { Handshake::Done },
                         stream: Arc::new(stream),
                         inbox: Inbox::default(),
                         outbox: Outbox::default(),
@@ -194,6 +260,9 @@ impl Channel {
             link.outbox.release_above(KEPT_BUFFER_BYTES);
             return flushed.map_or_else(|cause| self.break_link(cause), drop);
         };
+        if link.handshake != Handshake::Done {
+            return link.advance_handshake(dialling_until).unwrap_or_else(|cause| self.break_link(cause));
+        }
         // Built anew at each try, so that a call that gave up meanwhile truly did not run.
         let pending = self.calls.pending();
         link.outbox = Outbox::default();
@@ -222,6 +291,9 @@ impl Channel {
     pub(super) fn interest(&self) -> (Readiness, Time) {
         match &self.link {
             None => (Readiness::Read, self.redial_time().unwrap_or(Time::NEVER)),
+            Some(Link { handshake: Handshake::AwaitingWelcome, dialling_until: Some(until), .. }) => {
+                (Readiness::Read, *until)
+            }
             Some(Link { dialling_until: Some(until), .. }) => (Readiness::ReadOrWrite, *until),
             Some(link) if link.outbox.unsent() > 0 => (Readiness::ReadOrWrite, Time::NEVER),
             Some(_) => (Readiness::Read, Time::NEVER),
@@ -241,9 +313,7 @@ impl Channel {
         if !self.retransmit {
             let lost = ErrorKind::Timeout
                 .because(format!("{}: {cause}; the call may have run, once", self.endpoint));
-            let sent: Vec<_> =
-                self.calls.pending().into_iter().filter(|&ticket| self.calls.was_sent(ticket)).collect();
-            self.failed.extend(sent.into_iter().map(|ticket| (self.calls.finish(ticket), lost.clone())));
+            self.fail_where(Calls::was_sent, &lost);
         }
         if self.calls.is_idle() {
             (self.breaks, self.redial_at, self.trouble) = (0, now, None);

@@ -61,7 +61,8 @@ impl Receiver for Mailboxes {
 impl Client {
     /// Makes a client without contacting the server; [`bind`](Self::bind) does that.
     ///
-    /// The address takes the options `poll=off` and `retransmit=off`.
+    /// The address takes the options `poll=off` and `retransmit=off`, and for TLS `tls_cert`,
+    /// `tls_key`, `tls_ca` and `tls_name`.
     pub fn new(address: &str) -> Result<Self> {
         let (endpoint, mut options) = address::split(address)?;
         let transport = Transport::from_options(&mut options)?;
@@ -211,7 +212,7 @@ fn exchange(
 }
 
 fn give_up(channel: &mut Channel, ticket: Ticket, waited: Duration) -> Error {
-    let cause = channel.trouble.as_ref().map_or("no answer".into(), |trouble| trouble.cause.clone());
+    let cause = channel.cause_of_silence().to_owned();
     let (endpoint, waited) = (channel.endpoint.to_string(), waited.as_millis());
     match channel.abandon(ticket) {
         true => ErrorKind::Timeout.because(format!(

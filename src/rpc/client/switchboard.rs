@@ -195,7 +195,9 @@ impl<T: Receiver> Locked<'_, T> {
         };
         let polled = (role == Role::Caller && readiness == Readiness::Read).then(|| spinner.spin(&mut poll));
         let filled = polled.flatten().unwrap_or_else(|| {
-            sys::wait_for_socket(Some((stream.as_fd(), readiness)), &board.recall, until);
+            if !stream.has_unread() {
+                sys::wait_for_socket(Some((stream.as_fd(), readiness)), &board.recall, until);
+            }
             inbox.fill(&stream)
         });
 
@@ -207,7 +209,7 @@ impl<T: Receiver> Locked<'_, T> {
         }
         line.channel.spinner = spinner;
         if let Err(cause) = filled {
-            return line.channel.break_link(cause);
+            return line.channel.read_failed(cause);
         }
         while is_current(&line.channel) {
             match inbox.next_frame() {

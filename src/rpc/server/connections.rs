@@ -7,7 +7,6 @@ use std::sync::Arc;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
-use crate::Map;
 use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL, OUTBOX_BACKPRESSURE_BYTES};
 use crate::rpc::buffer::{Inbox, Outbox};
 use crate::rpc::calls::BULKY_BYTES;
@@ -17,6 +16,7 @@ use crate::rpc::marshal::Raw;
 use crate::rpc::stream::{Peer, Stream};
 use crate::rpc::wire::{self, ReplyHeader};
 use crate::sys::Time;
+use crate::{Error, Map, Result};
 
 pub struct Connection {
     pub stream: Stream,
@@ -28,6 +28,8 @@ pub struct Connection {
     /// The peer has closed its side, so reading goes on until the end.
     pub hung_up: bool,
     pub last_progress: Time,
+    /// Under TLS, the peer has yet to prove who it is.
+    pub unidentified: bool,
     watching_writes: bool,
 }
 
@@ -70,6 +72,7 @@ impl Connections {
         let token = Token(self.last_id as usize);
         self.registry.register(&mut SourceFd(&stream.as_fd().as_raw_fd()), token, Interest::READABLE)?;
         let connection = Connection {
+            unidentified: stream.is_tls(),
             stream,
             peer: Arc::new(peer),
             inbox: Inbox::default(),
@@ -93,6 +96,17 @@ impl Connections {
         let _ = self.registry.deregister(&mut SourceFd(&connection.stream.as_fd().as_raw_fd()));
         connection.stream.shut_down();
         self.closed.push(id);
+    }
+
+    /// Closes a connection, and tells both ends why.
+    pub fn refuse(&mut self, id: ConnectionId, reason: &Error) {
+        let Some(connection) = self.open.get_mut(&id) else { return };
+        log::warn!("refused a connection from {}: {reason}", connection.peer.host);
+        // In the middle of a handshake the stream has said what can be said.
+        if !connection.unidentified {
+            connection.outbox.bytes.extend(wire::refusal_frame(reason));
+        }
+        self.close(id, reason);
     }
 
     /// Replies that became ready together leave in one write.
@@ -129,13 +143,13 @@ impl Connections {
         for (&id, connection) in &mut self.open {
             connection.inbox.release_above(BULKY_BYTES / 16);
             connection.outbox.release_above(BULKY_BYTES / 16);
-            if !connection.inbox.is_empty() || connection.outbox.unsent() > 0 {
+            if connection.unidentified || !connection.inbox.is_empty() || connection.outbox.unsent() > 0 {
                 unfinished.push((id, now - connection.last_progress));
             }
         }
         for &(id, _) in unfinished.iter().filter(|&&(_, idle)| idle >= MAX_STALL) {
             log::warn!(
-                "closed a connection that left a frame unfinished or its replies unread for {MAX_STALL:?}"
+                "closed a connection that left a frame or handshake unfinished, or replies unread, for {MAX_STALL:?}"
             );
             self.close(id, "it stalled");
         }
@@ -144,6 +158,14 @@ impl Connections {
 }
 
 impl Connection {
+    /// Once the handshake is done, notes who the peer is.
+    pub fn identify(&mut self) -> Option<Result<String>> {
+        let identity = self.stream.identity()?;
+        self.unidentified = false;
+        Arc::make_mut(&mut self.peer).identity = identity.clone().ok();
+        Some(identity)
+    }
+
     fn flush(&mut self, now: Time, id: ConnectionId, registry: &Registry) -> io::Result<()> {
         // A reply to a long wait starts the stall clock afresh.
         if self.outbox.flush(&self.stream)? > 0 || !self.watching_writes {

@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering;
 
 use super::service::{Port, Request, Service};
 use super::{Call, Shared};
-use crate::ErrorKind;
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
-use crate::rpc::ledger::{CallId, ConnectionId};
+use crate::rpc::ledger::{CallId, ConnectionId, Transmit, reply_header};
 use crate::rpc::stream::Peer;
 use crate::rpc::wire::{self, RequestHeader};
 use crate::sys::Time;
+use crate::{ErrorKind, Result};
 
 /// A call that came before its procedure was registered.
 struct EarlyCall {
@@ -61,6 +61,17 @@ impl Dispatcher {
             (None, _) => {}
             (Some(_), wire::BIND) => self.count(wire::BIND),
             (Some(call), procedure) => self.run(Request { call, procedure, arguments, peer }),
+        }
+    }
+
+    /// Ends a TLS handshake with the frame that the client waits for: a welcome or a refusal.
+    pub fn admit(&mut self, connection: ConnectionId, identity: Result<String>) {
+        match identity {
+            Ok(identity) => {
+                self.port.ledger.identify(connection, identity.into());
+                self.port.connections.transmit(connection, reply_header(0, 0, 0), &[]);
+            }
+            Err(refusal) => self.port.connections.refuse(connection, &refusal),
         }
     }
 

@@ -12,14 +12,14 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::connections::Connections;
 use super::dispatch::Dispatcher;
-use super::listener::{Listener, refusal_frame};
+use super::listener::Listener;
 use super::service::{Port, SERVICE_TOKEN_BIT};
 use super::{Command, Shared};
 use crate::limits::{OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
 use crate::rpc::ledger::{ConnectionId, Ledger};
 use crate::rpc::lossy::Lossy;
 use crate::rpc::spin::Spinner;
-use crate::rpc::stream::Transport;
+use crate::rpc::stream::{Transport, refusal_in};
 use crate::sys::{self, Time};
 
 pub const WAKER: Token = Token(usize::MAX);
@@ -213,14 +213,25 @@ impl EventLoop {
             return;
         }
         let filled = connection.inbox.fill(&connection.stream);
-        let (mut inbox, peer) = (mem::take(&mut connection.inbox), connection.peer.clone());
-        let more = inbox.is_full() || connection.hung_up;
         // A lease must count from a moment after its renewal was sent.
         let now = Time::now();
         match filled {
             Ok(0) => {}
             Ok(_) => connection.last_progress = now,
-            Err(cause) => return dispatcher.port.connections.close(id, cause),
+            Err(cause) => {
+                return match refusal_in(&cause) {
+                    Some(refusal) => dispatcher.port.connections.refuse(id, refusal),
+                    None => dispatcher.port.connections.close(id, cause),
+                };
+            }
+        }
+        let mut inbox = mem::take(&mut connection.inbox);
+        let more = inbox.is_full() || connection.hung_up;
+        // No request can come before the handshake ends, but one may come with its end.
+        let identity = if connection.unidentified { connection.identify() } else { None };
+        let peer = connection.peer.clone();
+        if let Some(identity) = identity {
+            dispatcher.admit(id, identity);
         }
         dispatcher.port.now = now;
         // Closing can happen in the middle, and then the client sends the rest again.
@@ -231,11 +242,7 @@ impl EventLoop {
                     connection.inbox = inbox;
                     return dispatcher.port.connections.readable.extend(more.then_some(id));
                 }
-                Err(error) => {
-                    log::warn!("closed a connection from {}: {error}", peer.host);
-                    connection.outbox.bytes.extend(refusal_frame(&error));
-                    dispatcher.port.connections.close(id, error);
-                }
+                Err(error) => dispatcher.port.connections.refuse(id, &error),
             }
         }
     }

@@ -10,9 +10,9 @@ use std::path::Path;
 use socket2::{SockAddr, Socket, Type};
 
 use crate::rpc::address::Endpoint;
-use crate::rpc::ledger::reply_header;
 use crate::rpc::stream::{Peer, Stream};
-use crate::rpc::wire;
+use crate::rpc::tls::{self, Acceptor};
+use crate::rpc::wire::refusal_frame;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Listener {
@@ -21,15 +21,16 @@ pub struct Listener {
     pub endpoint: Endpoint,
     /// Given up when descriptors run out, to accept a client just long enough to tell it so.
     spare: Option<File>,
+    tls: Option<Acceptor>,
 }
 
 impl Listener {
-    pub fn open(endpoint: &Endpoint) -> Result<Self> {
-        Self::open_at(endpoint, &endpoint.resolve()?[0])
+    pub fn open(endpoint: &Endpoint, tls: Option<Acceptor>) -> Result<Self> {
+        Self::open_at(endpoint, &endpoint.resolve()?[0], tls)
             .map_err(|cause| Error::system(format_args!("listen on {endpoint}"), cause))
     }
 
-    fn open_at(endpoint: &Endpoint, address: &SockAddr) -> io::Result<Self> {
+    fn open_at(endpoint: &Endpoint, address: &SockAddr, tls: Option<Acceptor>) -> io::Result<Self> {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
         match endpoint {
             Endpoint::Unix(path) if is_abandoned(path, address) => fs::remove_file(path)?,
@@ -43,7 +44,7 @@ impl Listener {
             Some(local) => Endpoint::Tcp { host: local.ip().to_string(), port: local.port() },
             None => endpoint.clone(),
         };
-        Ok(Self { socket, endpoint, spare: File::open("/dev/null").ok() })
+        Ok(Self { socket, endpoint, spare: File::open("/dev/null").ok(), tls })
     }
 
     /// The next connection; `None` when no more wait. After an error, try again later.
@@ -53,7 +54,7 @@ impl Listener {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                     self.turn_away(&error).map(|()| None)
                 }
-                other => other.map(|(socket, from)| Stream::accepted(socket, &from).ok()),
+                other => other.map(|(socket, from)| Stream::accepted(socket, &from, self.tls.as_ref()).ok()),
             };
             match accepted {
                 Ok(None) => {}
@@ -71,27 +72,18 @@ impl Listener {
             let frame = refusal_frame(
                 &ErrorKind::Limit.because(format!("the server cannot take more connections: {cause}")),
             );
-            let _ = socket.send_with_flags(&frame, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+            let refusal = if self.tls.is_some() { &tls::BUSY_ALERT } else { &frame[..] };
+            let _ = socket.send_with_flags(refusal, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
         });
         self.spare = File::open("/dev/null").ok();
         refused
     }
 }
 
-/// A reply to xid 0, which no call has: it is about the connection. Classic clients ignore it.
-pub fn refusal_frame(error: &Error) -> Vec<u8> {
-    let mut frame = Vec::new();
-    let reason = error.to_string();
-    let header = reply_header(0, 0, error.kind().code());
-    wire::write_frame(&mut frame, &header, &crate::rpc::marshal::Raw(reason.as_bytes()))
-        .expect("a reason is short");
-    frame
-}
-
 /// A socket file that a killed server left behind.
 fn is_abandoned(path: &Path, address: &SockAddr) -> bool {
     fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-        && Stream::dial(address).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        && Stream::dial(address, None).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 impl AsRawFd for Listener {

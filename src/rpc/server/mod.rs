@@ -23,6 +23,7 @@ use super::address::{self, Endpoint, Options};
 use super::ledger::CallId;
 use super::pool::Pool;
 use super::stream::Transport;
+use super::tls::Credentials;
 use super::{lossy, wire};
 use crate::sys::{self, Origin};
 use crate::{Error, ErrorKind, Map, Result};
@@ -86,6 +87,7 @@ impl Server {
     /// Listens at once. A bare port means loopback, and port 0 a free one.
     ///
     /// The address takes the options `poll=off` and `count=N`, which overrides `RPC_COUNT`.
+    /// With `tls_cert`, `tls_key` and `tls_ca` it takes only clients that the authority vouches for.
     pub fn listen(address: &str) -> Result<Self> {
         let (endpoint, options) = address::split(address)?;
         Self::listen_with(endpoint, options)
@@ -96,7 +98,8 @@ impl Server {
         let report_every = options.parsed("count", "a whole number", |value| value.parse().ok())?;
         let report_every = report_every.map_or_else(|| lossy::number_from_environment("RPC_COUNT"), Ok)?;
         options.finish()?;
-        let listener = Listener::open(&Endpoint::parse(endpoint)?)?;
+        let tls = transport.tls.as_ref().map(Credentials::acceptor).transpose()?;
+        let listener = Listener::open(&Endpoint::parse(endpoint)?, tls)?;
         Self::start(listener, &transport, report_every)
             .map_err(|cause| Error::system("start a server", cause))
     }

@@ -1,7 +1,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::rpc::marshal::Raw;
 
 #[test]
 fn only_lengths_from_a_header_to_ten_mebibytes_are_possible() {

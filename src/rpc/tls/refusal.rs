@@ -1,0 +1,49 @@
+//! Why a handshake failed, in words for the person at either end.
+
+use rustls::{AlertDescription as Alert, CertificateError as Certificate, InvalidMessage, Side};
+
+use crate::rpc::wire::printable;
+use crate::{Error, ErrorKind};
+
+/// A fatal `internal_error` alert: what a TLS port with no descriptor to spare can say.
+pub const BUSY_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
+
+const EXPIRED: &str = "has expired or is not valid yet";
+const UNKNOWN: &str = "is signed by an unknown authority";
+
+/// Explains an error that arose on `side`.
+pub fn explain(side: Side, error: &rustls::Error) -> Error {
+    let (we, peer) = if side == Side::Client { ("client", "server") } else { ("server", "client") };
+    let ours = |fault: &str| format!("the {peer} refused this {we}'s certificate, which {fault}");
+    let theirs = |fault: &str| format!("the {peer}'s certificate {fault}");
+    let reason = match error {
+        rustls::Error::AlertReceived(Alert::InternalError) if side == Side::Client => {
+            return ErrorKind::Limit.because("the server cannot take more connections");
+        }
+        rustls::Error::AlertReceived(Alert::CertificateExpired) => ours(EXPIRED),
+        // The second is what a namesake of a known authority leads to.
+        rustls::Error::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => ours(UNKNOWN),
+        rustls::Error::AlertReceived(Alert::UnsupportedCertificate) => ours(&format!("is not for a {we}")),
+        rustls::Error::AlertReceived(Alert::BadCertificate) if side == Side::Server => {
+            ours("may lack the name that the client dialled")
+        }
+        rustls::Error::InvalidCertificate(fault) => match fault {
+            Certificate::ExpiredContext { .. } | Certificate::NotValidYetContext { .. } => {
+                theirs(&format!("{EXPIRED} ({fault})"))
+            }
+            Certificate::Expired | Certificate::NotValidYet => theirs(EXPIRED),
+            Certificate::UnknownIssuer | Certificate::BadSignature => theirs(UNKNOWN),
+            Certificate::NotValidForNameContext { .. } => {
+                theirs(&format!("is for another name; see tls_name ({fault})"))
+            }
+            _ => theirs(&format!("is not acceptable ({fault})")),
+        },
+        rustls::Error::NoCertificatesPresented => format!("the {peer} showed no certificate"),
+        rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
+            format!("the {peer} does not speak TLS")
+        }
+        _ => format!("the TLS handshake failed: {error}"),
+    };
+    // The names in a certificate are the peer's words.
+    ErrorKind::Denied.because(printable(reason.as_bytes()))
+}
