@@ -2,6 +2,7 @@
 
 mod files;
 mod refusals;
+mod services;
 mod traffic;
 
 use std::path::PathBuf;
