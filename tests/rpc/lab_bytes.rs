@@ -92,3 +92,14 @@ fn frames_may_be_split_anywhere_or_come_together() {
     answered.sort_unstable();
     assert!(answered.into_iter().eq(100..200));
 }
+
+#[test]
+fn the_exchange_in_the_manual_is_true() {
+    let fixture = Fixture::new();
+    let mut wire = Wire::connect(&fixture.address());
+    let nonce = format!("{:08x}", ClassicClient::bind(&fixture.address(), 7).server_nonce);
+    let manual = include_str!("../../docs/protocol.md").replace("SRVNONCE", &nonce);
+    let frames = |mark| manual.lines().filter_map(move |line| line.strip_prefix(mark)).map(hex);
+    let replies: Vec<_> = frames("> ").map(|request| wire.exchange(&request)).collect();
+    assert_eq!((replies.len(), replies), (2, frames("< ").collect()));
+}

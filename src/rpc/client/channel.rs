@@ -197,10 +197,12 @@ impl Channel {
         let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint));
         if !self.calls.is_bound() {
             self.fail_all(&error);
-        } else if refusal.kind() == ErrorKind::Denied {
-            self.fail_where(|calls, ticket| !calls.was_sent(ticket), &error);
         }
         self.break_link(refusal);
+        // After the break, so that a caller that tries again at once meets the backoff.
+        if refusal.kind() == ErrorKind::Denied {
+            self.fail_where(|calls, ticket| !calls.was_sent(ticket), &error);
+        }
     }
 
     pub(super) fn read_failed(&mut self, cause: std::io::Error) {
