@@ -4,6 +4,7 @@
 mod error;
 mod ffi;
 mod limits;
+pub mod lock;
 pub mod mapreduce;
 pub mod rpc;
 mod sys;

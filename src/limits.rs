@@ -45,3 +45,34 @@ pub const MAX_EARLY_CALL_BYTES: usize = 16 * MIB;
 
 /// The C API's text of an error, kept for each thread: room for a path and a sentence about it.
 pub const MAX_ERROR_TEXT_BYTES: usize = 1_023;
+
+/// Room for a path or a URL.
+pub const MAX_NAME_BYTES: usize = 1_024;
+/// Each is checked against the others, and joins a queue, in one step of the server.
+pub const MAX_LOCKS_PER_CALL: usize = 256;
+/// Twice the million that the benchmark holds.
+pub const MAX_LOCKS_PER_CLIENT: usize = 2_000_000;
+/// Under 2 GiB with short names.
+pub const MAX_LOCKS: usize = 16_000_000;
+/// Leaves lanes free for the releases, cancels and renewals that go with them.
+pub const MAX_WAITERS_PER_CLIENT: usize = 16_384;
+pub const MAX_WAITERS: usize = 1_000_000;
+/// The state store lists them all, and a directory rewrites the list at each change.
+pub const MAX_SESSIONS: usize = 65_536;
+pub const MAX_PINNED_NAMES: usize = 65_536;
+/// Below this, ordinary scheduling delays would use up the margin.
+pub const MIN_LEASE: Duration = Duration::from_millis(200);
+/// A restart can wait a whole lease for a dead client.
+pub const MAX_LEASE: Duration = Duration::from_secs(3_600);
+pub const MAX_LABEL_BYTES: usize = 256;
+/// Locks that one client keeps without using; the oldest go back first.
+pub const MAX_CACHED_LOCKS: usize = 16_384;
+/// Keeps a reclaim, or a list of recalls, well inside one frame.
+pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
+/// Each is looked at after every request.
+pub const MAX_PENDING_BREAKS: usize = 256;
+/// Keep a status page inside one frame, and its making under a millisecond.
+pub const MAX_PARTIES_PER_LOCK: usize = 1_000;
+pub const MAX_PARTIES_PER_PAGE: usize = 1_000;
+/// A search asks each in turn.
+pub const MAX_SERVERS: usize = 16;

@@ -20,6 +20,9 @@ pub type Key = u64;
 /// The state above the channel. It gets each call's end once, on whichever thread reads it.
 pub trait Receiver {
     fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>);
+
+    /// The connection is down, and calls wait for it.
+    fn connection_down(&mut self, _line: &mut Line) {}
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -172,7 +175,11 @@ impl<T: Receiver> Locked<'_, T> {
     fn read(&mut self, role: Role, until: Time) {
         let board = self.board;
         self.line.channel.advance();
-        if self.deliver_failures() {
+        if self.line.channel.trouble.is_some() {
+            let State { line, user } = &mut **self;
+            user.connection_down(line);
+        }
+        if self.deliver_failures() || self.line.reader.is_some_and(|(_, woken)| woken) {
             return;
         }
         let channel = &mut self.line.channel;

@@ -1,0 +1,227 @@
+//! Carries out the session's outputs, on whichever thread produced them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use super::settings::Settings;
+use super::{Finished, RequestId};
+use crate::lock::messages::Term;
+use crate::lock::name::{Name, Token};
+use crate::lock::session::{Done, OpId, Output, Session};
+use crate::rpc::calls::Tag;
+use crate::rpc::client::switchboard::{Key, Line, Locked, Receiver, Role, State, Switchboard};
+use crate::rpc::pool::Pool;
+use crate::rpc::wire::Answer;
+use crate::sys::{Event, Time};
+use crate::{ErrorKind, Map, Result};
+
+/// Above every op's id, so a caller that waits is asked to read before the keeper is.
+pub const KEEPER: Key = Key::MAX;
+
+pub type LossCallback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
+pub type ReturnCallback = Arc<dyn Fn(&Name) + Send + Sync>;
+
+/// What a client's threads share.
+pub struct Shared {
+    pub board: Switchboard<Driver>,
+    pub settings: Settings,
+    /// Readable while `Driver::finished` is not empty.
+    pub ready: once_cell::race::OnceBox<Event>,
+}
+
+pub struct Driver {
+    pub session: Session,
+    pub shared: Weak<Shared>,
+    pub term: Option<Term>,
+    /// Runs the program's callbacks, so that none can hold up a renewal.
+    pub callbacks: Pool,
+    pub on_loss: Option<LossCallback>,
+    pub on_return: Option<ReturnCallback>,
+    /// Ops that a thread waits for, and their results.
+    pub awaited: Map<OpId, Option<Result<Done>>>,
+    /// Non-blocking acquires: those under way, and those whose result is not yet collected.
+    pub started: Map<OpId, ()>,
+    pub finished: VecDeque<Finished>,
+    /// Counts callers' waits, so that the keeper can tell whether to leave the reading to them.
+    pub caller_waits: u64,
+    pub keeper_due: Time,
+    /// The keeper reads only because no caller did, and steps back when one comes.
+    pub keeper_yields: bool,
+    pub searching: bool,
+    pub search_failure: Option<String>,
+    /// Threads that wait for the session to go quiet.
+    pub closers: Vec<Key>,
+    pub stopped: bool,
+}
+
+impl Receiver for Driver {
+    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>) {
+        self.session.receive(Time::now(), tag, answer);
+        self.pump(line);
+    }
+
+    fn connection_down(&mut self, line: &mut Line) {
+        self.pump(line);
+    }
+}
+
+impl Driver {
+    pub fn new(session: Session, term: Option<Term>) -> Self {
+        Self {
+            session,
+            shared: Weak::new(),
+            term,
+            callbacks: Pool::new("yfs-callback"),
+            on_loss: None,
+            on_return: None,
+            awaited: Map::default(),
+            started: Map::default(),
+            finished: VecDeque::new(),
+            caller_waits: 0,
+            keeper_due: Time::ZERO,
+            keeper_yields: false,
+            searching: false,
+            search_failure: None,
+            closers: Vec::new(),
+            stopped: false,
+        }
+    }
+
+    pub fn pump(&mut self, line: &mut Line) {
+        while let Some(output) = self.session.outputs.pop_front() {
+            match output {
+                Output::Call(tag, message) => {
+                    if let Err(error) = line.channel.begin(tag, message.procedure(), &message) {
+                        self.session.receive(Time::now(), tag, Err(error));
+                    }
+                }
+                Output::Finished(id, result) => self.deliver(line, id, result),
+                Output::Lost { name, token, broken } => {
+                    let callback =
+                        self.on_loss.clone().map(|callback| move |name: &Name| callback(name, token));
+                    self.call_back(callback, name, broken.then_some(token));
+                }
+                Output::Returning { name, token } => {
+                    let callback = self.on_return.clone().map(|callback| move |name: &Name| callback(name));
+                    self.call_back(callback, name, Some(token));
+                }
+            }
+        }
+        self.session.set_down_since(line.channel.trouble.as_ref().map(|trouble| trouble.since));
+        if self.session.next_deadline() < self.keeper_due {
+            self.keeper_due = Time::ZERO;
+            line.wake(KEEPER);
+        }
+        self.closers.iter().for_each(|&closer| line.wake(closer));
+    }
+
+    pub fn deliver(&mut self, line: &mut Line, id: OpId, mut result: Result<Done>) {
+        if let Err(error) = &mut result
+            && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
+        {
+            let trouble = line.channel.trouble.as_ref().map(|trouble| &trouble.cause);
+            let cause = self
+                .search_failure
+                .as_ref()
+                .or(trouble)
+                .map_or(line.channel.endpoint.to_string(), String::clone);
+            *error = error.kind().because(format!("{error}: {cause}"));
+        }
+        if let Some(slot) = self.awaited.get_mut(&id) {
+            *slot = Some(result);
+            line.wake(id);
+        } else if self.started.remove(&id).is_some() {
+            self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
+            self.shared.upgrade().inspect(|shared| shared.ready.get().into_iter().for_each(Event::set));
+        }
+    }
+
+    /// Runs the program's callback on the pool, and then gives the grant back if there is one.
+    fn call_back(
+        &mut self,
+        callback: Option<impl FnOnce(&Name) + Send + 'static>,
+        name: Name,
+        grant: Option<Token>,
+    ) {
+        let Some(callback) = callback else {
+            grant.map(|token| self.session.give_back(Time::now(), [(name, token)].into()));
+            return;
+        };
+        let shared = self.shared.clone();
+        let queued = self.callbacks.run(0, move || {
+            // Also after a panic in the callback, which would otherwise strand the lock.
+            let _then = grant.map(|token| GiveBack { shared, name: name.clone(), token });
+            callback(&name);
+        });
+        queued.unwrap_or_else(|error| log::error!("a lock callback could not run: {error}"));
+    }
+}
+
+struct GiveBack {
+    shared: Weak<Shared>,
+    name: Name,
+    token: Token,
+}
+
+impl Drop for GiveBack {
+    fn drop(&mut self) {
+        let Some(shared) = self.shared.upgrade() else { return };
+        if let Ok(mut state) = shared.board.lock() {
+            state.drive(|session| session.give_back(Time::now(), [(self.name.clone(), self.token)].into()));
+        }
+    }
+}
+
+impl Locked<'_, Driver> {
+    /// Gives the session an input, and carries out what follows.
+    pub fn drive<T>(&mut self, input: impl FnOnce(&mut Session) -> T) -> T {
+        let result = input(&mut self.user.session);
+        self.pump();
+        result
+    }
+
+    pub fn pump(&mut self) {
+        let State { line, user } = &mut **self;
+        user.pump(line);
+    }
+
+    /// Waits for an op that the session has just begun, and whose outputs are still to be pumped.
+    pub fn await_op(&mut self, id: OpId) -> Result<Done> {
+        self.user.awaited.insert(id, None);
+        self.user.caller_waits += 1;
+        self.pump();
+        if std::mem::take(&mut self.user.keeper_yields) {
+            self.line.wake(KEEPER);
+        }
+        loop {
+            if let Some(result) = self.user.awaited.get_mut(&id).and_then(Option::take) {
+                self.user.awaited.remove(&id);
+                return result;
+            }
+            if self.user.stopped {
+                return Err(ErrorKind::Cancelled.because("the client was closed"));
+            }
+            self.wait(id, Role::Caller, Time::NEVER)?;
+        }
+    }
+
+    /// False if the time ran out first.
+    pub fn await_session(&mut self, until: Time, done: impl Fn(&Session) -> bool) -> Result<bool> {
+        let key = self.user.session.next_id();
+        self.user.closers.push(key);
+        while !done(&self.user.session) && Time::now() < until {
+            self.wait(key, Role::Listener, until)?;
+        }
+        self.user.closers.retain(|&other| other != key);
+        Ok(done(&self.user.session))
+    }
+}
+
+impl Done {
+    pub fn token(self) -> Token {
+        match self {
+            Self::Token(token) => token,
+            _ => unreachable!("an acquire ends with a token"),
+        }
+    }
+}

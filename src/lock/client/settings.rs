@@ -1,0 +1,69 @@
+//! A lock client's address string.
+
+use std::time::Duration;
+
+use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
+use crate::lock::messages::{Profile, STAT};
+use crate::lock::session::DEFAULT_LEASE;
+use crate::rpc::address::{self, Endpoint};
+use crate::rpc::stream::Transport;
+use crate::{ErrorKind, Result, sys};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Settings {
+    pub endpoints: Vec<Endpoint>,
+    pub transport: Transport,
+    pub profile: Profile,
+    pub timeout: Option<Duration>,
+    /// An option was given that a classic server cannot honour.
+    pub needs_extensions: bool,
+    pub stat_procedure: u32,
+}
+
+impl Settings {
+    pub fn parse(address: &str) -> Result<Self> {
+        let (endpoints, mut options) = address::split(address)?;
+        let endpoints =
+            endpoints.split(',').map(|text| Endpoint::parse(text.trim())).collect::<Result<Vec<_>>>()?;
+        if endpoints.len() > MAX_SERVERS {
+            return Err(ErrorKind::Limit.because(format!("an address lists at most {MAX_SERVERS} servers")));
+        }
+        let lease = options.parsed("lease", "off, or a time from 200ms to 1h", |value| match value {
+            "off" => Some(None),
+            _ => humantime::parse_duration(value)
+                .ok()
+                .filter(|lease| (MIN_LEASE..=MAX_LEASE).contains(lease))
+                .map(Some),
+        })?;
+        let cache = options.switch("cache")?.unwrap_or(false);
+        let label = options.bytes("label").unwrap_or_default();
+        if label.len() > MAX_LABEL_BYTES {
+            return Err(
+                ErrorKind::Limit.because(format!("option \"label\" is at most {MAX_LABEL_BYTES} bytes"))
+            );
+        }
+        let stat_procedure = options.parsed("stat_procedure", "a number such as 0x7004", |value| {
+            u32::from_str_radix(value.strip_prefix("0x")?, 16).ok()
+        })?;
+        let settings = Self {
+            endpoints,
+            timeout: options.duration("timeout")?,
+            transport: Transport::from_options(&mut options)?,
+            profile: Profile {
+                lease: lease.unwrap_or(Some(DEFAULT_LEASE)),
+                cache,
+                pid: std::process::id(),
+                host: sys::host_name().into(),
+                label,
+            },
+            needs_extensions: cache || lease.flatten().is_some(),
+            stat_procedure: stat_procedure.unwrap_or(STAT),
+        };
+        options.finish().map(|()| settings)
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+}

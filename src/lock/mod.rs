@@ -1,0 +1,31 @@
+//! The lock service: leases, fencing tokens, shared and multiple locks, and caching.
+//!
+//! ```
+//! use yfs::lock::{Client, Server};
+//!
+//! let server = Server::listen("127.0.0.1:0")?;
+//! let client = Client::connect(&server.address())?;
+//!
+//! let guard = client.lock("nightly-report")?;
+//! println!("working under fencing token {}", guard.token());
+//! guard.release()?;
+//! # Ok::<(), yfs::Error>(())
+//! ```
+
+// State machines and codecs.
+mod arbiter;
+mod messages;
+mod name;
+mod report;
+mod session;
+mod table;
+
+// Their drivers.
+mod client;
+mod server;
+mod store;
+
+pub use client::{Client, Finished, Guard, RequestId};
+pub use name::{Mode, Name, Token};
+pub use report::{LockStatus, Metrics, Party, PartyKind, Query};
+pub use server::Server;

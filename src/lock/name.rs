@@ -1,0 +1,178 @@
+//! What a lock is called, and how it is held.
+
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAME_BYTES};
+use crate::rpc::{Decode, Encode, Reader};
+use crate::{ErrorKind, Result};
+
+/// A fencing token. For any one lock, each grant's token is above all earlier ones.
+pub type Token = u64;
+
+/// A lock's name: any 1 to 1,024 bytes. Lock id 42 is the lock named `42`.
+///
+/// It displays with control characters and invalid UTF-8 escaped.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name(Bytes);
+
+/// Any lock id fits inline. The length alone picks the variant, and the unused bytes are zero,
+/// so the derived equality and hash are those of the bytes.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Bytes {
+    Inline([u8; INLINE_BYTES], u8),
+    Heap(Box<[u8]>),
+}
+
+const INLINE_BYTES: usize = 22;
+
+impl Bytes {
+    fn as_slice(&self) -> &[u8] {
+        match self {
+            Self::Inline(bytes, length) => &bytes[..usize::from(*length)],
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl Ord for Bytes {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.as_slice().cmp(other.as_slice())
+    }
+}
+
+impl PartialOrd for Bytes {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Name {
+    /// The name as it was given.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+
+    /// The lock id that has this name, if there is one.
+    pub(crate) fn id(&self) -> Option<u64> {
+        let id: u64 = str::from_utf8(self.as_bytes()).ok()?.parse().ok()?;
+        (Self::from(id) == *self).then_some(id)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.as_bytes().len() {
+            0 => Err(ErrorKind::Invalid.because("a lock's name cannot be empty")),
+            1..=MAX_NAME_BYTES => Ok(()),
+            length => Err(ErrorKind::Limit
+                .because(format!("a lock name of {length} bytes is over the limit of {MAX_NAME_BYTES}"))),
+        }
+    }
+}
+
+impl From<&[u8]> for Name {
+    fn from(name: &[u8]) -> Self {
+        let mut inline = [0; INLINE_BYTES];
+        match inline.get_mut(..name.len()) {
+            Some(used) => used.copy_from_slice(name),
+            None => return Self(Bytes::Heap(name.into())),
+        }
+        Self(Bytes::Inline(inline, name.len() as u8))
+    }
+}
+
+impl From<&str> for Name {
+    fn from(name: &str) -> Self {
+        name.as_bytes().into()
+    }
+}
+
+impl From<u64> for Name {
+    fn from(id: u64) -> Self {
+        itoa::Buffer::new().format(id).into()
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.as_bytes().utf8_chunks() {
+            for character in chunk.valid().chars() {
+                match character {
+                    '\'' | '"' => write!(f, "{character}")?,
+                    _ => write!(f, "{}", character.escape_debug())?,
+                }
+            }
+            write!(f, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{self}\"")
+    }
+}
+
+impl Encode for Name {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.as_bytes().encode(out);
+    }
+}
+
+impl Decode for Name {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        input.bytes().map(Self::from)
+    }
+}
+
+/// How a lock is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// By one holder alone.
+    Exclusive,
+    /// By any number of holders, all of them shared.
+    Shared,
+}
+
+impl Mode {
+    pub(crate) fn conflicts_with(self, other: Self) -> bool {
+        self == Self::Exclusive || other == Self::Exclusive
+    }
+}
+
+impl Encode for Mode {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (*self == Self::Shared).encode(out);
+    }
+}
+
+impl Decode for Mode {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Ok(if input.read()? { Self::Shared } else { Self::Exclusive })
+    }
+}
+
+/// The locks of one request; nearly always there is one.
+pub type Locks = SmallVec<[(Name, Mode); 1]>;
+/// Particular grants of some locks.
+pub type Grants = SmallVec<[(Name, Token); 1]>;
+
+/// Checks the names of one call.
+pub fn check_names<'a>(names: impl ExactSizeIterator<Item = &'a Name> + Clone) -> Result<()> {
+    match names.len() {
+        0 => return Err(ErrorKind::Invalid.because("no lock was named")),
+        1..=MAX_LOCKS_PER_CALL => {}
+        count => {
+            return Err(ErrorKind::Limit
+                .because(format!("{count} locks in one call is over the limit of {MAX_LOCKS_PER_CALL}")));
+        }
+    }
+    for (index, name) in names.clone().enumerate() {
+        name.check()?;
+        if names.clone().take(index).any(|earlier| earlier == name) {
+            return Err(ErrorKind::Invalid.because(format!("lock {name} is named twice in one call")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! What a server tells its operator.
+
+use std::time::Duration;
+
+use super::name::{Mode, Name, Token};
+use crate::Result;
+use crate::rpc::marshal::{malformed, wire_struct};
+use crate::rpc::{Decode, Encode, Reader};
+
+wire_struct! {
+    /// Which locks [`Client::status`](super::Client::status) lists.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Query {
+        /// Only this lock.
+        pub name: Option<Name>,
+        /// Only names after this one: the last of the page before.
+        pub after: Option<Name>,
+        /// Only locks that have waiters.
+        pub contended_only: bool,
+    }
+}
+
+wire_struct! {
+    /// A lock that is held or waited for.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct LockStatus {
+        /// Its name.
+        pub name: Name,
+        /// Its first 1,000 holders.
+        pub holders: Vec<Party>,
+        /// Its first 1,000 connected waiters, in order.
+        pub waiters: Vec<Party>,
+        /// All its holders.
+        pub holder_count: u64,
+        /// All its connected waiters.
+        pub waiter_count: u64,
+    }
+}
+
+wire_struct! {
+    /// A holder or a waiter.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Party {
+        /// The same for all of one client's holds and waits.
+        pub client: u64,
+        /// What happens to its locks when it fails.
+        pub kind: PartyKind,
+        /// The IP address that it connected from, or `unix`.
+        pub address: String,
+        /// The host name that it reported.
+        pub host: Vec<u8>,
+        /// The process id that it reported; 0 if none.
+        pub pid: u32,
+        /// Its `label` option.
+        pub label: Vec<u8>,
+        /// How it holds or wants the lock.
+        pub mode: Mode,
+        /// How long it has held or waited, counted from a restart at the most.
+        pub age: Duration,
+        /// 0 for a waiter.
+        pub token: Token,
+        /// It may be keeping the lock without using it.
+        pub cached: bool,
+        /// An operator has broken its hold.
+        pub breaking: bool,
+    }
+}
+
+/// The kinds of client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PartyKind {
+    /// Loses its locks when its lease runs out.
+    Leased,
+    /// Has `lease=off`, and keeps its locks until it releases them or they are broken.
+    Unleased,
+    /// Speaks the lab's protocol, and likewise keeps its locks.
+    Classic,
+    /// Stands for a client without a lease that may have held the lock at a restart.
+    BeforeRestart,
+}
+
+impl Encode for PartyKind {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (*self as u8).encode(out);
+    }
+}
+
+impl Decode for PartyKind {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        let kinds = [Self::Leased, Self::Unleased, Self::Classic, Self::BeforeRestart];
+        kinds
+            .get(usize::from(input.read::<u8>()?))
+            .copied()
+            .ok_or_else(|| malformed("an unknown kind of client"))
+    }
+}
+
+/// A server's counters since it started, and its present state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// It serves locks, and is not a standby.
+    pub active: bool,
+    /// It waits for clients to reclaim their locks, and grants none meanwhile.
+    pub recovering: bool,
+    /// Its last write to the state store failed.
+    pub store_failing: bool,
+    /// Acquires granted.
+    pub grants: u64,
+    /// Acquires that had to queue.
+    pub waits: u64,
+    /// Sessions whose lease ran out, or whose process died.
+    pub expiries: u64,
+    /// Holds broken by an operator.
+    pub breaks: u64,
+    /// Retried requests that were not run again.
+    pub duplicates: u64,
+    /// Open connections.
+    pub connections: u64,
+    /// Open sessions.
+    pub sessions: u64,
+    /// Locks that have a holder.
+    pub held_locks: u64,
+    /// Acquires that wait now.
+    pub waiters: u64,
+    /// Acquires that queued and were then granted.
+    pub wait_time_count: u64,
+    /// How long those waited, in all.
+    pub wait_time_total: Duration,
+    /// How many of those waited no longer than each bound.
+    pub wait_time_buckets: Vec<(Duration, u64)>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            active: false,
+            recovering: false,
+            store_failing: false,
+            grants: 0,
+            waits: 0,
+            expiries: 0,
+            breaks: 0,
+            duplicates: 0,
+            connections: 0,
+            sessions: 0,
+            held_locks: 0,
+            waiters: 0,
+            wait_time_count: 0,
+            wait_time_total: Duration::ZERO,
+            wait_time_buckets: (2..=8).map(|power| (Duration::from_micros(10u64.pow(power)), 0)).collect(),
+        }
+    }
+}
+
+impl Metrics {
+    pub(crate) fn record_wait(&mut self, waited: Duration) {
+        self.wait_time_count += 1;
+        self.wait_time_total += waited;
+        self.wait_time_buckets
+            .iter_mut()
+            .filter(|(bound, _)| waited <= *bound)
+            .for_each(|(_, count)| *count += 1);
+    }
+}

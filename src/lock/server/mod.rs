@@ -1,0 +1,146 @@
+//! The lock server's handle.
+
+mod service;
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam::channel::{Sender, bounded, unbounded};
+
+use self::service::{LockService, Order};
+use super::report::Metrics;
+use super::store::Store;
+use super::store::directory::Directory;
+use super::store::writer::{self, Authority};
+use crate::rpc::address::{self, Options};
+use crate::rpc::server::Ticker;
+use crate::sys::{self, Origin};
+use crate::{Error, ErrorKind, Result, rpc};
+
+/// The network thread never blocks, so one that takes this long to answer is stuck.
+const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A lock server. It serves from its own threads until it is dropped.
+///
+/// Its options are `state=DIR`, which lets locks survive a restart, and `breakers=NAME,NAME`,
+/// the TLS identities that may break locks.
+pub struct Server {
+    orders: Sender<Order>,
+    ticker: Ticker,
+    authority: Authority,
+    store_thread: Option<JoinHandle<()>>,
+    address: String,
+    port: Option<u16>,
+    origin: Origin,
+    /// Present unless the RPC server is the caller's. It stops last.
+    _own_rpc: Option<rpc::Server>,
+}
+
+struct Settings {
+    state: Option<std::path::PathBuf>,
+    breakers: Option<Vec<String>>,
+}
+
+impl Settings {
+    fn from_options(options: &mut Options) -> Result<Self> {
+        let names = |list: &str| Some(list.split(',').map(String::from).collect());
+        let settings =
+            Self { state: options.path("state"), breakers: options.parsed("breakers", "names", names)? };
+        if settings.state.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
+            return Err(ErrorKind::Invalid.because("option \"state\" needs a directory"));
+        }
+        Ok(settings)
+    }
+}
+
+impl Server {
+    /// Listens as [`rpc::Server::listen`] does. The address takes this server's options too.
+    pub fn listen(address: &str) -> Result<Self> {
+        let (endpoint, mut options) = address::split(address)?;
+        let settings = Settings::from_options(&mut options)?;
+        let rpc = rpc::Server::listen_with(endpoint, options)?;
+        let mut server = Self::start(&rpc, settings)?;
+        server._own_rpc = Some(rpc);
+        Ok(server)
+    }
+
+    /// Adds the lock procedures to a server of your own; `options` is like `state=DIR`, or empty.
+    /// They take the numbers 0x7001 to 0x7005 and 0x7100 to 0x71ff.
+    ///
+    /// An RPC server takes one lock server in its life.
+    pub fn attach(rpc: &rpc::Server, options: &str) -> Result<Self> {
+        let mut options = Options::parse(options)?;
+        let settings = Settings::from_options(&mut options)?;
+        options.finish()?;
+        Self::start(rpc, settings)
+    }
+
+    fn start(rpc: &rpc::Server, settings: Settings) -> Result<Self> {
+        let mut server = None;
+        rpc.attach(|ticker| {
+            let (orders, inbox) = unbounded();
+            let (authority, news) = Authority::new(ticker.clone());
+            let mut service = LockService::new(news, inbox, settings.breakers);
+            let mut store_thread = None;
+            if let Some(path) = &settings.state {
+                let mut store = Box::new(Directory::open(path)?);
+                // Begun here, so that the first client does not meet a standby.
+                let first = authority.begin(store.begin_term(&authority)?);
+                let authority = authority.clone();
+                let thread = sys::spawn("yfs-store", move || writer::run(store, &authority, Some(first)));
+                store_thread = Some(thread.map_err(|cause| Error::system("start a thread", cause))?);
+            } else {
+                service.serve_without_store();
+            }
+            let (address, port, origin) = (rpc.address(), rpc.port(), rpc.origin());
+            server =
+                Some(Self { orders, ticker, authority, store_thread, address, port, origin, _own_rpc: None });
+            Ok(Box::new(service))
+        })?;
+        server.ok_or_else(|| ErrorKind::Internal.into())
+    }
+
+    /// Where it listens, in a form that a client takes.
+    pub fn address(&self) -> String {
+        self.address.clone()
+    }
+
+    /// The TCP port; `None` for a Unix socket.
+    pub fn port(&self) -> Option<u16> {
+        self.port
+    }
+
+    /// Asks the serving thread for its figures, so success also shows that it is alive.
+    pub fn metrics(&self) -> Result<Metrics> {
+        self.origin.check()?;
+        let (reply, answer) = bounded(1);
+        self.order(Order::Report(reply));
+        answer
+            .recv_timeout(ORDER_TIMEOUT)
+            .map_err(|_| ErrorKind::Unreachable.because("the lock server is not running"))
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    fn order(&self, order: Order) {
+        // If the service is gone the order is dropped, and with it the way to answer.
+        let _ = self.orders.send(order);
+        self.ticker.tick();
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if !self.origin.is_here() {
+            // The thread exists only in the parent.
+            return std::mem::forget(self.store_thread.take());
+        }
+        self.authority.stop();
+        let (done, stopped) = bounded(0);
+        self.order(Order::Stop(done));
+        let _ = stopped.recv();
+        self.store_thread.take().map(JoinHandle::join);
+    }
+}

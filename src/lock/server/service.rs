@@ -1,0 +1,276 @@
+//! Drives the arbiter from the RPC server's network thread.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, SystemTime};
+
+use crossbeam::channel::{Receiver, Sender};
+
+use crate::lock::arbiter::{Arbiter, Effect};
+use crate::lock::messages::{self, Greeting, Message, OK, SessionId, Term};
+use crate::lock::report::Metrics;
+use crate::lock::store::writer::News;
+use crate::lock::store::{Change, Snapshot};
+use crate::rpc::ledger::Notice;
+use crate::rpc::server::service::{Port, Request, Service};
+use crate::rpc::stream::Peer;
+use crate::sys::{self, Time};
+use crate::{Error, ErrorKind, Map, Result};
+
+/// A table that shrinks to a quarter from at least this many locks gives its memory back.
+const LARGE_TABLE: usize = 1 << 14;
+const TRIM_DELAY: Duration = Duration::from_millis(200);
+
+/// From the [`Server`](super::Server) handle.
+pub enum Order {
+    Report(Sender<Metrics>),
+    /// Dropping the sender says that it is done.
+    Stop(Sender<()>),
+}
+
+struct Serving {
+    term: Term,
+    arbiter: Arbiter,
+    store: Option<Sender<Change>>,
+}
+
+pub struct LockService {
+    serving: Option<Serving>,
+    serve_until: Time,
+    leader: Option<String>,
+    stopped: bool,
+    /// Counters, kept between terms.
+    metrics: Metrics,
+    /// The TLS identities that may break locks; anyone, if there is no list.
+    breakers: Option<Vec<String>>,
+    processes: Map<SessionId, OwnedFd>,
+    news: Receiver<News>,
+    orders: Receiver<Order>,
+    most_held: usize,
+    trim_at: Time,
+}
+
+impl LockService {
+    pub fn new(news: Receiver<News>, orders: Receiver<Order>, breakers: Option<Vec<String>>) -> Self {
+        Self {
+            serving: None,
+            serve_until: Time::ZERO,
+            leader: None,
+            stopped: false,
+            metrics: Metrics::default(),
+            breakers,
+            processes: Map::default(),
+            news,
+            orders,
+            most_held: 0,
+            trim_at: Time::NEVER,
+        }
+    }
+
+    pub fn serve_without_store(&mut self) {
+        self.serve_until = Time::NEVER;
+        self.begin_term(Time::now(), None);
+    }
+
+    fn begin_term(&mut self, now: Time, store: Option<(Snapshot, Sender<Change>)>) {
+        // With the date as a floor, tokens rise even when the state is lost, and stay below 2^53.
+        let token_floor = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let (snapshot, store) = store.unzip();
+        if let Some(sessions) =
+            snapshot.as_ref().map(|snapshot| snapshot.sessions.len()).filter(|&count| count > 0)
+        {
+            log::info!("waiting for {sessions} clients to reclaim their locks");
+        }
+        let arbiter = Arbiter::new(now, token_floor, snapshot, self.metrics.clone());
+        self.serving = Some(Serving { term: sys::random_u64(), arbiter, store });
+    }
+
+    fn end_term(&mut self, port: &mut Port) {
+        let refusal = self.refusal();
+        self.serving.iter_mut().for_each(|serving| serving.arbiter.resign(&refusal));
+        self.carry_out_effects(port);
+        self.processes.drain().for_each(|(_, process)| port.unwatch(process.as_fd()));
+        if let Some(serving) = self.serving.take() {
+            self.metrics = serving.arbiter.metrics;
+        }
+    }
+
+    /// Every input goes through here, so nothing is granted or renewed past the term's end.
+    fn arbiter(&mut self, port: &mut Port) -> Option<&mut Arbiter> {
+        if self.serving.is_none() || port.now >= self.serve_until {
+            self.read_news(port);
+        }
+        self.serving.as_mut().map(|serving| &mut serving.arbiter)
+    }
+
+    fn read_news(&mut self, port: &mut Port) {
+        let (mut stored, mut failure) = (0, None);
+        while let Ok(news) = self.news.try_recv() {
+            match news {
+                News::ServeUntil(deadline) => self.serve_until = deadline,
+                News::Leader(leader) => self.leader = leader,
+                News::TermBegan(..) if self.stopped => {}
+                News::TermBegan(snapshot, store) => {
+                    // Leases of the last term count from a moment when its server had stopped.
+                    port.now = Time::now();
+                    self.begin_term(port.now, Some((snapshot, store)));
+                    (stored, failure) = (0, None);
+                }
+                News::TermOver => self.serve_until = Time::ZERO,
+                News::Stored(count) => (stored, failure) = (stored + count, None),
+                News::WriteFailed(error) => failure = Some(error),
+            }
+        }
+        let Some(Serving { arbiter, .. }) = &mut self.serving else { return };
+        if port.now >= self.serve_until {
+            log::warn!("this server's right to serve has lapsed; it is now a standby");
+            return self.end_term(port);
+        }
+        if stored > 0 {
+            arbiter.stored(port.now, stored);
+        }
+        failure.inspect(|error| arbiter.store_failed(port.now, error));
+    }
+
+    fn carry_out_effects(&mut self, port: &mut Port) {
+        let Some(Serving { arbiter, store, .. }) = &mut self.serving else { return };
+        while let Some(effect) = arbiter.effects.pop_front() {
+            match effect {
+                Effect::Reply { call, status, result } => port.reply(call, status, &result),
+                Effect::Fail { call, error } => port.fail(call, &error),
+                Effect::Store(change) => {
+                    if store.as_ref().is_some_and(|store| store.send(change).is_err()) {
+                        // The store's thread has died, so nothing more can be promised.
+                        self.serve_until = Time::ZERO;
+                    }
+                }
+                // If the process cannot be watched, its lease still covers it.
+                Effect::WatchProcess { session, pid } => {
+                    let process = sys::watch_process(pid).ok();
+                    let watched =
+                        process.filter(|process| port.watch(process.as_fd(), session as usize).is_ok());
+                    self.processes.extend(watched.map(|process| (session, process)));
+                }
+                Effect::SessionEnded(session) => {
+                    self.processes.remove(&session).inspect(|process| port.unwatch(process.as_fd()));
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, port: &mut Port, order: Order) {
+        match order {
+            Order::Report(reply) => {
+                let metrics = self
+                    .serving
+                    .as_ref()
+                    .map_or_else(|| self.metrics.clone(), |serving| serving.arbiter.report());
+                let _ = reply.send(Metrics {
+                    connections: port.connection_count() as u64,
+                    duplicates: port.duplicate_count(),
+                    ..metrics
+                });
+            }
+            Order::Stop(_done) => {
+                self.stopped = true;
+                self.serving.iter_mut().for_each(|serving| serving.arbiter.unpin_unused_names());
+                self.end_term(port);
+            }
+        }
+    }
+
+    fn check_permission(&self, message: &Message, peer: &Peer) -> Result<()> {
+        match (message, &self.breakers) {
+            (Message::Break { .. }, Some(breakers))
+                if !peer.identity.as_ref().is_some_and(|name| breakers.contains(name)) =>
+            {
+                let who = peer
+                    .identity
+                    .as_ref()
+                    .map_or("a client without a certificate".into(), |name| format!("{name:?}"));
+                Err(ErrorKind::Denied
+                    .because(format!("{who} is not among the identities that may break locks")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn refusal(&self) -> Error {
+        ErrorKind::Standby.because(match &self.leader {
+            _ if self.stopped => "the lock server has stopped".into(),
+            Some(leader) => format!("this server is a standby; the active one is {leader}"),
+            None => "this server is a standby, and knows of no active one".into(),
+        })
+    }
+
+    /// Waits a little, so that one pass covers a run of releases.
+    fn return_memory(&mut self, now: Time, held: usize) {
+        self.most_held = self.most_held.max(held);
+        if self.most_held >= LARGE_TABLE && held <= self.most_held / 4 {
+            (self.most_held, self.trim_at) = (held, now + TRIM_DELAY);
+        } else if self.trim_at <= now {
+            self.trim_at = Time::NEVER;
+            sys::return_free_memory();
+        }
+    }
+}
+
+impl Service for LockService {
+    fn serves(&self, procedure: u32) -> bool {
+        messages::is_lock_procedure(procedure)
+    }
+
+    fn call(&mut self, port: &mut Port, Request { call, procedure, arguments, peer }: Request<'_>) {
+        let message = Message::parse(procedure, arguments)
+            .and_then(|message| self.check_permission(&message, peer).map(|()| message));
+        match (message, self.arbiter(port)) {
+            (Err(error), _) => port.fail(call, &error),
+            (Ok(Message::Hello { .. }), _) => {
+                let term = self.serving.as_ref().map(|serving| serving.term);
+                port.reply(
+                    call,
+                    OK,
+                    &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
+                );
+            }
+            (Ok(message), Some(arbiter)) => arbiter.handle(port.now, call, peer, message),
+            (Ok(_), None) => port.fail(call, &self.refusal()),
+        }
+        self.carry_out_effects(port);
+    }
+
+    fn notice(&mut self, port: &mut Port, notice: Notice) {
+        if let Some(arbiter) = self.arbiter(port) {
+            arbiter.notice(port.now, notice);
+        }
+        self.carry_out_effects(port);
+    }
+
+    fn ready(&mut self, port: &mut Port, key: usize) {
+        let session = key as SessionId;
+        if self.processes.contains_key(&session)
+            && let Some(arbiter) = self.arbiter(port)
+        {
+            arbiter.process_died(port.now, session);
+        }
+        self.carry_out_effects(port);
+    }
+
+    fn tick(&mut self, port: &mut Port, settled: Time) -> Time {
+        if !self.news.is_empty() {
+            self.read_news(port);
+        }
+        while !self.orders.is_empty()
+            && let Ok(order) = self.orders.try_recv()
+        {
+            self.obey(port, order);
+        }
+        let Some(arbiter) = self.arbiter(port) else { return Time::NEVER };
+        if arbiter.next_deadline() <= port.now {
+            arbiter.tick(port.now, settled);
+        }
+        let (due, held) = (arbiter.next_deadline(), arbiter.held_count());
+        self.carry_out_effects(port);
+        self.return_memory(port.now, held);
+        due.min(self.serve_until).min(self.trim_at)
+    }
+}
