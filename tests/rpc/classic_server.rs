@@ -171,3 +171,28 @@ fn a_server_that_never_reads_cannot_hold_a_caller_past_its_timeout() {
         assert_fails(client.call_bytes(9, &bulk, SHORT), ErrorKind::Timeout, "no reply");
     }
 }
+
+#[test]
+fn a_long_call_that_was_resent_does_not_make_its_server_look_down() {
+    let (listener, address) = listen();
+    let locking = thread::spawn(move || {
+        let client = yfs::lock::Client::connect(&address)?;
+        client.lock(7).map(|guard| guard.keep())
+    });
+    let mut wire = Wire::accept(&listener);
+    wire.receive();
+    wire.send(&reply(1, 0, &[SERVER_NONCE]));
+    let acquire = wire.receive();
+    drop(wire);
+    let mut wire = Wire::accept(&listener);
+    assert_eq!(wire.receive(), acquire);
+
+    // Many times what a lock client waits before it looks for another server.
+    thread::sleep(SHORT * 10);
+    listener.set_nonblocking(true).unwrap();
+    assert!(listener.accept().is_err(), "the client went looking");
+    wire.send(&reply(2, 0, &[0]));
+    assert_eq!(word(&wire.receive(), 2), 0x7002);
+    wire.send(&reply(3, 0, &[0]));
+    locking.join().unwrap().unwrap();
+}

@@ -22,6 +22,8 @@ use crate::{Error, ErrorKind, Result};
 /// Breaks in a row that are answered by dialling again at once.
 const FREE_REDIALS: u32 = 4;
 const MAX_BACKOFF: Duration = Duration::from_millis(400);
+/// A connection that breaks sooner than this, with no reply, did not end the trouble before it.
+const PROBATION: Duration = Duration::from_secs(1);
 /// After this the host's next address gets its turn.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Buffers up to this size are kept for the next call.
@@ -80,7 +82,10 @@ pub struct Channel {
     pub(super) failed: VecDeque<(Tag, Error)>,
     /// The reading thread may be waiting for the wrong thing.
     pub(super) disturbed: bool,
+    /// Only while there is no connection: a call that blocks is silent on a sound one too.
     pub trouble: Option<Trouble>,
+    /// The trouble that a new connection seems to have ended, and when that was.
+    eased: Option<(Trouble, Time)>,
     breaks: u32,
     redial_at: Time,
     retransmit: bool,
@@ -103,6 +108,7 @@ impl Channel {
             failed: VecDeque::new(),
             disturbed: false,
             trouble: None,
+            eased: None,
             breaks: 0,
             redial_at: Time::ZERO,
             retransmit: nonce != 0,
@@ -174,7 +180,7 @@ impl Channel {
             }
             return None;
         }
-        (self.breaks, self.trouble) = (0, None);
+        (self.breaks, self.trouble, self.eased) = (0, None, None);
         let ticket = self.calls.find(&header)?;
         if self.lossy.is_on() && self.retransmit {
             self.consider_replay(ticket);
@@ -263,7 +269,11 @@ impl Channel {
             return flushed.map_or_else(|cause| self.break_link(cause), drop);
         };
         if link.handshake != Handshake::Done {
-            return link.advance_handshake(dialling_until).unwrap_or_else(|cause| self.break_link(cause));
+            return match link.advance_handshake(dialling_until) {
+                Ok(()) if link.handshake == Handshake::AwaitingWelcome => self.connected(),
+                Ok(()) => {}
+                Err(cause) => self.break_link(cause),
+            };
         }
         // Built anew at each try, so that a call that gave up meanwhile truly did not run.
         let pending = self.calls.pending();
@@ -284,8 +294,15 @@ impl Channel {
             Ok(_) => {
                 link.dialling_until = None;
                 pending.into_iter().for_each(|ticket| _ = self.calls.send(ticket));
+                self.connected();
             }
             Err(cause) => self.break_link(cause),
+        }
+    }
+
+    fn connected(&mut self) {
+        if let Some(trouble) = self.trouble.take() {
+            self.eased = Some((trouble, Time::now()));
         }
     }
 
@@ -317,13 +334,14 @@ impl Channel {
                 .because(format!("{}: {cause}; the call may have run, once", self.endpoint));
             self.fail_where(Calls::was_sent, &lost);
         }
+        let relapse = self.eased.take().filter(|&(_, at)| now - at < PROBATION).map(|(trouble, _)| trouble);
         if self.calls.is_idle() {
             (self.breaks, self.redial_at, self.trouble) = (0, now, None);
             return;
         }
         self.breaks = self.breaks.saturating_add(1);
         self.redial_at = now + backoff(self.breaks);
-        let since = self.trouble.take().map_or(now, |trouble| trouble.since);
+        let since = self.trouble.take().or(relapse).map_or(now, |trouble| trouble.since);
         self.trouble = Some(Trouble { since, cause });
     }
 
