@@ -50,7 +50,9 @@ pub struct Client {
 impl Client {
     /// Connects to a server, or to the active one of several: `a:7749,b:7749?lease=2s&cache=on`.
     ///
-    /// The options are `lease`, `cache`, `label`, `timeout`, `poll` and `stat_procedure`.
+    /// The options are `lease`, `cache`, `label`, `pid`, `timeout`, `poll` and `stat_procedure`.
+    /// `pid` is for a client that holds locks for another process: status shows that one, and the
+    /// locks outlast this one's death until the lease ends, also over a Unix socket.
     pub fn connect(address: &str) -> Result<Self> {
         let settings = Settings::parse(address)?;
         let found = search::find_first(&settings)?;

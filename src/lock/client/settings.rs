@@ -43,6 +43,8 @@ impl Settings {
                 ErrorKind::Limit.because(format!("option \"label\" is at most {MAX_LABEL_BYTES} bytes"))
             );
         }
+        // A server trusts the kernel's word on a client's death only if this is the client's own.
+        let pid = options.parsed("pid", "a process id", |value| value.parse().ok())?;
         let stat_procedure = options.parsed("stat_procedure", "a number such as 0x7004", |value| {
             u32::from_str_radix(value.strip_prefix("0x")?, 16).ok()
         })?;
@@ -53,7 +55,7 @@ impl Settings {
             profile: Profile {
                 lease: lease.unwrap_or(Some(DEFAULT_LEASE)),
                 cache,
-                pid: std::process::id(),
+                pid: pid.unwrap_or_else(std::process::id),
                 host: sys::host_name().into(),
                 label,
             },
