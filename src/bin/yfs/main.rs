@@ -1,29 +1,69 @@
 //! The `yfs` command line.
 
+mod break_lock;
+#[path = "../common/mod.rs"]
+mod common;
+mod connection;
+mod failure;
+mod lock;
 mod mr;
+mod status;
+mod text;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser, Subcommand};
 
-/// Locks and MapReduce from the shell.
+use self::connection::ServerFlag;
+use self::failure::{Failure, Status};
+
+const AFTER_HELP: &str = "\
+Examples:
+  lock_server 7749 &
+  yfs lock backup ./backup.sh   # run it while holding the lock \"backup\"
+  yfs status                    # see who holds what
+  yfs break backup              # take a stuck lock from its holder";
+
+/// Locks and MapReduce from the shell
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "yfs", version, after_help = AFTER_HELP)]
+struct Arguments {
+    #[command(flatten)]
+    server: ServerFlag,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
 enum Command {
+    Lock(lock::Arguments),
+    Status(status::Arguments),
+    Break(break_lock::Arguments),
     /// Run MapReduce jobs
     #[command(subcommand)]
     Mr(mr::Command),
+    /// For `make install`: write the man pages and completions under this directory
+    #[command(hide = true)]
+    WriteManuals {
+        share: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Mr(command) => command.run(),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("yfs: {error}");
-            ExitCode::FAILURE
-        }
+    let outcome = lock::run_as_helper().unwrap_or_else(|| run(common::parse_arguments()));
+    ExitCode::from(outcome.unwrap_or_else(Failure::report))
+}
+
+/// Returns the exit status.
+fn run(Arguments { server, command }: Arguments) -> Result<u8, Failure> {
+    match command {
+        Command::Lock(arguments) => return arguments.run(&server),
+        Command::Status(arguments) => arguments.run(&server)?,
+        Command::Break(arguments) => arguments.run(&server)?,
+        Command::Mr(command) => command.run().map_err(|error| Status::General.because(error))?,
+        Command::WriteManuals { share } => common::manual::write_all(Arguments::command(), &share)?,
     }
+    Ok(0)
 }

@@ -1,0 +1,29 @@
+//! What both programs need: address options, usage errors, and their own documentation.
+
+pub mod manual;
+
+use std::process::exit;
+
+use clap::Parser;
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+
+/// `EX_USAGE`, as flock(1) has it.
+pub const USAGE_STATUS: u8 = 64;
+
+/// Parses the command line, or exits with the help or the reason.
+pub fn parse_arguments<T: Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        exit(if error.use_stderr() { USAGE_STATUS.into() } else { 0 })
+    })
+}
+
+/// Adds `name=value` to an address's options. The value may be any bytes.
+pub fn add_option(address: &mut String, name: &str, value: &[u8]) {
+    let separator = if address.contains('?') { '&' } else { '?' };
+    *address = format!("{}{separator}{name}={}", address.trim(), percent_encode(value, NON_ALPHANUMERIC));
+}
+
+pub fn has_option(address: &str, name: &str) -> bool {
+    address.split(['?', '&']).skip(1).any(|option| option.split('=').next() == Some(name))
+}

@@ -1,0 +1,144 @@
+//! The lock daemon.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod http;
+mod logger;
+mod metrics;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{CommandFactory, Parser};
+use log::LevelFilter;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use yfs::lock::Server;
+
+const AFTER_HELP: &str = "\
+Examples:
+  lock_server 7749
+  lock_server unix:/run/yfs/locks.sock --state /var/lib/yfs
+  lock_server 0.0.0.0:7749 --state /var/lib/yfs --metrics 9749
+
+Exit status:
+  0   stopped by SIGINT or SIGTERM
+  1   could not start
+  64  bad arguments";
+
+/// Serve locks to yfs clients
+///
+/// Prints one line saying where it listens, then serves until SIGINT or SIGTERM.
+/// The log goes to standard error.
+#[derive(Parser)]
+#[command(name = "lock_server", version, after_help = AFTER_HELP)]
+struct Arguments {
+    /// [HOST:]PORT or unix:PATH. A bare port means loopback, and port 0 a free one
+    #[arg(required_unless_present = "write_manuals")]
+    address: Option<String>,
+
+    /// Keep state in this directory, so that locks and tokens survive a restart
+    #[arg(long, value_name = "DIR")]
+    state: Option<PathBuf>,
+
+    /// Serve /metrics, /health and /ready over HTTP
+    #[arg(long, value_name = "[HOST:]PORT")]
+    metrics: Option<String>,
+
+    /// How much to log
+    #[arg(long, value_name = "LEVEL", env = "YFS_LOG", default_value = "info", ignore_case = true)]
+    #[arg(value_parser = level_parser())]
+    log_level: LevelFilter,
+
+    /// For `make install`: write the man page and completions under this directory
+    #[arg(long, hide = true, value_name = "DIR")]
+    write_manuals: Option<PathBuf>,
+}
+
+fn level_parser() -> impl TypedValueParser<Value = LevelFilter> {
+    PossibleValuesParser::new(["off", "error", "warn", "info", "debug", "trace"])
+        .try_map(|level| level.parse().map_err(|error| format!("{error}")))
+}
+
+impl Arguments {
+    /// The address with the flags as its options. A new flag needs a field and a row here.
+    fn full_address(&self) -> String {
+        let flags = [("state", self.state.as_ref().map(|path| path.as_os_str()))];
+        let mut address = self.address.clone().unwrap_or_default();
+        for (option, value) in flags {
+            if let Some(value) = value {
+                common::add_option(&mut address, option, value.as_bytes());
+            }
+        }
+        address
+    }
+}
+
+/// The options that make a server remember its locks.
+const STORE_OPTIONS: &[&str] = &["state"];
+
+fn main() -> ExitCode {
+    let arguments: Arguments = common::parse_arguments();
+    let outcome = match &arguments.write_manuals {
+        Some(share) => common::manual::write_all(Arguments::command(), share).map_err(Into::into),
+        None => serve(&arguments),
+    };
+    log::logger().flush();
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "lock_server: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+    logger::install(arguments.log_level)?;
+    if let Err(cause) = raise_descriptor_limit() {
+        log::warn!("cannot raise the limit on open files: {cause}");
+    }
+    // First, so that a mistake here does not cost the clients a restart of the store.
+    let metrics_listener = arguments.metrics.as_deref().map(http::listen).transpose()?;
+
+    let address = arguments.full_address();
+    let server = Arc::new(Server::listen(&address)?);
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    if !STORE_OPTIONS.iter().any(|option| common::has_option(&address, option)) {
+        log::warn!("without --state DIR, a restart loses every held lock and the order of fencing tokens");
+    }
+    if let Some(listener) = metrics_listener {
+        log::info!("metrics at http://{}/metrics", listener.local_addr()?);
+        let server = Arc::downgrade(&server);
+        http::serve(listener, move |path| metrics::answer(path, || server.upgrade()?.metrics().ok()))?;
+    }
+    log::logger().flush();
+    // A closed standard output is no reason not to serve.
+    let _ = writeln!(io::stdout(), "lock_server: listening on {}", server.address());
+
+    let signal = signals.forever().next().and_then(signal_hook::low_level::signal_name);
+    log::info!("stopping on {}", signal.unwrap_or("a signal"));
+    stop(server);
+    Ok(())
+}
+
+/// Each client takes a descriptor, and the usual soft limit is only 1,024.
+fn raise_descriptor_limit() -> nix::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
+}
+
+/// Drops the server on this thread, so that the process outlives its shutdown. A scrape may
+/// be borrowing it for a moment.
+fn stop(mut server: Arc<Server>) {
+    while let Err(shared) = Arc::try_unwrap(server) {
+        server = shared;
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}

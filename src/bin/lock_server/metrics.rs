@@ -1,0 +1,62 @@
+//! The pages behind `--metrics`. No lock name or label appears in them.
+
+use yfs::lock::Metrics;
+
+use crate::http::Response;
+
+const OK: &str = "200 OK";
+const UNAVAILABLE: &str = "503 Service Unavailable";
+
+/// `read` gives `None` when the server does not answer.
+pub fn answer(path: &str, read: impl FnOnce() -> Option<Metrics>) -> Response {
+    if !["/metrics", "/health", "/ready"].contains(&path) {
+        return ("404 Not Found", "try /metrics, /health or /ready\n".into());
+    }
+    let Some(metrics) = read() else { return (UNAVAILABLE, "not serving\n".into()) };
+    // A server that recovers or stands by is healthy: restarting it would only set it back.
+    let if_not_granting = if path == "/health" { OK } else { UNAVAILABLE };
+    match metrics {
+        _ if path == "/metrics" => (OK, exposition(&metrics)),
+        Metrics { store_failing: true, .. } => (UNAVAILABLE, "store failing\n".into()),
+        Metrics { active: false, .. } => (if_not_granting, "standby\n".into()),
+        Metrics { recovering: true, .. } => (if_not_granting, "recovering\n".into()),
+        _ => (OK, "ok\n".into()),
+    }
+}
+
+/// Prometheus's text format, version 0.0.4.
+fn exposition(metrics: &Metrics) -> String {
+    let counters = [
+        ("grants_total", "Acquires granted.", metrics.grants),
+        ("waits_total", "Acquires that had to queue.", metrics.waits),
+        ("expiries_total", "Sessions whose lease ran out or whose process died.", metrics.expiries),
+        ("breaks_total", "Holds broken by an operator.", metrics.breaks),
+        ("duplicates_total", "Repeated requests that were not run again.", metrics.duplicates),
+    ];
+    let gauges = [
+        ("connections", "Open client connections.", metrics.connections),
+        ("sessions", "Client sessions.", metrics.sessions),
+        ("held_locks", "Locks held now.", metrics.held_locks),
+        ("waiters", "Acquires queued now.", metrics.waiters),
+        ("active", "1 unless this server is a standby.", metrics.active.into()),
+        ("recovering", "1 while holders reclaim their locks after a restart.", metrics.recovering.into()),
+        ("store_failing", "1 while the state store cannot be written.", metrics.store_failing.into()),
+    ];
+    let mut text = String::new();
+    for (kind, rows) in [("counter", &counters[..]), ("gauge", &gauges[..])] {
+        for (name, help, value) in rows {
+            text += &format!("{}yfs_{name} {value}\n", heading(name, kind, help));
+        }
+    }
+    text += &heading("wait_seconds", "histogram", "Time from queueing to grant.");
+    for (bound, count) in &metrics.wait_time_buckets {
+        text += &format!("yfs_wait_seconds_bucket{{le=\"{}\"}} {count}\n", bound.as_secs_f64());
+    }
+    let (sum, count) = (metrics.wait_time_total.as_secs_f64(), metrics.wait_time_count);
+    text += &format!("yfs_wait_seconds_bucket{{le=\"+Inf\"}} {count}\n");
+    text + &format!("yfs_wait_seconds_sum {sum}\nyfs_wait_seconds_count {count}\n")
+}
+
+fn heading(name: &str, kind: &str, help: &str) -> String {
+    format!("# HELP yfs_{name} {help}\n# TYPE yfs_{name} {kind}\n")
+}

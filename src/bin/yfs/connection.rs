@@ -1,0 +1,33 @@
+//! Which server to talk to.
+
+use std::env::{self, VarError};
+
+use clap::Args;
+
+use crate::failure::{Failure, Status};
+
+const VARIABLE: &str = "YFS_SERVER";
+const DEFAULT: &str = "7749";
+
+#[derive(Args)]
+pub struct ServerFlag {
+    /// The lock server: [HOST:]PORT or unix:PATH [default: $YFS_SERVER, or 7749]
+    ///
+    /// Options may follow, as in "locks:7749?lease=30s&timeout=5s".
+    #[arg(long, value_name = "ADDRESS")]
+    server: Option<String>,
+}
+
+impl ServerFlag {
+    /// `outer` is the same flag, given before the subcommand.
+    pub fn address(&self, outer: &Self) -> Result<String, Failure> {
+        match (self.server.as_ref().or(outer.server.as_ref()), env::var(VARIABLE)) {
+            (Some(address), _) => Ok(address.clone()),
+            (None, Err(VarError::NotPresent)) => Ok(DEFAULT.into()),
+            (None, Ok(address)) if !address.is_empty() => Ok(address),
+            // Falling back to the default would take a lock that nobody else looks at.
+            (None, _) => Err(Status::Usage
+                .because(format!("{VARIABLE} is empty or not text; set it to [HOST:]PORT or unix:PATH"))),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! `yfs status`.
+
+mod cycles;
+mod json;
+mod table;
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::thread;
+use std::time::Duration;
+
+use clap::Args;
+use console::{Term, truncate_str};
+use yfs::lock::{Client, LockStatus, Name, Query};
+
+use self::cycles::{Cycle, WaitGraph};
+use self::json::Json;
+use self::table::Table;
+use crate::connection::ServerFlag;
+use crate::failure::{Failure, say};
+use crate::text;
+
+const AFTER_HELP: &str = "\
+Examples:
+  yfs status
+  yfs status --watch --contended
+  yfs status --json backup | jq '.locks[].holders[].host'
+
+Exit status:
+  0   the status was shown, whether or not anything is held
+  64  bad arguments
+  68  the server could not be reached
+  76  the server refused
+  77  permission denied";
+
+/// Keeps `--watch=0` from flooding the server.
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Show who holds locks and who waits for them
+///
+/// Prints a row for each holder and each waiter, in the order of the locks' names, and points
+/// out clients that wait for each other in a cycle.
+#[derive(Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Arguments {
+    /// Show only this lock
+    name: Option<OsString>,
+
+    /// Show only locks that have waiters
+    #[arg(long)]
+    contended: bool,
+
+    /// Print one JSON object, on one line
+    #[arg(long)]
+    json: bool,
+
+    /// Show it again every second, or at this interval, until interrupted
+    #[arg(long, value_name = "SECONDS", value_parser = text::seconds)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
+    watch: Option<Duration>,
+
+    #[command(flatten)]
+    server: ServerFlag,
+}
+
+/// Prints a listing as it arrives, so that only one page is ever in memory.
+trait Format {
+    fn page(&mut self, locks: &[LockStatus], out: &mut dyn Write) -> io::Result<()>;
+    fn end(&mut self, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()>;
+}
+
+enum Interruption {
+    Server(yfs::Error),
+    Output(io::Error),
+}
+
+impl From<yfs::Error> for Interruption {
+    fn from(error: yfs::Error) -> Self {
+        Self::Server(error)
+    }
+}
+
+impl From<io::Error> for Interruption {
+    fn from(error: io::Error) -> Self {
+        Self::Output(error)
+    }
+}
+
+impl Arguments {
+    pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
+        let name = self.name.as_deref().map(text::lock_name).transpose()?;
+        let client = Client::connect(&self.server.address(outer)?)?;
+        let query = Query { name, after: None, contended_only: self.contended };
+        let redraws = self.watch.is_some() && !self.json && io::stdout().is_terminal();
+        loop {
+            let shown = if redraws { redraw(&client, &query) } else { self.print(&client, &query) };
+            match shown {
+                Ok(()) => {}
+                Err(Interruption::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    return Ok(());
+                }
+                Err(Interruption::Output(error)) => return Err(error.into()),
+                // A watch goes on through a restart of the server.
+                Err(Interruption::Server(error)) if self.watch.is_some() => say(Failure::from(error)),
+                Err(Interruption::Server(error)) => return Err(error.into()),
+            }
+            let Some(interval) = self.watch else { return Ok(()) };
+            thread::sleep(interval.max(MIN_INTERVAL));
+        }
+    }
+
+    fn print(&self, client: &Client, query: &Query) -> Result<(), Interruption> {
+        let mut out = BufWriter::new(io::stdout().lock());
+        let format: &mut dyn Format = if self.json { &mut Json::default() } else { &mut Table::new(query) };
+        let mut contended = false;
+        for (index, page) in pages(client, query).enumerate() {
+            // Ends a line that the failure cuts short, for the sake of a watch's next one.
+            let page = page.inspect_err(|_| drop((index > 0).then(|| writeln!(out))))?;
+            contended |= page.iter().any(|lock| lock.waiter_count > 0);
+            format.page(&page, &mut out)?;
+        }
+        let cycles = if contended { find_cycles(client, query) } else { Ok(Vec::new()) };
+        format.end(&cycles.inspect_err(|_| drop(writeln!(out)))?, &mut out)?;
+        if self.watch.is_some() && !self.json {
+            writeln!(out)?;
+        }
+        Ok(out.flush()?)
+    }
+}
+
+/// Fills the terminal with as much as fits, fetching no more than that.
+fn redraw(client: &Client, query: &Query) -> Result<(), Interruption> {
+    let (height, width) = Term::stdout().size();
+    let height = usize::from(height).saturating_sub(2);
+    let mut table = Table::new(query);
+    let (mut rows, mut notes) = (Vec::new(), Vec::new());
+    let mut room = height;
+    for page in pages(client, query) {
+        let page = page?;
+        table.page(&page[..room.min(page.len())], &mut rows)?;
+        room = room.saturating_sub(page.len());
+        if room == 0 {
+            break;
+        }
+    }
+    table.end(&find_cycles(client, query)?, &mut notes)?;
+
+    let (rows, notes) = (String::from_utf8_lossy(&rows), String::from_utf8_lossy(&notes));
+    let notes: Vec<_> = notes.lines().take(height / 2).collect();
+    let mut lines: Vec<_> = rows.lines().collect();
+    if lines.len() + notes.len() > height {
+        lines.truncate(height - notes.len());
+        lines.push("... and more; try --contended or a lock's name");
+    }
+    // Home, each line cleared to its end, then the rest of the screen: nothing flickers.
+    let mut frame = String::from("\x1b[H");
+    for line in lines.iter().chain(&notes) {
+        frame += &format!("{}\x1b[K\n", truncate_str(line, usize::from(width).saturating_sub(1), ">"));
+    }
+    let mut out = io::stdout().lock();
+    write!(out, "{frame}\x1b[J")?;
+    Ok(out.flush()?)
+}
+
+/// One short call for each page, so that the server serves others in between.
+fn pages(client: &Client, query: &Query) -> impl Iterator<Item = yfs::Result<Vec<LockStatus>>> {
+    let mut next = Some(query.clone());
+    std::iter::from_fn(move || {
+        let query = next.take()?;
+        let page = client.status(&query);
+        if let Ok(locks) = &page {
+            let after = Some(locks.last()?.name.clone());
+            next = query.name.is_none().then_some(Query { after, ..query });
+        }
+        Some(page)
+    })
+}
+
+/// A cycle runs through other locks too, so it takes a look at all that have waiters.
+fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
+    let mut graph = WaitGraph::default();
+    for page in pages(client, &Query { name: None, after: None, contended_only: true }) {
+        if !graph.add(page?) {
+            say("too many clients wait to search them all for cycles");
+            break;
+        }
+    }
+    Ok(graph.cycles(query.name.as_ref()))
+}
+
+/// `None` if nobody holds the lock or waits for it.
+pub fn of_lock(client: &Client, name: &Name) -> yfs::Result<Option<LockStatus>> {
+    Ok(client.status(&Query { name: Some(name.clone()), after: None, contended_only: false })?.pop())
+}

@@ -1,0 +1,10 @@
+//! Drives the real `lock_server` and `yfs` programs.
+
+mod daemon;
+mod flock;
+mod manuals;
+mod safety;
+mod signals;
+mod status;
+mod support;
+mod terminal;
