@@ -25,8 +25,8 @@ use crate::{Error, ErrorKind, Result};
 const DRIVER: &str = include_str!("spark_driver.py");
 
 /// What the driver writes: for each task the attempt to accept, its records and its retries; and
-/// any failure, with the task if that is known.
-type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<usize>, String)>);
+/// any failure, with the task and its number of attempts if they are known.
+type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<(usize, u32)>, String)>);
 
 impl Job {
     /// Runs the job on the Spark cluster at `master`, through `spark-submit` on the `PATH`.
@@ -42,7 +42,7 @@ impl Job {
             (reports, None) if reports.len() == plan.tasks() => reports,
             (_, None) => return Err(spark_failed("it did not report every task")),
             (_, Some((None, reason))) => return Err(spark_failed(&reason)),
-            (_, Some((Some(task), reason))) => return Err(plan.failure(task, self.attempts, &reason)),
+            (_, Some((Some((task, attempts)), reason))) => return Err(plan.failure(task, attempts, &reason)),
         };
         let (_, mut progress) = plan.starting_point();
         for (task, (attempt, records, retries)) in reports.into_iter().enumerate() {

@@ -36,7 +36,8 @@ PIECE_BYTES = 1 << 18
 FAILURE_MARK = "yfs-mr-failure"
 
 Piece = tuple[int, int, bytes]  # map task, offset in its output, bytes
-Reports = dict[int, tuple[int, int, int]]  # task: attempt, records, retries
+Report = tuple[int, int, int]  # attempt, records, retries
+Reports = dict[int, Report]
 
 
 class KeepOneReport(AccumulatorParam[Reports]):
@@ -91,15 +92,17 @@ class Executor:
             cwd=path_from(self.job["current_folder"]),
             check=False,
         ).returncode
+        context = TaskContext.get()
+        retries = context.attemptNumber() if context else 0
         records, failure = scratch / "records", scratch / "failure"
         # A plugin that calls exit(0) has not finished.
         if status != 0 or not records.exists():
             reason = f"its worker {describe_exit(status)}"
             if failure.exists():
                 reason = failure.read_text(encoding="utf-8")
-            raise RuntimeError(f"{FAILURE_MARK} {number} {json.dumps(reason)}")
-        context = TaskContext.get()
-        retries = context.attemptNumber() if context else 0
+            raise RuntimeError(
+                FAILURE_MARK + json.dumps([[number, retries + 1], reason])
+            )
         self.reports.add({number: (attempt, int(records.read_text()), retries)})
 
     def map_only(self, numbered: tuple[int, str]) -> None:
@@ -137,9 +140,7 @@ class Executor:
         return []
 
 
-def run_job(
-    spark: SparkContext, job: dict[str, Any], staging: Path
-) -> list[tuple[int, int, int]]:
+def run_job(spark: SparkContext, job: dict[str, Any], staging: Path) -> list[Report]:
     yfs = path_from(job["yfs"])
     spark.addFile(str(shutil.copy(shutil.which(yfs) or yfs, staging / "yfs")))
     if job["plugin"]:
@@ -163,14 +164,14 @@ def main(job_file: Path, outcome_file: Path) -> None:
     settings = SparkConf().setAppName("yfs mr")
     settings.set("spark.task.maxFailures", str(job["attempts"]))
     settings.setIfMissing("spark.log.level", "ERROR")
-    outcome: tuple[list[tuple[int, int, int]], tuple[int | None, str] | None]
+    outcome: tuple[list[Report], object]
     with SparkContext(conf=settings) as spark:
         try:
             outcome = run_job(spark, job, job_file.parent), None
         except Exception as error:  # noqa: BLE001 - whatever it is, the user is told
-            ours = re.search(rf'{FAILURE_MARK} (\d+) (".*")', str(error))
+            ours = re.search(FAILURE_MARK + r"(\[\[.*\])", str(error))
             if ours:
-                outcome = [], (int(ours[1]), json.loads(ours[2]))
+                outcome = [], json.loads(ours[1])
             else:
                 outcome = [], (None, " ".join(str(error).splitlines()[:2]))
     outcome_file.write_text(json.dumps(outcome))

@@ -7,8 +7,17 @@ use crate::data::awkward_records;
 use crate::support::*;
 
 fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
-    let settings = "spark.ui.enabled false\nspark.driver.host 127.0.0.1\nspark.executor.memory 512m\n";
+    let settings = "
+        spark.ui.enabled false
+        spark.driver.host 127.0.0.1
+        spark.executor.memory 512m
+        spark.shuffle.compress false
+        spark.eventLog.enabled true
+        spark.eventLog.dir events
+        spark.eventLog.compress false
+        spark.eventLog.rolling.enabled false";
     sandbox.write("spark/spark-defaults.conf", settings);
+    std::fs::create_dir(sandbox.path("events")).unwrap();
     let spark = sandbox.path("spark");
     let job = sandbox.mr(&format!("run --spark local-cluster[2,1,512] {words}"));
     let job =
@@ -36,10 +45,16 @@ fn keys_and_values_pass_as_exact_bytes_and_in_order() {
 
 #[test]
 #[ignore = "needs Spark: make test-spark"]
-fn file_names_pass_as_exact_bytes() {
-    let sandbox = Sandbox::with_inputs([prose(1, 2000)]);
-    sandbox.write(OsStr::from_bytes(b"in/caf\xe9, [1]*: %20"), prose(2, 2000));
-    assert_same_as_sequential(&sandbox, "--split-size 10000", |job| job.app("indexer"));
+fn file_names_pass_as_exact_bytes_and_the_combiner_runs_before_the_shuffle() {
+    let sandbox = Sandbox::with_inputs([prose(1, 200).repeat(1000)]);
+    sandbox.write(OsStr::from_bytes(b"in/caf\xe9, [1]*: %20"), prose(2, 200));
+    assert_same_as_sequential(&sandbox, "--reduces 2 --split-size 1MB", |job| job.app("indexer"));
+
+    let events = sandbox.files("events").into_values().flatten().collect::<Vec<_>>();
+    let events = String::from_utf8_lossy(&events);
+    let written = events.split("\"Shuffle Bytes Written\":").skip(1);
+    let shuffled: u64 = written.map(|rest| rest.split(',').next().unwrap().parse::<u64>().unwrap()).sum();
+    assert!((1..50_000).contains(&shuffled), "200,000 records were shuffled as {shuffled} bytes");
 }
 
 #[test]
