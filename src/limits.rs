@@ -67,6 +67,8 @@ pub const MAX_LEASE: Duration = Duration::from_secs(3_600);
 pub const MAX_LABEL_BYTES: usize = 256;
 /// Locks that one client keeps without using; the oldest go back first.
 pub const MAX_CACHED_LOCKS: usize = 16_384;
+/// Callbacks of one kind that a client runs at once; losing a million locks starts no more.
+pub const MAX_CALLBACK_THREADS: usize = 64;
 /// Keeps a reclaim, or a list of recalls, well inside one frame.
 pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
 /// Each is looked at after every request.

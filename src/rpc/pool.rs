@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
-use crate::limits::{MAX_POOL_QUEUE, MAX_POOL_QUEUE_BYTES, MAX_POOL_THREADS};
+use crate::limits::MAX_POOL_QUEUE_BYTES;
 use crate::sys::{self, ThreadId};
 use crate::{Error, ErrorKind, Result};
 
@@ -23,6 +23,8 @@ pub struct Pool(Arc<Shared>);
 
 struct Shared {
     name: &'static str,
+    max_threads: usize,
+    max_queued: usize,
     queue: Receiver<Job>,
     census: Mutex<Census>,
     thread_ended: Condvar,
@@ -42,10 +44,10 @@ struct Census {
 
 impl Pool {
     /// Has no thread until it has a job.
-    pub fn new(name: &'static str) -> Self {
+    pub fn new(name: &'static str, max_threads: usize, max_queued: usize) -> Self {
         let (intake, queue) = unbounded();
         let census = Mutex::new(Census { intake: Some(intake), ..Census::default() });
-        Self(Arc::new(Shared { name, queue, census, thread_ended: Condvar::new() }))
+        Self(Arc::new(Shared { name, max_threads, max_queued, queue, census, thread_ended: Condvar::new() }))
     }
 
     /// Queues a job that holds `bytes` of memory. On an error the job does not run.
@@ -54,12 +56,12 @@ impl Pool {
         let Some(intake) = census.intake.clone() else {
             return Err(ErrorKind::Unreachable.because("the server is stopping; the call did not run"));
         };
-        if census.jobs >= census.threads + MAX_POOL_QUEUE
+        if census.jobs >= census.threads + self.0.max_queued
             || census.queued_bytes + bytes > MAX_POOL_QUEUE_BYTES
         {
             return Err(ErrorKind::Limit.because("the server's queue of calls is full; the call did not run"));
         }
-        if census.jobs >= census.threads && census.threads < MAX_POOL_THREADS {
+        if census.jobs >= census.threads && census.threads < self.0.max_threads {
             let shared = self.0.clone();
             let handle = sys::spawn(self.0.name, move || shared.work());
             census.handles.retain(|handle| !handle.is_finished());

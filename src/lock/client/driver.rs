@@ -1,10 +1,11 @@
 //! Carries out the session's outputs, on whichever thread produced them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 
 use super::settings::Settings;
 use super::{Finished, RequestId};
+use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
 use crate::lock::messages::Term;
 use crate::lock::name::{Name, Token};
 use crate::lock::session::{Done, OpId, Output, Session};
@@ -33,14 +34,15 @@ pub struct Driver {
     pub session: Session,
     pub shared: Weak<Shared>,
     pub term: Option<Term>,
-    /// Runs the program's callbacks, so that none can hold up a renewal.
-    pub callbacks: Pool,
+    /// Run the program's callbacks: none can hold up a renewal, and no flush the news of a loss.
+    pub losses: Pool,
+    pub flushes: Pool,
     pub on_loss: Option<LossCallback>,
     pub on_return: Option<ReturnCallback>,
     /// Ops that a thread waits for, and their results.
     pub awaited: Map<OpId, Option<Result<Done>>>,
     /// Non-blocking acquires: those under way, and those whose result is not yet collected.
-    pub started: Map<OpId, ()>,
+    pub started: BTreeSet<OpId>,
     pub finished: VecDeque<Finished>,
     /// Counts callers' waits, so that the keeper can tell whether to leave the reading to them.
     pub caller_waits: u64,
@@ -71,11 +73,12 @@ impl Driver {
             session,
             shared: Weak::new(),
             term,
-            callbacks: Pool::new("yfs-callback"),
+            losses: Pool::new("yfs-loss", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
+            flushes: Pool::new("yfs-flush", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
             on_loss: None,
             on_return: None,
             awaited: Map::default(),
-            started: Map::default(),
+            started: BTreeSet::new(),
             finished: VecDeque::new(),
             caller_waits: 0,
             keeper_due: Time::ZERO,
@@ -99,11 +102,11 @@ impl Driver {
                 Output::Lost { name, token, broken } => {
                     let callback =
                         self.on_loss.clone().map(|callback| move |name: &Name| callback(name, token));
-                    self.call_back(callback, name, broken.then_some(token));
+                    self.call_back(&self.losses.clone(), callback, name, broken.then_some(token));
                 }
                 Output::Returning { name, token } => {
                     let callback = self.on_return.clone().map(|callback| move |name: &Name| callback(name));
-                    self.call_back(callback, name, Some(token));
+                    self.call_back(&self.flushes.clone(), callback, name, Some(token));
                 }
             }
         }
@@ -130,7 +133,7 @@ impl Driver {
         if let Some(slot) = self.awaited.get_mut(&id) {
             *slot = Some(result);
             line.wake(id);
-        } else if self.started.remove(&id).is_some() {
+        } else if self.started.remove(&id) {
             self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
             self.shared.upgrade().inspect(|shared| shared.ready.get().into_iter().for_each(Event::set));
         }
@@ -139,6 +142,7 @@ impl Driver {
     /// Runs the program's callback on the pool, and then gives the grant back if there is one.
     fn call_back(
         &mut self,
+        pool: &Pool,
         callback: Option<impl FnOnce(&Name) + Send + 'static>,
         name: Name,
         grant: Option<Token>,
@@ -148,7 +152,7 @@ impl Driver {
             return;
         };
         let shared = self.shared.clone();
-        let queued = self.callbacks.run(0, move || {
+        let queued = pool.run(0, move || {
             // Also after a panic in the callback, which would otherwise strand the lock.
             let _then = grant.map(|token| GiveBack { shared, name: name.clone(), token });
             callback(&name);

@@ -160,7 +160,7 @@ impl Client {
         if driver.started.is_empty() {
             line.wake(KEEPER);
         }
-        driver.started.insert(id, ());
+        driver.started.insert(id);
         result.into_iter().for_each(|result| driver.deliver(line, id, result));
         state.pump();
         Ok(RequestId(id))
@@ -257,9 +257,9 @@ impl Client {
             state = self.state()?;
         }
         // Flushes end before their locks go. They may still acquire and release meanwhile.
-        let callbacks = state.user.callbacks.clone();
+        let (flushes, losses) = (state.user.flushes.clone(), state.user.losses.clone());
         drop(state);
-        callbacks.stop(Duration::MAX);
+        flushes.stop(Duration::MAX);
 
         let mut state = self.state()?;
         let now = Time::now();
@@ -270,6 +270,7 @@ impl Client {
         driver.awaited.keys().chain([&KEEPER]).for_each(|&key| line.wake(key));
         let _callbacks = (driver.on_loss.take(), driver.on_return.take());
         drop(state);
+        losses.stop(Duration::MAX);
         Ok(())
     }
 

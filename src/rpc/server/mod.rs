@@ -25,6 +25,7 @@ use super::pool::Pool;
 use super::stream::Transport;
 use super::tls::Credentials;
 use super::{lossy, wire};
+use crate::limits::{MAX_POOL_QUEUE, MAX_POOL_THREADS};
 use crate::sys::{self, Origin};
 use crate::{Error, ErrorKind, Map, Result};
 
@@ -112,7 +113,7 @@ impl Server {
             waker: Waker::new(poll.registry(), event_loop::WAKER)?,
             asleep: AtomicBool::new(false),
             handlers: Mutex::default(),
-            pool: Pool::new("yfs-handler"),
+            pool: Pool::new("yfs-handler", MAX_POOL_THREADS, MAX_POOL_QUEUE),
             reachable: AtomicBool::new(true),
             report_every: AtomicU32::new(report_every),
             origin: Origin::here(),
