@@ -1,0 +1,16 @@
+//! The lock service over real sockets, and with real processes.
+
+mod actor;
+mod proxy;
+mod support;
+
+mod bad_input;
+mod basics;
+mod breaks;
+mod caching;
+mod chaos;
+mod classic;
+mod leases;
+mod restarts;
+mod state_directory;
+mod waiting;

@@ -1,0 +1,115 @@
+//! The state directory: its format, and what is refused.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+
+use yfs::ErrorKind;
+use yfs::lock::{PartyKind, Server};
+
+use crate::support::*;
+
+fn listen(directory: &Path) -> yfs::Result<Server> {
+    Server::listen(&format!("127.0.0.1:0?state={}", directory.display()))
+}
+
+#[track_caller]
+fn assert_refused(directory: &Path, words: &str) {
+    let error = listen(directory).err().expect("a refusal");
+    assert!(error.kind() == ErrorKind::Store && error.to_string().contains(words), "{error}");
+}
+
+/// Version 1, spelled out: a ceiling of 2^52, one session with a broken grant, and a pinned name.
+fn state_file(version: u8) -> Vec<u8> {
+    let fields = [
+        "7966737374617465 000000",
+        &format!("{version:02x}"),
+        "0010000000000000",
+        "00000001 0000000000000005 01 0000000000030d40 00 0000002a 00000001 68 00000001 6c",
+        "01 00000002 6964 00000001 00000001 62 0000000000000006",
+        "00000001 00000001 70",
+    ];
+    let mut bytes = hex::decode(fields.concat().replace(' ', "")).unwrap();
+    bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+    bytes
+}
+
+#[test]
+fn a_version_1_file_opens_whole() {
+    let directory = tempfile::tempdir().unwrap();
+    fs::write(directory.path().join("state"), state_file(1)).unwrap();
+    let server = listen(directory.path()).unwrap();
+    let client = client(&server.address(), "");
+    assert!(lock_soon(&client, "a").token() >= 1 << 52);
+    assert_eq!(server.metrics().unwrap().expiries, 1);
+    assert_eq!(status(&client, "p").unwrap().holders[0].kind, PartyKind::BeforeRestart);
+}
+
+#[test]
+fn a_newer_damaged_or_missing_file_is_refused_and_left_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("state");
+    fs::write(&path, state_file(2)).unwrap();
+    assert_refused(directory.path(), "version 2");
+
+    let good = state_file(1);
+    for index in 0..good.len() {
+        let mut flipped = good.clone();
+        flipped[index] ^= 0x10;
+        for bad in [&flipped[..], &good[..index]] {
+            fs::write(&path, bad).unwrap();
+            assert_refused(directory.path(), "its state file");
+            assert_eq!(fs::read(&path).unwrap(), bad);
+        }
+    }
+    fs::remove_file(&path).unwrap();
+    drop(listen(directory.path()).unwrap());
+    fs::remove_file(&path).unwrap();
+    assert_refused(directory.path(), "missing");
+}
+
+#[test]
+fn a_second_server_on_the_directory_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let first = listen(&directory.path().join("made/on/demand")).unwrap();
+    assert_refused(&directory.path().join("made/on/demand"), "another lock server");
+    drop(first);
+    listen(&directory.path().join("made/on/demand")).unwrap();
+}
+
+#[test]
+fn on_a_full_disk_known_clients_carry_on_and_new_ones_are_refused_until_there_is_room() {
+    let directory = tempfile::tempdir().unwrap();
+    let draft = directory.path().join("state.new");
+    symlink("/dev/full", &draft).unwrap();
+    assert_refused(directory.path(), "No space left");
+    fs::remove_file(&draft).unwrap();
+
+    let server = listen(directory.path()).unwrap();
+    let (known, new) = (client(&server.address(), ""), client(&server.address(), ""));
+    let guard = known.lock("a").unwrap();
+    symlink("/dev/full", &draft).unwrap();
+    let error = new.lock("b").unwrap_err();
+    assert!(error.kind() == ErrorKind::Store && error.to_string().contains("No space left"), "{error}");
+    assert_eq!(kind(Classic::connect(&server.address()).call(0x7001, 1, PATIENCE)), ErrorKind::Store);
+    known.lock("b").unwrap().release().unwrap();
+
+    fs::remove_file(&draft).unwrap();
+    eventually("the store recovers", || !server.metrics().unwrap().store_failing);
+    assert_eq!(kind(try_lock(&new, "a")), ErrorKind::Retry);
+    guard.release().unwrap();
+}
+
+#[test]
+fn lock_operations_write_nothing() {
+    let directory = tempfile::tempdir().unwrap();
+    let server = listen(directory.path()).unwrap();
+    let (client, classic) = (client(&server.address(), ""), Classic::connect(&server.address()));
+    let version =
+        || fs::metadata(directory.path().join("state")).map(|file| (file.ino(), file.mtime_nsec())).unwrap();
+    classic.acquire(1);
+    client.lock("first").unwrap().release().unwrap();
+    let before = version();
+    (100..400).for_each(|id| client.lock(id).unwrap().release().unwrap());
+    assert_eq!(version(), before);
+}

@@ -1,0 +1,164 @@
+//! Servers, clients and waits.
+
+use std::fmt::Debug;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, unbounded};
+use rustix::process::{Pid, Signal, kill_process};
+use yfs::lock::{Client, Guard, LockStatus, Mode, Name, Query, Server, Token};
+use yfs::{ErrorKind, rpc};
+
+/// For what must happen; a test that reaches it has failed.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const FOR_EVER: Duration = Duration::MAX;
+/// Short enough to wait out, and long enough to be kept on a busy machine.
+pub const SHORT_LEASE: &str = "lease=3s";
+
+pub fn server() -> Server {
+    Server::listen("127.0.0.1:0").unwrap()
+}
+
+pub fn client(address: &str, options: &str) -> Client {
+    Client::connect(&format!("{address}?{options}")).unwrap()
+}
+
+pub fn exclusive(name: &str) -> [(Name, Mode); 1] {
+    [(name.into(), Mode::Exclusive)]
+}
+
+pub fn shared(name: &str) -> [(Name, Mode); 1] {
+    [(name.into(), Mode::Shared)]
+}
+
+pub fn try_lock<'a>(client: &'a Client, name: &str) -> yfs::Result<Guard<'a>> {
+    client.acquire(&exclusive(name), Duration::ZERO)
+}
+
+pub fn lock_soon<'a>(client: &'a Client, name: &str) -> Guard<'a> {
+    client.acquire(&exclusive(name), PATIENCE).unwrap()
+}
+
+#[track_caller]
+pub fn kind<T: Debug>(result: yfs::Result<T>) -> ErrorKind {
+    result.unwrap_err().kind()
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn status(client: &Client, name: &str) -> Option<LockStatus> {
+    client.status(&Query { name: Some(name.into()), ..Query::default() }).unwrap().pop()
+}
+
+#[track_caller]
+pub fn await_waiters(observer: &Client, name: &str, count: u64) {
+    eventually("the waiters queue", || status(observer, name).map_or(0, |lock| lock.waiter_count) == count);
+}
+
+pub fn losses(client: &Client) -> Receiver<(Name, Token)> {
+    let (sender, losses) = unbounded();
+    client.on_loss(move |name, token| _ = sender.send((name.clone(), token))).unwrap();
+    losses
+}
+
+/// The next result of a non-blocking acquire.
+pub fn finished(client: &Client) -> yfs::lock::Finished {
+    let mut result = None;
+    eventually("an acquire ends", || {
+        result = client.next_finished().unwrap();
+        result.is_some()
+    });
+    result.unwrap()
+}
+
+/// A client that makes the lab's calls.
+pub struct Classic(pub rpc::Client);
+
+impl Classic {
+    pub fn connect(address: &str) -> Self {
+        Self(rpc::Client::connect(address, PATIENCE).unwrap())
+    }
+
+    pub fn call(&self, procedure: u32, lid: u64, timeout: Duration) -> yfs::Result<(i32, i32)> {
+        self.0.call(procedure, &(self.0.id(), lid), timeout).map(|reply| (reply.status, reply.value))
+    }
+
+    pub fn acquire(&self, lid: u64) {
+        assert_eq!(self.call(0x7001, lid, PATIENCE).unwrap(), (0, 0));
+    }
+
+    pub fn release(&self, lid: u64) -> i32 {
+        self.call(0x7002, lid, PATIENCE).unwrap().0
+    }
+}
+
+/// A child process that does not outlive its test.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    pub fn kill(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// The real `lock_server`, on a loopback address of its own, so that no other
+/// test can take its place while it restarts.
+pub struct Daemon {
+    pub process: Process,
+    pub address: String,
+    pub directory: tempfile::TempDir,
+    durable: bool,
+}
+
+impl Daemon {
+    pub fn with_state() -> Self {
+        Self::start(true)
+    }
+
+    pub fn without_state() -> Self {
+        Self::start(false)
+    }
+
+    fn start(durable: bool) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let host = format!("127.{}.{}.{}:0", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
+        let (process, address) = launch(&host, durable.then(|| directory.path()));
+        Self { process, address, directory, durable }
+    }
+
+    /// Kills it with SIGKILL, unless it has ended, and starts another at the same address.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = launch(&self.address, self.durable.then(|| self.directory.path())).0;
+    }
+}
+
+fn launch(address: &str, state: Option<&std::path::Path>) -> (Process, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lock_server"));
+    command.arg(address).stdout(Stdio::piped()).stderr(Stdio::null());
+    state.map(|path| command.arg("--state").arg(path));
+    let mut process = Process(command.spawn().unwrap());
+    let mut line = String::new();
+    BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    let address = line.trim().strip_prefix("lock_server: listening on ").expect("the server started").into();
+    (process, address)
+}
