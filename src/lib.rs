@@ -13,3 +13,7 @@ pub use error::{Error, ErrorKind, Result};
 
 /// A fixed seed keeps the state machines deterministic, which the simulation needs.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/locks.md")]
+struct ManualExamples;
