@@ -5,7 +5,11 @@ use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 use std::{io, ptr};
 
-/// Starts a thread with every signal blocked, so that signals go to the host's threads.
+/// A thread's own faults. Blocked, they would kill the process without running the host's handler.
+const FAULTS: [c_int; 6] =
+    [libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSEGV, libc::SIGSYS, libc::SIGTRAP];
+
+/// Starts a thread with every other signal blocked, so that signals go to the host's threads.
 pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
@@ -15,6 +19,9 @@ pub fn spawn<T: Send + 'static>(
     // SAFETY: both sets are writable, and `all` is filled before it is read.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        for fault in FAULTS {
+            libc::sigdelset(all.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
     let thread = Builder::new().name(name.into()).spawn(body);
