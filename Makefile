@@ -3,23 +3,41 @@
 CARGO ?= cargo
 FEATURES ?=
 CFLAGS ?= -O2 -g
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+DATADIR ?= $(PREFIX)/share
+
 OUT := $(or $(CARGO_TARGET_DIR),target)/release
-
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 CARGO_FLAGS := --locked $(if $(FEATURES),--features "$(FEATURES)")
+C_FLAGS := -Wall -Wextra -Iinclude $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
+MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
+PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
 
-.PHONY: all cargo-build test lint header clean
+# What Rust's standard library needs. nodelete is for a plugin that holds the static library.
+STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
 
-all: cargo-build mrapps
+.PHONY: all cargo-build test demo lint header install clean
+.DELETE_ON_ERROR:
+
+all: $(OUT)/lock_tester mrapps
 
 cargo-build:
 	$(CARGO) build --release $(CARGO_FLAGS)
 	ln -sf libyfs.so $(OUT)/libyfs.so.0
 
+# It finds the library beside itself, or from where `install` puts the two.
+$(OUT)/lock_tester: c_tests/lock_tester.c cargo-build
+	$(CC) $(C_FLAGS) -pthread -o $@ $< -L$(OUT) -lyfs \
+		-Wl,-rpath,'$$ORIGIN:$$ORIGIN/$(shell realpath -ms --relative-to="$(BINDIR)" "$(LIBDIR)")'
+
 # MapReduce.
 .PHONY: mrapps test-spark bench-mr
-BUILD_PLUGIN = mkdir -p $(@D) && $(CC) -Wall -Wextra -Werror $(CFLAGS) -shared -fPIC -Iinclude $< -o $@ $(LDFLAGS)
+BUILD_PLUGIN = mkdir -p $(@D) && $(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
 
-mrapps: $(OUT)/mrapps/wc.so $(OUT)/mrapps/indexer.so
+mrapps: $(MRAPPS)
 
 $(OUT)/mrapps/%.so: mrapps/%.c $(wildcard mrapps/*.h) include/yfs_mr_plugin.h
 	$(BUILD_PLUGIN)
@@ -36,12 +54,40 @@ bench-mr: all $(OUT)/bench/count_lines.so
 test:
 	$(CARGO) test $(CARGO_FLAGS)
 
+demo: all
+	packaging/demo $(OUT)
+
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets $(CARGO_FLAGS) -- -D warnings
+	ruff check --no-cache --line-length 110 .
+	mypy --strict --cache-dir target/mypy --ignore-missing-imports $(PYTHON_SOURCE)
 
 header:
 	YFS_UPDATE_HEADER=1 $(CARGO) test --test c_tests the_committed_header
+
+# $(call configure,NAME,DIRECTORY) installs packaging/NAME.in with its blanks filled.
+configure = umask 022 && mkdir -p "$(DESTDIR)$(2)" && sed -e 's|@VERSION@|$(VERSION)|g' -e 's|@BINDIR@|$(BINDIR)|g' \
+	-e 's|@LIB_TO_INCLUDE@|$(shell realpath -ms --relative-to="$(LIBDIR)" "$(INCLUDEDIR)")|g' \
+	-e 's|@STATIC_LIBS@|$(STATIC_LIBS)|g' packaging/$(1).in >"$(DESTDIR)$(2)/$(1)"
+
+# Under sudo there is often no cargo, and then it installs what `make` has built.
+install: $(if $(shell command -v $(firstword $(CARGO))),all)
+	install -D -t "$(DESTDIR)$(BINDIR)" $(OUT)/lock_server $(OUT)/lock_tester $(OUT)/yfs packaging/yfs-port
+	install -D $(OUT)/libyfs.so "$(DESTDIR)$(LIBDIR)/libyfs.so.$(VERSION)"
+	ln -sf libyfs.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/libyfs.so.0"
+	ln -sf libyfs.so.0 "$(DESTDIR)$(LIBDIR)/libyfs.so"
+	install -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/libyfs.a
+	install -D -t "$(DESTDIR)$(LIBDIR)/yfs/mrapps" $(MRAPPS)
+	for header in $$(find include -type f -printf '%P\n'); do \
+		install -D -m 644 include/$$header "$(DESTDIR)$(INCLUDEDIR)/$$header" || exit; done
+	$(call configure,yfs.pc,$(LIBDIR)/pkgconfig)
+	$(call configure,yfs-compat.pc,$(LIBDIR)/pkgconfig)
+	$(call configure,yfs-config.cmake,$(LIBDIR)/cmake/yfs)
+	$(call configure,yfs-config-version.cmake,$(LIBDIR)/cmake/yfs)
+	$(call configure,lock_server.service,$(PREFIX)/lib/systemd/system)
+	umask 022 && $(OUT)/lock_server --write-manuals "$(DESTDIR)$(DATADIR)"
+	umask 022 && $(OUT)/yfs write-manuals "$(DESTDIR)$(DATADIR)"
 
 clean:
 	$(CARGO) clean

@@ -32,3 +32,23 @@ fn rpc_lifetimes() {
 fn diagnostics() {
     run_cases(Build::new("c_tests/diagnostics.c"));
 }
+
+#[test]
+fn lock_features() {
+    run_cases(Build::new("c_tests/lock_features.c"));
+}
+
+#[test]
+fn cpp_locks() {
+    run_cases(Build::new("c_tests/cpp_locks.cc").std("c++17"));
+}
+
+#[test]
+fn guest() {
+    run_cases(Build::new("c_tests/guest.c"));
+}
+
+#[test]
+fn guest_at_exit() {
+    run_cases(Build::new("c_tests/guest_exit.cc"));
+}

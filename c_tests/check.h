@@ -1,6 +1,7 @@
 /* What the C and C++ tests share. Include it first.
  *
- * CASE(name) { ... } defines a case. The program runs the case named by its argument, or lists them. */
+ * CASE(name) { ... } defines a case. The program runs the case named by its argument, or lists them.
+ * A program with its own main defines NO_CASES. */
 #ifndef YFS_TEST_CHECK_H
 #define YFS_TEST_CHECK_H
 
@@ -71,6 +72,7 @@ static inline void expect_clean_exit(pid_t child) {
     if (status != 0) FAIL("the child ended with wait status %#x", status);
 }
 
+#ifndef NO_CASES
 static struct test_case {
     const char *name;
     void (*run)(void);
@@ -98,5 +100,6 @@ int main(int argc, char **argv) {
     if (argc > 1) FAIL("no case is named %s", argv[1]);
     return 0;
 }
+#endif
 
 #endif

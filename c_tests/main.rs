@@ -6,4 +6,5 @@ mod compat;
 mod examples;
 #[allow(missing_docs)]
 pub mod harness;
+mod lock_tester;
 mod mapreduce;

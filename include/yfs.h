@@ -175,9 +175,27 @@
 #define YFS_LOG_DEBUG 4
 
 /*
+ A lock's mode: one holder alone, or any number that are all shared.
+ */
+#define YFS_EXCLUSIVE 0
+
+#define YFS_SHARED 1
+
+/*
  A call that is owed its reply.
  */
 typedef struct yfs_call yfs_call;
+
+/*
+ A client of a lock server. The client holds the locks, not a thread: any thread may release, and
+ a second acquire through the same client waits like anyone else's.
+ */
+typedef struct yfs_lock_client yfs_lock_client;
+
+/*
+ A lock server inside this process. It serves from its own threads.
+ */
+typedef struct yfs_lock_server yfs_lock_server;
 
 /*
  Arguments or a result being written, in the lab's encoding; at most 10 MiB. The first failure
@@ -211,6 +229,42 @@ typedef void (*yfs_log_fn)(void *user, int level, const char *message);
  Frees a callback's `user`. May be NULL.
  */
 typedef void (*yfs_destroy_fn)(void *user);
+
+/*
+ A lock to take. Its name is any 1 to 1,024 bytes, and needs no final NUL.
+ */
+typedef struct {
+  const char *name;
+  size_t length;
+  int mode;
+} yfs_lock;
+
+/*
+ How a request ended: what lock_client_acquire_all would have given.
+ */
+typedef struct {
+  uint64_t request;
+  /*
+   0 unless the status is YFS_OK.
+   */
+  uint64_t token;
+  int status;
+} yfs_finished;
+
+/*
+ Hears that a held or cached lock is lost, and should stop the work that it protects. Runs on a
+ library thread, perhaps several at once. In a process that is running, it has a fifth of the
+ lease before anyone else can be granted the lock; a lock that an operator broke passes on when it returns.
+ `name` has no final NUL, and is borrowed until it returns. It may call the client.
+ */
+typedef void (*yfs_loss_fn)(void *user, const char *name, size_t length, uint64_t token);
+
+/*
+ Runs before a cached lock goes back to the server, which waits for it. Runs on a library thread,
+ or inside the release or free that gives the lock up.
+ `name` is as for yfs_loss_fn. It may block and call the client, but not to acquire that lock.
+ */
+typedef void (*yfs_return_fn)(void *user, const char *name, size_t length);
 
 /*
  Serves a call. Runs on a pool thread, perhaps several at once, and may block and make calls.
@@ -273,6 +327,142 @@ const char *yfs_last_error(void);
  for the whole process, and overrides the variable YFS_LOG (error, warn, info or debug).
  */
 int yfs_set_log(int level, yfs_log_fn callback, void *user, yfs_destroy_fn destroy);
+
+/*
+ Connects to a lock server. The address is as for rpcc_new, or several with commas between, and
+ then options, as in "a:7749,b:7749?lease=2s&cache=on". Blocks until it is connected, or for the
+ time in the option `timeout`.
+ */
+int lock_client_new(const char *address, yfs_lock_client **out);
+
+/*
+ Releases the client's locks, ends its waits with YFS_CANCELLED, and frees it. Blocks briefly to
+ tell the server, and for a callback that is running on another thread.
+ */
+void lock_client_free(yfs_lock_client *client);
+
+/*
+ Takes a lock, exclusively. Blocks as long as it takes. Lock id 42 is the lock named "42".
+ */
+int lock_client_acquire(yfs_lock_client *client, uint64_t lid);
+
+/*
+ Blocks up to `ms` for a lock; 0 only tries. YFS_RETRY means that it was not obtained.
+ */
+int lock_client_acquire_timeout(yfs_lock_client *client, uint64_t lid, uint32_t ms);
+
+/*
+ Releases a lock. YFS_IOERR if the client does not hold it, and YFS_LOST if it was lost while
+ held. Blocks for the server's answer, unless the lock stays cached.
+ */
+int lock_client_release(yfs_lock_client *client, uint64_t lid);
+
+/*
+ Gives a lock's fencing token. YFS_OK only while the lock is held; it sends no message.
+ */
+int lock_client_token(yfs_lock_client *client, uint64_t lid, uint64_t *token);
+
+/*
+ Gives the number of grants that the server has made, of any lock. Only a classic server may
+ look at `lid`. Blocks for the server's answer.
+ */
+int lock_client_stat(yfs_lock_client *client, uint64_t lid, uint64_t *grants);
+
+/*
+ Takes all of the locks or none; their order does not matter. Blocks up to `ms`, where 0 only
+ tries and YFS_FOREVER has no limit. YFS_RETRY means that they were not obtained.
+ `token`, which may be NULL, gets the fencing token of this grant.
+ */
+int lock_client_acquire_all(yfs_lock_client *client,
+                            const yfs_lock *locks,
+                            size_t count,
+                            uint32_t ms,
+                            uint64_t *token);
+
+/*
+ Releases locks, as lock_client_release does. A `token` says which grant is meant; with 0 it is
+ the calling thread's own, if that has one. The modes need not be those of the acquire.
+ */
+int lock_client_release_all(yfs_lock_client *client, const yfs_lock *locks, size_t count, uint64_t token);
+
+/*
+ lock_client_token for a named lock. `token` may be NULL.
+ */
+int lock_client_check(yfs_lock_client *client, const char *name, size_t length, uint64_t *token);
+
+/*
+ Ends every wait of this client for the lock with YFS_CANCELLED, except one that is granted
+ first. YFS_NOENT if nothing waits for it.
+ */
+int lock_client_cancel(yfs_lock_client *client, const char *name, size_t length);
+
+/*
+ Starts lock_client_acquire_all without blocking. On YFS_OK, lock_client_next will report the
+ end of `*request` exactly once.
+ */
+int lock_client_start(yfs_lock_client *client,
+                      const yfs_lock *locks,
+                      size_t count,
+                      uint32_t ms,
+                      uint64_t *request);
+
+/*
+ Gives a descriptor that polls readable while lock_client_next has something. It belongs to the
+ client: do not read or close it.
+ */
+int lock_client_fd(yfs_lock_client *client, int *fd);
+
+/*
+ Takes the next request that has ended, or gives YFS_NOENT. If that request failed,
+ yfs_last_error() says why.
+ */
+int lock_client_next(yfs_lock_client *client, yfs_finished *finished);
+
+/*
+ Ends a request with YFS_CANCELLED, unless it is granted first: lock_client_next says which.
+ YFS_NOENT if it has ended already.
+ */
+int lock_client_cancel_request(yfs_lock_client *client, uint64_t request);
+
+/*
+ Sets the callback for lost locks, in place of any earlier one.
+ */
+int lock_client_on_loss(yfs_lock_client *client, yfs_loss_fn callback, void *user, yfs_destroy_fn destroy);
+
+/*
+ Sets the callback for locks that leave the cache (cache=on), in place of any earlier one.
+ */
+int lock_client_on_return(yfs_lock_client *client,
+                          yfs_return_fn callback,
+                          void *user,
+                          yfs_destroy_fn destroy);
+
+/*
+ Listens at once. The address is as for rpcs_new. With the option state=DIR, as in
+ "7749?state=/var/lib/locks", locks survive a restart. Blocks to open that directory.
+ */
+int lock_server_new(const char *address, yfs_lock_server **out);
+
+/*
+ Serves locks on your own RPC server, which takes one lock server in its life. `options` is like
+ "state=DIR", or NULL. The two may be freed in either order. Blocks as lock_server_new does.
+ */
+int lock_server_attach(yfs_rpcs *server, const char *options, yfs_lock_server **out);
+
+/*
+ Stops the server and frees it. Blocks until its threads have ended.
+ */
+void lock_server_free(yfs_lock_server *server);
+
+/*
+ The TCP port; 0 for a Unix socket, and for NULL.
+ */
+uint16_t lock_server_port(const yfs_lock_server *server);
+
+/*
+ Where it listens, in the form that lock_client_new takes; lent for the server's life. NULL for NULL.
+ */
+const char *lock_server_address(const yfs_lock_server *server);
 
 /*
  Makes an empty marshall. Never NULL.

@@ -9,6 +9,9 @@ mod status;
 
 mod logging;
 
+mod lock_client;
+mod lock_server;
+
 mod marshall;
 mod unmarshall;
 

@@ -1,0 +1,87 @@
+// The library while its host exits.
+#include "lock_fixture.h"
+#include "rpc_fixture.h"
+
+static yfs_lock_server *server;
+static yfs_lock_client *client, *onlooker;
+static yfs_rpcs *rpcs;
+static yfs_rpcc *rpcc;
+
+static void use_everything() {
+    MUST(lock_client_acquire(client, 2));
+    MUST(lock_client_release(client, 2));
+    EXPECT_ERROR(YFS_IOERR, "2", lock_client_release(client, 2));
+    expect_service(rpcc);
+    yfs_lock_client *fresh = caching_client_of(server);
+    CHECK(is_free(fresh, "2", YFS_EXCLUSIVE));
+    lock_client_free(fresh);
+    rpcs_free(start_server());
+}
+
+static void set_up() {
+    server = start_lock_server("0");
+    client = caching_client_of(server), onlooker = lock_client_of(server);
+    rpcs = start_server();
+    rpcc = bound_client(rpcs);
+    use_everything();
+}
+
+static void use_and_free_everything() {
+    use_everything();
+    lock_client_free(client), lock_client_free(onlooker);
+    lock_server_free(server);
+    rpcc_free(rpcc);
+    rpcs_free(rpcs);
+    _exit(0);
+}
+
+// Each exits with 1, so it passes only if its hook runs to the end.
+CASE(calls_work_from_atexit_after_the_librarys_own_hook) {
+    atexit(use_and_free_everything);
+    set_up();
+    exit(1);
+}
+
+CASE(calls_work_from_a_static_destructor) {
+    set_up();
+    static struct last_words {
+        ~last_words() { use_and_free_everything(); }
+    } words;
+    exit(1);
+}
+
+static void *use_at_thread_exit(void *key) {
+    use_everything();
+    pthread_setspecific(*static_cast<pthread_key_t *>(key), key);
+    return nullptr;
+}
+
+CASE(calls_work_from_a_thread_local_destructor) {
+    pthread_key_t key;
+    set_up();
+    pthread_key_create(&key, [](void *) { use_and_free_everything(); });
+    join(start_thread(use_at_thread_exit, &key));
+    exit(1);
+}
+
+CASE(exit_does_not_wait_for_blocked_calls) {
+    set_up();
+    share_lock_1(onlooker);
+    start_blocked_call(rpcc);
+    start_blocked_acquire(client, onlooker);
+    exit(0);
+}
+
+CASE(idle_cached_locks_go_back_at_exit) {
+    server = start_lock_server("0");
+    onlooker = lock_client_of(server);
+    pid_t child = fork();
+    if (child == 0) {
+        client = caching_client_of(server);
+        CHECK(!lock_client_acquire(client, 1) && !lock_client_release(client, 1));
+        exit(0);
+    }
+    expect_clean_exit(child);
+    // Well inside the child's lease.
+    MUST(lock_client_acquire_timeout(onlooker, 1, PATIENCE_MS / 4));
+}

@@ -1,0 +1,295 @@
+// yfs locks for C++11 and later, over yfs.h, whose rules for threads, blocking and forks apply.
+// Failures are thrown as yfs::error. A grant or a mutex must not outlive its client.
+#ifndef YFS_HPP
+#define YFS_HPP
+
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "yfs.h"
+
+namespace yfs {
+
+class error : public std::runtime_error {
+public:
+    error(int status, const char *detail) : std::runtime_error(detail), status_(status) {}
+
+    // One of the YFS_ statuses.
+    int status() const noexcept { return status_; }
+
+private:
+    int status_;
+};
+
+// Turns a status of the C API into an exception.
+inline void check(int status) {
+    if (status != YFS_OK) throw error(status, yfs_last_error());
+}
+
+// A lock's name: any bytes, or a lock id.
+struct name {
+    name(std::string text) : bytes(std::move(text)) {}
+    name(const char *text) : bytes(text) {}
+    template <class Id, class = typename std::enable_if<std::is_integral<Id>::value || std::is_enum<Id>::value>::type>
+    name(Id id) : bytes(std::to_string(static_cast<uint64_t>(id))) {}
+
+    std::string bytes;
+};
+
+// A lock to take. Make one with exclusive() or shared().
+struct claim {
+    name lock;
+    int mode;
+};
+
+inline claim exclusive(name lock) { return claim{std::move(lock), YFS_EXCLUSIVE}; }
+inline claim shared(name lock) { return claim{std::move(lock), YFS_SHARED}; }
+
+// Any std::chrono duration, rounded up to milliseconds. From 49 days up it has no limit.
+struct timeout {
+    template <class Rep, class Period> timeout(std::chrono::duration<Rep, Period> span) {
+        double wanted = std::ceil(std::chrono::duration<double, std::milli>(span).count());
+        ms = wanted >= YFS_FOREVER ? YFS_FOREVER : wanted > 0 ? static_cast<uint32_t>(wanted) : 0;
+    }
+
+    static timeout forever() { return std::chrono::hours::max(); }
+
+    uint32_t ms;
+};
+
+namespace detail {
+
+// False for the one status that the caller expects.
+inline bool check_unless(int expected, int status) {
+    if (status != expected) check(status);
+    return status == YFS_OK;
+}
+
+inline yfs_lock view(const name &lock, int mode) { return yfs_lock{lock.bytes.data(), lock.bytes.size(), mode}; }
+
+inline std::vector<yfs_lock> view(const std::vector<claim> &claims) {
+    std::vector<yfs_lock> locks;
+    for (const claim &one : claims) locks.push_back(view(one.lock, one.mode));
+    return locks;
+}
+
+// An exception that reached the library's frames would abort the process.
+template <class Callback, class... Rest> void invoke(void *callback, const char *lock, size_t length, Rest... rest) {
+    try {
+        (*static_cast<Callback *>(callback))(std::string(lock, length), rest...);
+    } catch (...) {
+    }
+}
+
+template <class Callback> void destroy(void *callback) { delete static_cast<Callback *>(callback); }
+
+} // namespace detail
+
+// Locks that are held. Destroying it releases them; call release() to hear of a loss.
+class grant {
+public:
+    grant(grant &&other) noexcept { swap(other); }
+    grant &operator=(grant other) noexcept {
+        swap(other);
+        return *this;
+    }
+    ~grant() {
+        for (const claim &held : claims_) {
+            // One at a time, since a destructor must not allocate.
+            yfs_lock lock = detail::view(held.lock, held.mode);
+            if (client_) lock_client_release_all(client_, &lock, 1, token_);
+        }
+    }
+
+    uint64_t token() const noexcept { return token_; }
+
+    // Throws unless all of its locks are still held. It sends no message.
+    void check() const {
+        require_unreleased();
+        for (const claim &held : claims_) {
+            uint64_t current;
+            check_held(lock_client_check(client_, held.lock.bytes.data(), held.lock.bytes.size(), &current));
+            if (current != token_) throw error(YFS_LOST, "the lock was lost, and has been granted again");
+        }
+    }
+
+    // Throws YFS_LOST if a lock was lost while it was held.
+    void release() {
+        require_unreleased();
+        std::vector<yfs_lock> locks = detail::view(claims_);
+        yfs_lock_client *client = client_;
+        client_ = nullptr;
+        check_held(lock_client_release_all(client, locks.data(), locks.size(), token_));
+    }
+
+private:
+    friend class lock_client;
+
+    grant(yfs_lock_client *client, std::vector<claim> claims, uint64_t token) noexcept
+        : client_(client), claims_(std::move(claims)), token_(token) {}
+
+    void swap(grant &other) noexcept {
+        std::swap(client_, other.client_);
+        std::swap(claims_, other.claims_);
+        std::swap(token_, other.token_);
+    }
+
+    // A grant did hold its locks, so it can only have lost them.
+    static void check_held(int status) { yfs::check(status == YFS_IOERR ? YFS_LOST : status); }
+
+    void require_unreleased() const {
+        if (!client_) throw error(YFS_IOERR, "this grant has been released");
+    }
+
+    yfs_lock_client *client_ = nullptr;
+    std::vector<claim> claims_;
+    uint64_t token_ = 0;
+};
+
+// Destroying it releases its locks and wakes the threads that wait in it.
+class lock_client {
+public:
+    // The callbacks run on a library thread. What they throw is dropped.
+    using loss_callback = std::function<void(const std::string &lock, uint64_t token)>;
+    using return_callback = std::function<void(const std::string &lock)>;
+
+    explicit lock_client(const std::string &address) : handle_(nullptr, lock_client_free) {
+        yfs_lock_client *made;
+        check(lock_client_new(address.c_str(), &made));
+        handle_.reset(made);
+    }
+
+    // Takes all of the locks or none. Throws YFS_RETRY if the time runs out.
+    grant acquire(std::vector<claim> claims, timeout limit = timeout::forever()) {
+        std::vector<yfs_lock> locks = detail::view(claims);
+        yfs_lock_client *client = get();
+        uint64_t token;
+        check(lock_client_acquire_all(client, locks.data(), locks.size(), limit.ms, &token));
+        return grant(client, std::move(claims), token);
+    }
+
+    // Does not block. Poll fd(), take the request's end from next(), and adopt() what was granted.
+    uint64_t start(const std::vector<claim> &claims, timeout limit = timeout::forever()) {
+        std::vector<yfs_lock> locks = detail::view(claims);
+        uint64_t request;
+        check(lock_client_start(get(), locks.data(), locks.size(), limit.ms, &request));
+        return request;
+    }
+
+    int fd() {
+        int descriptor;
+        check(lock_client_fd(get(), &descriptor));
+        return descriptor;
+    }
+
+    // False if no request has ended.
+    bool next(yfs_finished &finished) { return detail::check_unless(YFS_NOENT, lock_client_next(get(), &finished)); }
+
+    grant adopt(std::vector<claim> claims, uint64_t token) noexcept { return grant(get(), std::move(claims), token); }
+
+    // These return false if nothing was waiting.
+    bool cancel_request(uint64_t request) {
+        return detail::check_unless(YFS_NOENT, lock_client_cancel_request(get(), request));
+    }
+    bool cancel(const name &lock) {
+        return detail::check_unless(YFS_NOENT, lock_client_cancel(get(), lock.bytes.data(), lock.bytes.size()));
+    }
+
+    void on_loss(loss_callback callback) {
+        check(lock_client_on_loss(get(), detail::invoke<loss_callback, uint64_t>,
+                                  new loss_callback(std::move(callback)), detail::destroy<loss_callback>));
+    }
+
+    void on_return(return_callback callback) {
+        check(lock_client_on_return(get(), detail::invoke<return_callback>,
+                                    new return_callback(std::move(callback)), detail::destroy<return_callback>));
+    }
+
+    // The number of grants that the server has made. Only a classic server may look at `lid`.
+    uint64_t stat(uint64_t lid = 0) {
+        uint64_t grants;
+        check(lock_client_stat(get(), lid, &grants));
+        return grants;
+    }
+
+    yfs_lock_client *get() const noexcept { return handle_.get(); }
+
+private:
+    std::unique_ptr<yfs_lock_client, void (*)(yfs_lock_client *)> handle_;
+};
+
+// One lock, for std::lock_guard, std::unique_lock and std::shared_lock. Threads may share it.
+// Unlocking cannot throw, so a loss shows only in token() and in the client's on_loss.
+class mutex {
+public:
+    mutex(lock_client &client, name lock) : client_(client.get()), name_(std::move(lock)) {}
+
+    void lock() { check(acquire(YFS_EXCLUSIVE, YFS_FOREVER)); }
+    bool try_lock() { return try_lock_for(std::chrono::seconds(0)); }
+    bool try_lock_for(timeout limit) { return detail::check_unless(YFS_RETRY, acquire(YFS_EXCLUSIVE, limit.ms)); }
+    template <class Clock, class Span> bool try_lock_until(std::chrono::time_point<Clock, Span> deadline) {
+        return try_lock_for(deadline - Clock::now());
+    }
+    void unlock() noexcept {
+        yfs_lock held = detail::view(name_, YFS_EXCLUSIVE);
+        lock_client_release_all(client_, &held, 1, 0);
+    }
+
+    void lock_shared() { check(acquire(YFS_SHARED, YFS_FOREVER)); }
+    bool try_lock_shared() { return try_lock_shared_for(std::chrono::seconds(0)); }
+    bool try_lock_shared_for(timeout limit) { return detail::check_unless(YFS_RETRY, acquire(YFS_SHARED, limit.ms)); }
+    template <class Clock, class Span> bool try_lock_shared_until(std::chrono::time_point<Clock, Span> deadline) {
+        return try_lock_shared_for(deadline - Clock::now());
+    }
+    void unlock_shared() noexcept { unlock(); }
+
+    // The fencing token. Throws unless the lock is held.
+    uint64_t token() const {
+        uint64_t current;
+        check(lock_client_check(client_, name_.bytes.data(), name_.bytes.size(), &current));
+        return current;
+    }
+
+private:
+    int acquire(int mode, uint32_t ms) {
+        yfs_lock wanted = detail::view(name_, mode);
+        return lock_client_acquire_all(client_, &wanted, 1, ms, nullptr);
+    }
+
+    yfs_lock_client *client_;
+    name name_;
+};
+
+// A lock server inside this process. Destroying it stops it.
+class lock_server {
+public:
+    explicit lock_server(const std::string &address) : handle_(nullptr, lock_server_free) {
+        yfs_lock_server *made;
+        check(lock_server_new(address.c_str(), &made));
+        handle_.reset(made);
+    }
+
+    // Serves locks on your own RPC server.
+    explicit lock_server(yfs_rpcs &server, const std::string &options = "") : handle_(nullptr, lock_server_free) {
+        yfs_lock_server *made;
+        check(lock_server_attach(&server, options.c_str(), &made));
+        handle_.reset(made);
+    }
+
+    uint16_t port() const noexcept { return lock_server_port(handle_.get()); }
+    std::string address() const { return handle_ ? lock_server_address(handle_.get()) : ""; }
+
+private:
+    std::unique_ptr<yfs_lock_server, void (*)(yfs_lock_server *)> handle_;
+};
+
+} // namespace yfs
+
+#endif

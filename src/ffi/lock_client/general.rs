@@ -1,0 +1,120 @@
+//! Locks by name: several at once, in either mode.
+
+use std::ffi::{c_char, c_int};
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+
+use super::yfs_lock_client;
+use crate::ffi::arguments::{array, required, timeout};
+use crate::ffi::guard::guard;
+use crate::ffi::handle::hold;
+use crate::lock::{Mode, Name};
+use crate::{ErrorKind, Result};
+
+/// A lock's mode: one holder alone, or any number that are all shared.
+pub const YFS_EXCLUSIVE: c_int = 0;
+pub const YFS_SHARED: c_int = 1;
+
+/// A lock to take. Its name is any 1 to 1,024 bytes, and needs no final NUL.
+#[repr(C)]
+pub struct yfs_lock {
+    pub name: *const c_char,
+    pub length: usize,
+    pub mode: c_int,
+}
+
+/// Safety: the header's rules.
+pub(super) unsafe fn read_name(name: *const c_char, length: usize) -> Result<Name> {
+    // SAFETY: the caller's promise.
+    unsafe { array(name.cast::<u8>(), length, "name") }.map(Name::from)
+}
+
+/// Safety: the header's rules.
+pub(super) unsafe fn read_locks<T>(
+    locks: *const yfs_lock,
+    count: usize,
+    make: impl Fn(Name, Mode) -> T,
+) -> Result<SmallVec<[T; 4]>> {
+    let mut items = SmallVec::new();
+    // SAFETY: the caller's promise.
+    for lock in unsafe { array(locks, count, "locks") }? {
+        let mode = match lock.mode {
+            YFS_EXCLUSIVE => Mode::Exclusive,
+            YFS_SHARED => Mode::Shared,
+            other => {
+                return Err(
+                    ErrorKind::Invalid.because(format!("mode {other} is not YFS_EXCLUSIVE or YFS_SHARED"))
+                );
+            }
+        };
+        // SAFETY: the caller's promise.
+        items.push(make(unsafe { read_name(lock.name, lock.length) }?, mode));
+    }
+    Ok(items)
+}
+
+/// Takes all of the locks or none; their order does not matter. Blocks up to `ms`, where 0 only
+/// tries and YFS_FOREVER has no limit. YFS_RETRY means that they were not obtained.
+/// `token`, which may be NULL, gets the fencing token of this grant.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lock_client_acquire_all(
+    client: *mut yfs_lock_client,
+    locks: *const yfs_lock,
+    count: usize,
+    ms: u32,
+    token: Option<&mut MaybeUninit<u64>>,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (handle, locks) =
+            unsafe { (hold(client)?, read_locks(locks, count, |name, mode| (name, mode))?) };
+        let granted = handle.client.acquire_token(&locks, timeout(ms))?;
+        token.map(|token| token.write(granted));
+        Ok(())
+    })
+}
+
+/// Releases locks, as lock_client_release does. A `token` says which grant is meant; with 0 it is
+/// the calling thread's own, if that has one. The modes need not be those of the acquire.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lock_client_release_all(
+    client: *mut yfs_lock_client,
+    locks: *const yfs_lock,
+    count: usize,
+    token: u64,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (handle, names) = unsafe { (hold(client)?, read_locks(locks, count, |name, _| name)?) };
+        handle.client.release(&names, (token != 0).then_some(token))
+    })
+}
+
+/// lock_client_token for a named lock. `token` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lock_client_check(
+    client: *mut yfs_lock_client,
+    name: *const c_char,
+    length: usize,
+    token: Option<&mut MaybeUninit<u64>>,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let held = unsafe { hold(client)?.client.token(&read_name(name, length)?) }?;
+        token.map(|token| token.write(held));
+        Ok(())
+    })
+}
+
+/// Ends every wait of this client for the lock with YFS_CANCELLED, except one that is granted
+/// first. YFS_NOENT if nothing waits for it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lock_client_cancel(
+    client: *mut yfs_lock_client,
+    name: *const c_char,
+    length: usize,
+) -> c_int {
+    // SAFETY: the header's rules.
+    guard(|| unsafe { hold(client)?.client.cancel(&read_name(name, length)?) })
+}
