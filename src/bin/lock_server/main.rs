@@ -51,6 +51,22 @@ struct Arguments {
     #[arg(long, value_name = "[HOST:]PORT")]
     metrics: Option<String>,
 
+    /// Take only TLS clients, and show them this certificate (PEM)
+    #[arg(long, value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+
+    /// The certificate's private key (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// The authorities whose client certificates are accepted (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+
+    /// Let only clients with these names in their certificates break locks
+    #[arg(long, value_name = "NAME,NAME")]
+    breakers: Option<String>,
+
     /// How much to log
     #[arg(long, value_name = "LEVEL", env = "YFS_LOG", default_value = "info", ignore_case = true)]
     #[arg(value_parser = level_parser())]
@@ -69,7 +85,13 @@ fn level_parser() -> impl TypedValueParser<Value = LevelFilter> {
 impl Arguments {
     /// The address with the flags as its options. A new flag needs a field and a row here.
     fn full_address(&self) -> String {
-        let flags = [("state", self.state.as_ref().map(|path| path.as_os_str()))];
+        let flags = [
+            ("state", self.state.as_ref().map(|path| path.as_os_str())),
+            ("tls_cert", self.tls_cert.as_ref().map(|path| path.as_os_str())),
+            ("tls_key", self.tls_key.as_ref().map(|path| path.as_os_str())),
+            ("tls_ca", self.tls_ca.as_ref().map(|path| path.as_os_str())),
+            ("breakers", self.breakers.as_ref().map(|names| names.as_ref())),
+        ];
         let mut address = self.address.clone().unwrap_or_default();
         for (option, value) in flags {
             if let Some(value) = value {

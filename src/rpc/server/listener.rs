@@ -40,7 +40,11 @@ impl Listener {
         socket.bind(address)?;
         socket.listen(i32::MAX)?;
         socket.set_nonblocking(true)?;
-        let endpoint = match socket.local_addr()?.as_socket() {
+        let local = socket.local_addr()?.as_socket();
+        if let Some(open) = local.filter(|local| tls.is_none() && !local.ip().to_canonical().is_loopback()) {
+            log::warn!("{open} is open to the network without TLS, so anyone who can reach it is trusted");
+        }
+        let endpoint = match local {
             Some(local) => Endpoint::Tcp { host: local.ip().to_string(), port: local.port() },
             None => endpoint.clone(),
         };

@@ -1,5 +1,6 @@
 //! Mutual TLS, with the certificates that the manual's commands make.
 
+mod daemon;
 mod files;
 mod refusals;
 mod services;
