@@ -171,3 +171,13 @@ fn a_watch_prints_a_line_of_json_each_time_and_outlives_a_restart() {
         assert!(serde_json::from_str::<Value>(line).unwrap()["locks"].is_array());
     }
 }
+
+#[test]
+fn the_default_label_names_the_program_and_keeps_secrets() {
+    let scene = Scene::new();
+    for (command, label) in [("/bin/true secret;", "true"), ("KEY=secret true;", "sh")] {
+        let job = scene.yfs(&["lock", "a", "-c", &format!("{command} yfs status --json")]).exits_with(0);
+        let status: Value = serde_json::from_str(&job.stdout()).unwrap();
+        assert_eq!(status["locks"][0]["holders"][0]["label"], label);
+    }
+}

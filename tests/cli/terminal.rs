@@ -156,3 +156,13 @@ fn a_watch_redraws_what_fits_on_the_screen() {
     assert!(frame.rsplit("\x1b[H").next().unwrap().lines().count() < 10, "{frame}");
     terminal.press(CTRL_C).expect("[130] ");
 }
+
+#[test]
+fn a_stopped_command_does_not_leave_the_terminal_raw() {
+    let scene = Scene::new();
+    let mut terminal = Terminal::open(&scene);
+    terminal.press("yfs lock a -c 'stty -icanon; echo ready; exec sleep 200'\n").expect("ready");
+    scene.yfs(&["break", "a"]).exits_with(0);
+    terminal.expect("[75] ");
+    assert!(terminal.press("stty -a\n").expect("[0] ").contains(" icanon"));
+}

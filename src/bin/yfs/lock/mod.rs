@@ -17,12 +17,12 @@ mod link;
 mod nesting;
 mod signals;
 mod starter;
+mod terminal;
 mod wrapper;
 
 use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueHint};
@@ -131,7 +131,7 @@ impl Arguments {
     fn job(&self, outer: &ServerFlag) -> Result<Job, Failure> {
         let command = command(&self.words[1..])?;
         Ok(Job {
-            address: self.labelled(self.server.address(outer)?, &command[0]),
+            address: self.labelled(self.server.address(outer)?, &command),
             name: text::lock_name(&self.words[0])?,
             mode: if self.shared { Mode::Shared } else { Mode::Exclusive },
             patience: if self.nonblock { Duration::ZERO } else { self.timeout.unwrap_or(Duration::MAX) },
@@ -142,14 +142,29 @@ impl Arguments {
         })
     }
 
-    /// The default label leaves out the command's arguments, which may hold secrets.
-    fn labelled(&self, mut address: String, program: &OsStr) -> String {
+    fn labelled(&self, mut address: String, command: &[OsString]) -> String {
         if self.label.is_some() || !common::has_option(&address, "label") {
-            let label = self.label.as_deref().or(Path::new(program).file_name()).unwrap_or_default();
-            common::add_option(&mut address, "label", &nesting::marked(label.as_bytes()));
+            let label = self.label.as_ref().map_or_else(|| program_name(command), |label| label.as_bytes());
+            common::add_option(&mut address, "label", &nesting::marked(label));
         }
         address
     }
+}
+
+/// For a shell's `-c`, the string's first word. Arguments and assignments may hold secrets.
+fn program_name(command: &[OsString]) -> &[u8] {
+    let first_word = match command {
+        [shell, flag, script, ..] if flag == "-c" && shell.as_bytes().ends_with(b"sh") => script
+            .as_bytes()
+            .trim_ascii()
+            .split(|byte| byte.is_ascii_whitespace() || b";&|<>".contains(byte))
+            .next(),
+        _ => None,
+    };
+    let program = first_word.filter(|word| !word.is_empty() && !word.contains(&b'='));
+    let name =
+        program.unwrap_or(command[0].as_bytes()).rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    &name[..name.len().min(nesting::MAX_LABEL_BYTES)]
 }
 
 /// What follows the lock's name, as a program and its arguments.

@@ -9,7 +9,7 @@ const MARK: &str = " under pid ";
 /// Deeper nesting works, but the mark must fit in a label.
 const MAX_MARKED_DEPTH: usize = 4;
 /// The library's limit. A label with no room for the mark goes without.
-const MAX_LABEL_BYTES: usize = 256;
+pub const MAX_LABEL_BYTES: usize = 256;
 
 /// The variable's value for a command that `wrapper` runs.
 pub fn variable_under(wrapper: u32) -> String {

@@ -13,9 +13,21 @@ use super::Job;
 use super::family::Family;
 use super::link::{self, Role};
 use super::signals::Signals;
+use super::terminal::SavedModes;
 use crate::failure::{Failure, Status};
 
 pub fn run(job: &Job) -> Result<u8, Failure> {
+    let terminal = SavedModes::save();
+    let outcome = await_keeper(job);
+    // A shell does this itself only for a job that died of a signal.
+    let was_stopped = outcome.as_ref().ok().is_none_or(|&status| status == Status::Lost as u8);
+    if let Some(terminal) = terminal.filter(|_| was_stopped) {
+        terminal.restore();
+    }
+    outcome
+}
+
+fn await_keeper(job: &Job) -> Result<u8, Failure> {
     let family = Family::found()?;
     let signals = Signals::block()?;
     let (keeper, mut link) = link::spawn(Role::Keeper, getpid())?;

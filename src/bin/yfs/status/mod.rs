@@ -101,7 +101,13 @@ impl Arguments {
                 }
                 Err(Interruption::Output(error)) => return Err(error.into()),
                 // A watch goes on through a restart of the server.
-                Err(Interruption::Server(error)) if self.watch.is_some() => say(Failure::from(error)),
+                Err(Interruption::Server(error)) if self.watch.is_some() => {
+                    // The last table must not pass for the present one.
+                    if redraws {
+                        Term::stdout().clear_screen()?;
+                    }
+                    say(Failure::from(error));
+                }
                 Err(Interruption::Server(error)) => return Err(error.into()),
             }
             let Some(interval) = self.watch else { return Ok(()) };
