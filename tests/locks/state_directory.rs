@@ -113,3 +113,26 @@ fn lock_operations_write_nothing() {
     (100..400).for_each(|id| client.lock(id).unwrap().release().unwrap());
     assert_eq!(version(), before);
 }
+
+#[test]
+fn a_client_that_arrives_while_the_state_is_read_waits_and_gets_a_lease() {
+    // Reading a named pipe takes as long as the test likes.
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("state");
+    assert!(std::process::Command::new("mkfifo").arg(&path).status().unwrap().success());
+    let rpc = yfs::rpc::Server::listen("127.0.0.1:0").unwrap();
+    let stranger = Classic::connect(&rpc.address());
+    assert_eq!(kind(stranger.call(22, 0, PATIENCE)), ErrorKind::NoProcedure);
+    std::thread::scope(|scope| {
+        let attaching =
+            scope.spawn(|| Server::attach(&rpc, &format!("state={}", directory.path().display())));
+        let mut pipe = fs::File::create(&path).unwrap();
+        let connecting = scope.spawn(|| client(&rpc.address(), "lease=1h"));
+        let held_back = stranger.call(22, 0, std::time::Duration::from_millis(200));
+        std::io::Write::write_all(&mut pipe, &state_file(1)).unwrap();
+        drop(pipe);
+        assert_eq!(kind(held_back), ErrorKind::Timeout);
+        let _server = attaching.join().unwrap().unwrap();
+        lock_soon(&connecting.join().unwrap(), "named").release().unwrap();
+    });
+}

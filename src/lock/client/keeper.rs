@@ -21,7 +21,7 @@ pub fn run(shared: &Arc<Shared>) -> Result<()> {
     while !state.user.stopped {
         let now = Time::now();
         state.drive(|session| session.tick(now));
-        if state.user.session.wants_server(now) && !state.user.searching {
+        if state.user.wants_search(now) && !state.user.searching {
             // On a thread of its own, since a look-up or a silent server would delay news of a loss.
             let searcher = shared.clone();
             state.user.searching = sys::spawn("yfs-search", move || keep_searching(&searcher)).is_ok();
@@ -42,12 +42,20 @@ pub fn run(shared: &Arc<Shared>) -> Result<()> {
     Ok(())
 }
 
+impl Driver {
+    /// A classic server has no successor, and can take only so many connections.
+    fn wants_search(&self, now: Time) -> bool {
+        let on_classic_server = self.term.is_none() && self.session.is_linked();
+        !self.stopped && !on_classic_server && self.session.wants_server(now)
+    }
+}
+
 /// Looks for a server in another term, for as long as the present one is not heard from.
 fn keep_searching(shared: &Shared) -> Result<()> {
     let mut pause = PAUSE_BETWEEN_ROUNDS;
     loop {
         let mut state = shared.board.lock()?;
-        if state.user.stopped || !state.user.session.wants_server(Time::now()) {
+        if !state.user.wants_search(Time::now()) {
             (state.user.searching, state.user.search_failure) = (false, None);
             return Ok(());
         }
@@ -58,6 +66,8 @@ fn keep_searching(shared: &Shared) -> Result<()> {
         let mut state = shared.board.lock()?;
         match found {
             Ok(_) if state.user.stopped => {}
+            // A restarted program that has yet to attach its lock server looks like a classic one.
+            Ok(Found { term: None, .. }) if state.user.term.is_some() => {}
             Ok(found) => adopt(&mut state, found),
             Err(error) => state.user.search_failure = Some(error.to_string()),
         }

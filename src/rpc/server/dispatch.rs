@@ -97,7 +97,14 @@ impl Dispatcher {
         for EarlyCall { call, procedure, arguments, peer } in std::mem::take(&mut self.early) {
             self.run(Request { call, procedure, arguments: &arguments, peer: &peer });
         }
-        if self.early.is_empty() { Time::NEVER } else { self.registering_until }
+        if self.early.is_empty() { Time::NEVER } else { self.holds_early_calls_until() }
+    }
+
+    /// A service may be slow to start, and a client told "no such procedure" meanwhile would
+    /// take this for a classic server.
+    fn holds_early_calls_until(&self) -> Time {
+        let starting = self.service.is_none() && self.shared.has_service.load(Ordering::Relaxed);
+        if starting { Time::NEVER } else { self.registering_until }
     }
 
     fn run(&mut self, request: Request<'_>) {
@@ -119,7 +126,9 @@ impl Dispatcher {
                 .pool
                 .run(arguments.len(), move || handler(Call { server, id: Some(call), arguments }));
             queued.unwrap_or_else(|refusal| self.port.fail(call, &refusal));
-        } else if self.port.now < self.registering_until && self.early_bytes + cost <= MAX_EARLY_CALL_BYTES {
+        } else if self.port.now < self.holds_early_calls_until()
+            && self.early_bytes + cost <= MAX_EARLY_CALL_BYTES
+        {
             self.early_bytes += cost;
             self.early.push(EarlyCall { call, procedure, arguments: arguments.to_vec(), peer: peer.clone() });
         } else {

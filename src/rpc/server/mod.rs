@@ -46,6 +46,8 @@ struct Shared {
     handlers: Mutex<Handlers>,
     pool: Pool,
     reachable: AtomicBool,
+    /// Set from the moment that a service is being made.
+    has_service: AtomicBool,
     report_every: AtomicU32,
     origin: Origin,
 }
@@ -81,7 +83,6 @@ pub struct Server {
     shared: Arc<Shared>,
     endpoint: Endpoint,
     thread: Mutex<Option<JoinHandle<()>>>,
-    has_service: AtomicBool,
 }
 
 impl Server {
@@ -115,6 +116,7 @@ impl Server {
             handlers: Mutex::default(),
             pool: Pool::new("yfs-handler", MAX_POOL_THREADS, MAX_POOL_QUEUE),
             reachable: AtomicBool::new(true),
+            has_service: AtomicBool::new(false),
             report_every: AtomicU32::new(report_every),
             origin: Origin::here(),
         });
@@ -122,7 +124,7 @@ impl Server {
         let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), inbox)?;
         // A panic there drops the loop, which closes the port and every connection.
         let thread = sys::spawn("yfs-server", move || event_loop.run())?;
-        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)), has_service: AtomicBool::new(false) })
+        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)) })
     }
 
     /// Where it listens, in a form that a client takes.
@@ -191,11 +193,13 @@ impl Server {
     /// A server takes one service in its life: a second would not know what the first granted.
     pub(crate) fn attach(&self, make: impl FnOnce(Ticker) -> Result<Box<dyn Service>>) -> Result<()> {
         self.shared.origin.check()?;
-        if self.has_service.swap(true, Ordering::Relaxed) {
+        if self.shared.has_service.swap(true, Ordering::Relaxed) {
             return Err(ErrorKind::Invalid.because("this server has had a lock server attached already"));
         }
-        let service = make(Ticker(self.shared.clone()))
-            .inspect_err(|_| self.has_service.store(false, Ordering::Relaxed))?;
+        let service = make(Ticker(self.shared.clone())).inspect_err(|_| {
+            self.shared.has_service.store(false, Ordering::Relaxed);
+            self.shared.command(Command::Tick);
+        })?;
         self.shared.command(Command::Attach(service));
         Ok(())
     }
