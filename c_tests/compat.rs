@@ -35,6 +35,17 @@ fn calls_with_the_old_string_abi() {
     run_cases(build("calls.cc", "g++", "gnu++98").args([OLD_STRING_ABI]));
 }
 
+#[test]
+fn locks() {
+    run_cases(build("locks.cc", "g++", "gnu++98"));
+}
+
+#[test]
+fn a_trees_own_lock_headers_win() {
+    let includes = ["c_tests/compat/tree", "include/yfs/compat"].map(|dir| format!("-I{}", source(dir).display()));
+    run_cases(Build::new("c_tests/compat/own_lock_headers.cc").args(includes));
+}
+
 /// A tree with the given files, in a directory whose name needs quoting.
 fn tree(files: &[(&str, &str)]) -> TempDir {
     let tree = tempfile::Builder::new().prefix("lab 'one' ").tempdir().unwrap();
@@ -51,7 +62,7 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
 
 fn port(tree: &Path) -> Command {
     let mut command = Command::new(source("packaging/yfs-port"));
-    command.arg(tree).env("YFS_INCLUDEDIR", source("include")).env("YFS_LIBDIR", library_dir());
+    command.arg(tree).env("YFS_LIBDIR", library_dir());
     command
 }
 
@@ -121,6 +132,8 @@ fn porting_refuses_before_it_changes_anything() {
             "{output:?}"
         );
     }
+    let output = finish(port(tree.path()).env("YFS_LIBDIR", empty.path()));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cannot find libyfs.so.0"), "{output:?}");
     assert_eq!(fs::read_dir(&empty).unwrap().count(), 0);
     assert_eq!(fs::read_to_string(tree.path().join("rpc/rpc.h")).unwrap(), "mine");
 }

@@ -4,6 +4,11 @@
 #include "jsl_log.h"
 #include "lang/algorithm.h"
 #include "lang/verify.h"
+#include "lock_client.h"
+#include "lock_client_cache.h"
+#include "lock_protocol.h"
+#include "lock_server.h"
+#include "lock_server_cache.h"
 #include "rpc.h"
 #include "rpc/fifo.h"
 #include "rpc/jsl_log.h"
@@ -93,6 +98,8 @@ int serves_and_calls(sockaddr_in address) {
     server.reg(3, &object, &service::by_reference);
     server.reg(4, &object, &service::seven);
     server.reg(5, &object, &service::inherited);
+    lock_server locks;
+    server.reg(lock_protocol::acquire, &locks, &lock_server::acquire);
     method_thread(&object, true, &service::background);
     ThrPool(1).addObjJob(&object, &service::background_with, 1, string());
 
