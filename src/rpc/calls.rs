@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::marshal::{Encode, Reader};
+use super::marshal::Encode;
 use super::wire::{self, Answer, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::limits::MAX_CALLS_PER_CLIENT;
 use crate::{ErrorKind, Result};
@@ -196,15 +196,6 @@ impl Calls {
 
     pub fn goodbye_frame(&self) -> Option<Vec<u8>> {
         self.one_way(wire::GOODBYE, 1, 0)
-    }
-
-    /// Whether a server that answered `later` must refuse a replay of `earlier`. The comparison
-    /// is strict, because some classic servers run a replay of `xid_rep` itself again.
-    pub fn outdates(&self, later: &[u8], earlier: &[u8]) -> bool {
-        let header = |frame: &[u8]| Reader::new(&frame[4..]).read::<RequestHeader>().ok();
-        header(later)
-            .zip(header(earlier))
-            .is_some_and(|(later, earlier)| self.is_extended() || later.xid_rep > earlier.xid)
     }
 
     fn one_way(&self, procedure: u32, xid: Xid, lane: Lane) -> Option<Vec<u8>> {

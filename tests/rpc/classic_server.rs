@@ -1,13 +1,14 @@
 //! Our client against a scripted server that knows only the lab's protocol.
 
+use std::io::Write;
 use std::net::TcpListener;
 use std::thread;
 
 use yfs::ErrorKind;
 use yfs::rpc::{Client, Reply};
 
-use crate::raw::{Wire, frame, hex, reply, word, words};
-use crate::support::{LONG, SHORT, assert_fails, call};
+use crate::raw::{Wire, frame, hex, receive, reply, word, words};
+use crate::support::{LONG, SHORT, assert_fails, call, in_own_process};
 
 const SERVER_NONCE: u32 = 0x0123_4567;
 /// The lab's servers leave old heap in a reply's padding.
@@ -195,4 +196,26 @@ fn a_long_call_that_was_resent_does_not_make_its_server_look_down() {
     assert_eq!(word(&wire.receive(), 2), 0x7002);
     wire.send(&reply(3, 0, &[0]));
     locking.join().unwrap().unwrap();
+}
+
+#[test]
+fn a_lossy_client_replays_nothing_to_a_classic_server() {
+    const CALLS: u32 = 20;
+    in_own_process("export RPC_LOSSY=1", || {
+        let (listener, address) = listen();
+        let client = thread::spawn(move || {
+            let client = Client::connect(&address, LONG).unwrap();
+            (0..CALLS).for_each(|_| assert_eq!(call::<u32>(&client, 9, &()), Ok(SERVER_NONCE)));
+        });
+        let mut stream = listener.accept().unwrap().0;
+        for xid in 1..=CALLS + 1 {
+            // A loss cuts the connection in place of a frame, so each request still comes once.
+            while stream.peek(&mut [0]).unwrap_or(0) == 0 {
+                stream = listener.accept().unwrap().0;
+            }
+            assert_eq!(word(&receive(&mut stream), 1), xid);
+            stream.write_all(&reply(xid, 0, &[SERVER_NONCE])).unwrap();
+        }
+        client.join().unwrap();
+    });
 }

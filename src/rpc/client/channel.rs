@@ -182,7 +182,7 @@ impl Channel {
         }
         (self.breaks, self.trouble, self.eased) = (0, None, None);
         let ticket = self.calls.find(&header)?;
-        if self.lossy.is_on() && self.retransmit {
+        if self.lossy.is_on() && self.retransmit && self.calls.is_extended() {
             self.consider_replay(ticket);
         }
         let tag = self.calls.finish(ticket);
@@ -371,13 +371,12 @@ impl Channel {
         }
     }
 
-    /// Like the lab's, a lossy client replays old requests to try the server's window.
+    /// Like the lab's, a lossy client replays old requests to try the server's window. Classic
+    /// servers are spared: in editions whose client never replays, many would run the call again.
     fn consider_replay(&mut self, answered: Ticket) {
-        let frame = self.calls.frame(answered);
         match &mut self.replay {
-            None if self.calls.is_bound() => self.replay = Some((frame.to_vec(), false)),
-            None => {}
-            Some((old, due)) => *due |= self.calls.outdates(frame, old),
+            None => self.replay = Some((self.calls.frame(answered).to_vec(), false)),
+            Some((_, due)) => *due = true,
         }
     }
 }
