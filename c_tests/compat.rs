@@ -42,7 +42,8 @@ fn locks() {
 
 #[test]
 fn a_trees_own_lock_headers_win() {
-    let includes = ["c_tests/compat/tree", "include/yfs/compat"].map(|dir| format!("-I{}", source(dir).display()));
+    let includes =
+        ["c_tests/compat/tree", "include/yfs/compat"].map(|dir| format!("-I{}", source(dir).display()));
     run_cases(Build::new("c_tests/compat/own_lock_headers.cc").args(includes));
 }
 
