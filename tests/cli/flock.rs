@@ -173,3 +173,23 @@ fn mistakes_are_named_and_run_nothing() {
     let job = Process::start(scene.command(YFS).env("YFS_SERVER", "").args(["lock", "a", "echo"]));
     assert_contains(&job.exits_with(64).stderr(), "YFS_SERVER is empty");
 }
+
+#[test]
+fn a_server_with_only_the_labs_calls_serves_a_numeric_name() {
+    let scene = Scene::new();
+    let classic = yfs::rpc::Server::listen("0").unwrap();
+    let (record, calls) = std::sync::mpsc::channel();
+    for procedure in [0x7001, 0x7002] {
+        let record = record.clone();
+        let handler = move |call: yfs::rpc::Call| {
+            record.send((procedure, call.decode::<(u32, u64)>().unwrap().1)).unwrap();
+            call.reply(0, &0i32);
+        };
+        classic.register(procedure, handler).unwrap();
+    }
+    let lock =
+        |name| scene.yfs(&["lock", "--server", &classic.address(), name, "-c", "echo $YFS_LOCK_TOKEN"]);
+    assert_eq!(lock("7").exits_with(0).stdout(), "0\n");
+    assert_eq!(calls.try_iter().collect::<Vec<_>>(), [(0x7001, 7), (0x7002, 7)]);
+    assert_eq!(lock("named").exits_with(76).stdout(), "");
+}

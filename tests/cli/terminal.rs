@@ -102,12 +102,14 @@ fn ctrl_c_ends_the_command_and_the_loop_around_it() {
 fn ctrl_c_reaches_the_command_once() {
     let scene = Scene::new();
     let mut terminal = Terminal::open(&scene);
-    // SIGUSR1 takes the way that a second SIGINT would, and so arrives after it.
-    let script = "trap \"echo interrupted\" INT; trap exit USR1; echo ready; while :; do sleep 0.02; done";
-    terminal.press(&format!("yfs lock a -c '{script}'\n")).expect("ready");
-    terminal.press(CTRL_C).expect("interrupted");
+    let script = "trap 'echo interrupted' INT; trap exit USR1; echo ready; while :; do sleep 0.02; done";
+    std::fs::write(scene.path("script"), script).unwrap();
+    terminal.press("sh -c 'trap : INT; yfs lock a sh script; exit'\n").expect("ready");
+    // Held back, a second SIGINT cannot merge with the first. SIGUSR1 would arrive behind it.
     let wrapper = scene.lock_status("a").unwrap().holders[0].pid;
-    scene.shell(&format!("kill -USR1 {wrapper}")).exits_with(0);
+    scene.shell(&format!("kill -STOP {wrapper}")).exits_with(0);
+    terminal.press(CTRL_C).expect("interrupted");
+    scene.shell(&format!("kill -USR1 {wrapper}; kill -CONT {wrapper}")).exits_with(0);
     assert!(!terminal.expect("] ").contains("interrupted"));
 }
 
