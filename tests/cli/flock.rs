@@ -70,7 +70,8 @@ fn the_command_inherits_what_it_would_from_flock() {
     for script in [
         "echo in | $LOCK a sh -c 'cat; echo err >&2; echo seven >&7' 2>&1 7>&1",
         "$LOCK -o a ls /proc/self/fd",
-        "trap '' HUP INT; $LOCK a grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c1-7,17-",
+        // The cut drops signals 29 and up: posix_spawn leaves glibc's private ones ignored.
+        "trap '' HUP INT; $LOCK a grep -E 'SigBlk|SigIgn' /proc/self/status | cut -c1-7,18-",
         "trap '' CHLD; exec $LOCK a echo ran",
         "$LOCK a sh -c 'test $(cut -d\" \" -f5 /proc/self/stat) = $0' $$",
     ] {
