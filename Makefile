@@ -51,6 +51,18 @@ test-spark:
 bench-mr: all $(OUT)/bench/count_lines.so
 	python3 benches/mapreduce/compare.py $(OUT) $(BENCH_FLAGS)
 
+# Locks and RPC beside their peers: see docs/performance.md.
+.PHONY: bench bench-page test-bench
+
+bench: all
+	python3 benches/locks/run.py --built $(OUT) $(BENCH_FLAGS)
+
+bench-page: all
+	python3 benches/locks/run.py --built $(OUT) --page docs/performance.md $(BENCH_FLAGS)
+
+test-bench: all
+	YFS_BUILT=$(OUT) python3 benches/locks/smoke_test.py
+
 test:
 	$(CARGO) test $(CARGO_FLAGS)
 

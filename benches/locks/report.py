@@ -1,0 +1,111 @@
+"""The results as Markdown tables and an SVG chart."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+
+from rows import CHARTED, Results, Target
+from services import PEERS, POLLING_ECHO, YFS
+from trials import Figures, Trial, Work
+
+COLUMNS = {
+    "rate": "Per second",
+    "range": "Range, %",
+    "p50": "p50, µs",
+    "p99": "p99, µs",
+    "client_cpu": "Client CPU, µs",
+    "server_cpu": "Server CPU, µs",
+    "share": "Slowest/fastest",
+}
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and at most three decimals."""
+    if value is None:
+        return ""
+    decimals = min(3, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{round(value, decimals):,.{max(0, decimals)}f}"
+
+
+def table(lines: Sequence[Sequence[str]], text_columns: int) -> str:
+    """Padded, so that it reads in a terminal too. The first line is the heading."""
+    widths = [max(3, *map(len, column)) for column in zip(*lines)]
+    rule = [
+        "-" * width if index < text_columns else "-" * (width - 1) + ":" for index, width in enumerate(widths)
+    ]
+
+    def render(cells: Sequence[str]) -> str:
+        padded = (
+            f"{cell:{'<' if index < text_columns else '>'}{widths[index]}}"
+            for index, cell in enumerate(cells)
+        )
+        return f"| {' | '.join(padded)} |"
+
+    return "\n".join(map(render, [lines[0], rule, *lines[1:]]))
+
+
+def target_line(target: Target, results: Results) -> list[str]:
+    value = target.value(results)
+    goal = f"≥ {target.at_least:,g}" if target.at_least else f"≤ {target.at_most:,g}"
+    if value is None:
+        return [target.name, "no peer", goal, ""]
+    met = (target.at_least or -math.inf) <= value <= (target.at_most or math.inf)
+    return [target.name, number(value), goal, "yes" if met else "**no**"]
+
+
+def targets_table(targets: Sequence[Target], results: Results) -> str:
+    return table(
+        [["", "Measured", "Target", "Met"], *(target_line(target, results) for target in targets)], 1
+    )
+
+
+def by_work(results: Results) -> dict[Work, list[tuple[Trial, Figures]]]:
+    """Each kind of work with its trials, the fastest first."""
+    groups: dict[Work, list[tuple[Trial, Figures]]] = {}
+    for probe, figures in results.items():
+        if isinstance(probe, Trial):
+            groups.setdefault(probe.work, []).append((probe, figures))
+    return {work: sorted(group, key=lambda entry: -entry[1]["rate"]) for work, group in groups.items()}
+
+
+def figures_table(results: Results) -> str:
+    lines = [["Work", "Service", *COLUMNS.values()]]
+    for work, group in by_work(results).items():
+        for index, (trial, figures) in enumerate(group):
+            cells = {name: number(figures.get(name)) for name in COLUMNS}
+            cells["range"] = f"{figures['range']:.0f}"
+            if work.processes * work.threads == 1:
+                cells["share"] = ""
+            lines.append([work.name if index == 0 else "", trial.service.name, *cells.values()])
+    return table(lines, 2)
+
+
+def chart(results: Results) -> str:
+    """Bars on one linear scale. Caching is left out, since it would flatten the rest."""
+    line, left, longest, width = 22, 200, 440, 720
+    groups = {
+        work: [
+            (trial.service, figures["rate"])
+            for trial, figures in group
+            if trial.service in (YFS, POLLING_ECHO) or trial.service.driver in PEERS
+        ]
+        for work, group in by_work(results).items()
+        if work in CHARTED
+    }
+    top = max(rate for bars in groups.values() for _, rate in bars)
+    parts, y = ['<text x="12" y="24" font-size="15">Acquire-and-release pairs per second</text>'], 30
+    for work, bars in groups.items():
+        y += line + 8
+        parts.append(f'<text x="12" y="{y}" font-weight="bold">{escape(work.name)}</text>')
+        for service, rate in bars:
+            y += line
+            length = longest * rate / top
+            colour = {YFS: "#0b62d6", POLLING_ECHO: "#d5d9de"}.get(service, "#7d8590")
+            parts += [
+                f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(service.name)}</text>',
+                f'<rect x="{left}" y="{y - 13}" width="{length:.1f}" height="17" fill="{colour}"/>',
+                f'<text x="{left + length + 6:.1f}" y="{y}">{number(rate)}</text>',
+            ]
+    size = f'width="{width}" height="{y + line}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])

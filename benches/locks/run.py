@@ -1,0 +1,151 @@
+"""Measures yfs beside Redis, PostgreSQL, etcd and a bare echo. docs/performance.md gives the method."""
+
+import argparse
+import math
+import os
+import platform
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import report
+from processes import Failure
+from rows import ROWS, Results
+from services import CHECKOUT, LAB, PEERS, Bench
+from trials import Figures, Probe, Trial
+
+FIGURES = re.compile(r"(?<=<!-- make bench-page: begin -->\n).*?(?=<!-- make bench-page: end -->)", re.DOTALL)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    add("--rounds", type=int, default=5, help="default: %(default)s")
+    add("--seconds", type=float, default=0.5, help="timed in each trial (default: %(default)s)")
+    add(
+        "--scale",
+        type=float,
+        default=1,
+        help="shrink the crowd and million rows by this factor, for a quick try",
+    )
+    add("--server", metavar="ADDRESS", help="also measure this running server of the lab's protocol")
+    add("--peers", type=Path, metavar="DIR", help="look here for the peers' programs before PATH")
+    add("--built", type=Path, metavar="DIR", default=CHECKOUT / "target/release", help="where make left yfs")
+    add("--page", type=Path, metavar="FILE", help="rewrite the figures in this page, and the chart beside it")
+    arguments = parser.parse_args()
+    if unknown := [row for row in arguments.rows if row not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}")
+    if not all(0 < value < math.inf for value in (arguments.rounds, arguments.seconds, arguments.scale)):
+        parser.error("--rounds, --seconds and --scale must be above zero")
+    if arguments.page and arguments.rows:
+        parser.error("--page needs every row")
+    if not (arguments.built / "lock_server").exists():
+        parser.error(f"{arguments.built} has no lock_server; run make first")
+    return arguments
+
+
+def missing_peers(bench: Bench, probes: Sequence[Probe]) -> set[str]:
+    """Says how to install each of them."""
+    drivers = {probe.service.driver for probe in probes if isinstance(probe, Trial)}
+    missing = {driver: peer for driver, peer in PEERS.items() if driver in drivers and not bench.has(peer)}
+    for peer in missing.values():
+        print(
+            f"{peer.name} is left out: it needs the program {peer.program} and the library {peer.library}.\n"
+            f"  On Debian: apt-get install pkg-config {peer.debian}\n"
+            f"  A newer server: micromamba create -p DIR -c conda-forge {peer.conda}, then --peers DIR/bin",
+            file=sys.stderr,
+        )
+    return set(missing)
+
+
+def medians(rounds: Sequence[Figures]) -> Figures:
+    figures = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
+    rates = [one["rate"] for one in rounds]
+    return figures | {"range": 100 * (max(rates) - min(rates)) / max(1, figures["rate"])}
+
+
+def measure(bench: Bench, trials: Sequence[Trial], others: Sequence[Probe], rounds: int) -> Results:
+    """Every trial runs once in each round, so that a change in the machine falls on all alike."""
+    samples: dict[Trial, list[Figures]] = {trial: [] for trial in trials}
+    for trial in trials:
+        bench.server(trial.service)
+    for index in range(rounds):
+        print(f"round {index + 1} of {rounds}", file=sys.stderr)
+        for trial in reversed(trials) if index % 2 else trials:
+            samples[trial].append(trial(bench))
+    results: Results = {trial: medians(figures) for trial, figures in samples.items()}
+    return results | {probe: probe(bench) for probe in others}
+
+
+def conditions(bench: Bench, trials: Sequence[Trial], rounds: int) -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    kernel = ".".join(platform.release().split(".")[:2])
+    drivers = {trial.service.driver for trial in trials}
+    peers = "".join(
+        f", {peer.name} {bench.version(peer)}" for driver, peer in PEERS.items() if driver in drivers
+    )
+    machine = f"{len(os.sched_getaffinity(0))} cores of {models[0]}, Linux {kernel}"
+    return f"{machine}{peers}. Medians of {rounds} rounds of {bench.seconds:g} s."
+
+
+def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
+    page: Path | None = arguments.page
+    if page and not FIGURES.search(page.read_text(encoding="utf-8")):
+        raise Failure(f"{page} has no place marked for the figures")
+    built = arguments.built.resolve()
+    # Not under /tmp, which may be in memory: etcd and --state are to sync to a real disk.
+    scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=built)))
+    peers = arguments.peers and arguments.peers.resolve()
+    bench = Bench(built, peers, arguments.server, arguments.seconds, arguments.scale, scratch, cleanup)
+
+    rows = [row for name, row in ROWS.items() if name in (arguments.rows or ROWS)]
+    probes = list(dict.fromkeys(probe for row in rows for probe in row.probes()))
+    missing = missing_peers(bench, probes)
+    if page and missing:
+        raise Failure("the page needs every peer")
+    trials = [probe for probe in probes if isinstance(probe, Trial) and probe.service.driver not in missing]
+    trials = [trial for trial in trials if trial.service != LAB or arguments.server]
+    results = measure(
+        bench, trials, [probe for probe in probes if not isinstance(probe, Trial)], arguments.rounds
+    )
+
+    targets = [target for row in rows for target in row.targets]
+    parts = [conditions(bench, trials, arguments.rounds)]
+    if arguments.scale != 1:
+        parts.append(
+            f"The numbers of idle clients and held locks are {arguments.scale:g} times those stated."
+        )
+    if targets:
+        parts.append(report.targets_table(targets, results))
+    if trials:
+        parts.append(report.figures_table(results))
+    text = "\n\n".join(parts)
+    print(text)
+    if page:
+        page.write_text(
+            FIGURES.sub(lambda _: f"\n{text}\n\n", page.read_text(encoding="utf-8")), encoding="utf-8"
+        )
+        page.with_suffix(".svg").write_text(report.chart(results), encoding="utf-8")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ExitStack() as cleanup:
+            run(arguments, cleanup)
+    except (Failure, OSError, subprocess.SubprocessError) as error:
+        sys.exit(f"bench: {error}")
+    except KeyboardInterrupt:
+        sys.exit("bench: interrupted")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,235 @@
+"""Builds the C programs, and starts each server on loopback when it is first needed."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from processes import PATIENCE_SECONDS, Command, Failure, Process, hear, running
+
+SOURCES = Path(__file__).resolve().parent / "c"
+CHECKOUT = SOURCES.parents[2]
+POLL_MICROSECONDS = 100
+
+
+@dataclass(frozen=True)
+class Peer:
+    """What a peer's driver needs installed."""
+
+    name: str
+    program: str
+    library: str
+    debian: str
+    conda: str
+
+
+PEERS = {
+    "redis": Peer("Redis", "redis-server", "hiredis", "redis-server libhiredis-dev", "redis-server"),
+    "postgres": Peer("PostgreSQL", "postgres", "libpq", "postgresql libpq-dev", "postgresql"),
+    "etcd": Peer("etcd", "etcd", "libnghttp2", "etcd-server libnghttp2-dev", "etcd"),
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    pid: int | None
+
+
+@dataclass(frozen=True)
+class Service:
+    """A server, and the way its clients use it."""
+
+    name: str
+    driver: str
+    start: Callable[["Bench"], Server]
+    address_options: str = ""
+    driver_option: int = 0
+    lossy: bool = False
+
+
+@dataclass
+class Bench:
+    """One run's settings, and the servers and files that last until its end."""
+
+    built: Path
+    peers: Path | None
+    lab_server: str | None
+    seconds: float
+    scale: float
+    scratch: Path
+    cleanup: ExitStack
+    servers: dict[Callable[["Bench"], Server], Server] = field(default_factory=dict)
+
+    def server(self, service: Service) -> Server:
+        if service.start not in self.servers:
+            self.servers[service.start] = service.start(self)
+        return self.servers[service.start]
+
+    def spawn(self, command: Command, **options: Any) -> Process:
+        return self.cleanup.enter_context(running(command, **options))
+
+    def directory(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def program(self, name: str, *more: str) -> Path:
+        """Compiles c/NAME.c, once."""
+        path = self.scratch / name
+        if not path.exists():
+            flags = [
+                "-O2",
+                "-g",
+                "-std=gnu11",
+                "-D_GNU_SOURCE",
+                "-Wall",
+                "-Wextra",
+                "-Werror",
+                "-pthread",
+                "-lm",
+            ]
+            yfs = [f"-I{CHECKOUT / 'include'}", f"-L{self.built}", f"-Wl,-rpath,{self.built}", "-lyfs"]
+            compiler = shlex.split(os.environ.get("CC", "cc"))
+            subprocess.run([*compiler, "-o", path, SOURCES / f"{name}.c", *more, *flags, *yfs], check=True)
+        return path
+
+    def load_program(self, driver: str) -> Path:
+        flags = output(["pkg-config", "--cflags", "--libs", PEERS[driver].library]) if driver in PEERS else ""
+        return self.program(driver, str(SOURCES / "load.c"), *shlex.split(flags))
+
+    def find(self, program: str) -> str | None:
+        debian_postgres = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
+        places = [self.peers, *os.get_exec_path(), *debian_postgres]
+        return shutil.which(program, path=os.pathsep.join(str(place) for place in places if place))
+
+    def has(self, peer: Peer) -> bool:
+        found = self.find(peer.program) and shutil.which("pkg-config")
+        return (
+            bool(found)
+            and subprocess.run(["pkg-config", "--exists", peer.library], check=False).returncode == 0
+        )
+
+    def version(self, peer: Peer) -> str:
+        return str(re.findall(r"\d+(?:\.\d+)+", output([self.find(peer.program), "--version"]))[0])
+
+
+def output(command: Command) -> str:
+    return subprocess.run(
+        [str(word) for word in command], check=True, text=True, stdout=subprocess.PIPE
+    ).stdout
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def start_peer(bench: Bench, command: Command, port: int, ready: str, **options: Any) -> Server:
+    """Waits until the peer's log says that it is ready."""
+    log = bench.directory() / "log"
+    with log.open("w") as file:
+        process = bench.spawn(command, stdout=file, stderr=file, **options)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while ready not in (said := log.read_text(errors="replace")).lower():
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise Failure(f"{command[0]} did not start:\n{said}")
+        time.sleep(0.02)
+    return Server(str(port), process.pid)
+
+
+def start_redis(bench: Bench) -> Server:
+    port = free_port()
+    command = [bench.find("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
+    return start_peer(bench, command, port, "ready to accept connections", cwd=bench.directory())
+
+
+def start_postgres(bench: Bench) -> Server:
+    # PostgreSQL refuses to run as root, and another user may be unable to enter the checkout.
+    data = bench.cleanup.enter_context(tempfile.TemporaryDirectory())
+    options: dict[str, Any] = {"cwd": data}
+    if os.geteuid() == 0:
+        shutil.chown(data, "nobody")
+        options["user"] = "nobody"
+    postgres, port = Path(str(bench.find("postgres"))).resolve(), free_port()
+    initdb = [
+        str(postgres.with_name("initdb")),
+        "--no-sync",
+        "--no-locale",
+        "-A",
+        "trust",
+        "-U",
+        "bench",
+        data,
+    ]
+    subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
+    command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""]
+    return start_peer(bench, command, port, "ready to accept connections", **options)
+
+
+def start_etcd(bench: Bench) -> Server:
+    port = free_port()
+    clients, members = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
+    command = [bench.find("etcd"), "--data-dir", bench.directory(), "--initial-cluster", f"default={members}"]
+    command += ["--listen-client-urls", clients, "--advertise-client-urls", clients]
+    command += ["--listen-peer-urls", members, "--initial-advertise-peer-urls", members]
+    return start_peer(bench, command, port, "ready to serve client requests")
+
+
+def start_ours(bench: Bench, command: Command, **options: Any) -> Server:
+    """Our own servers print a line that ends with their address."""
+    process = bench.spawn(command, **options)
+    return Server(hear(process).rpartition("listening on ")[2], process.pid)
+
+
+def loss(lossy: bool) -> dict[str, str]:
+    return {"RPC_LOSSY": "5"} if lossy else {}
+
+
+def start_yfs(bench: Bench, address: str = "127.0.0.1:0", *flags: object, lossy: bool = False) -> Server:
+    return start_ours(
+        bench, [bench.built / "lock_server", address, "--log-level", "error", *flags], env=loss(lossy)
+    )
+
+
+def start_yfs_on_unix_socket(bench: Bench) -> Server:
+    # The checkout's path may be too long for a socket.
+    return start_yfs(bench, f"unix:{bench.cleanup.enter_context(tempfile.TemporaryDirectory())}/locks")
+
+
+def echo(name: str, poll: int) -> Service:
+    return Service(
+        name, "echo", lambda bench: start_ours(bench, [bench.program("echo_server"), poll]), "", poll
+    )
+
+
+def start_rpc(bench: Bench) -> Server:
+    return start_ours(bench, [bench.program("rpc_server")])
+
+
+YFS = Service("yfs", "yfs", start_yfs)
+CACHING = Service("yfs, `cache=on`", "yfs", start_yfs, "?cache=on")
+SLEEPING = Service(
+    "yfs, `poll=off`", "yfs", lambda bench: start_yfs(bench, "127.0.0.1:0?poll=off"), "?poll=off"
+)
+STATEFUL = Service(
+    "yfs, `--state`", "yfs", lambda bench: start_yfs(bench, "127.0.0.1:0", "--state", bench.directory())
+)
+UNIX = Service("yfs, Unix socket", "yfs", start_yfs_on_unix_socket)
+LOSSY = Service("yfs, 5% loss", "yfs", lambda bench: start_yfs(bench, lossy=True), lossy=True)
+LAB = Service("the given server", "yfs", lambda bench: Server(str(bench.lab_server), None))
+REDIS = Service("Redis", "redis", start_redis)
+PATIENT_REDIS = Service("Redis, retrying every 1 ms", "redis", start_redis, driver_option=1000)
+POSTGRES = Service("PostgreSQL", "postgres", start_postgres)
+ETCD = Service("etcd", "etcd", start_etcd)
+SLEEPING_ECHO = echo("sleeping echo", 0)
+POLLING_ECHO = echo("polling echo", POLL_MICROSECONDS)
+EMPTY_CALL = Service("`rpcc_call`, 0 bytes", "rpc", start_rpc)
+LARGE_CALL = Service("`rpcc_call`, 1 MB", "rpc", start_rpc, driver_option=1_000_000)

@@ -1,0 +1,83 @@
+"""Keeps the benchmark working. `make test-bench` runs it; it needs every peer, and times nothing."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from contextlib import ExitStack
+from pathlib import Path
+from xml.etree import ElementTree
+
+from processes import hear, running
+from report import number
+from rows import ROWS, Target
+from services import CHECKOUT, SLEEPING_ECHO, Bench
+from trials import idle_cpu, lock_memory, tester_time
+
+BUILT = Path(os.environ["YFS_BUILT"]).resolve()
+QUICK = ["--rounds", "1", "--seconds", "0.05", "--scale", "0.005"]
+
+
+def benchmark(*arguments: str) -> str:
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name("run.py")),
+        "--built",
+        str(BUILT),
+        *QUICK,
+        *arguments,
+    ]
+    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
+
+
+class Benchmark(unittest.TestCase):
+    def test_every_row_runs_and_reaches_the_page(self) -> None:
+        with tempfile.TemporaryDirectory() as directory:
+            page = Path(shutil.copy(CHECKOUT / "docs/performance.md", directory))
+            printed = benchmark("--page", str(page))
+            self.assertIn(printed, page.read_text())
+            labels = set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
+        self.assertLessEqual({"yfs", "Redis", "PostgreSQL", "etcd", "polling echo"}, labels)
+        for row in ROWS.values():
+            for target in row.targets:
+                self.assertRegex(printed, rf"\| {re.escape(target.name)} +\| +(-?\d|no peer)")
+
+    def test_it_can_be_pointed_at_a_running_server(self) -> None:
+        with running([BUILT / "lock_server", "0"]) as server:
+            printed = benchmark("contended", "--server", hear(server).split()[-1])
+        self.assertRegex(printed, r"the given server +\| +\d")
+
+    def test_a_service_that_excludes_nobody_is_caught(self) -> None:
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
+            bench = Bench(BUILT, None, None, 0, 0, Path(scratch), cleanup)
+            # Sixteen clients on one lock, for as long as it takes.
+            command = [
+                str(bench.load_program("echo")),
+                bench.server(SLEEPING_ECHO).address,
+                "0",
+                "16",
+                "1",
+                "1",
+                "0",
+            ]
+            load = subprocess.run([*command, "120"], input="", capture_output=True, text=True, check=False)
+        self.assertEqual(load.returncode, 1)
+        self.assertIn("mutual exclusion failed", load.stderr)
+
+    def test_a_ratio_is_against_the_best_peer_that_ran(self) -> None:
+        target = Target("", idle_cpu, [lock_memory, tester_time], at_least=4)
+        self.assertEqual(
+            target.value({idle_cpu: {"rate": 12}, lock_memory: {"rate": 2}, tester_time: {"rate": 4}}), 3
+        )
+        self.assertEqual(target.value({idle_cpu: {"rate": 12}, lock_memory: {"rate": 2}}), 6)
+        self.assertIsNone(target.value({idle_cpu: {"rate": 12}}))
+
+    def test_figures_have_three_significant_digits(self) -> None:
+        self.assertEqual([number(x) for x in (52345.6, 12.34, 0.7049, 0)], ["52,300", "12.3", "0.705", "0"])
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,161 @@
+"""The measurements. Each gives its figures by name."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+from processes import CpuMeter, Process, finish, hear, on_one_core, resident_bytes, running, tell
+from services import LOSSY, YFS, Bench, Server, Service, loss, start_yfs
+
+Figures = dict[str, float]
+Probe = Callable[[Bench], Figures]
+
+CROWD_CLIENTS = 10_000
+HELD_LOCKS = 1_000_000
+# A process's share of the crowd fits the usual limit of 1,024 descriptors.
+BALLAST_PROCESSES = 50
+# Above the locks that the load uses.
+FIRST_BALLAST_LOCK = 1000
+# The server gives memory back on a timer.
+SETTLING_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    processes: int = 1
+    threads: int = 1
+    one_lock: bool = False
+    setting: Callable[[Bench, Server], AbstractContextManager[object]] = lambda bench, server: nullcontext()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A service doing some work; it is run once in every round."""
+
+    work: Work
+    service: Service
+
+    def __call__(self, bench: Bench) -> Figures:
+        work, service = self.work, self.service
+        program, server = bench.load_program(service.driver), bench.server(service)
+        sample_mask = 1023 if "cache=on" in service.address_options else 0
+        command = [program, server.address + service.address_options, service.driver_option]
+        command += [work.processes, work.threads, int(work.one_lock), sample_mask, bench.seconds]
+        with work.setting(bench, server), running(command, env=loss(service.lossy)) as load:
+            hear(load)
+            ends = {"client_cpu": load.pid, "server_cpu": server.pid}
+            meters = {name: CpuMeter(pid) for name, pid in ends.items() if pid}
+            tell(load)
+            figures: Figures = json.loads(hear(load))
+            figures |= {name: meter.seconds() * 1e6 / figures["pairs"] for name, meter in meters.items()}
+            figures["nanoseconds"] = 1e9 / max(1, figures["rate"])
+            if server.pid:
+                figures["server_mib"] = resident_bytes(server.pid) / 2**20
+            finish(load)
+        return figures
+
+
+def pinned(_bench: Bench, server: Server) -> AbstractContextManager[None]:
+    assert server.pid
+    return on_one_core(server.pid)
+
+
+@contextmanager
+def busy_cores(_bench: Bench, _server: Server) -> Iterator[None]:
+    with ExitStack() as hogs:
+        for _ in os.sched_getaffinity(0):
+            hogs.enter_context(running(["sh", "-c", "while :; do :; done"]))
+        yield
+
+
+def add_ballast(
+    bench: Bench, server: Server, owner: ExitStack, clients: int, locks_each: int
+) -> list[Process]:
+    """Starts processes with that many clients each, and waits until they hold their locks."""
+    command = [bench.program("ballast"), server.address, clients, locks_each]
+    firsts = (FIRST_BALLAST_LOCK + index * clients * locks_each for index in range(BALLAST_PROCESSES))
+    holders = [owner.enter_context(running([*command, first])) for first in firsts]
+    for holder in holders:
+        hear(holder)
+    return holders
+
+
+def release_ballast(holders: list[Process]) -> None:
+    for step in (tell, hear):
+        for holder in holders:
+            step(holder)
+
+
+def share_of(total: int, bench: Bench) -> int:
+    return max(1, round(total * bench.scale / BALLAST_PROCESSES))
+
+
+@contextmanager
+def crowd(bench: Bench, server: Server) -> Iterator[None]:
+    """Gone between trials, since its renewals would slow the others."""
+    with ExitStack() as owner:
+        holders = add_ballast(bench, server, owner, share_of(CROWD_CLIENTS, bench), 1)
+        yield
+        release_ballast(holders)
+        for holder in holders:
+            finish(holder)
+
+
+@dataclass(frozen=True)
+class LadenServer(Server):
+    holders: list[Process]
+    locks: int
+    empty_bytes: int
+
+
+def start_laden(bench: Bench) -> Server:
+    server, locks_each = start_yfs(bench), share_of(HELD_LOCKS, bench)
+    assert server.pid
+    empty_bytes = resident_bytes(server.pid)
+    holders = add_ballast(bench, server, bench.cleanup, 1, locks_each)
+    return LadenServer(server.address, server.pid, holders, locks_each * len(holders), empty_bytes)
+
+
+LADEN = replace(YFS, name=f"yfs, {HELD_LOCKS:,} locks held", start=start_laden)
+# A server of its own, so that the crowd leaves no trace on the one it is compared with.
+CROWDED = replace(YFS, start=lambda bench: start_yfs(bench, "127.0.0.1:0"))
+
+
+def lock_memory(bench: Bench) -> Figures:
+    """Releases the laden server's locks, so it comes after the rounds."""
+    server = bench.server(LADEN)
+    assert isinstance(server, LadenServer) and server.pid
+    held = resident_bytes(server.pid) - server.empty_bytes
+    release_ballast(server.holders)
+    time.sleep(SETTLING_SECONDS * bench.scale)
+    kept = resident_bytes(server.pid) - server.empty_bytes
+    return {"held": held / server.locks, "kept": kept / server.locks}
+
+
+def idle_cpu(bench: Bench) -> Figures:
+    """A server that has just been busy, and still has a client with a lease."""
+    Trial(Work("warming up"), YFS)(bench)
+    server = bench.server(YFS)
+    assert server.pid
+    with running([bench.program("ballast"), server.address, 1, 1, FIRST_BALLAST_LOCK]) as holder:
+        hear(holder)
+        meter, started = CpuMeter(server.pid), time.monotonic()
+        time.sleep(8 * bench.seconds)
+        percent = 100 * meter.seconds() / (time.monotonic() - started)
+        finish(holder)
+    return {"percent": percent}
+
+
+def tester_time(bench: Bench) -> Figures:
+    def seconds(service: Service) -> float:
+        command = [bench.built / "lock_tester", bench.server(service).address]
+        started = time.monotonic()
+        with running(command, env=loss(service.lossy)) as tester:
+            finish(tester)
+        return time.monotonic() - started
+
+    return {"slowdown": seconds(LOSSY) / seconds(YFS)}
