@@ -148,7 +148,7 @@ fn a_recovering_server_is_healthy_but_not_ready() {
 
     // This holder knows the server under another address, so it never comes back to reclaim.
     let mut other = Scene::with(&["0", "--state", "state"]);
-    let holder = Client::connect(&format!("{}?lease=300s&timeout=100ms", other.address)).unwrap();
+    let holder = Client::connect(&format!("{}?lease=300s", other.address)).unwrap();
     holder.lock("a").unwrap().keep();
     other.server.signal(Signal::SIGKILL);
     other.server.wait();
