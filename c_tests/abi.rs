@@ -33,7 +33,8 @@ fn the_library_exports_what_the_header_declares() {
     let library = library_dir().join("libyfs.so");
     let symbols =
         succeed(Command::new("nm").args(["-D", "--defined-only", "--format=just-symbols"]).arg(library));
-    let exported: BTreeSet<_> = symbols.lines().collect();
+    let exported: BTreeSet<_> =
+        symbols.lines().filter(|&name| !(cfg!(debug_assertions) && name == "yfs_test_panic_at")).collect();
     let declared: BTreeSet<_> = GENERATED
         .lines()
         .filter(|line| line.starts_with(|c: char| c.is_ascii_lowercase()) && !line.starts_with("typedef"))

@@ -52,3 +52,9 @@ fn guest() {
 fn guest_at_exit() {
     run_cases(Build::new("c_tests/guest_exit.cc"));
 }
+
+#[test]
+#[cfg(debug_assertions)]
+fn guest_with_panics() {
+    run_cases(Build::new("c_tests/guest_panic.c"));
+}

@@ -1,11 +1,12 @@
 //! The programs in `examples/` do what the manual says. `packaging` runs the Python one.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use yfs::lock::Server;
 
-use crate::harness::Build;
+use crate::harness::{Build, source};
 
 #[test]
 fn the_rpc_service_answers_its_client() {
@@ -28,4 +29,18 @@ fn the_cpp_client_takes_its_locks() {
     let server = Server::listen("0").unwrap();
     let output = Build::new("examples/transfer.cc").link().run(&[&server.address()]);
     assert!(output.starts_with("writing the journal") && output.contains("moving money"), "{output}");
+}
+
+#[test]
+fn the_code_in_the_manual_comes_from_the_examples() {
+    let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let files = ["lock.c", "embedded_server.c", "rpc_service.c", "transfer.cc", "lock.py"];
+    let examples = files.map(|file| words(&fs::read_to_string(source("examples").join(file)).unwrap()));
+    let page = fs::read_to_string(source("docs/c-api.md")).unwrap();
+    let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
+    let code: Vec<_> = blocks.filter(|(language, _)| ["c", "cpp", "python"].contains(language)).collect();
+    assert!(!code.is_empty());
+    for (_, block) in code {
+        assert!(examples.iter().any(|example| example.contains(&words(block))), "in no example:\n{block}");
+    }
 }

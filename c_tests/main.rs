@@ -8,3 +8,4 @@ mod examples;
 pub mod harness;
 mod lock_tester;
 mod mapreduce;
+mod packaging;

@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod error;
+mod fault;
 mod ffi;
 mod limits;
 pub mod lock;

@@ -77,3 +77,10 @@ pub(super) fn record(error: &Error) -> c_int {
 pub(super) fn last_error() -> *const c_char {
     LAST_ERROR.with(|text| text.as_ptr().cast())
 }
+
+/// cbindgen:ignore
+#[cfg(debug_assertions)]
+#[unsafe(no_mangle)]
+extern "C" fn yfs_test_panic_at(site: u8) {
+    crate::fault::ARMED.store(site, Ordering::SeqCst);
+}

@@ -19,6 +19,7 @@ pub fn run(shared: &Arc<Shared>) -> Result<()> {
     let mut state = shared.board.lock()?;
     let mut seen_waits = 0;
     while !state.user.stopped {
+        crate::fault::Site::KeeperThread.pass();
         let now = Time::now();
         state.drive(|session| session.tick(now));
         if state.user.wants_search(now) && !state.user.searching {

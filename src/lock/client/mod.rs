@@ -87,6 +87,7 @@ impl Client {
 
     pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Token> {
         let mut state = self.state()?;
+        crate::fault::Site::Acquire.pass();
         match state.user.session.acquire(Time::now(), locks, timeout, Some(ThreadId::current())) {
             Ok(Acquired::Later(id)) => state.await_op(id).map(Done::token),
             Ok(Acquired::Now(token)) => Ok(token),

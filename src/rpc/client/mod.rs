@@ -126,6 +126,7 @@ impl Client {
             return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
         }
         let mut state = self.board.lock()?;
+        crate::fault::Site::RpcCall.pass();
         if !state.line.channel.calls.is_bound() {
             return Err(ErrorKind::Bind.because("the client is not bound; bind it first"));
         }

@@ -85,6 +85,7 @@ impl EventLoop {
                 continue;
             }
             self.dispatcher.port.now = Time::now();
+            crate::fault::Site::ServerThread.pass();
             full_turns += 1;
             if self.handle_events() < EVENTS_PER_TURN || full_turns == TURNS_TO_SETTLE {
                 (settled, full_turns) = (settling, 0);

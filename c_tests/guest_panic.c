@@ -1,0 +1,86 @@
+/* A panic inside the library, injected through an export that only debug builds have. */
+#include "lock_fixture.h"
+#include "rpc_fixture.h"
+
+enum { IN_RPC_CALL = 1, IN_ACQUIRE, IN_KEEPER_THREAD, IN_SERVER_THREAD };
+void yfs_test_panic_at(uint8_t site);
+
+static int panics_logged;
+
+static void count_panics(void *user, int level, const char *message) {
+    (void)user;
+    if (level == YFS_LOG_ERROR && strstr(message, "injected panic")) bump(&panics_logged);
+}
+
+CASE(a_panic_in_a_call_fails_it_and_wakes_the_others_in_silence) {
+    yfs_rpcs *server = start_server();
+    yfs_rpcc *client = bound_client(server);
+    pthread_t first = start_blocked_call(client), second = start_blocked_call(client);
+    int saved = dup(2);
+    FILE *printed = tmpfile();
+    MUST(yfs_set_log(YFS_LOG_OFF, NULL, NULL, NULL));
+    dup2(fileno(printed), 2);
+    yfs_test_panic_at(IN_RPC_CALL);
+    int status = rpcc_call(client, ADD_ONE, NULL, NULL, YFS_FOREVER);
+    CHECK(dup2(saved, 2) == 2 && lseek(fileno(printed), 0, SEEK_END) == 0);
+    EXPECT_ERROR(YFS_INTERNAL, "internal error", status);
+    EXPECT(YFS_INTERNAL, join_status(first));
+    EXPECT(YFS_INTERNAL, join_status(second));
+    EXPECT(YFS_INTERNAL, rpcc_call(client, ADD_ONE, NULL, NULL, YFS_FOREVER));
+    rpcc_free(client);
+    expect_service(client = bound_client(server));
+    bump(&waits_allowed);
+    rpcc_free(client);
+    rpcs_free(server);
+}
+
+CASE(a_panic_in_an_acquire_fails_the_client_closed) {
+    yfs_lock_server *server = start_lock_server("0");
+    yfs_lock_client *victim = lock_client_of(server), *other = lock_client_of(server);
+    uint64_t token;
+    MUST(yfs_set_log(YFS_LOG_ERROR, count_panics, NULL, NULL));
+    MUST(lock_client_acquire(victim, 2));
+    share_lock_1(other);
+    pthread_t waiter = start_blocked_acquire(victim, other);
+    yfs_test_panic_at(IN_ACQUIRE);
+    EXPECT(YFS_INTERNAL, lock_client_acquire(victim, 3));
+    EXPECT(YFS_INTERNAL, join_status(waiter));
+    EXPECT(YFS_INTERNAL, lock_client_token(victim, 2, &token));
+    CHECK(peek(&panics_logged) == 1);
+    lock_client_free(victim);
+    MUST(lock_client_acquire(other, 4));
+    lock_client_free(other);
+    lock_server_free(server);
+}
+
+CASE(a_panic_in_the_clients_thread_fails_it_closed) {
+    yfs_lock_server *server = start_lock_server("0");
+    yfs_lock_client *victim = lock_client_of(server);
+    yfs_lock unrelated = named("3", YFS_EXCLUSIVE);
+    uint64_t token, request;
+    share_lock_1(victim);
+    pthread_t waiter = start_blocked_acquire(victim, victim);
+    yfs_test_panic_at(IN_KEEPER_THREAD);
+    /* Only to wake that thread, which may have panicked already. */
+    lock_client_start(victim, &unrelated, 1, 0, &request);
+    EXPECT(YFS_INTERNAL, join_status(waiter));
+    EXPECT(YFS_INTERNAL, lock_client_token(victim, 1, &token));
+    lock_client_free(victim);
+    lock_server_free(server);
+}
+
+CASE(a_panic_in_the_servers_thread_closes_its_port) {
+    yfs_lock_server *server = start_lock_server("0?state=state");
+    yfs_lock_client *client = lock_client_of(server);
+    yfs_rpcc *probe;
+    MUST(yfs_set_log(YFS_LOG_ERROR, count_panics, NULL, NULL));
+    MUST(lock_client_acquire(client, 1));
+    yfs_test_panic_at(IN_SERVER_THREAD);
+    CHECK(lock_client_acquire_timeout(client, 1, 20) != YFS_OK);
+    EVENTUALLY(peek(&panics_logged) == 1);
+    MUST(rpcc_new(lock_server_address(server), &probe));
+    EVENTUALLY(rpcc_bind(probe, 20) == YFS_UNREACHABLE);
+    rpcc_free(probe);
+    lock_server_free(server);
+    lock_client_free(client);
+}

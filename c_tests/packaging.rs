@@ -1,0 +1,126 @@
+//! `make install`, and the ways in which people then use the library.
+//!
+//! It installs the build under test into a DESTDIR, and moves the result before anyone uses it.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use yfs::lock::Server;
+
+use crate::harness::{library_dir, source, succeed};
+
+static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+    let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installation");
+    if root.exists() {
+        fs::remove_dir_all(&root).unwrap();
+    }
+    let built = root.join("release");
+    fs::create_dir_all(&built).unwrap();
+    let programs = [env!("CARGO_BIN_EXE_lock_server"), env!("CARGO_BIN_EXE_yfs")].map(PathBuf::from);
+    for file in programs.into_iter().chain(["libyfs.so", "libyfs.a"].map(|name| library_dir().join(name))) {
+        symlink(&file, built.join(file.file_name().unwrap())).unwrap();
+    }
+    let mut make = Command::new("make");
+    make.current_dir(source("")).env_remove("MAKEFLAGS").env("CARGO_TARGET_DIR", &root);
+    make.args(["install", "CARGO=true", "CFLAGS=-O2 -Werror", "PREFIX=/opt/yfs"]);
+    succeed(make.arg(format!("DESTDIR={}/stage with spaces", root.display())));
+    fs::rename(root.join("stage with spaces/opt/yfs"), root.join("moved")).unwrap();
+    fs::remove_dir_all(built).unwrap();
+    root.join("moved")
+});
+
+/// Runs a script as a user would who has only the installation, and a server at `$ADDRESS`.
+fn as_user(script: &str) -> String {
+    let (dir, server) = (tempfile::tempdir().unwrap(), Server::listen("0").unwrap());
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script]).current_dir(&dir).env_remove("LD_LIBRARY_PATH").env_remove("MAKEFLAGS");
+    shell.env("PREFIX", &*PREFIX).env("PKG_CONFIG_PATH", PREFIX.join("lib/pkgconfig"));
+    succeed(shell.env("SOURCE", source("")).env("ADDRESS", server.address()))
+}
+
+#[test]
+fn pkg_config_links_the_shared_library_by_its_soname() {
+    let output = as_user(
+        r#"cc "$SOURCE/examples/lock.c" $(pkg-config --cflags --libs yfs)
+           readelf -d a.out
+           LD_LIBRARY_PATH="$PREFIX/lib" ./a.out $ADDRESS"#,
+    );
+    assert!(output.contains("[libyfs.so.0]") && output.contains("holding lock 42"), "{output}");
+}
+
+#[test]
+fn pkg_config_links_a_wholly_static_program() {
+    let output = as_user(
+        r#"cc -static "$SOURCE/examples/lock.c" $(pkg-config --static --cflags --libs yfs)
+           ./a.out $ADDRESS"#,
+    );
+    assert!(output.contains("holding lock 42"), "{output}");
+}
+
+#[test]
+fn pkg_config_finds_the_labs_headers() {
+    let output = as_user(
+        r#"c++ "$SOURCE/c_tests/consumer/lab.cc" $(pkg-config --cflags --libs yfs-compat)
+           LD_LIBRARY_PATH="$PREFIX/lib" ./a.out $ADDRESS"#,
+    );
+    assert_eq!(output, "bind gave 0\n");
+}
+
+#[test]
+fn cmake_finds_the_package() {
+    let output = as_user(
+        r#"cmake -S "$SOURCE/c_tests/consumer" -B . -DCMAKE_PREFIX_PATH="$PREFIX" >&2
+           cmake --build . >&2
+           ./with_shared $ADDRESS && ./with_static $ADDRESS && ./with_compat $ADDRESS
+           readelf -d with_shared with_static | grep -c 'NEEDED.*\[libyfs.so.0\]'"#,
+    );
+    assert!(output.contains("moving money") && output.contains("holding lock 42"), "{output}");
+    assert!(output.ends_with("bind gave 0\n1\n"), "{output}");
+}
+
+#[test]
+fn dlopen_and_dlclose_leave_nothing_behind() {
+    as_user(
+        r#"cc -Wall -Wextra -Werror "$SOURCE/c_tests/guest_dlopen.c" $(pkg-config --cflags yfs) -ldl
+           ./a.out "$PREFIX/lib/libyfs.so.0""#,
+    );
+}
+
+#[test]
+fn python_loads_it_with_ctypes() {
+    let output = as_user(r#"LD_LIBRARY_PATH="$PREFIX/lib" python3 "$SOURCE/examples/lock.py" $ADDRESS"#);
+    assert!(output.starts_with("holding nightly-report with token "), "{output}");
+}
+
+#[test]
+fn the_installed_programs_work_together() {
+    let output = as_user(r#""$SOURCE/packaging/demo" "$PREFIX/bin" 1"#);
+    assert!(output.ends_with("lock_tester: passed all tests successfully\n"), "{output}");
+}
+
+#[test]
+fn the_installed_plugins_run() {
+    let output = as_user(
+        r#"echo to be or not to be >input
+           "$PREFIX/bin/yfs" mr run --app "$PREFIX/lib/yfs/mrapps/wc.so" --output counts input
+           cat counts/*"#,
+    );
+    assert!(output.lines().any(|line| line == "be 2"), "{output}");
+}
+
+#[test]
+fn manuals_completions_and_the_service_are_installed() {
+    for file in [
+        "share/man/man1/yfs.1",
+        "share/man/man1/lock_server.1",
+        "share/bash-completion/completions/yfs",
+        "bin/yfs-port",
+    ] {
+        assert!(PREFIX.join(file).is_file(), "{file} is missing");
+    }
+    let unit = fs::read_to_string(PREFIX.join("lib/systemd/system/lock_server.service")).unwrap();
+    assert!(unit.contains("ExecStart=/opt/yfs/bin/lock_server "), "{unit}");
+}
