@@ -104,6 +104,20 @@ fn a_ported_tree_keeps_its_edition_and_its_own_additions() {
 }
 
 #[test]
+fn the_manuals_commands_put_our_lock_classes_in_a_tree() {
+    let uses_locks = fs::read_to_string(source("c_tests/compat/uses_locks.cc")).unwrap();
+    let own = "#error the tree's own\n";
+    let tree = tree(&[("probe.cc", &uses_locks), ("lock_client_cache.h", own), ("lock_server.cc", own)]);
+    succeed(port(tree.path()).arg("rpc/librpc.a"));
+
+    let manual = fs::read_to_string(source("docs/porting.md")).unwrap();
+    let (_, section) = manual.split_once("## Using our locks too").unwrap();
+    let commands = section.split("```").nth(1).unwrap().strip_prefix("sh").unwrap();
+    succeed(Command::new("sh").args(["-ec", commands]).current_dir(&tree));
+    assert_eq!(succeed(&mut probe(&tree)), "grants=1");
+}
+
+#[test]
 fn a_ported_program_says_when_its_library_is_gone() {
     let (tree, moved) = (tree(&[]), tempfile::Builder::new().prefix("a\"b\\").tempdir().unwrap());
     std::os::unix::fs::symlink(library_dir().join("libyfs.so"), moved.path().join("libyfs.so.0")).unwrap();

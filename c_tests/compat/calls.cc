@@ -138,13 +138,13 @@ CASE(a_call_that_was_never_sent_times_out_as_in_the_lab) {
 }
 
 CASE(a_new_server_on_the_same_port_refuses_old_clients) {
-    service *first = new service;
-    const int port = first->server.port();
+    reserved_port port;
+    service *first = new service(port.number);
     rpcc old(address_of(first->server));
     MUST(old.bind());
     delete first;
     // The lab cuts a port to 16 bits.
-    service second(port + 0x10000);
+    service second(port.number + 0x10000);
     int result;
     EXPECT(rpc_const::oldsrv_failure, old.call(UNSET, result));
 }

@@ -22,4 +22,23 @@ inline sockaddr_in address_of(rpcs &server) {
     return address;
 }
 
+// A port that refuses connections, and that only an rpcs which asks for it by number can take.
+struct reserved_port {
+    reserved_port() : holder(socket(AF_INET, SOCK_STREAM, 0)) {
+        sockaddr_in local;
+        socklen_t length = sizeof local;
+        const int on = 1;
+        make_sockaddr("0", &local);
+        CHECK(setsockopt(holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0);
+        CHECK(bind(holder, reinterpret_cast<sockaddr *>(&local), length) == 0);
+        CHECK(getsockname(holder, reinterpret_cast<sockaddr *>(&local), &length) == 0);
+        number = ntohs(local.sin_port);
+        snprintf(text, sizeof text, "%hu", ntohs(local.sin_port));
+    }
+    ~reserved_port() { close(holder); }
+
+    int holder, number;
+    char text[sizeof "65535"];
+};
+
 #endif

@@ -34,7 +34,9 @@ struct contest {
     // Two threads to a client.
     void run(lock_client &first, lock_client &second) {
         pthread_t threads[4];
-        for (int i = 0; i < 4; i++) threads[i] = method_thread(this, false, &contest::take_turns, i % 2 ? &first : &second, 25);
+        for (int i = 0; i < 4; i++) {
+            threads[i] = method_thread(this, false, &contest::take_turns, i % 2 ? &first : &second, 25);
+        }
         for (int i = 0; i < 4; i++) join(threads[i]);
         CHECK(turns == 100);
     }
@@ -116,16 +118,27 @@ CASE(a_subclass_is_not_bypassed) {
 
 CASE(a_client_that_found_no_server_tries_again) {
     lock_server locks;
-    rpcs *first = new rpcs(0);
-    const int port = first->port();
-    lock_client client(rpcs_address(first->native_handle()) + std::string("?timeout=1s"));
-    delete first;
+    reserved_port port;
+    lock_client client(port.text + std::string("?timeout=1s"));
     EXPECT(rpc_const::timeout_failure, client.acquire(1));
     EXPECT(lock_protocol::IOERR, client.release(1));
-    rpcs second(port);
+    rpcs second(port.number);
     serve(second, locks);
     EVENTUALLY(client.acquire(1) == lock_protocol::OK);
     EXPECT_ERROR(YFS_INVALID, "colour", lock_client("1?colour=red").stat(1));
+}
+
+CASE(a_client_waits_for_a_server_that_starts_late) {
+    lock_server locks;
+    reserved_port port;
+    lock_client client(port.text);
+    contest early;
+    const pthread_t thread = method_thread(&early, false, &contest::take_turns, &client, 1);
+    // Longer than the C API's own patience with a closed port.
+    usleep(1500000);
+    rpcs late(port.number);
+    serve(late, locks);
+    join(thread);
 }
 
 struct flusher : lock_release_user {

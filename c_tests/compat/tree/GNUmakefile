@@ -3,7 +3,7 @@ CXXFLAGS = -MMD -Wall -Wextra -Werror -I. -I./rpc
 LDLIBS = -lpthread -ldl
 CC = $(CXX)
 
-probe: probe.o rpc/librpc.a
+probe: $(patsubst %.cc,%.o,$(wildcard *.cc)) rpc/librpc.a
 
 rpc/librpc.a: rpc/rpc.o rpc/connection.o rpc/pollmgr.o rpc/thr_pool.o rpc/jsl_log.o
 	rm -f $@

@@ -372,7 +372,7 @@ impl Channel {
     }
 
     /// Like the lab's, a lossy client replays old requests to try the server's window. Classic
-    /// servers are spared: in editions whose client never replays, many would run the call again.
+    /// servers are spared: in editions whose client never replays, some would run the call again.
     fn consider_replay(&mut self, answered: Ticket) {
         match &mut self.replay {
             None => self.replay = Some((self.calls.frame(answered).to_vec(), false)),

@@ -18,18 +18,19 @@ inline std::string with_option(const std::string &address, const std::string &na
     return address.find(name + '=', options) == std::string::npos ? address + '&' + name + '=' + value : address;
 }
 
-// The editions of the lab number stat differently, and an original server aborts on a wrong number.
-inline std::string with_stat_procedure(const std::string &address) {
+inline std::string with_lab_defaults(const std::string &address) {
+    // The editions of the lab number stat differently, and an original server aborts on a wrong number.
     char number[sizeof "0xffffffff"];
     snprintf(number, sizeof number, "%#x", static_cast<unsigned int>(lock_protocol::stat));
-    return with_option(address, "stat_procedure", number);
+    // A timeout that is given also waits for a server that starts late, as the lab's scripts expect.
+    return with_option(with_option(address, "stat_procedure", number), "timeout", "10s");
 }
 
 // It connects at its first use, since the lab's constructors have no way to report a failure.
 class lock_session : noncopyable {
 public:
     explicit lock_session(const std::string &address, yfs_return_fn on_return = NULL, void *user = NULL)
-        : address_(with_stat_procedure(address)), on_return_(on_return), user_(user), client_(NULL) {
+        : address_(with_lab_defaults(address)), on_return_(on_return), user_(user), client_(NULL) {
         pthread_mutex_init(&connecting_, NULL);
     }
 
