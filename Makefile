@@ -63,6 +63,21 @@ bench-page: all
 test-bench: all
 	YFS_BUILT=$(OUT) python3 benches/locks/smoke_test.py
 
+# Failover. Its tests make network namespaces, for which other users than root need a user namespace.
+.PHONY: test-cluster test-failover soak-failover
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,--config 'target."cfg(unix)".runner = "unshare --map-root-user"')
+TEST_CLUSTER = $(CARGO) test $(CARGO_FLAGS) --features etcd $(AS_ROOT) --test cluster
+FAILOVERS ?= 100
+
+test-cluster: test-failover test-spark
+
+test-failover:
+	$(CARGO) test $(CARGO_FLAGS) --features etcd --lib store::etcd
+	$(TEST_CLUSTER)
+
+soak-failover:
+	YFS_FAILOVERS=$(FAILOVERS) $(TEST_CLUSTER) chaos -- --nocapture
+
 test:
 	$(CARGO) test $(CARGO_FLAGS)
 

@@ -33,7 +33,7 @@ pub(crate) mod pool;
 pub(crate) mod server;
 mod spin;
 pub(crate) mod stream;
-mod tls;
+pub(crate) mod tls;
 
 pub use client::{Client, Reply};
 pub use marshal::{Decode, Encode, Reader};

@@ -7,6 +7,7 @@ mod logger;
 mod metrics;
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -20,6 +21,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use yfs::lock::Server;
+
+const FAILOVER: &str = "Failover (in a build made with `make FEATURES=etcd`)";
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -46,6 +49,30 @@ struct Arguments {
     /// Keep state in this directory, so that locks and tokens survive a restart
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
+
+    /// Keep state in etcd, and stand by for the other servers that do
+    #[arg(long, value_name = "URL[,URL...]", help_heading = FAILOVER)]
+    etcd: Option<OsString>,
+
+    /// Where standbys send clients while this server is active [default: its address]
+    #[arg(long, value_name = "HOST:PORT", help_heading = FAILOVER)]
+    advertise: Option<OsString>,
+
+    /// Servers with the same prefix are one service [default: /yfs]
+    #[arg(long, value_name = "PREFIX", help_heading = FAILOVER)]
+    etcd_prefix: Option<OsString>,
+
+    /// The authority that signed etcd's certificates, for https URLs
+    #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
+    etcd_ca: Option<PathBuf>,
+
+    /// The certificate to show to etcd
+    #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
+    etcd_cert: Option<PathBuf>,
+
+    /// Its private key
+    #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
+    etcd_key: Option<PathBuf>,
 
     /// Serve /metrics, /health and /ready over HTTP
     #[arg(long, value_name = "[HOST:]PORT")]
@@ -91,6 +118,12 @@ impl Arguments {
             ("tls_key", self.tls_key.as_ref().map(|path| path.as_os_str())),
             ("tls_ca", self.tls_ca.as_ref().map(|path| path.as_os_str())),
             ("breakers", self.breakers.as_ref().map(|names| names.as_ref())),
+            ("etcd", self.etcd.as_deref()),
+            ("advertise", self.advertise.as_deref()),
+            ("etcd_prefix", self.etcd_prefix.as_deref()),
+            ("etcd_ca", self.etcd_ca.as_ref().map(|path| path.as_os_str())),
+            ("etcd_cert", self.etcd_cert.as_ref().map(|path| path.as_os_str())),
+            ("etcd_key", self.etcd_key.as_ref().map(|path| path.as_os_str())),
         ];
         let mut address = self.address.clone().unwrap_or_default();
         for (option, value) in flags {
@@ -103,7 +136,7 @@ impl Arguments {
 }
 
 /// The options that make a server remember its locks.
-const STORE_OPTIONS: &[&str] = &["state"];
+const STORE_OPTIONS: &[&str] = &["state", "etcd"];
 
 fn main() -> ExitCode {
     let arguments: Arguments = common::parse_arguments();

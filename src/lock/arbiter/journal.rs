@@ -17,8 +17,9 @@ use crate::rpc::ledger::CallId;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
-/// Tokens reserved by one write: minutes of grants, yet only a minute of the clock that seeds them.
-const TOKEN_BLOCK: Token = 1 << 26;
+/// Tokens reserved by one write. Each term skips what the last one reserved, so this is only two
+/// seconds of the clock that seeds tokens: they must not run ahead of it, in case the store is lost.
+const TOKEN_BLOCK: Token = 1 << 21;
 /// A name in steady use is thus written once, and one left alone soon stops being at risk.
 const PIN_LINGER: Duration = Duration::from_millis(250);
 

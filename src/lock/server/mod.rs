@@ -1,6 +1,7 @@
 //! The lock server's handle.
 
 mod service;
+mod settings;
 
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -8,14 +9,13 @@ use std::time::Duration;
 use crossbeam::channel::{Sender, bounded, unbounded};
 
 use self::service::{LockService, Order};
+use self::settings::Settings;
 use super::report::Metrics;
-use super::store::Store;
-use super::store::directory::Directory;
-use super::store::writer::{self, Authority};
+use super::store::writer::Authority;
 use crate::rpc::address::{self, Options};
 use crate::rpc::server::Ticker;
-use crate::sys::{self, Origin};
-use crate::{Error, ErrorKind, Result, rpc};
+use crate::sys::Origin;
+use crate::{ErrorKind, Result, rpc};
 
 /// The network thread never blocks, so one that takes this long to answer is stuck.
 const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,7 +23,8 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 /// A lock server. It serves from its own threads until it is dropped.
 ///
 /// Its options are `state=DIR`, which lets locks survive a restart, and `breakers=NAME,NAME`,
-/// the TLS identities that may break locks.
+/// the TLS identities that may break locks. With the cargo feature `etcd`, servers given the same
+/// `etcd=URL,URL` stand by for each other; `docs/deployment.md` has the options that go with it.
 pub struct Server {
     orders: Sender<Order>,
     ticker: Ticker,
@@ -34,23 +35,6 @@ pub struct Server {
     origin: Origin,
     /// Present unless the RPC server is the caller's. It stops last.
     _own_rpc: Option<rpc::Server>,
-}
-
-struct Settings {
-    state: Option<std::path::PathBuf>,
-    breakers: Option<Vec<String>>,
-}
-
-impl Settings {
-    fn from_options(options: &mut Options) -> Result<Self> {
-        let names = |list: &str| Some(list.split(',').map(String::from).collect());
-        let settings =
-            Self { state: options.path("state"), breakers: options.parsed("breakers", "names", names)? };
-        if settings.state.as_ref().is_some_and(|path| path.as_os_str().is_empty()) {
-            return Err(ErrorKind::Invalid.because("option \"state\" needs a directory"));
-        }
-        Ok(settings)
-    }
 }
 
 impl Server {
@@ -81,15 +65,8 @@ impl Server {
             let (orders, inbox) = unbounded();
             let (authority, news) = Authority::new(ticker.clone());
             let mut service = LockService::new(news, inbox, settings.breakers);
-            let mut store_thread = None;
-            if let Some(path) = &settings.state {
-                let mut store = Box::new(Directory::open(path)?);
-                // Begun here, so that the first client does not meet a standby.
-                let first = authority.begin(store.begin_term(&authority)?);
-                let authority = authority.clone();
-                let thread = sys::spawn("yfs-store", move || writer::run(store, &authority, Some(first)));
-                store_thread = Some(thread.map_err(|cause| Error::system("start a thread", cause))?);
-            } else {
+            let store_thread = settings.storage.start(&authority, &rpc.address())?;
+            if store_thread.is_none() {
                 service.serve_without_store();
             }
             let (address, port, origin) = (rpc.address(), rpc.port(), rpc.origin());

@@ -1,6 +1,8 @@
 //! What a server must remember through a restart, and the interface to where it is kept.
 
 pub mod directory;
+#[cfg(feature = "etcd")]
+pub mod etcd;
 pub mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,6 +12,7 @@ use super::messages::{Profile, SessionId};
 use super::name::{Name, Token};
 use crate::Result;
 use crate::rpc::marshal::wire_struct;
+use crate::sys::Time;
 
 wire_struct! {
     /// Part of the stored formats: a change here needs a new version of each.
@@ -65,6 +68,16 @@ pub trait Store: Send {
     /// Makes the changes durable, in order. After an error it is called again, with the same
     /// changes first, for as long as the term lasts.
     fn write(&mut self, changes: &[Change]) -> Result<()>;
+
+    /// When to call [`Store::renew`], unless there is something to write first.
+    fn renewal_due(&self) -> Time {
+        Time::NEVER
+    }
+
+    /// Extends the term, if this server still has it.
+    fn renew(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// The server has stopped granting and renewing, so another may begin at once.
     fn end_term(&mut self) {}

@@ -12,6 +12,7 @@ use crate::rpc::server::Ticker;
 use crate::sys::Time;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// From the store to the server, in order.
 pub enum News {
@@ -73,18 +74,21 @@ impl Authority {
 
 /// Serves term after term, until the server stops. `first` is a term that has begun already.
 pub fn run(mut store: Box<dyn Store>, authority: &Authority, mut first: Option<Receiver<Change>>) {
+    let mut last_complaint = None;
     while first.is_some() || !authority.is_stopping() {
-        match first
-            .take()
-            .map_or_else(|| store.begin_term(authority).map(|snapshot| authority.begin(snapshot)), Ok)
-        {
+        let begin = || store.begin_term(authority).map(|snapshot| authority.begin(snapshot));
+        match first.take().map_or_else(begin, Ok) {
             Ok(changes) => {
+                last_complaint = None;
                 write_for_one_term(&mut *store, authority, &changes);
                 store.end_term();
             }
             Err(_) if authority.is_stopping() => {}
             Err(error) => {
-                log::warn!("not serving: {error}");
+                if last_complaint.is_none_or(|at| Time::now() - at >= COMPLAINT_INTERVAL) {
+                    last_complaint = Some(Time::now());
+                    log::warn!("not serving: {error}");
+                }
                 std::thread::sleep(RETRY_PAUSE);
             }
         }
@@ -94,7 +98,7 @@ pub fn run(mut store: Box<dyn Store>, authority: &Authority, mut first: Option<R
 
 /// Changes that arrive during one write share the next.
 fn write_for_one_term(store: &mut dyn Store, authority: &Authority, changes: &Receiver<Change>) {
-    while let Ok(first) = changes.recv() {
+    while let Some(first) = next_change(store, changes) {
         let mut batch = vec![first];
         for attempt in 0.. {
             batch.extend(changes.try_iter());
@@ -109,5 +113,15 @@ fn write_for_one_term(store: &mut dyn Store, authority: &Authority, changes: &Re
             }
         }
         authority.tell(News::Stored(batch.len()));
+    }
+}
+
+/// Renews the term while it waits. `None` once the server has ended the term.
+fn next_change(store: &mut dyn Store, changes: &Receiver<Change>) -> Option<Change> {
+    loop {
+        match changes.recv_timeout(store.renewal_due().timeout().unwrap_or(Duration::MAX)) {
+            Err(RecvTimeoutError::Timeout) => _ = store.renew().inspect_err(|error| log::error!("{error}")),
+            received => return received.ok(),
+        }
     }
 }

@@ -56,14 +56,14 @@ impl Credentials {
         // rustls marks ring for its lack of post-quantum key exchange, which `docs/tls.md` states.
         #[allow(deprecated)]
         let provider = Arc::new(ring::default_provider());
-        let chain: Vec<CertificateDer<'_>> = read_pem(certificate, "certificate")?;
+        let chain: Vec<CertificateDer<'_>> = read_pem(certificate, "certificate")?.1;
         if chain.iter().map(|link| link.len()).sum::<usize>() > MAX_CERTIFICATE_CHAIN_BYTES {
             return Err(unusable(
                 certificate,
                 format!("its chain is over {MAX_CERTIFICATE_CHAIN_BYTES} bytes"),
             ));
         }
-        let secret = read_pem::<PrivateKeyDer<'_>>(key, "unencrypted private key")?.remove(0);
+        let secret = read_pem::<PrivateKeyDer<'_>>(key, "unencrypted private key")?.1.remove(0);
         let own = CertifiedKey::from_der(chain, secret, &provider).map_err(|cause| match cause {
             rustls::Error::InconsistentKeys(_) => {
                 unusable(key, format!("it is not the key of {certificate:?}"))
@@ -72,7 +72,7 @@ impl Credentials {
             _ => unusable(key, cause),
         })?;
         let mut roots = RootCertStore::empty();
-        for authority in read_pem(authorities, "certificate")? {
+        for authority in read_pem(authorities, "certificate")?.1 {
             roots.add(authority).map_err(|cause| unusable(authorities, cause))?;
         }
         Ok(Self { provider, own: Arc::new(own.into()), authorities: Arc::new(roots), server_name })
@@ -143,8 +143,8 @@ fn with_ample_stack<T>(work: impl FnOnce() -> T) -> T {
     stacker::maybe_grow(256 << 10, 512 << 10, work)
 }
 
-/// Every section of one kind, and at least one.
-fn read_pem<T: PemObject>(path: &Path, kind: &str) -> Result<Vec<T>> {
+/// A PEM file's text, and its sections of one kind, of which there is at least one.
+pub fn read_pem<T: PemObject>(path: &Path, kind: &str) -> Result<(String, Vec<T>)> {
     let mut text = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_PEM_FILE_BYTES as u64 + 1).read_to_end(&mut text))
@@ -156,7 +156,7 @@ fn read_pem<T: PemObject>(path: &Path, kind: &str) -> Result<Vec<T>> {
     let text = String::from_utf8_lossy(&text).replace('\u{feff}', "");
     match T::pem_slice_iter(text.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(sections) if sections.is_empty() => Err(unusable(path, format!("it holds no {kind} in PEM form"))),
-        Ok(sections) => Ok(sections),
+        Ok(sections) => Ok((text, sections)),
         Err(cause) => Err(unusable(path, format!("its PEM is damaged: {cause}"))),
     }
 }

@@ -1,0 +1,88 @@
+//! A lock server's options, and the store that they choose.
+
+use std::path::PathBuf;
+use std::thread::JoinHandle;
+
+use crate::lock::store::Store;
+use crate::lock::store::directory::Directory;
+#[cfg(feature = "etcd")]
+use crate::lock::store::etcd::{self, Etcd};
+use crate::lock::store::writer::{self, Authority};
+use crate::rpc::address::Options;
+use crate::{Error, ErrorKind, Result, sys};
+
+pub struct Settings {
+    pub storage: Storage,
+    pub breakers: Option<Vec<String>>,
+}
+
+impl Settings {
+    pub fn from_options(options: &mut Options) -> Result<Self> {
+        let names = |list: &str| Some(list.split(',').map(String::from).collect());
+        Ok(Self {
+            storage: Storage::from_options(options)?,
+            breakers: options.parsed("breakers", "names", names)?,
+        })
+    }
+}
+
+pub enum Storage {
+    Memory,
+    Directory(PathBuf),
+    #[cfg(feature = "etcd")]
+    Etcd(Box<etcd::Settings>),
+}
+
+impl Storage {
+    fn from_options(options: &mut Options) -> Result<Self> {
+        match (options.path("state"), Self::in_etcd(options)?) {
+            (None, etcd) => Ok(etcd.unwrap_or(Self::Memory)),
+            (Some(_), Some(_)) => {
+                Err(ErrorKind::Invalid.because("give the option \"state\" or \"etcd\", not both"))
+            }
+            (Some(path), None) if path.as_os_str().is_empty() => {
+                Err(ErrorKind::Invalid.because("option \"state\" needs a directory"))
+            }
+            (Some(path), None) => Ok(Self::Directory(path)),
+        }
+    }
+
+    #[cfg(feature = "etcd")]
+    fn in_etcd(options: &mut Options) -> Result<Option<Self>> {
+        Ok(etcd::Settings::from_options(options)?.map(|settings| Self::Etcd(Box::new(settings))))
+    }
+
+    #[cfg(not(feature = "etcd"))]
+    fn in_etcd(options: &mut Options) -> Result<Option<Self>> {
+        let advice = "this build has no etcd support; build it with `make FEATURES=etcd`";
+        options.bytes("etcd").map_or(Ok(None), |_| Err(ErrorKind::Unsupported.because(advice)))
+    }
+
+    /// Starts the store's thread, if there is a store. `listening` is the server's address.
+    #[cfg_attr(not(feature = "etcd"), expect(unused_variables))]
+    pub fn start(&self, authority: &Authority, listening: &str) -> Result<Option<JoinHandle<()>>> {
+        let (store, first): (Box<dyn Store>, _) = match self {
+            Self::Memory => return Ok(None),
+            Self::Directory(path) => {
+                let mut store = Directory::open(path)?;
+                // Begun here, so that the first client does not meet a standby.
+                let first = authority.begin(store.begin_term(authority)?);
+                (Box::new(store), Some(first))
+            }
+            #[cfg(feature = "etcd")]
+            Self::Etcd(settings) => (Box::new(Etcd::open(settings, listening, authority)?), None),
+        };
+        let authority = authority.clone();
+        let thread = sys::spawn("yfs-store", move || writer::run(store, &authority, first));
+        thread.map(Some).map_err(|cause| Error::system("start a thread", cause))
+    }
+}
+
+#[cfg(all(test, not(feature = "etcd")))]
+mod tests {
+    #[test]
+    fn a_build_without_etcd_says_how_to_get_it() {
+        let refusal = crate::lock::Server::listen("0?advertise=a:1&etcd=http://127.0.0.1:1").err().unwrap();
+        assert!(refusal.to_string().contains("make FEATURES=etcd"), "{refusal}");
+    }
+}

@@ -1,0 +1,174 @@
+//! The keys under the prefix, and their values.
+//!
+//! ```text
+//! leader               who serves, and the epoch
+//! state/tokens         the token ceiling
+//! state/session/ID     a session of the roster
+//! state/pinned/NAME    a lock that a client without a lease may hold
+//! ```
+//!
+//! Each value starts with the format version. In the keys' names, it would let servers of two
+//! versions each elect a leader.
+
+use std::collections::BTreeMap;
+
+use crate::lock::store::Change;
+use crate::rpc::{Decode, Encode, Reader};
+use crate::{Error, ErrorKind, Result};
+
+const VERSION: u32 = 1;
+/// By default etcd takes 128 operations and 1.5 MiB in a transaction. One is for the leader key.
+const MAX_EDITS: usize = 127;
+const MAX_EDIT_BYTES: usize = 1 << 20;
+
+const TOKENS: &[u8] = b"tokens";
+const SESSION: &[u8] = b"session/";
+const PINNED: &[u8] = b"pinned/";
+
+/// New values, or `None` to delete. etcd refuses a transaction that writes a key twice.
+pub type Edits = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+pub struct Layout {
+    prefix: String,
+}
+
+impl Layout {
+    pub fn new(prefix: &str) -> Self {
+        Self { prefix: prefix.trim_end_matches('/').into() }
+    }
+
+    pub fn leader_key(&self) -> Vec<u8> {
+        format!("{}/leader", self.prefix).into()
+    }
+
+    /// The first key of the state, and the first after it: `0` follows `/`.
+    pub fn state_range(&self) -> (Vec<u8>, Vec<u8>) {
+        (self.state_key(&[]), format!("{}/state0", self.prefix).into())
+    }
+
+    /// Splits the changes, in order, into runs that each fit a transaction.
+    pub fn transactions(&self, changes: &[Change]) -> Vec<Edits> {
+        let (mut runs, mut run_bytes) = (Vec::<Edits>::new(), 0);
+        for (key, value) in changes.iter().map(|change| self.edit_for(change)) {
+            let bytes = key.len() + value.as_ref().map_or(0, Vec::len);
+            run_bytes += bytes;
+            match runs.last_mut().filter(|run| run.len() < MAX_EDITS && run_bytes <= MAX_EDIT_BYTES) {
+                Some(run) => _ = run.insert(key, value),
+                None => {
+                    runs.push(Edits::from([(key, value)]));
+                    run_bytes = bytes;
+                }
+            }
+        }
+        runs
+    }
+
+    /// The change that wrote a key of the state.
+    pub fn change_from(&self, key: &[u8], value: &[u8]) -> Result<Change> {
+        let name = key.strip_prefix(&*self.state_key(&[])).unwrap_or_default();
+        let session = name.strip_prefix(SESSION).and_then(|id| str::from_utf8(id).ok()?.parse().ok());
+        match (session, name.strip_prefix(PINNED)) {
+            (Some(id), _) => decode(key, value).map(|record| Change::PutSession(id, Box::new(record))),
+            (_, Some(lock)) => decode(key, value).map(|()| Change::Pin(lock.into())),
+            _ if name == TOKENS => decode(key, value).map(Change::TokenCeiling),
+            _ => Err(unusable(key, FOREIGN)),
+        }
+    }
+
+    fn edit_for(&self, change: &Change) -> (Vec<u8>, Option<Vec<u8>>) {
+        let session_key = |id: &u64| self.state_key(&[SESSION, id.to_string().as_bytes()]);
+        match change {
+            Change::TokenCeiling(ceiling) => (self.state_key(&[TOKENS]), Some(encode(ceiling))),
+            Change::PutSession(id, record) => (session_key(id), Some(encode(&**record))),
+            Change::EndSession(id) => (session_key(id), None),
+            Change::Pin(name) => (self.state_key(&[PINNED, name.as_bytes()]), Some(encode(&()))),
+            Change::Unpin(name) => (self.state_key(&[PINNED, name.as_bytes()]), None),
+        }
+    }
+
+    fn state_key(&self, parts: &[&[u8]]) -> Vec<u8> {
+        [self.prefix.as_bytes(), b"/state/", &parts.concat()].concat()
+    }
+}
+
+const FOREIGN: &str = "is damaged, or belongs to another program";
+
+pub fn encode(content: &impl Encode) -> Vec<u8> {
+    let mut value = Vec::new();
+    (VERSION, content).encode(&mut value);
+    value
+}
+
+pub fn decode<T: Decode>(key: &[u8], value: &[u8]) -> Result<T> {
+    let mut input = Reader::new(value);
+    match input.read::<u32>() {
+        Ok(VERSION) => input.read_last().map_err(|_| unusable(key, FOREIGN)),
+        // The first four bytes of any text make a larger number.
+        Ok(version @ VERSION..=0xffff) => Err(unusable(
+            key,
+            &format!("has format version {version}, newer than this server's {VERSION}; upgrade the server"),
+        )),
+        _ => Err(unusable(key, FOREIGN)),
+    }
+}
+
+fn unusable(key: &[u8], cause: &str) -> Error {
+    ErrorKind::Store.because(format!("the etcd key \"{}\" {cause}", key.escape_ascii()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::lock::messages::Profile;
+    use crate::lock::name::Name;
+    use crate::lock::store::{SessionRecord, Snapshot};
+
+    fn change() -> impl Strategy<Value = Change> {
+        let name = || any::<[u8; 1]>().prop_map(|bytes| Name::from(&bytes[..]));
+        let record = |broken| SessionRecord {
+            profile: Profile::default(),
+            identity: None,
+            broken: vec![(Name::from(&[7; 1024][..]), 1); broken],
+        };
+        prop_oneof![
+            1 => any::<u64>().prop_map(Change::TokenCeiling),
+            1 => (0..50u64, 0..150usize).prop_map(move |(id, broken)| Change::PutSession(id, Box::new(record(broken)))),
+            1 => (0..50u64).prop_map(Change::EndSession),
+            4 => name().prop_map(Change::Pin),
+            4 => name().prop_map(Change::Unpin),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, ..crate::rpc::seeded() })]
+
+        #[test]
+        fn changes_fit_transactions_and_read_back(changes in prop::collection::vec(change(), 0..600)) {
+            let (layout, mut keys) = (Layout::new("/yfs/"), Edits::new());
+            for edits in layout.transactions(&changes) {
+                let bytes: usize = edits.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+                prop_assert!(edits.len() <= MAX_EDITS && bytes <= MAX_EDIT_BYTES);
+                keys.extend(edits);
+            }
+            let (mut expected, mut read) = (Snapshot::default(), Snapshot::default());
+            changes.iter().for_each(|change| expected.apply(change));
+            let (first, end) = layout.state_range();
+            for (key, value) in keys.range(first..end).filter_map(|(key, value)| Some((key, value.as_ref()?))) {
+                read.apply(&layout.change_from(key, value)?);
+            }
+            prop_assert_eq!(read, expected);
+        }
+    }
+
+    #[test]
+    fn a_newer_or_foreign_value_is_refused_by_name() {
+        let refusal =
+            |key: &[u8], value: &[u8]| Layout::new("/a").change_from(key, value).unwrap_err().to_string();
+        assert!(refusal(b"/a/state/tokens", &[0, 0, 0, 2]).contains("format version 2"));
+        assert!(refusal(b"/a/state/tokens", &[0, 0, 0, 1, 9]).contains(FOREIGN));
+        assert!(refusal(b"/a/state/tokens", b"some text").contains(FOREIGN));
+        assert!(refusal(b"/a/state/\x1b", &encode(&())).contains("/a/state/\\x1b"));
+    }
+}

@@ -1,0 +1,154 @@
+//! Blocking transactions on an etcd cluster, answered by whichever member can.
+
+use std::time::Duration;
+
+use etcd_client::{Client, ConnectOptions, KeyValue, KvClient, TlsOptions, Txn, TxnOpResponse, TxnResponse};
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::sys::{self, Time};
+use crate::{Error, ErrorKind, Result};
+
+/// After this much silence the next member is asked as well.
+const PATIENCE: Duration = Duration::from_millis(250);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
+/// A page of sessions with many broken locks may pass the client's usual 4 MiB.
+const MAX_ANSWER_BYTES: usize = 256 << 20;
+
+pub struct Answer {
+    /// The transaction's guard held.
+    pub succeeded: bool,
+    pub revision: i64,
+    /// What its read found, and whether a limit cut that short.
+    pub found: Vec<KeyValue>,
+    pub more: bool,
+}
+
+impl From<TxnResponse> for Answer {
+    fn from(response: TxnResponse) -> Self {
+        let (found, more) = match response.op_responses().pop() {
+            Some(TxnOpResponse::Get(mut read)) => (read.take_kvs(), read.more()),
+            _ => (Vec::new(), false),
+        };
+        let revision = response.header().map_or(0, |header| header.revision());
+        Self { succeeded: response.succeeded(), revision, found, more }
+    }
+}
+
+pub struct Members {
+    urls: Vec<String>,
+    options: ConnectOptions,
+    /// The member that answered last, and the connection on which it did. No other is kept: after
+    /// a partition, an old connection can stay silent long after a new one would work.
+    preferred: usize,
+    connection: Option<KvClient>,
+    /// Runs only inside `ask`. It is there until the drop.
+    runtime: Option<Runtime>,
+}
+
+impl Members {
+    pub fn new(urls: &[String], tls: Option<TlsOptions>) -> Result<Self> {
+        // A member without a quorum then refuses at once.
+        let options = ConnectOptions::new().with_require_leader(true);
+        let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .map_err(|cause| Error::system("start the etcd client", cause))?;
+        let members =
+            Self { urls: urls.into(), options, preferred: 0, connection: None, runtime: Some(runtime) };
+        // On another thread, since the caller's may be running an async runtime of its own.
+        let checker = sys::spawn("yfs-store", move || members.check_urls().map(|()| members));
+        checker
+            .map_err(|cause| Error::system("start a thread", cause))?
+            .join()
+            .map_err(|_| ErrorKind::Internal)?
+    }
+
+    /// Sends copies of `txn` to one member after another, until one answers or `deadline` passes.
+    /// Any number of the copies may run, even after this returns.
+    pub fn ask(&mut self, txn: &Txn, deadline: Time) -> Result<Answer> {
+        let mut connection = self.connection.take();
+        let mut causes = vec![String::from("no answer"); self.urls.len()];
+        let answered = self.runtime().block_on(async {
+            let mut attempts = JoinSet::new();
+            for member in
+                (0..self.urls.len()).cycle().skip(self.preferred).take_while(|_| Time::now() < deadline)
+            {
+                let (known, fresh, txn) = (connection.take(), self.connect(member), txn.clone());
+                attempts.spawn(async move { (member, attempt(known, fresh, txn).await) });
+                match timeout(PATIENCE.min(deadline - Time::now()), attempts.join_next()).await {
+                    Ok(Some(Ok((member, Ok(answer))))) => return Some((member, answer)),
+                    Ok(Some(Ok((member, Err(error))))) => {
+                        causes[member] = describe(&error);
+                        sleep(PAUSE_AFTER_REFUSAL).await;
+                    }
+                    _ => {}
+                }
+            }
+            None
+        });
+        let Some((member, (connection, response))) = answered else {
+            let causes =
+                Vec::from_iter(self.urls.iter().zip(causes).map(|(url, cause)| format!("{url}: {cause}")));
+            return Err(ErrorKind::Store.because(format!("cannot use etcd ({})", causes.join("; "))));
+        };
+        (self.preferred, self.connection) = (member, Some(connection));
+        Ok(response.into())
+    }
+
+    fn check_urls(&self) -> Result<()> {
+        self.urls.iter().enumerate().try_for_each(|(member, url)| {
+            let refusal = |error| {
+                ErrorKind::Invalid.because(format!("cannot use etcd at {url:?}: {}", describe(&error)))
+            };
+            self.runtime().block_on(self.connect(member)).map(drop).map_err(refusal)
+        })
+    }
+
+    /// Sends nothing: the connection is made by its first request.
+    fn connect(&self, member: usize) -> impl Future<Output = Result<KvClient, etcd_client::Error>> + use<> {
+        let client = Client::connect([self.urls[member].clone()], Some(self.options.clone()));
+        async { Ok(client.await?.kv_client().max_decoding_message_size(MAX_ANSWER_BYTES)) }
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.runtime.as_ref().expect("it is taken only by the drop")
+    }
+}
+
+impl Drop for Members {
+    fn drop(&mut self) {
+        // A plain drop would wait for name lookups that hang.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+async fn attempt(
+    known: Option<KvClient>,
+    fresh: impl Future<Output = Result<KvClient, etcd_client::Error>>,
+    txn: Txn,
+) -> Result<(KvClient, TxnResponse), etcd_client::Error> {
+    let mut connection = match known {
+        Some(connection) => connection,
+        None => fresh.await?,
+    };
+    let response = connection.txn(txn).await?;
+    Ok((connection, response))
+}
+
+/// The innermost cause, since the outer ones say only "transport error".
+fn describe(error: &etcd_client::Error) -> String {
+    let outer: &dyn std::error::Error = match error {
+        etcd_client::Error::GRpcStatus(status) if std::error::Error::source(status).is_none() => {
+            return status.message().escape_debug().to_string();
+        }
+        etcd_client::Error::GRpcStatus(status) => status,
+        etcd_client::Error::TransportError(error) => error,
+        other => other,
+    };
+    std::iter::successors(Some(outer), |error| error.source()).last().unwrap_or(outer).to_string()
+}

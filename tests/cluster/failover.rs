@@ -1,0 +1,120 @@
+//! One fault at a time.
+
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use yfs::ErrorKind;
+use yfs::lock::{Client, Mode, Query};
+
+use crate::cluster::{Cluster, Node};
+use crate::network::Network;
+use crate::support::{assert_contains, wait_for, wait_until};
+
+const LONG: Duration = Duration::from_secs(90);
+
+pub fn try_lock(client: &Client, name: &str) -> Result<(), ErrorKind> {
+    client.acquire(&[(name.into(), Mode::Exclusive)], Duration::ZERO).map(drop).map_err(|error| error.kind())
+}
+
+fn wait_for_grants(client: &Client) {
+    client.acquire(&[("free".into(), Mode::Exclusive)], LONG).unwrap().release().unwrap();
+}
+
+/// Returns the successor's log.
+fn holder_and_waiter_outlive(fault: impl FnOnce(&mut Node)) -> String {
+    let mut cluster = Cluster::start(2);
+    let (holder, waiter) = (cluster.client(), cluster.client());
+    let token = holder.lock("a").unwrap().keep();
+    let waiting =
+        thread::spawn(move || waiter.acquire(&[("a".into(), Mode::Exclusive)], LONG).unwrap().token());
+    let status =
+        || holder.status(&Query { contended_only: true, ..Query::default() }).unwrap_or_default().pop();
+    wait_until("the waiter", || status().is_some());
+
+    let old = cluster.active();
+    fault(&mut cluster.servers[old]);
+    let new = cluster.active_besides(old);
+    wait_for_grants(&holder);
+    wait_until("the waiter to queue again", || status().is_some());
+    assert_eq!(status().unwrap().holders[0].token, token);
+    assert_eq!(holder.token(&"a".into()), Ok(token));
+    holder.release(&["a".into()], Some(token)).unwrap();
+    assert!(waiting.join().unwrap() > token);
+    cluster.servers[new].log()
+}
+
+#[test]
+fn holders_and_waiters_outlive_a_killed_server() {
+    assert_contains(&holder_and_waiter_outlive(Node::kill), "has gone silent");
+}
+
+#[test]
+fn a_terminated_server_hands_over_without_being_waited_out() {
+    assert_contains(&holder_and_waiter_outlive(Node::terminate), "has handed over");
+}
+
+#[test]
+fn a_standby_points_to_the_active_server() {
+    let cluster = Cluster::start(2);
+    let standby = &cluster.servers[1 - cluster.active()];
+    let holder = cluster.client();
+    let _held = holder.lock("a").unwrap();
+    let client = Client::connect(&format!("{}?timeout=60s", standby.address())).unwrap();
+    assert_eq!(try_lock(&client, "a"), Err(ErrorKind::Retry));
+}
+
+#[test]
+fn a_server_cut_off_from_etcd_stops_before_its_successor_starts() {
+    let cluster = Cluster::start(2);
+    let index = cluster.active();
+    let old = &cluster.servers[index];
+    old.host.cut_from(Network::Etcd);
+    let new = &cluster.servers[cluster.active_besides(index)];
+    assert_ne!(old.is_active(), Some(true));
+    old.host.reconnect();
+    old.wait_for_log(&format!("standing by for {:?}", new.address()));
+}
+
+#[test]
+fn a_paused_server_wakes_as_a_standby_and_grants_nothing() {
+    let cluster = Cluster::start(2);
+    let old = cluster.active();
+    // It knows only the old server, and has no lease that would end its request.
+    let loyal =
+        Client::connect(&format!("{}?lease=off&timeout=60s", cluster.servers[old].address())).unwrap();
+    let _session = loyal.lock("b").unwrap();
+    try_lock(&loyal, "a").unwrap();
+    wait_until("the name to be unpinned", || cluster.keys("/yfs/state/pinned/a").is_empty());
+    cluster.servers[old].signal(Signal::SIGSTOP);
+
+    let new = cluster.active_besides(old);
+    let holder = Client::connect(&cluster.servers[new].address()).unwrap();
+    let held = holder.lock("a").unwrap();
+    loyal.start(&[("a".into(), Mode::Exclusive)], Duration::from_secs(2)).unwrap();
+    cluster.servers[old].signal(Signal::SIGCONT);
+    assert_ne!(cluster.servers[old].is_active(), Some(true));
+    let finished = wait_for("the request to end", || loyal.next_finished().unwrap());
+    assert!(finished.result.is_err());
+    held.check().unwrap();
+}
+
+#[test]
+fn without_etcd_the_service_refuses_and_then_recovers_with_its_locks() {
+    let mut cluster = Cluster::start(2);
+    let holder = Client::connect(&cluster.address("lease=2m")).unwrap();
+    let held = holder.lock("a").unwrap();
+    cluster.members[..2].iter_mut().for_each(Node::kill);
+    for server in &cluster.servers {
+        server.wait_for_log("not serving: cannot use etcd");
+        wait_until("a standby", || server.is_active() == Some(false));
+    }
+    let refusal = Client::connect(&cluster.address("timeout=1s")).err().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::Standby, "{refusal}");
+
+    cluster.members.iter_mut().for_each(Node::heal);
+    let rival = cluster.client();
+    wait_for_grants(&rival);
+    assert_eq!(try_lock(&rival, "a"), Err(ErrorKind::Retry));
+    held.release().unwrap();
+}
