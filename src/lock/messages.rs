@@ -109,9 +109,14 @@ pub enum Message {
     Hello {
         version: u8,
     },
-    Open(Box<Profile>),
+    /// It and `Reclaim` name their term, so a session is never tied to one that its client has not met.
+    Open {
+        term: Term,
+        profile: Box<Profile>,
+    },
     /// Carries a session into a new term, with the locks that it holds.
     Reclaim {
+        term: Term,
         session: SessionId,
         claims: Vec<(Name, Mode, Token)>,
         last: bool,
@@ -164,7 +169,7 @@ impl Message {
             Self::ClassicRelease { .. } | Self::Release { .. } => RELEASE,
             Self::ClassicStat { procedure, .. } => *procedure,
             Self::Hello { .. } => HELLO,
-            Self::Open(_) => OPEN,
+            Self::Open { .. } => OPEN,
             Self::Reclaim { .. } => RECLAIM,
             Self::Renew { .. } => RENEW,
             Self::Watch { .. } => WATCH,
@@ -193,10 +198,13 @@ impl Message {
             RELEASE if classic => input.read_last().map(|(clt, lid)| Self::ClassicRelease { clt, lid }),
             STAT..=LAST_STAT => input.read_last().map(|(clt, lid)| Self::ClassicStat { procedure, clt, lid }),
             HELLO => input.read_last().map(|version| Self::Hello { version }),
-            OPEN => input.read_last().map(|profile| Self::Open(Box::new(profile))),
-            RECLAIM => {
-                input.read_last().map(|(session, claims, last)| Self::Reclaim { session, claims, last })
-            }
+            OPEN => input.read_last().map(|(term, profile)| Self::Open { term, profile: Box::new(profile) }),
+            RECLAIM => input.read_last().map(|(term, session, claims, last)| Self::Reclaim {
+                term,
+                session,
+                claims,
+                last,
+            }),
             RENEW => input.read_last().map(|session| Self::Renew { session }),
             WATCH => input.read_last().map(|session| Self::Watch { session }),
             ACQUIRE => input.read_last().map(|(session, request, is_try, Few(locks))| Self::Acquire {
@@ -224,8 +232,8 @@ impl Encode for Message {
             | Self::ClassicRelease { clt, lid }
             | Self::ClassicStat { clt, lid, .. } => (clt, lid).encode(out),
             Self::Hello { version } => version.encode(out),
-            Self::Open(profile) => profile.encode(out),
-            Self::Reclaim { session, claims, last } => (session, claims, last).encode(out),
+            Self::Open { term, profile } => (term, &**profile).encode(out),
+            Self::Reclaim { term, session, claims, last } => (term, session, claims, last).encode(out),
             Self::Renew { session } | Self::Watch { session } | Self::Close { session } => {
                 session.encode(out)
             }

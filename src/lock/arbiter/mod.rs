@@ -14,7 +14,7 @@ use slab::Slab;
 use self::breaks::PendingBreak;
 use self::journal::{Journal, Then};
 use self::sessions::Session;
-use super::messages::{self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId};
+use super::messages::{self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId, Term};
 use super::name::{Locks, Mode, Name, Token, check_names};
 use super::report::{LockStatus, Metrics};
 use super::store::{Change, Snapshot};
@@ -103,6 +103,7 @@ impl Owner {
 }
 
 pub struct Arbiter {
+    term: Term,
     table: Table,
     owners: Slab<Owner>,
     sessions: Map<SessionId, OwnerId>,
@@ -120,10 +121,17 @@ pub struct Arbiter {
 
 impl Arbiter {
     /// `stored` is `None` without a state store. Tokens start at `token_floor` or above.
-    pub fn new(now: Time, token_floor: Token, stored: Option<Snapshot>, metrics: Metrics) -> Self {
+    pub fn new(
+        now: Time,
+        term: Term,
+        token_floor: Token,
+        stored: Option<Snapshot>,
+        metrics: Metrics,
+    ) -> Self {
         let durable = stored.is_some();
         let Snapshot { token_ceiling, sessions, pinned } = stored.unwrap_or_default();
         let mut arbiter = Self {
+            term,
             table: Table::new(token_ceiling.max(token_floor).max(1)),
             owners: Slab::new(),
             sessions: Map::default(),
@@ -242,8 +250,12 @@ impl Arbiter {
                 self.table.mark_in_use(now, &name, owner, token);
                 (OK, Outcome::Nothing)
             }
-            Message::Open(profile) => return self.open(call, peer, *profile),
-            Message::Reclaim { session, claims, last } => {
+            // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
+            Message::Open { term, .. } | Message::Reclaim { term, .. } if term != self.term => {
+                return Err(ErrorKind::ServerRestarted.into());
+            }
+            Message::Open { profile, .. } => return self.open(call, peer, *profile),
+            Message::Reclaim { session, claims, last, .. } => {
                 (self.reclaim(now, call, peer, session, claims, last)?, Outcome::Nothing)
             }
             Message::Renew { session } => (self.renew(now, call, session)?, Outcome::Nothing),

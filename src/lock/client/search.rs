@@ -94,7 +94,7 @@ fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
         Some(Ok(Greeting { term: None, leader, .. })) => {
             return Ok(Probe::Standby(leader.and_then(|leader| Endpoint::parse(&leader).ok())));
         }
-        Some(Ok(Greeting { term, .. })) => (Link::Extended, term),
+        Some(Ok(Greeting { term: Some(term), .. })) => (Link::Extended { term }, Some(term)),
         Some(Err(error)) if error.kind() != ErrorKind::NoProcedure => return Err(error),
         _ if settings.needs_extensions => {
             return Err(ErrorKind::Unsupported

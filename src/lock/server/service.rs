@@ -80,8 +80,9 @@ impl LockService {
         {
             log::info!("waiting for {sessions} clients to reclaim their locks");
         }
-        let arbiter = Arbiter::new(now, token_floor, snapshot, self.metrics.clone());
-        self.serving = Some(Serving { term: sys::random_u64(), arbiter, store });
+        let term = sys::random_u64();
+        let arbiter = Arbiter::new(now, term, token_floor, snapshot, self.metrics.clone());
+        self.serving = Some(Serving { term, arbiter, store });
     }
 
     fn end_term(&mut self, port: &mut Port) {

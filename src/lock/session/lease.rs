@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{DEFAULT_LEASE, Link, Output, Purpose, Session};
+use super::{DEFAULT_LEASE, Output, Purpose, Session};
 use crate::limits::MAX_NAMES_PER_MESSAGE;
 use crate::lock::messages::{Message, SessionId};
 use crate::lock::name::{Mode, Name, Token};
@@ -65,9 +65,9 @@ impl Session {
     }
 
     pub(super) fn open(&mut self, now: Time) {
-        if self.link == Some(Link::Extended) && self.lease.is_none() && !self.opening {
+        if let Some(term) = self.term().filter(|_| self.lease.is_none() && !self.opening) {
             self.opening = true;
-            self.call(now, Purpose::Open, Message::Open(Box::new(self.profile.clone())));
+            self.call(now, Purpose::Open, Message::Open { term, profile: Box::new(self.profile.clone()) });
         }
     }
 
@@ -121,15 +121,13 @@ impl Session {
 
     pub(super) fn begin_reclaim(&mut self, now: Time) {
         let Some(lease) = &mut self.lease else { return };
-        if self.link != Some(Link::Extended) {
-            return self.session_refused(now);
-        }
         lease.claims =
             Some(self.holds.grants().map(|(name, grant)| (name.clone(), grant.mode, grant.token)).collect());
         self.continue_reclaim(now);
     }
 
     pub(super) fn continue_reclaim(&mut self, now: Time) {
+        let Some(term) = self.term() else { return self.session_refused(now) };
         let Some(lease) = &mut self.lease else { return };
         let Some(rest) = &mut lease.claims else {
             (lease.attached, lease.renew_at) = (true, now);
@@ -139,7 +137,7 @@ impl Session {
         let claims = rest.split_off(rest.len().saturating_sub(MAX_NAMES_PER_MESSAGE));
         let last = lease.claims.take_if(|rest| rest.is_empty()).is_some();
         let session = lease.id;
-        self.call(now, Purpose::Reclaim, Message::Reclaim { session, claims, last });
+        self.call(now, Purpose::Reclaim, Message::Reclaim { term, session, claims, last });
     }
 
     /// The server does not know the session. If nothing was held, nothing was lost, and the
@@ -183,7 +181,7 @@ impl Session {
             self.farewells.front().filter(|(at, _)| *at <= now && self.link.is_some())
         {
             self.farewells.pop_front();
-            if self.link == Some(Link::Extended) {
+            if self.term().is_some() {
                 self.call(now, Purpose::Notify, Message::Close { session });
             }
         }

@@ -13,7 +13,7 @@ use self::holds::Holds;
 use self::lease::Lease;
 use self::ops::Op;
 pub use self::ops::{Acquired, Done, Release};
-use super::messages::{Message, NOENT, OK, Profile, SessionId};
+use super::messages::{Message, NOENT, OK, Profile, SessionId, Term};
 use super::name::{Name, Token};
 use crate::rpc::calls::Tag;
 use crate::rpc::wire::Answer;
@@ -54,7 +54,7 @@ pub enum Link {
         clt: u32,
         stat_procedure: u32,
     },
-    Extended,
+    Extended { term: Term },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -218,6 +218,11 @@ impl Session {
     pub fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id
+    }
+
+    /// `None` without a link, or with a classic one.
+    fn term(&self) -> Option<Term> {
+        if let Some(Link::Extended { term }) = self.link { Some(term) } else { None }
     }
 
     /// Since when a server is needed and not heard from, and when that stops being normal.

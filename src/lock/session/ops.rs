@@ -269,7 +269,7 @@ impl Session {
 
     pub(super) fn op_answered(&mut self, now: Time, id: OpId, answer: Result<Answer<'_>>) {
         let Some(op) = self.ops.get(&id) else { return };
-        let classic = self.link != Some(Link::Extended);
+        let classic = self.term().is_none();
         let result = match (&op.task, answer) {
             // What the server did is unknown, so only the end of the session puts things right.
             (_, Err(error))
