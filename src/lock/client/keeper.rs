@@ -87,6 +87,6 @@ fn adopt(state: &mut Locked<'_, Driver>, Found { channel, link, term }: Found) {
         state.drive(|session| session.connect(now, link));
     } else if state.user.session.wants_server(now) {
         // The server answers a new connection, so it is the old one that is dead.
-        state.line.channel.break_link("the connection went silent");
+        state.line.channel.redial("the connection went silent");
     }
 }

@@ -345,6 +345,12 @@ impl Channel {
         self.trouble = Some(Trouble { since, cause });
     }
 
+    /// For a server that is known to answer: a backoff would only put the next dial off again.
+    pub fn redial(&mut self, cause: &str) {
+        self.break_link(cause);
+        self.redial_at = Time::now();
+    }
+
     pub fn set_reachable(&mut self, reachable: bool) {
         self.reachable = reachable;
         self.disturbed = true;
