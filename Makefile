@@ -84,6 +84,14 @@ test:
 demo: all
 	packaging/demo $(OUT)
 
+# The lock service's seeded simulation, for longer than the tests run it.
+.PHONY: simulate
+SEEDS ?= 100000
+FIRST_SEED ?= 0
+
+simulate:
+	YFS_SEEDS=$(SEEDS) YFS_FIRST_SEED=$(FIRST_SEED) $(CARGO) test --profile simulation $(CARGO_FLAGS) --lib -- --nocapture simulation::locks
+
 lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets $(CARGO_FLAGS) -- -D warnings

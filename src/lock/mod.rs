@@ -18,6 +18,8 @@ mod messages;
 mod name;
 mod report;
 mod session;
+#[cfg(test)]
+mod simulation;
 mod table;
 
 // Their drivers.

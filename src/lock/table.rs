@@ -231,6 +231,11 @@ impl Table {
         self.waiters.len()
     }
 
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.held.is_empty() && self.queues.is_empty() && self.waiters.is_empty()
+    }
+
     fn enqueue(&mut self, now: Time, id: WaiterId) {
         for (name, mode) in &self.waiters[&id].locks {
             self.queues.entry(name.clone()).or_default().insert(id, *mode);

@@ -98,6 +98,11 @@ impl Journal {
         self.lingering.front().map_or(Time::NEVER, |&(at, _)| at)
     }
 
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.pins.is_empty() && self.lingering.is_empty()
+    }
+
     pub fn waiting_calls(&self) -> impl Iterator<Item = CallId> {
         self.waiting.iter().filter_map(|(_, then)| match then {
             Then::Open(_, call) | Then::Reply(call) => Some(*call),

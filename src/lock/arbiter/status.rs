@@ -26,8 +26,21 @@ impl Arbiter {
         self.table.held_count()
     }
 
+    /// Nothing is remembered of any client.
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+            && self.journal.is_empty()
+            && self
+                .owners
+                .iter()
+                .all(|(_, owner)| matches!((&owner.kind, owner.holds), (OwnerKind::BeforeRestart, 0)))
+            && self.sessions.len() + self.classic.len() + self.expiries.len() + self.breaks.len() == 0
+            && self.waiters_by_call.len() + self.waiters_by_request.len() + self.unreported == 0
+    }
+
     /// One page, small enough that other clients do not notice the pause.
-    pub(super) fn status(&self, now: Time, query: &Query) -> Vec<LockStatus> {
+    pub fn status(&self, now: Time, query: &Query) -> Vec<LockStatus> {
         if let Some(name) = &query.name {
             let lock = self.lock_status(now, name);
             let listed = lock.waiter_count > 0 || (lock.holder_count > 0 && !query.contended_only);

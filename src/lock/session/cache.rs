@@ -27,7 +27,7 @@ impl Session {
 
     /// Whether any grant waits for its callback.
     pub fn is_returning(&self) -> bool {
-        self.holds.grants().any(|(_, grant)| grant.fate == Fate::Leaving)
+        self.holds.grants().any(|(_, grant)| grant.is_on_its_way_back())
     }
 
     pub(super) fn take_grant(
@@ -94,7 +94,7 @@ impl Session {
     }
 
     fn recall(&mut self, now: Time, name: &Name, token: Token) {
-        let Some(grant) = self.grant_mut(name, token).filter(|grant| grant.fate != Fate::Leaving) else {
+        let Some(grant) = self.grant_mut(name, token).filter(|grant| !grant.is_on_its_way_back()) else {
             return;
         };
         if grant.users.is_empty() {
@@ -114,10 +114,11 @@ impl Session {
     fn surrender(&mut self, now: Time, name: &Name, token: Token) {
         let Some(grant) = self.grant_mut(name, token) else { return };
         let (users, fate) =
-            (std::mem::take(&mut grant.users), std::mem::replace(&mut grant.fate, Fate::Leaving));
+            (std::mem::take(&mut grant.users), std::mem::replace(&mut grant.fate, Fate::Broken));
         self.holds.entry(name).lost.extend(users.into_iter().map(|user| (token, user)));
-        if fate != Fate::Leaving {
-            self.outputs.push_back(Output::Lost { name: name.clone(), token, broken: true });
+        if fate != Fate::Broken {
+            // A flush that is under way keeps the margin, and gives the grant back itself.
+            self.outputs.push_back(Output::Lost { name: name.clone(), token, broken: fate != Fate::Leaving });
         }
         self.breaking.push_back((now + self.margin(), name.clone(), token));
         self.serve_local_queue(now, name);

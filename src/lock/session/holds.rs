@@ -28,9 +28,15 @@ pub enum Fate {
     Due,
     /// Has no user, and goes back after a callback. Until then it is still reclaimed.
     Leaving,
+    /// Likewise, and the program has been told that it is lost.
+    Broken,
 }
 
 impl Grant {
+    pub fn is_on_its_way_back(&self) -> bool {
+        matches!(self.fate, Fate::Leaving | Fate::Broken)
+    }
+
     fn is_cached_for(&self, mode: Mode) -> bool {
         self.fate == Fate::Cached && (self.mode == Mode::Exclusive || mode == Mode::Shared)
     }
@@ -129,7 +135,7 @@ impl Holds {
 
     pub fn remove(&mut self, name: &Name, token: Token) -> bool {
         let Some(entry) = self.entries.get_mut(name) else { return false };
-        let index = entry.grants.iter().position(|grant| grant.token == token && grant.fate == Fate::Leaving);
+        let index = entry.grants.iter().position(|grant| grant.token == token && grant.is_on_its_way_back());
         self.grant_count -= usize::from(index.is_some());
         index.map(|index| entry.grants.remove(index)).is_some()
     }
@@ -151,14 +157,15 @@ impl Holds {
         self.entries.iter().flat_map(|(name, entry)| entry.grants.iter().map(move |grant| (name, grant)))
     }
 
-    /// Returns the grants that the program has yet to hear of.
+    /// Returns the grants that the program has yet to hear of. One that is being flushed is among
+    /// them, since the flush counts on it.
     pub fn lose_all(&mut self) -> Vec<(Name, Token)> {
         let mut lost = Vec::new();
         self.grant_count = 0;
         self.entries.retain(|name, entry| {
             for grant in entry.grants.drain(..) {
                 entry.lost.extend(grant.users.iter().map(|&user| (grant.token, user)));
-                lost.extend((grant.fate != Fate::Leaving).then(|| (name.clone(), grant.token)));
+                lost.extend((grant.fate != Fate::Broken).then(|| (name.clone(), grant.token)));
             }
             (entry.recalled_up_to, entry.broken_up_to) = (0, 0);
             !entry.is_unused()

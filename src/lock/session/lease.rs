@@ -10,7 +10,7 @@ use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Lease {
-    id: SessionId,
+    pub id: SessionId,
     /// A margin before the earliest moment at which the server may end the session.
     valid_until: Time,
     /// `NEVER` while a renewal is in flight, and while the link does not know the session.

@@ -3,6 +3,8 @@
 
 mod cache;
 pub mod holds;
+#[cfg(test)]
+mod inspect;
 mod lease;
 mod ops;
 
@@ -33,7 +35,7 @@ pub enum Output {
     /// Make this call on the present link, and pass its end to [`Session::receive`].
     Call(Tag, Message),
     Finished(OpId, Result<Done>),
-    /// Tell the program. For a broken lock, then call [`Session::give_back`].
+    /// Tell the program. If `broken`, then call [`Session::give_back`].
     Lost {
         name: Name,
         token: Token,
@@ -54,7 +56,9 @@ pub enum Link {
         clt: u32,
         stat_procedure: u32,
     },
-    Extended { term: Term },
+    Extended {
+        term: Term,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -202,6 +206,11 @@ impl Session {
             let grants: Vec<_> =
                 self.holds.grants().map(|(name, grant)| (name.clone(), grant.token)).collect();
             grants.into_iter().for_each(|grant| _ = self.start_release(now, [grant].into()));
+        } else {
+            // The session's end frees those locks too.
+            self.select_ops(Op::is_release)
+                .into_iter()
+                .for_each(|id| _ = self.end_op(id, Ok(Done::Released)));
         }
         self.holds.lose_all();
         self.end_session(now);

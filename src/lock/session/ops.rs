@@ -444,7 +444,7 @@ impl Session {
     }
 
     /// Oldest first.
-    fn select_ops(&self, matches: impl Fn(&Op) -> bool) -> Vec<OpId> {
+    pub(super) fn select_ops(&self, matches: impl Fn(&Op) -> bool) -> Vec<OpId> {
         let mut ids: Vec<_> = self.ops.iter().filter(|(_, op)| matches(op)).map(|(&id, _)| id).collect();
         ids.sort_unstable();
         ids

@@ -1,0 +1,70 @@
+//! What one run is made of. Each seed turns on its own few faults, since all at once would leave
+//! little time in which anything works.
+
+use fastrand::Rng;
+
+use super::env::{MS, Micros};
+use super::faults::Fault;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StoreKind {
+    None,
+    Directory,
+    /// Two servers, and a leader lease.
+    Replicated,
+}
+
+/// Rates are in parts per thousand.
+#[derive(Debug)]
+pub struct Plan {
+    pub store: StoreKind,
+    pub lock_count: u64,
+    pub client_count: usize,
+    /// The share of clients that are classic or have `lease=off`.
+    pub unleased_rate: u32,
+    pub cache_rate: u32,
+    /// How long the faults go on.
+    pub storm: Micros,
+    /// How long a thread may rest, or hold a lock, in the usual case.
+    pub pace: Micros,
+    pub faults: Vec<Fault>,
+    pub fault_interval: Micros,
+    pub drop_rate: u32,
+    pub duplicate_rate: u32,
+    pub delay_rate: u32,
+    /// Frames overtake each other even within a connection.
+    pub reorders: bool,
+    pub write_failure_rate: u32,
+    pub write_crash_rate: u32,
+    /// The servers have room for so few RPC clients that they forget live ones.
+    pub forgetful: bool,
+}
+
+impl Plan {
+    pub fn draw(rng: &mut Rng) -> Self {
+        let mut one_of = |rates: &[u32]| rates[rng.usize(..rates.len())];
+        let (unleased_rate, cache_rate) = (one_of(&[0, 300, 600]), one_of(&[0, 500, 1000]));
+        let (drop_rate, duplicate_rate) = (one_of(&[0, 10, 80]), one_of(&[0, 20, 100]));
+        let (write_failure_rate, write_crash_rate) = (one_of(&[0, 0, 200]), one_of(&[0, 0, 150]));
+        let delay_rate = one_of(&[0, 5, 30]);
+        let stores = [StoreKind::None, StoreKind::Directory, StoreKind::Replicated, StoreKind::Replicated];
+        Self {
+            store: stores[rng.usize(..stores.len())],
+            lock_count: rng.u64(1..=3),
+            client_count: rng.usize(2..=4),
+            unleased_rate,
+            cache_rate,
+            storm: rng.u64(1000..4000) * MS,
+            pace: rng.u64(40..300) * MS,
+            faults: Fault::ALL.into_iter().filter(|_| rng.bool()).collect(),
+            fault_interval: rng.u64(200..1200) * MS,
+            drop_rate,
+            duplicate_rate,
+            delay_rate,
+            reorders: rng.bool(),
+            write_failure_rate,
+            write_crash_rate,
+            forgetful: rng.u8(..16) == 0,
+        }
+    }
+}

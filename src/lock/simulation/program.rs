@@ -1,0 +1,331 @@
+//! The program in a client process: threads that take and release locks, and their callbacks.
+
+use std::time::Duration;
+
+use super::client::{Client, Kind};
+use super::coverage::Path;
+use super::env::{Env, Event, MS, Micros};
+use super::oracle::Claim;
+use crate::lock::messages::{Message, OK};
+use crate::lock::name::{Grants, Locks, Mode, Name, Token};
+use crate::lock::session::{Acquired, Done, OpId, Release};
+use crate::rpc::calls::Tag;
+use crate::rpc::wire::Answer;
+use crate::sys::ThreadId;
+use crate::{ErrorKind, Result};
+
+const CLOSE_TIME: Micros = 2000 * MS;
+
+pub enum Job {
+    /// A thread's rest, work or flush is over.
+    Resume(usize),
+    Cancel(OpId),
+    GiveUp(Tag),
+    CallbackReturns {
+        name: Name,
+        token: Token,
+        gives_back: bool,
+    },
+    StopClosing,
+}
+
+/// One acquire that has not been released.
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub locks: Locks,
+    pub token: Token,
+    /// The same, except for a classic client, which is told none.
+    pub true_token: Token,
+}
+
+#[derive(Debug)]
+pub enum Thread {
+    Resting,
+    Acquiring { op: OpId, locks: Locks, timeout: Duration, started: Micros, cancelled: bool },
+    Holding(Use),
+    Flushing(Grants),
+    Releasing(OpId),
+    Breaking(OpId, Option<Name>),
+    Finished,
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub threads: Vec<Thread>,
+    /// Threads whose acquire has just succeeded.
+    pub granted: Vec<usize>,
+    /// It gave up on a classic acquire.
+    pub careless: bool,
+    pub closing: bool,
+    closed: bool,
+    /// A bit for each thread that has been granted a lock since the faults were healed.
+    proven: u8,
+    callbacks: usize,
+}
+
+impl Client {
+    pub fn start_threads(&mut self, env: &mut Env) {
+        for thread in 0..if self.kind == Kind::Operator { 0 } else { env.rng.usize(1..=3) } {
+            self.program.threads.push(Thread::Resting);
+            self.after_a_while(env, Job::Resume(thread));
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        let Program { threads, callbacks, closing, .. } = &self.program;
+        self.channel.is_some()
+            && (*callbacks, *closing) == (0, false)
+            && threads.iter().all(|thread| matches!(thread, Thread::Finished))
+    }
+
+    pub fn run_job(&mut self, env: &mut Env, job: Job) {
+        let now = env.clock(self.pid);
+        match job {
+            Job::Resume(thread) => {
+                self.program.threads[thread] =
+                    match std::mem::replace(&mut self.program.threads[thread], Thread::Resting) {
+                        Thread::Resting if self.program.closing => Thread::Finished,
+                        Thread::Resting => self.acquire(env, thread),
+                        Thread::Holding(held) => self.release(env, thread, &held),
+                        Thread::Flushing(grants) => self.give_back(env, thread, grants),
+                        other => unreachable!("{other:?} waits for no job"),
+                    }
+            }
+            Job::Cancel(id) => {
+                let accepted = self.session.cancel(now, id).is_ok();
+                if let Some(Thread::Acquiring { cancelled, .. }) =
+                    self.thread_of(id).map(|it| &mut self.program.threads[it])
+                {
+                    *cancelled = accepted;
+                }
+            }
+            Job::GiveUp(tag) => self.give_up(env, tag),
+            Job::CallbackReturns { name, token, gives_back } => {
+                self.program.callbacks -= 1;
+                env.oracle.drop_claim(self.pid, &name, token);
+                if gives_back {
+                    self.session.give_back(now, [(name, token)].into());
+                }
+            }
+            Job::StopClosing => env.exit(self.pid),
+        }
+    }
+
+    /// The token check, which is all that a program has to go by.
+    pub fn believes(&mut self, env: &Env, thread: usize, name: &Name, token: Token) -> bool {
+        self.session.token(env.clock(self.pid), name, Some(token), ThreadId(thread)).is_ok()
+    }
+
+    pub fn break_lock(&mut self, env: &mut Env, name: Name) {
+        let asked =
+            self.session.query(env.clock(self.pid), Message::Break { name: name.clone(), below: None });
+        self.program.threads.retain(|thread| !matches!(thread, Thread::Finished));
+        self.program.threads.extend(asked.map(|op| Thread::Breaking(op, Some(name))));
+        self.finish_turn(env);
+    }
+
+    pub fn on_finished(&mut self, env: &mut Env, id: OpId, result: Result<Done>) {
+        let Some(thread) = self.thread_of(id) else { return };
+        self.program.threads[thread] =
+            match (std::mem::replace(&mut self.program.threads[thread], Thread::Resting), result) {
+                (Thread::Acquiring { locks, cancelled, .. }, Ok(Done::Token(token))) => {
+                    env.coverage.reach_if(cancelled, Path::GrantBeatCancel);
+                    self.hold(env, thread, locks, token)
+                }
+                (Thread::Acquiring { timeout, started, cancelled, .. }, Err(error)) => {
+                    let waited = Duration::from_micros(env.now - started);
+                    match error.kind() {
+                        ErrorKind::Retry if timeout.is_zero() => env.coverage.reach(Path::TryRefused),
+                        ErrorKind::Retry => {
+                            assert!(waited + waited / 10 >= timeout, "an acquire gave up before its time");
+                            env.coverage.reach(Path::TimedOut);
+                        }
+                        ErrorKind::Cancelled => {
+                            assert!(cancelled || self.program.closed, "an acquire was cancelled by nobody");
+                            env.coverage.reach(Path::Cancelled);
+                        }
+                        ErrorKind::Timeout | ErrorKind::Unreachable => {
+                            env.coverage.reach(Path::ServerDidNotAnswer)
+                        }
+                        ErrorKind::Lost | ErrorKind::Store => {}
+                        ErrorKind::ServerRestarted | ErrorKind::Forgotten if self.kind == Kind::Classic => {}
+                        _ => panic!("an acquire failed with {error:?}"),
+                    }
+                    self.after_a_while(env, Job::Resume(thread));
+                    Thread::Resting
+                }
+                (Thread::Breaking(_, Some(name)), Ok(Done::Answer { status: OK, body })) => {
+                    let below = Some(Answer { status: OK, body: &body }.decode().expect("it is a token"));
+                    let asked = self.session.query(env.clock(self.pid), Message::Break { name, below });
+                    asked.map_or(Thread::Finished, |op| Thread::Breaking(op, None))
+                }
+                (Thread::Breaking(..), _) => Thread::Finished,
+                _ => self.rest(env, thread),
+            };
+    }
+
+    pub fn on_loss(&mut self, env: &mut Env, name: Name, token: Token, broken: bool) {
+        env.coverage.reach(if broken { Path::LockBroken } else { Path::LockLost });
+        let flushing = |thread: &Thread| matches!(thread, Thread::Flushing(grants) if grants.contains(&(name.clone(), token)));
+        env.coverage.reach_if(self.program.threads.iter().any(flushing), Path::LossDuringFlush);
+        // Drift may eat half of the margin, and a pause all of it.
+        let margin = self.session.margin().as_micros() as Micros;
+        let in_time = self.kind == Kind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
+        let until = if in_time { env.now + margin / 2 } else { 0 };
+        for claim in &mut env.oracle.claims {
+            if claim.pid == self.pid && claim.name == name && (claim.token == token || token == 0) {
+                claim.until = claim.until.min(until);
+            }
+        }
+        self.call_back(env, name, token, broken);
+    }
+
+    pub fn on_return(&mut self, env: &mut Env, name: Name, token: Token) {
+        env.coverage.reach(Path::FlushOnRecall);
+        self.call_back(env, name, token, true);
+    }
+
+    /// In the order of `Client::close`, whatever the threads are doing.
+    pub fn advance_close(&mut self, env: &mut Env) {
+        if self.program.closing && !self.program.closed {
+            let now = env.clock(self.pid);
+            self.session.stop_caching(now);
+            self.pump(env);
+            if self.program.callbacks > 0
+                || self.program.threads.iter().any(|it| matches!(it, Thread::Flushing(_)))
+            {
+                return;
+            }
+            let in_use = self.session.grants_in_use();
+            env.oracle.claims.retain(|claim| claim.pid != self.pid || !in_use.contains(&claim.name));
+            let unflushed =
+                env.oracle.claims.iter().find(|claim| claim.pid == self.pid && claim.until == Micros::MAX);
+            assert!(unflushed.is_none(), "a client closed without flushing {unflushed:?}");
+            env.oracle.forget_process(self.pid);
+            env.coverage.reach_if(!in_use.is_empty(), Path::ClosedWhileBusy);
+            trace!(env, "p{} closes", self.pid);
+            self.program.closed = true;
+            self.session.close(now);
+            self.pump(env);
+            env.schedule(CLOSE_TIME, self.pid, Event::Job(Job::StopClosing));
+        }
+        if self.program.closed && self.session.is_quiet() && env.hosts[self.pid].alive {
+            let waiting = self.program.threads.iter().filter_map(Thread::op).next();
+            assert!(waiting.is_none() || self.kind == Kind::Classic, "closing left op {waiting:?} waiting");
+            self.channel.take().into_iter().for_each(|channel| channel.close(env));
+            env.exit(self.pid);
+        }
+    }
+
+    fn acquire(&mut self, env: &mut Env, thread: usize) -> Thread {
+        let classic = self.kind == Kind::Classic;
+        let mut ids: Vec<_> = (0..env.plan.lock_count).collect();
+        env.rng.shuffle(&mut ids);
+        ids.truncate(if !classic && env.chance(250) { env.rng.usize(2..=3) } else { 1 });
+        let mode = |env: &mut Env| if !classic && env.chance(350) { Mode::Shared } else { Mode::Exclusive };
+        let locks: Locks = ids.into_iter().map(|id| (id.into(), mode(env))).collect();
+        let timeout = match env.rng.u8(..6) {
+            _ if classic || env.calm => Duration::MAX,
+            0 => Duration::ZERO,
+            1 | 2 => Duration::from_micros(env.span(2 * env.plan.pace)),
+            _ => Duration::MAX,
+        };
+        // Without a user it is a non-blocking acquire.
+        let user = (classic || env.chance(750)).then_some(ThreadId(thread));
+        trace!(env, "p{} thread {thread} wants {locks:?} within {timeout:?}", self.pid);
+        match self.session.acquire(env.clock(self.pid), &locks, timeout, user) {
+            Ok(Acquired::Now(token)) => {
+                env.coverage.reach(Path::CacheHit);
+                self.hold(env, thread, locks, token)
+            }
+            Ok(Acquired::Later(op)) => {
+                if !classic && env.mishap(150) {
+                    self.after_a_while(env, Job::Cancel(op));
+                }
+                Thread::Acquiring { op, locks, timeout, started: env.now, cancelled: false }
+            }
+            Err(error) => {
+                assert!(
+                    error.kind() == ErrorKind::Retry && timeout.is_zero(),
+                    "an acquire failed with {error:?}"
+                );
+                self.rest(env, thread)
+            }
+        }
+    }
+
+    fn hold(&mut self, env: &mut Env, thread: usize, locks: Locks, token: Token) -> Thread {
+        let true_token = match &self.channel {
+            Some(channel) if self.kind == Kind::Classic => {
+                env.oracle.classic_token(channel.nonce, channel.xid)
+            }
+            _ => token,
+        };
+        trace!(env, "p{} thread {thread} holds {locks:?} under {true_token}", self.pid);
+        for (name, mode) in locks.iter().cloned() {
+            let leased = self.kind == Kind::Leased;
+            env.claim(Claim { pid: self.pid, name, mode, token: true_token, leased, until: Micros::MAX });
+        }
+        self.program.granted.push(thread);
+        self.program.proven |= u8::from(env.calm) << thread;
+        self.after_a_while(env, Job::Resume(thread));
+        Thread::Holding(Use { locks, token, true_token })
+    }
+
+    fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
+        trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
+        let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
+        if !self.caches {
+            names.iter().for_each(|name| env.oracle.drop_claim(self.pid, name, held.true_token));
+        }
+        let all_held = names.iter().all(|name| self.believes(env, thread, name, held.token));
+        let released = self.session.release(env.clock(self.pid), &names, Some(held.token), ThreadId(thread));
+        let Release { leaving, lost } = released.expect("what was acquired can be released");
+        assert_eq!(lost.is_none(), all_held, "a release and the token check disagree about a loss");
+        if self.caches && !leaving.is_empty() {
+            env.coverage.reach(Path::FlushOnRelease);
+            self.after_a_while(env, Job::Resume(thread));
+            return Thread::Flushing(leaving);
+        }
+        self.give_back(env, thread, leaving)
+    }
+
+    fn give_back(&mut self, env: &mut Env, thread: usize, grants: Grants) -> Thread {
+        grants.iter().for_each(|(name, token)| env.oracle.drop_claim(self.pid, name, *token));
+        let op = self.session.give_back(env.clock(self.pid), grants);
+        op.map_or_else(|| self.rest(env, thread), Thread::Releasing)
+    }
+
+    fn rest(&mut self, env: &mut Env, thread: usize) -> Thread {
+        if self.program.proven & (1 << thread) != 0 {
+            return Thread::Finished;
+        }
+        self.after_a_while(env, Job::Resume(thread));
+        Thread::Resting
+    }
+
+    fn call_back(&mut self, env: &mut Env, name: Name, token: Token, gives_back: bool) {
+        self.program.callbacks += 1;
+        self.after_a_while(env, Job::CallbackReturns { name, token, gives_back });
+    }
+
+    /// Now and then that is longer than a lease.
+    fn after_a_while(&self, env: &mut Env, job: Job) {
+        let usual = if env.calm { 20 * MS } else { env.plan.pace };
+        let wait = if env.mishap(30) { env.rng.u64(..3000 * MS) } else { env.span(usual) };
+        env.schedule(wait, self.pid, Event::Job(job));
+    }
+
+    fn thread_of(&self, id: OpId) -> Option<usize> {
+        self.program.threads.iter().position(|thread| thread.op() == Some(id))
+    }
+}
+
+impl Thread {
+    fn op(&self) -> Option<OpId> {
+        match *self {
+            Self::Acquiring { op, .. } | Self::Releasing(op) | Self::Breaking(op, _) => Some(op),
+            _ => None,
+        }
+    }
+}
