@@ -179,7 +179,7 @@ impl Ledger {
         }
         if self.books.saved_bytes > MAX_SAVED_BYTES {
             // Going well under the limit spreads the cost of the scan.
-            self.shed_replies(now, MAX_SAVED_BYTES / 4 * 3);
+            self.shed_replies(|_| true, MAX_SAVED_BYTES / 4 * 3);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Caller, Ledger, Notice};
 use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
-use crate::rpc::window::Entry;
+use crate::rpc::window::{Entry, SavedReply};
 use crate::rpc::wire::{Lane, Nonce, Xid};
 use crate::sys::Time;
 
@@ -28,25 +28,25 @@ impl Ledger {
             self.forget_call(nonce, lane, xid);
         }
         if self.books.saved_bytes > MAX_STALE_SAVED_BYTES {
-            self.shed_replies(Time::ZERO + (now - (Time::ZERO + FRESH_REPLY_AGE)), MAX_STALE_SAVED_BYTES);
+            let stale = |reply: &SavedReply| reply.body.spilled() && now - reply.saved_at >= FRESH_REPLY_AGE;
+            self.shed_replies(stale, MAX_STALE_SAVED_BYTES);
         }
         waiting_on_absent
     }
 
-    /// Drops replies saved up to `newest` until the rest fit. Bulky ones go first, oldest
+    /// Drops expendable replies until the rest fit. Bulky ones go first, oldest
     /// first, so that bulk data cannot push out the reply that says "you hold the lock".
-    pub(super) fn shed_replies(&mut self, newest: Time, room: usize) {
+    pub(super) fn shed_replies(&mut self, expendable: impl Fn(&SavedReply) -> bool, room: usize) {
         let mut replies: Vec<_> = self
             .entries()
             .filter_map(|(nonce, lane, entry)| {
-                let reply = entry.reply.as_ref().filter(|reply| reply.saved_at <= newest)?;
+                let reply = entry.reply.as_ref().filter(|reply| expendable(reply))?;
                 Some((!reply.body.spilled(), reply.saved_at, nonce, lane, entry.xid))
             })
             .collect();
         replies.sort_unstable();
-        for (small, _, nonce, lane, xid) in replies {
-            let spared = small && self.books.saved_bytes <= crate::limits::MAX_SAVED_BYTES / 4 * 3;
-            if spared || self.books.saved_bytes <= room {
+        for (.., nonce, lane, xid) in replies {
+            if self.books.saved_bytes <= room {
                 break;
             }
             self.forget_call(nonce, lane, xid);

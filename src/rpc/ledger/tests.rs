@@ -135,6 +135,21 @@ fn saved_replies_stay_within_their_limits() {
 }
 
 #[test]
+fn fresh_bulk_data_does_not_push_out_an_older_small_reply() {
+    let mut bench = Bench::new(99);
+    let [patient, bulky] = [7, 8].map(|nonce| bench.bind(nonce, false).unwrap());
+    let call = bench.call(patient, 2).unwrap();
+    bench.reply(call, vec![1]);
+    bench.sweep_after(FRESH_REPLY_AGE * 2);
+    for xid in 2..9 {
+        let call = bench.receive(bulky, 9, xid, 1, &[]).unwrap();
+        bench.reply(call, vec![0; 8 << 20]);
+    }
+    bench.sweep_after(Duration::ZERO);
+    assert_eq!(bench.repeat(patient, 2), 0);
+}
+
+#[test]
 fn an_evicted_client_is_refused_even_after_a_copy_of_its_bind() {
     for extended in [false, true] {
         let mut bench = Bench::new(2);
