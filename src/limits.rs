@@ -26,7 +26,7 @@ pub const OUTBOX_BACKPRESSURE_BYTES: usize = MIB;
 pub const MAX_OUTBOX_BYTES: usize = 128 * MIB;
 /// How long a peer may leave a frame half sent, or our replies unread.
 pub const MAX_STALL: Duration = Duration::from_secs(10);
-/// How long a stopping server waits for peers to take its last replies.
+/// How long a stopping server waits for a peer to take more of its last replies.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// A TLS handshake step must fit in an empty socket buffer. Real chains take 1 to 5 KiB.

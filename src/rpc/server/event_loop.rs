@@ -15,7 +15,7 @@ use super::dispatch::Dispatcher;
 use super::listener::Listener;
 use super::service::{Port, SERVICE_TOKEN_BIT};
 use super::{Command, Shared};
-use crate::limits::{OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
+use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
 use crate::rpc::ledger::{ConnectionId, Ledger};
 use crate::rpc::lossy::Lossy;
 use crate::rpc::spin::Spinner;
@@ -190,9 +190,12 @@ impl EventLoop {
 
     /// A bulky reply does not fit the socket at once, and closing would cut it short.
     fn send_last_replies(&mut self) {
-        let until = Time::now() + STOP_GRACE;
+        let until = Time::now() + MAX_STALL;
         while self.dispatcher.port.connections.flush_remaining(Time::now()) && Time::now() < until {
-            let _ = self.poll.poll(&mut self.events, until.timeout());
+            let polled = self.poll.poll(&mut self.events, until.min(Time::now() + STOP_GRACE).timeout());
+            if polled.is_ok() && self.events.is_empty() {
+                return;
+            }
         }
     }
 
