@@ -9,16 +9,13 @@ use crossbeam::channel::{Receiver, bounded};
 
 use super::crew::Crew;
 use super::job::check_range;
-use super::limits::{MAX_HEARTBEAT, MAX_WORKERS};
+use super::limits::{MAX_DISMISSAL, MAX_HEARTBEAT, MAX_WORKERS, TICK};
 use super::messages::{Assignment, Order, POLL, Poll};
 use super::plan::Plan;
 use super::scheduler::{Decision, Effect, Report, Scheduler, WorkerId};
 use super::{Job, Progress};
 use crate::rpc::{Call, Server};
 use crate::{ErrorKind, Result, sys};
-
-/// How often deadlines and worker processes are looked at.
-const TICK: Duration = Duration::from_millis(10);
 
 impl Job {
     /// Runs the job on `workers` processes of the executable `yfs`, by default one per core, and
@@ -98,6 +95,7 @@ impl Coordinator {
     }
 
     fn schedule(&mut self, mut observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<()> {
+        self.scheduler.progress().show(&mut observe)?;
         while !self.scheduler.is_done() {
             while let Some(worker) = self.crew.as_mut().map_or(Ok(None), Crew::recruit)? {
                 self.scheduler.hear(self.now, worker);
@@ -114,8 +112,9 @@ impl Coordinator {
                 applied?;
             }
             if self.tick() {
-                self.apply_effects()?;
+                // Ctrl-C also kills the workers, which is then no failure to report.
                 self.scheduler.progress().show(&mut observe)?;
+                self.apply_effects()?;
             }
             self.answer_waiting();
         }
@@ -211,7 +210,7 @@ impl Coordinator {
             call.reply(0, exit);
         }
         // Our own workers get less time, because any that remain are killed.
-        let patience = if self.crew.is_some() { MAX_HEARTBEAT } else { self.plan.job.worker_timeout };
+        let patience = if self.crew.is_some() { MAX_HEARTBEAT } else { MAX_DISMISSAL };
         let start = self.now;
         while self.now - start < patience && self.has_workers() {
             if let Some((call, Poll { worker, report, .. })) = self.next_call() {

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::fs::{self, File, Metadata};
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
+use super::format::{Packing, check_text};
 use super::limits::{MAX_CONTENT_BYTES, MAX_MAP_TASKS};
 use super::text::Reading;
 use super::{Job, cannot};
@@ -83,7 +83,9 @@ pub(super) fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
                     return Err(cannot("read", &path)(cause));
                 }
             };
-            if !entry.file_type().is_dir() && seen.insert(entry.path().to_owned()) {
+            // `in/a` and `./in/a` are one name. A link is another, as it is for `cat`.
+            let full_name = std::path::absolute(entry.path()).map_err(cannot("read", entry.path()))?;
+            if !entry.file_type().is_dir() && seen.insert(full_name) {
                 add_file(entry.path(), reading, job.split_size, &mut splits)?;
             }
         }
@@ -97,19 +99,13 @@ fn add_file(name: &Path, reading: Reading, split_size: u64, splits: &mut Vec<Spl
     if !metadata.is_file() {
         return refuse(ErrorKind::Invalid, "is not a regular file, and a retry must read it again");
     }
-    let mut head = Vec::new();
-    File::open(name).and_then(|file| file.take(10).read_to_end(&mut head)).map_err(cannot("read", name))?;
-    let is_text = reading != Reading::WholeBytes;
-    if is_text && let Some(format) = unreadable_format(&head) {
-        let reason = format!("is {format}; convert it to UTF-8 text, plain or gzip");
-        return refuse(ErrorKind::Invalid, &reason);
-    }
+    let file = File::open(name).map_err(cannot("read", name))?;
+    let gzip = reading != Reading::WholeBytes && check_text(&file, name)? == Packing::Gzip;
     let size = metadata.len();
     if reading != Reading::Lines && size > MAX_CONTENT_BYTES as u64 {
         let reason = format!("is over {MAX_CONTENT_BYTES} bytes, and the plugin takes whole files");
         return refuse(ErrorKind::Limit, &reason);
     }
-    let gzip = is_text && head.starts_with(b"\x1f\x8b\x08");
     let pieces = if reading == Reading::Lines && !gzip { size.div_ceil(split_size).max(1) } else { 1 };
     if splits.len() as u64 + pieces > MAX_MAP_TASKS as u64 {
         return refuse(ErrorKind::Limit, &format!("takes the job past {MAX_MAP_TASKS} map tasks"));
@@ -126,16 +122,4 @@ fn add_file(name: &Path, reading: Reading, split_size: u64, splits: &mut Vec<Spl
         modified: modified(&metadata),
     }));
     Ok(())
-}
-
-/// Formats that would pass for lines, and give a wrong answer without a word.
-fn unreadable_format(head: &[u8]) -> Option<&'static str> {
-    match head {
-        [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..] => Some("UTF-16"),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] => Some("compressed with zstd"),
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some("compressed with xz"),
-        [b'B', b'Z', b'h', _, b'1', b'A', b'Y', b'&', b'S', b'Y'] => Some("compressed with bzip2"),
-        [b'P', b'K', 3, 4, ..] => Some("a zip archive"),
-        _ => None,
-    }
 }

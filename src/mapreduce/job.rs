@@ -1,13 +1,17 @@
 //! What to run, and what is reported about it.
 
-use std::fmt::Debug;
+use std::fmt::Display;
+use std::ops::Bound::Included;
 use std::ops::{ControlFlow, RangeBounds};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bytesize::ByteSize;
+use humantime::format_duration;
+
 use super::Program;
-use super::limits::{MAX_REDUCES, MEMORY_BYTES, MIN_TIMEOUT};
-use crate::{ErrorKind, Result};
+use super::limits::{MAX_REDUCES, MEMORY, MIN_TIMEOUT};
+use crate::{Error, ErrorKind, Result};
 
 /// A MapReduce job. [`Job::new`] fills in the defaults.
 #[derive(Clone, Debug)]
@@ -64,23 +68,31 @@ impl Job {
             return Err(ErrorKind::Invalid.because("the job has no input"));
         }
         check_range("reduces", self.reduces, 0..=MAX_REDUCES)?;
-        check_range("memory (in bytes)", self.memory, MEMORY_BYTES)?;
+        check_range("memory", ByteSize(self.memory), MEMORY)?;
         check_range("split-size", self.split_size, 1..)?;
         check_range("attempts", self.attempts, 1..)?;
-        check_range("worker-timeout", self.worker_timeout, MIN_TIMEOUT..)?;
-        check_range("task-timeout", self.task_timeout, MIN_TIMEOUT..)?;
-        check_range("backup-after", self.backup_after, MIN_TIMEOUT..)
+        let check_timeout = |name, timeout: Duration| {
+            if timeout >= MIN_TIMEOUT {
+                return Ok(());
+            }
+            Err(refusal(name, format_duration(timeout), "least", format_duration(MIN_TIMEOUT)))
+        };
+        check_timeout("worker-timeout", self.worker_timeout)?;
+        check_timeout("task-timeout", self.task_timeout)?;
+        check_timeout("backup-after", self.backup_after)
     }
 }
 
-pub(super) fn check_range<T>(name: &str, value: T, range: impl RangeBounds<T> + Debug) -> Result<()>
-where
-    T: PartialOrd + Debug,
-{
-    if range.contains(&value) {
-        return Ok(());
+pub(super) fn check_range<T: Ord + Display>(name: &str, value: T, range: impl RangeBounds<T>) -> Result<()> {
+    match (range.start_bound(), range.end_bound()) {
+        (Included(least), _) if value < *least => Err(refusal(name, value, "least", least)),
+        (_, Included(most)) if value > *most => Err(refusal(name, value, "most", most)),
+        _ => Ok(()),
     }
-    Err(ErrorKind::Invalid.because(format!("{name} is {value:?}, outside the range {range:?}")))
+}
+
+fn refusal(name: &str, value: impl Display, side: &str, limit: impl Display) -> Error {
+    ErrorKind::Invalid.because(format!("{name} is {value}, and must be at {side} {limit}"))
 }
 
 /// How far a job has come. The last one is its summary.

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use bytesize::ByteSize;
+
 /// The coordinator keeps a few hundred bytes for each.
 pub const MAX_MAP_TASKS: usize = 1_000_000;
 
@@ -13,7 +15,7 @@ pub const MAX_REDUCES: u32 = 65_536;
 pub const MAX_WORKERS: u32 = 1024;
 
 /// Less leaves no room to merge; the sorter keeps a record's place in 32 bits.
-pub const MEMORY_BYTES: RangeInclusive<u64> = 1 << 20..=3 << 30;
+pub const MEMORY: RangeInclusive<ByteSize> = ByteSize::mib(1)..=ByteSize::gib(3);
 
 /// One line, or one file that a plugin takes whole. It is held in memory beside the budget.
 pub const MAX_CONTENT_BYTES: usize = 1 << 30;
@@ -35,6 +37,12 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Heartbeats are never rarer, so that a held poll is answered well within `CALL_TIMEOUT`.
 pub const MAX_HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// The longest wait for separate workers to hear of the job's end: ten heartbeats.
+pub const MAX_DISMISSAL: Duration = Duration::from_secs(10);
+
+/// How often deadlines and child processes are looked at.
+pub const TICK: Duration = Duration::from_millis(10);
 
 /// Workers in a row that may end before their first call. More means that none can start.
 pub const MAX_FALSE_STARTS: u32 = 20;

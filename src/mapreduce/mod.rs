@@ -17,6 +17,7 @@
 //! ```
 
 // The job, and the state machine that schedules it.
+mod format;
 mod input;
 mod job;
 mod limits;
@@ -44,6 +45,7 @@ mod crew;
 mod messages;
 mod sequential;
 mod spark;
+mod spark_task;
 mod worker;
 
 pub use coordinator::Coordinator;
@@ -51,7 +53,7 @@ pub use job::{Job, Progress};
 pub use program::Program;
 pub(crate) use settings::Settings;
 #[doc(hidden)]
-pub use spark::run_spark_task;
+pub use spark_task::run_spark_task;
 pub use worker::work;
 
 /// Turns an I/O error into one that names the path.

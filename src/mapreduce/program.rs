@@ -45,7 +45,7 @@ impl Program {
     pub(super) fn digest(&self) -> Result<Vec<u8>> {
         let mut hash = Sha256::new();
         let files = match self {
-            Self::Plugin(path) => vec![path.as_path()],
+            Self::Plugin(path) => vec![path.clone()],
             Self::Commands { map, reduce } => {
                 for flag in self.flags() {
                     hash.update(Sha256::digest(flag.as_bytes()));
@@ -54,7 +54,7 @@ impl Program {
             }
         };
         for path in files {
-            hash.update(Sha256::digest(fs::read(path).map_err(cannot("read", path))?));
+            hash.update(Sha256::digest(fs::read(&path).map_err(cannot("read", &path))?));
         }
         Ok(hash.finalize().to_vec())
     }
@@ -68,14 +68,26 @@ impl Program {
 }
 
 /// Other files that a command names may be its logs, which change while the program does not.
-fn scripts_in(command: &OsStr) -> impl Iterator<Item = &Path> {
+fn scripts_in(command: &OsStr) -> impl Iterator<Item = PathBuf> {
     const ENDINGS: [&str; 10] = ["awk", "jar", "jq", "js", "pl", "py", "R", "rb", "sed", "sh"];
     let words = command.as_bytes().split(|byte| b" \t\n;|&()'\"".contains(byte));
-    words.map(|word| Path::new(OsStr::from_bytes(word))).filter(|path| {
+    words.map(|word| expand_start(OsStr::from_bytes(word).as_ref())).filter(|path| {
         let is_source = path.extension().is_some_and(|ending| ENDINGS.iter().any(|e| ending == *e));
         fs::metadata(path)
             .is_ok_and(|file| file.is_file() && (is_source || file.permissions().mode() & 0o111 != 0))
     })
+}
+
+/// Replaces a first component that is `~`, `$NAME` or `${NAME}`, as the shell will.
+fn expand_start(path: &Path) -> PathBuf {
+    let mut components = path.iter();
+    let variable = match components.next().map(OsStr::as_bytes) {
+        Some(b"~") => b"HOME",
+        Some([b'$', b'{', name @ .., b'}'] | [b'$', name @ ..]) => name,
+        _ => return path.to_owned(),
+    };
+    let start = std::env::var_os(OsStr::from_bytes(variable)).unwrap_or_default();
+    [start.as_os_str()].into_iter().chain(components).collect()
 }
 
 /// A program that is ready to be called.

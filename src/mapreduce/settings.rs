@@ -58,7 +58,7 @@ impl Settings {
 
     pub fn run(&self, observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
         match &self.spark {
-            Some(master) => self.job.run_on_spark(&self.yfs, master),
+            Some(master) => self.job.run_on_spark(&self.yfs, master, observe),
             None => self.job.run(&self.yfs, self.workers, observe),
         }
     }

@@ -2,24 +2,20 @@
 //! are run by this same code, so the output is the same. `spark_driver.py` is the other half.
 
 use std::fs;
-use std::io::Read;
+use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use super::command::describe_exit;
-use super::limits::MAX_HEARTBEAT;
+use super::limits::TICK;
 use super::plan::Plan;
 use super::segment::INDEX_ENTRY_BYTES;
-use super::task::Task;
-use super::worker::Background;
 use super::{Job, Program, Progress, cannot};
-use crate::rpc::{Encode, Reader};
-use crate::sys::children::{ProcessGroup, die_with_parent};
+use crate::rpc::Encode;
+use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result};
 
 const DRIVER: &str = include_str!("spark_driver.py");
@@ -33,18 +29,25 @@ impl Job {
     ///
     /// The executable `yfs` and the plugin are sent to the executors, which must see the inputs,
     /// the output's parent folder and the current folder under the same paths.
-    pub fn run_on_spark(&self, yfs: &Path, master: &str) -> Result<Progress> {
+    /// `observe` is as for [`Job::run`], but tasks are counted only once Spark has ended.
+    pub fn run_on_spark(
+        &self,
+        yfs: &Path,
+        master: &str,
+        mut observe: impl FnMut(&Progress) -> ControlFlow<()>,
+    ) -> Result<Progress> {
         if self.resume {
             return Err(ErrorKind::Invalid.because("a job on Spark cannot be resumed"));
         }
         let plan = Plan::new(self)?;
-        let reports = match submit(&plan, yfs, master)? {
+        let (_, mut progress) = plan.starting_point();
+        progress.show(&mut observe)?;
+        let reports = match submit(&plan, yfs, master, || progress.show(&mut observe))? {
             (reports, None) if reports.len() == plan.tasks() => reports,
             (_, None) => return Err(spark_failed("it did not report every task")),
             (_, Some((None, reason))) => return Err(spark_failed(&reason)),
             (_, Some((Some((task, attempts)), reason))) => return Err(plan.failure(task, attempts, &reason)),
         };
-        let (_, mut progress) = plan.starting_point();
         for (task, (attempt, records, retries)) in reports.into_iter().enumerate() {
             if task >= plan.maps() || self.reduces == 0 {
                 plan.accept(task, attempt)?;
@@ -61,7 +64,8 @@ fn spark_failed(reason: &str) -> Error {
     ErrorKind::JobFailed.because(format!("Spark failed: {reason}"))
 }
 
-fn submit(plan: &Plan, yfs: &Path, master: &str) -> Result<Outcome> {
+/// Kills `spark-submit` if `go_on` fails.
+fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Result<()>) -> Result<Outcome> {
     // Not in the work folder: Spark reads the script's path as a URI, which few names survive.
     let folder = tempfile::tempdir().map_err(cannot("write in", &std::env::temp_dir()))?;
     let [driver, job, outcome] = ["yfs_mr.py", "job", "outcome"].map(|name| folder.path().join(name));
@@ -72,7 +76,18 @@ fn submit(plan: &Plan, yfs: &Path, master: &str) -> Result<Outcome> {
     command.args(["--master", master]).args([&driver, &job, &outcome]).stdin(Stdio::null());
     let cannot_run = |error| Error::system("run spark-submit (pip install pyspark)", error);
     let group = ProcessGroup::new().map_err(cannot_run)?;
-    let status = group.spawn(&mut command).and_then(|mut child| child.wait()).map_err(cannot_run)?;
+    let mut child = group.spawn(&mut command).map_err(cannot_run)?;
+    let status = loop {
+        if let Some(status) = child.try_wait().map_err(cannot_run)? {
+            break status;
+        }
+        if let Err(cancelled) = go_on() {
+            group.kill();
+            let _ = child.wait();
+            return Err(cancelled);
+        }
+        std::thread::sleep(TICK);
+    };
     let reported = fs::read(&outcome).ok().and_then(|json| serde_json::from_slice(&json).ok());
     reported.ok_or_else(|| spark_failed(&format!("spark-submit {}", describe_exit(status))))
 }
@@ -101,37 +116,4 @@ fn describe(plan: &Plan, yfs: &Path) -> Result<serde_json::Value> {
         "attempts": plan.job.attempts,
         "index_entry_bytes": INDEX_ENTRY_BYTES,
     }))
-}
-
-/// The executor's side, for `yfs mr spark-task`: runs the task given on standard input. `scratch`
-/// holds a reduce task's map outputs, and gets the file `records` or the file `failure`.
-pub fn run_spark_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<()> {
-    die_with_parent();
-    let (name, text, outcome) = match run_task(program, scratch.clone(), result) {
-        Ok(records) => ("records", records.to_string(), Ok(())),
-        Err(error) => ("failure", error.to_string(), Err(error)),
-    };
-    let path = scratch.join(name);
-    outcome.and(fs::write(&path, text).map_err(cannot("write", &path)))
-}
-
-fn run_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<u64> {
-    let mut bytes = Vec::new();
-    std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
-    let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
-    let task = Task { map_outputs: scratch.clone(), scratch, result, ..task };
-    let running = Background::start(&Arc::new(program.load()?), task)?;
-    let (mut progress, mut progressed_at) = (0, Instant::now());
-    loop {
-        if let Some(outcome) = running.wait(timeout.min(MAX_HEARTBEAT)) {
-            return outcome;
-        }
-        if running.pulse.progress() != progress {
-            (progress, progressed_at) = (running.pulse.progress(), Instant::now());
-        } else if progressed_at.elapsed() >= timeout {
-            let timeout = humantime::format_duration(timeout);
-            let reason = format!("it made no progress for {timeout} (--task-timeout)");
-            return Err(ErrorKind::Handler.because(reason));
-        }
-    }
 }

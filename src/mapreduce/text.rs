@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
-use flate2::bufread::GzDecoder;
 use memchr::{memchr, memmem, memrchr};
 
 use super::cannot;
+use super::format::gunzip;
 use super::input::Split;
 use super::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
 use crate::Result;
@@ -64,8 +64,7 @@ pub(super) fn read_split(
 
 fn open<'a>(split: &Split, mut file: &'a File) -> io::Result<Box<dyn Read + 'a>> {
     if split.gzip {
-        let member = GzDecoder::new(BufReader::with_capacity(BLOCK_BYTES, file));
-        return Ok(Box::new(Gzip(Some(member))));
+        return Ok(Box::new(gunzip(BufReader::with_capacity(BLOCK_BYTES, file))));
     }
     let start = line_start(file, split.start)?;
     // Files under /proc claim a size of 0, so the last split reads on to the real end.
@@ -97,27 +96,6 @@ fn drop_returns(text: &mut [u8]) -> &[u8] {
         from = until + 1;
     }
     &text[..kept]
-}
-
-/// Every member of a gzip file. Like gzip, and unlike `MultiGzDecoder`, it allows zero padding.
-struct Gzip<R>(Option<GzDecoder<R>>);
-
-impl<R: BufRead> Read for Gzip<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        while let Some(member) = &mut self.0 {
-            let count = member.read(out)?;
-            if count > 0 || out.is_empty() {
-                return Ok(count);
-            }
-            let rest = member.get_mut();
-            while rest.fill_buf()?.first() == Some(&0) {
-                rest.consume(1);
-            }
-            let more = !rest.fill_buf()?.is_empty();
-            self.0 = self.0.take().filter(|_| more).map(|done| GzDecoder::new(done.into_inner()));
-        }
-        Ok(0)
-    }
 }
 
 #[cfg(test)]

@@ -33,7 +33,10 @@ impl Destination {
     pub fn new(output: &Path, overwrite: bool) -> Result<Self> {
         // Resolving links puts the work folder on the output's own file system.
         let path = output.canonicalize().or_else(|_| std::path::absolute(output));
-        let path = path.map_err(cannot("write", output))?.components().collect();
+        let path: PathBuf = path.map_err(cannot("write", output))?.components().collect();
+        if path.file_name().is_none() {
+            return Err(ErrorKind::Invalid.because(format!("the output {output:?} needs a name of its own")));
+        }
         let destination = Self { path, overwrite };
         destination.is_occupied()?;
         Ok(destination)

@@ -74,11 +74,11 @@ fn settings_that_cannot_work_are_refused_by_name() {
     for (flags, cause) in [
         ("", "--reduces 0"),
         ("--reduce cat --reduces 0", "would not run"),
-        ("--reduce cat --reduces 70000", "reduces is 70000"),
+        ("--reduce cat --reduces 70000", "reduces is 70000, and must be at most 65536"),
         ("--reduce cat --workers 0", "workers is 0"),
-        ("--reduce cat --memory 10", "memory"),
+        ("--reduce cat --memory 10", "memory is 10 B, and must be at least 1.0 MiB"),
         ("--reduce cat --split-size 0", "split-size"),
-        ("--reduce cat --task-timeout 0s", "task-timeout"),
+        ("--reduce cat --task-timeout 0s", "task-timeout is 0s, and must be at least 50ms"),
     ] {
         assert_mentions(&sandbox.mr(&format!("run --map cat {flags} --output out in")).fails(), &[cause]);
     }

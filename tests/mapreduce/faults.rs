@@ -142,3 +142,30 @@ fn a_separate_worker_exits_when_its_coordinator_is_gone() {
     assert_mentions(&worker.fails(), &["socket"]);
     wait_until("its command is gone", || !is_running(sandbox.read("pid").trim()));
 }
+
+#[test]
+fn a_finished_job_does_not_wait_out_the_timeout_of_a_dead_worker() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let map = first_time("kill -s KILL $PPID") + "; cat";
+    let job = sandbox.mr("coordinator --worker-timeout 1h --backup-after 1s --reduces 1 --output out in");
+    let mut coordinator = job.commands(&map, "cat").start();
+    let address = coordinator.first_line();
+    let worker = || sandbox.mr("worker").commands(&map, "cat").args([&address]);
+    assert_eq!(worker().start().exit_code(), None);
+    worker().succeeds();
+    coordinator.succeeds();
+    assert_eq!(sandbox.output(), ["a"]);
+}
+
+#[test]
+fn separate_workers_hear_of_ctrl_c_at_their_coordinator() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let map = format!("touch started; {}", until("false"));
+    let mut coordinator =
+        sandbox.interruptible_mr("coordinator --output out in").commands(&map, "cat").start();
+    let worker = sandbox.mr("worker").commands(&map, "cat").args([coordinator.first_line()]).start();
+    wait_until("the map starts", || sandbox.has("started"));
+    coordinator.signal("INT");
+    assert_mentions(&worker.fails(), &["the job was cancelled"]);
+    assert_eq!(coordinator.exit_code(), None);
+}

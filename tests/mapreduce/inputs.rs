@@ -9,9 +9,9 @@ use flate2::{Compression, write::GzEncoder};
 
 use crate::support::*;
 
-fn gzip(text: &str) -> Vec<u8> {
+fn gzip(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.write_all(text.as_ref()).unwrap();
     encoder.finish().unwrap()
 }
 
@@ -51,7 +51,7 @@ fn folders_are_read_in_depth_without_hidden_files_or_the_output() {
     symlink("../elsewhere", sandbox.path("in/link")).unwrap();
     symlink("nowhere", sandbox.path("in/.#1")).unwrap();
     for _ in 0..2 {
-        sandbox.mr("run --reduces 1 --overwrite --output in/out ./in ./in/1").app("indexer").succeeds();
+        sandbox.mr("run --reduces 1 --overwrite --output in/out ./in ./in/1 in/1").app("indexer").succeeds();
         let expected = "deep 1 ./in/deep/caf\\xe9 x\nlinked 1 ./in/link\ntop 1 ./in/1\n";
         assert_eq!(sandbox.read("in/out/mr-out-0"), expected);
     }
@@ -63,9 +63,23 @@ fn a_bad_input_is_named_before_any_work() {
     sandbox.write("wide", b"\xff\xfea\0\n\0");
     sandbox.write("packed", b"\x28\xb5\x2f\xfdrest");
     sandbox.command("mkfifo").args(["pipe"]).succeeds();
-    for (name, cause) in
-        [("absent", "No such file"), ("wide", "UTF-16"), ("packed", "zstd"), ("pipe", "not a regular file")]
-    {
+    sandbox.write("chinese", b"\xff\xfe\x9e\x8a");
+    sandbox.write("wide.gz", gzip(b"\xff\xfea\0\n\0"));
+    sandbox.write("twice.gz", gzip(gzip("a\n")));
+    sandbox.write("cut.gz", &gzip("a\n")[..2]);
+    sandbox.command("sh").args(["-c", "tar czf gnu.tgz in && tar cf posix.tar --format ustar in"]).succeeds();
+    for (name, cause) in [
+        ("absent", "No such file"),
+        ("wide", "UTF-16"),
+        ("chinese", "UTF-16"),
+        ("packed", "zstd"),
+        ("pipe", "not a regular file"),
+        ("wide.gz", "holds UTF-16"),
+        ("twice.gz", "another gzip"),
+        ("cut.gz", "cannot read"),
+        ("gnu.tgz", "holds a tar archive"),
+        ("posix.tar", "is a tar archive"),
+    ] {
         let job = sandbox.mr(&format!("run --output out in {name}")).commands("touch ran", "cat");
         assert_mentions(&job.fails(), &[name, cause]);
     }
@@ -74,7 +88,7 @@ fn a_bad_input_is_named_before_any_work() {
 
 #[test]
 fn a_damaged_gzip_file_fails_the_job_without_retries() {
-    let whole = gzip(&prose(1, 1000));
+    let whole = gzip(prose(1, 30_000));
     let mut altered = whole.clone();
     altered[whole.len() - 6] ^= 1;
     for content in [&whole[..whole.len() / 2], &altered] {

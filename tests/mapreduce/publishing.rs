@@ -9,7 +9,8 @@ fn an_existing_output_is_refused_before_any_work() {
     let run = |flags| sandbox.mr("run --output out in").args(flags).commands("touch ran", "cat").fails();
     assert_mentions(&run(None), &["out\" exists already"]);
     assert_mentions(&run(Some("--overwrite")), &["notes.txt", "not replaced"]);
-    assert!(!sandbox.has("ran"));
+    assert_mentions(&sandbox.mr("run --output new/.. in").app("wc").fails(), &["needs a name"]);
+    assert!(!sandbox.has("ran") && !sandbox.has("new"));
     assert_eq!(sandbox.read("out/notes.txt"), "mine");
 }
 
@@ -66,12 +67,14 @@ fn interrupted(signal: &str) -> Sandbox {
     let reduce =
         format!("echo reduce >> runs; [ $mapreduce_task_partition = 0 -o -e go ] || {{ {hang}; }}; cat");
     sandbox.write("reduce.sh", reduce);
-    // A shell starts background jobs with SIGINT ignored, and these tests may be one.
-    let job = sandbox.command("env").args(["--default-signal=INT", YFS, "mr"]).args(JOB.split(' '));
-    let mut job = job.commands("sh map.sh", ". ./reduce.sh").start();
+    let mut job = sandbox.interruptible_mr(JOB).commands("sh map.sh", ". ./reduce.sh").start();
     wait_until("the last task starts", || sandbox.read("pids").ends_with('\n'));
     job.signal(signal);
     assert_eq!(job.exit_code(), None);
+    if signal != "KILL" {
+        assert_mentions(&job.errors(), &[".out.yfs-mr", "--resume"]);
+        assert!(!sandbox.has(".out.yfs-mr/attempts"));
+    }
     sandbox.write("go", "");
     sandbox.write("runs", "");
     sandbox
@@ -106,6 +109,52 @@ fn nothing_is_reused_after_a_change_or_unasked() {
         assert_mentions(&run_again(&sandbox, flags).succeeds(), &["0 reused"]);
         assert_eq!(sandbox.output(), expected);
     }
+}
+
+#[test]
+fn a_change_is_seen_in_a_script_named_through_a_variable() {
+    for map in ["sh ~/map.sh", "sh $HOME/map.sh", "sh \"${HOME}/map.sh\"", "sh $SCRIPT"] {
+        let sandbox = Sandbox::with_inputs(["a\n"]);
+        let job = || {
+            let job = sandbox.mr("sequential --resume --reduces 1 --output out in");
+            let job = job.env("HOME", sandbox.path("home").to_str().unwrap());
+            job.env("SCRIPT", "home/map.sh").commands(map, "grep z")
+        };
+        sandbox.write("home/map.sh", "cat");
+        job().fails();
+        sandbox.write("home/map.sh", "tr a z");
+        job().succeeds();
+        assert_eq!(sandbox.output(), ["z"]);
+    }
+}
+
+#[test]
+fn a_job_that_was_started_with_sigint_ignored_goes_on_ignoring_it() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let map = format!("touch started; {}; sleep 0.2; cat", until("[ -e go ]"));
+    let job = sandbox.command("env").args(["--ignore-signal=INT", YFS, "mr"]).args(JOB.split(' '));
+    let job = job.commands(&map, "cat").start();
+    wait_until("the map starts", || sandbox.has("started"));
+    job.signal("INT");
+    sandbox.write("go", "");
+    job.succeeds();
+}
+
+#[test]
+fn a_cancelled_job_ends_spark_submit_and_leaves_nothing() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let script = format!("#!/bin/sh\necho $$ > pid; {}", until("false"));
+    // Not written by this process, where another test's fork could keep it open and so busy.
+    sandbox.write("script", script);
+    sandbox.command("install").args(["-D", "script", "bin/spark-submit"]).succeeds();
+    let path = format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap());
+    let job = sandbox.interruptible_mr("run --spark local --output out in").env("PATH", &path);
+    let mut job = job.app("wc").start();
+    wait_until("it is submitted", || sandbox.read("pid").ends_with('\n'));
+    job.signal("INT");
+    assert_eq!(job.exit_code(), None);
+    assert!(!is_running(sandbox.read("pid").trim()));
+    assert!(!sandbox.has("out") && !sandbox.has(".out.yfs-mr"));
 }
 
 #[test]

@@ -126,6 +126,11 @@ impl Sandbox {
         Invocation(command)
     }
 
+    /// Like `mr`. A shell starts background jobs with SIGINT ignored, and these tests may be one.
+    pub fn interruptible_mr(&self, words: &str) -> Invocation {
+        self.command("env").args(["--default-signal=INT", YFS, "mr"]).args(words.split_whitespace())
+    }
+
     /// `yfs mr` with the space-separated `words`.
     pub fn mr(&self, words: &str) -> Invocation {
         self.command(YFS).args(["mr"]).args(words.split_whitespace())

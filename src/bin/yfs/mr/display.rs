@@ -1,7 +1,6 @@
 //! `yfs mr`: the progress bar, warnings and closing summary, all on standard error.
 
 use std::io::Write;
-use std::ops::ControlFlow;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use yfs::Result;
@@ -25,15 +24,13 @@ impl Display {
         display
     }
 
-    pub fn observer(&self) -> impl FnMut(&Progress) -> ControlFlow<()> {
-        |progress| {
-            self.bar.update(|state| {
-                state.set_len(progress.maps + progress.reduces);
-                state.set_pos(progress.finished);
-            });
-            self.bar.set_message(if progress.finished < progress.maps { "map" } else { "reduce" });
-            ControlFlow::Continue(())
-        }
+    pub fn show(&self, progress: &Progress) {
+        self.bar.update(|state| {
+            state.set_len(progress.maps + progress.reduces);
+            state.set_pos(progress.finished);
+        });
+        let is_reducing = progress.reduces > 0 && progress.finished >= progress.maps;
+        self.bar.set_message(if is_reducing { "reduce" } else { "map" });
     }
 
     pub fn finish(&self, outcome: Result<Progress>) -> Result<()> {

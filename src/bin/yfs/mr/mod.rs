@@ -1,18 +1,21 @@
 //! `yfs mr`: arguments.
 
 mod display;
+mod interrupt;
 
 use std::ffi::OsString;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use humantime::parse_duration;
-use yfs::mapreduce::{self, Coordinator, Job, Program};
+use yfs::mapreduce::{self, Coordinator, Job, Program, Progress};
 use yfs::{ErrorKind, Result};
 
 use self::display::Display;
+use self::interrupt::Interrupt;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -136,6 +139,15 @@ impl JobArguments {
 
 impl Command {
     pub fn run(self) -> Result<()> {
+        let interrupt = Interrupt::default();
+        self.run_until(&interrupt).inspect_err(|_| interrupt.obey())
+    }
+
+    fn run_until(self, interrupt: &Interrupt) -> Result<()> {
+        let observe = |display: &Display, progress: &Progress| {
+            display.show(progress);
+            interrupt.check()
+        };
         match self {
             Self::Run { job, workers, spark } => {
                 let (job, display) = job.prepare();
@@ -143,19 +155,24 @@ impl Command {
                     ErrorKind::System.because(format!("cannot find this executable: {error}"))
                 })?;
                 display.finish(match spark {
-                    Some(master) => job.run_on_spark(&yfs, &master),
-                    None => job.run(&yfs, workers, display.observer()),
+                    // Spark draws its own progress.
+                    Some(master) => job.run_on_spark(&yfs, &master, |_| interrupt.check()),
+                    None => job.run(&yfs, workers, |progress| observe(&display, progress)),
                 })
             }
             Self::Coordinator { job, listen } => {
                 let (job, display) = job.prepare();
                 let coordinator = Coordinator::listen(&job, &listen)?;
                 println!("{}", coordinator.address());
-                display.finish(coordinator.run(display.observer()))
+                display.finish(coordinator.run(|progress| observe(&display, progress)))
             }
             Self::Sequential(job) => {
                 let (job, display) = job.prepare();
-                display.finish(job.run_sequential(display.observer()))
+                // Signals keep their default here, since a task cannot be cancelled.
+                display.finish(job.run_sequential(|progress| {
+                    display.show(progress);
+                    ControlFlow::Continue(())
+                }))
             }
             Self::Worker { program, address } => mapreduce::work(&program.into(), &address),
             Self::SparkTask { program, scratch, result } => {

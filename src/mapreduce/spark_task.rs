@@ -1,0 +1,48 @@
+//! The executor's side of a job on Spark.
+
+use std::fs;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::limits::MAX_HEARTBEAT;
+use super::task::Task;
+use super::worker::Background;
+use super::{Program, cannot};
+use crate::rpc::Reader;
+use crate::sys::children::die_with_parent;
+use crate::{Error, ErrorKind, Result};
+
+/// For `yfs mr spark-task`: runs the task given on standard input. `scratch`
+/// holds a reduce task's map outputs, and gets the file `records` or the file `failure`.
+pub fn run_spark_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<()> {
+    die_with_parent();
+    let (name, text, outcome) = match run_task(program, scratch.clone(), result) {
+        Ok(records) => ("records", records.to_string(), Ok(())),
+        Err(error) => ("failure", error.to_string(), Err(error)),
+    };
+    let path = scratch.join(name);
+    outcome.and(fs::write(&path, text).map_err(cannot("write", &path)))
+}
+
+fn run_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<u64> {
+    let mut bytes = Vec::new();
+    std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
+    let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
+    let task = Task { map_outputs: scratch.clone(), scratch, result, ..task };
+    let running = Background::start(&Arc::new(program.load()?), task)?;
+    let (mut progress, mut progressed_at) = (0, Instant::now());
+    loop {
+        if let Some(outcome) = running.wait(timeout.min(MAX_HEARTBEAT)) {
+            return outcome;
+        }
+        if running.pulse.progress() != progress {
+            (progress, progressed_at) = (running.pulse.progress(), Instant::now());
+        } else if progressed_at.elapsed() >= timeout {
+            let timeout = humantime::format_duration(timeout);
+            let reason = format!("it made no progress for {timeout} (--task-timeout)");
+            return Err(ErrorKind::Handler.because(reason));
+        }
+    }
+}
