@@ -258,3 +258,6 @@ impl<A: Array<Item: Decode>> Decode for Few<A> {
         (0..input.count()?).map(|_| input.read()).collect::<Result<_>>().map(Self)
     }
 }
+
+#[cfg(test)]
+mod tests;

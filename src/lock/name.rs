@@ -176,3 +176,6 @@ pub fn check_names<'a>(names: impl ExactSizeIterator<Item = &'a Name> + Clone) -
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests;

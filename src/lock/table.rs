@@ -362,3 +362,6 @@ impl Table {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

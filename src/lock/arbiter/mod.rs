@@ -231,7 +231,9 @@ impl Arbiter {
             }
             Message::Release { session, grants } => {
                 let owner = self.active_session(session, call)?;
-                for (name, token) in &grants {
+                // A grant that this very message brings about is not yet on the owner's books.
+                let unissued = self.table.next_token();
+                for (name, token) in grants.iter().filter(|(_, token)| *token < unissued) {
                     self.release(now, name, |hold| (hold.owner, hold.token) == (owner, *token));
                 }
                 (OK, Outcome::Nothing)
@@ -403,3 +405,6 @@ fn nonce_of(call: CallId) -> Nonce {
         Caller::Anonymous(_) => 0,
     }
 }
+
+#[cfg(test)]
+mod tests;

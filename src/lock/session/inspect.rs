@@ -4,10 +4,15 @@ use super::Session;
 use super::holds::{Entry, Fate};
 use crate::lock::messages::SessionId;
 use crate::lock::name::{Name, Token};
+use crate::sys::Time;
 
 impl Session {
     pub fn id(&self) -> Option<SessionId> {
         self.lease.as_ref().map(|lease| lease.id)
+    }
+
+    pub fn has_valid_lease(&self, now: Time) -> bool {
+        self.lease.as_ref().is_some_and(|lease| now < lease.valid_until)
     }
 
     pub fn has_grant(&self, name: &Name, token: Token) -> bool {

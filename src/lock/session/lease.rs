@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Lease {
     pub id: SessionId,
     /// A margin before the earliest moment at which the server may end the session.
-    valid_until: Time,
+    pub valid_until: Time,
     /// `NEVER` while a renewal is in flight, and while the link does not know the session.
     renew_at: Time,
     attached: bool,

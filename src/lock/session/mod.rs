@@ -2,19 +2,23 @@
 //! outputs come out, to be carried out in order.
 
 mod cache;
+mod exchange;
 pub mod holds;
 #[cfg(test)]
 mod inspect;
 mod lease;
 mod ops;
+mod requests;
+mod timeouts;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use self::holds::Holds;
 use self::lease::Lease;
+pub use self::ops::Done;
 use self::ops::Op;
-pub use self::ops::{Acquired, Done, Release};
+pub use self::requests::{Acquired, Release};
 use super::messages::{Message, NOENT, OK, Profile, SessionId, Term};
 use super::name::{Name, Token};
 use crate::rpc::calls::Tag;
@@ -287,3 +291,6 @@ impl Session {
 fn closed() -> Error {
     ErrorKind::Cancelled.because("the client was closed")
 }
+
+#[cfg(test)]
+mod tests;

@@ -144,7 +144,14 @@ impl Client {
             let forgotten = answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::Forgotten);
             assert!(!forgotten || env.plan.forgetful, "a reply was forgotten while its call was pending");
             env.coverage.reach_if(forgotten, Path::CallerForgotten);
+            let was_valid = self.kind == Kind::Leased && self.session.has_valid_lease(env.clock(self.pid));
             self.session.receive(env.clock(self.pid), tag, answer);
+            let lost = self.session.outputs.iter().any(|output| matches!(output, Output::Lost { .. }));
+            let disowned = was_valid && lost && self.session.id().is_none();
+            assert!(
+                !disowned || forgotten || env.plan.store == StoreKind::None,
+                "a valid lease was disowned"
+            );
             // A program can do no better with a classic server that has forgotten it.
             self.program.closing |= forgotten && self.kind == Kind::Classic;
         } else if let Some((_, answer)) =

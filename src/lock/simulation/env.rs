@@ -165,6 +165,12 @@ impl Env {
         !self.calm && self.chance(rate)
     }
 
+    /// How long a program takes over something; now and then longer than a lease.
+    pub fn a_while(&mut self) -> Micros {
+        let usual = if self.calm { 20 * MS } else { self.plan.pace };
+        if self.mishap(30) { self.rng.u64(..3000 * MS) } else { self.span(usual) }
+    }
+
     /// Up to `longest`, and short spans are as likely as long ones, so that races are common.
     pub fn span(&mut self, longest: Micros) -> Micros {
         let bound = longest >> self.rng.u8(..6);

@@ -32,7 +32,7 @@ use self::coverage::Coverage;
 use self::world::World;
 
 /// Enough to reach every rare path, and a few seconds without optimisation.
-const USUAL_SEEDS: u64 = 400;
+const USUAL_SEEDS: u64 = 1000;
 
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))

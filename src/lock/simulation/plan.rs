@@ -64,7 +64,7 @@ impl Plan {
             reorders: rng.bool(),
             write_failure_rate,
             write_crash_rate,
-            forgetful: rng.u8(..16) == 0,
+            forgetful: rng.u8(..8) == 0,
         }
     }
 }

@@ -14,6 +14,8 @@ use crate::rpc::wire::Answer;
 use crate::sys::ThreadId;
 use crate::{ErrorKind, Result};
 
+/// For a try to reach the server, and then a cancel, on a slow clock.
+const OVERTIME: Duration = Duration::from_millis(2200);
 const CLOSE_TIME: Micros = 2000 * MS;
 
 pub enum Job {
@@ -134,6 +136,11 @@ impl Client {
                 }
                 (Thread::Acquiring { timeout, started, cancelled, .. }, Err(error)) => {
                     let waited = Duration::from_micros(env.now - started);
+                    let was_paused = env.hosts[self.pid].paused_until >= started;
+                    assert!(
+                        was_paused || waited <= timeout.saturating_add(OVERTIME),
+                        "an acquire outstayed its timeout"
+                    );
                     match error.kind() {
                         ErrorKind::Retry if timeout.is_zero() => env.coverage.reach(Path::TryRefused),
                         ErrorKind::Retry => {
@@ -268,7 +275,9 @@ impl Client {
         }
         self.program.granted.push(thread);
         self.program.proven |= u8::from(env.calm) << thread;
-        self.after_a_while(env, Job::Resume(thread));
+        // Some holds are long, so that restarts find locks to reclaim.
+        let wait = if env.mishap(200) { env.rng.u64(..1000 * MS) } else { env.a_while() };
+        env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
         Thread::Holding(Use { locks, token, true_token })
     }
 
@@ -309,10 +318,8 @@ impl Client {
         self.after_a_while(env, Job::CallbackReturns { name, token, gives_back });
     }
 
-    /// Now and then that is longer than a lease.
     fn after_a_while(&self, env: &mut Env, job: Job) {
-        let usual = if env.calm { 20 * MS } else { env.plan.pace };
-        let wait = if env.mishap(30) { env.rng.u64(..3000 * MS) } else { env.span(usual) };
+        let wait = env.a_while();
         env.schedule(wait, self.pid, Event::Job(job));
     }
 

@@ -62,7 +62,7 @@ impl Server {
         // Server nonces differ, but the client nonces that two servers issue are the same.
         let ledger = Ledger::with_client_limit(
             (pid as u64 + 1) << 16,
-            if env.plan.forgetful { 6 } else { MAX_CLIENTS },
+            if env.plan.forgetful { env.plan.client_count + 2 } else { MAX_CLIENTS },
         );
         let sweep_at = env.clock(pid) + SWEEP_PAUSE;
         Self { pid, serving: None, serve_until: Time::ZERO, ledger, peers: Map::default(), sweep_at }

@@ -1,0 +1,110 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ErrorKind;
+use crate::limits::*;
+use crate::lock::arbiter::{Arbiter, Effect, Outcome};
+use crate::lock::messages::{Message, Profile};
+use crate::lock::name::Mode;
+use crate::lock::report::Metrics;
+use crate::lock::store::Snapshot;
+use crate::rpc::ledger::{CallId, Caller};
+use crate::sys::Time;
+
+/// An arbiter with one caller, and a store that never finishes a write, if it has one.
+struct Counter(Arbiter, u32);
+
+impl Counter {
+    fn new(stored: Option<Snapshot>) -> Self {
+        Self(Arbiter::new(Time::ZERO, 1, 0, stored, Metrics::default()), 0)
+    }
+
+    /// Any answer that comes at once, or the text of a refusal at a limit.
+    fn ask(&mut self, message: Message) -> Result<Option<Outcome>, String> {
+        self.1 += 1;
+        let call = CallId { caller: Caller::Client(1), lane: 0, xid: self.1 };
+        self.0.handle(Time::ZERO, call, &Arc::default(), message);
+        match std::mem::take(&mut self.0.effects).pop_back() {
+            Some(Effect::Reply { result, .. }) => Ok(Some(result)),
+            Some(Effect::Fail { error, .. }) => {
+                assert_eq!(error.kind(), ErrorKind::Limit);
+                Err(error.to_string())
+            }
+            _ => Ok(None),
+        }
+    }
+
+    #[track_caller]
+    fn assert_takes(&mut self, limit: usize, message: impl Fn(u64) -> Message) {
+        (0..limit as u64).for_each(|number| _ = self.ask(message(number)).unwrap());
+        let refusal = self.ask(message(limit as u64)).unwrap_err();
+        assert!(refusal.contains(&limit.to_string()), "{refusal}");
+    }
+}
+
+fn open(lease: Option<Duration>, label_bytes: usize) -> Message {
+    let profile = Profile { lease, label: vec![b'x'; label_bytes], ..Profile::default() };
+    Message::Open { term: 1, profile: Box::new(profile) }
+}
+
+#[test]
+fn a_lease_or_a_label_out_of_range_is_refused() {
+    let mut counter = Counter::new(None);
+    let step = Duration::from_millis(1);
+    let leases = [MIN_LEASE - step, MIN_LEASE, MAX_LEASE, MAX_LEASE + step];
+    assert_eq!(leases.map(|lease| counter.ask(open(Some(lease), 0)).is_ok()), [false, true, true, false]);
+    let labels = [MAX_LABEL_BYTES, MAX_LABEL_BYTES + 1];
+    assert_eq!(labels.map(|bytes| counter.ask(open(None, bytes)).is_ok()), [true, false]);
+}
+
+#[test]
+fn a_session_past_the_limit_is_refused_until_one_closes() {
+    let mut counter = Counter::new(None);
+    counter.assert_takes(MAX_SESSIONS, |_| open(None, 0));
+    counter.ask(Message::Close { session: 1 }).unwrap();
+    counter.ask(open(None, 0)).unwrap();
+}
+
+#[test]
+fn a_waiter_past_one_clients_limit_is_refused_and_others_still_queue() {
+    let mut counter = Counter::new(None);
+    counter.ask(Message::ClassicAcquire { clt: 1, lid: 7 }).unwrap();
+    counter.assert_takes(MAX_WAITERS_PER_CLIENT, |_| Message::ClassicAcquire { clt: 2, lid: 7 });
+    assert!(matches!(counter.ask(Message::ClassicAcquire { clt: 3, lid: 7 }), Ok(None)));
+}
+
+#[test]
+fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
+    let mut counter = Counter::new(None);
+    let Ok(Some(Outcome::Number(session))) = counter.ask(open(None, 0)) else { panic!("no session") };
+    // As if it held nearly all that it may, which would take seconds to arrange.
+    let owner = counter.0.sessions[&session];
+    counter.0.owners[owner as usize].holds = MAX_LOCKS_PER_CLIENT - 1;
+    let acquire = |request: u64| Message::Acquire {
+        session,
+        request,
+        is_try: false,
+        locks: [(request.into(), Mode::Shared)].into(),
+    };
+    let Ok(Some(Outcome::Granted(granted))) = counter.ask(acquire(1)) else { panic!("no grant") };
+    assert!(counter.ask(acquire(2)).unwrap_err().contains("locks held by one client"));
+    counter.ask(Message::Release { session, grants: [(1.into(), granted.token)].into() }).unwrap();
+    assert!(matches!(counter.ask(acquire(2)), Ok(Some(Outcome::Granted(_)))));
+}
+
+#[test]
+fn a_name_past_the_limit_for_clients_without_a_lease_is_refused() {
+    let mut counter = Counter::new(Some(Snapshot::default()));
+    counter.assert_takes(MAX_PINNED_NAMES, |lid| Message::ClassicAcquire { clt: lid as u32 % 8, lid });
+}
+
+#[test]
+fn a_break_past_the_limit_is_refused() {
+    let mut counter = Counter::new(None);
+    let Ok(Some(Outcome::Number(session))) = counter.ask(open(Some(MAX_LEASE), 0)) else {
+        panic!("no session")
+    };
+    let locks = [(7.into(), Mode::Exclusive)].into();
+    counter.ask(Message::Acquire { session, request: 1, is_try: false, locks }).unwrap();
+    counter.assert_takes(MAX_PENDING_BREAKS, |_| Message::Break { name: 7.into(), below: Some(u64::MAX) });
+}

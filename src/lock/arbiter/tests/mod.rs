@@ -1,0 +1,3 @@
+mod limits;
+mod races;
+mod transcript;

@@ -1,0 +1,194 @@
+use super::transcript::play;
+
+#[test]
+fn a_waiter_whose_lease_ends_gets_an_error_and_never_the_lock() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=0    b acquire 7
+        t=500  a renew      => a ok
+        t=500  c open       => c ok
+        t=500  c acquire 7
+        t=1000 tick         => b fails with Lost
+        t=1100 a release 7  => a ok; c gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_late_copy_of_a_release_never_frees_the_next_holder() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=0    b acquire 7
+        t=0    a acquire 7
+        t=10   a release 7  => a ok; b gets 7
+        t=20   a release 7  => a ok
+        t=30   b release 7  => b ok; a gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_release_cannot_name_a_grant_that_it_brings_about() {
+    play(
+        "
+        t=0    a open                          => a ok
+        t=0    b open                          => b ok
+        t=0    a acquire 7                     => a gets 7
+        t=0    a acquire 7
+        t=0    b acquire 7
+        t=10   a release 7 and its next grant  => a ok; a gets 7
+        t=20   a release 7                     => a ok; b gets 7
+        ",
+    );
+}
+
+#[test]
+fn an_expired_holders_lock_passes_on_only_once_its_end_is_stored() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    b open         => b ok
+        t=0    a acquire 7    => a gets 7
+        t=500  b renew        => b ok
+        t=500  b acquire 7
+        t=900  store stalls
+        t=1000 tick
+        t=1100 store resumes  => b gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_holder_that_expired_before_a_restart_cannot_reclaim() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=500  b renew      => b ok
+        t=500  b acquire 7
+        t=1000 tick         => b gets 7
+        t=1100 b release 7  => b ok
+        t=1200 restart
+        t=1300 a reclaim 7  => a refused
+        t=1300 b reclaim    => b ok
+        t=1400 b acquire 7  => b gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_holder_that_slept_through_one_restart_cannot_reclaim_at_the_next() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=100  restart
+        t=200  b reclaim    => b ok
+        t=200  b renew      => b ok
+        t=200  b acquire 7
+        t=1100 tick         => b gets 7
+        t=1150 b release 7  => b ok
+        t=1200 restart
+        t=1300 a reclaim 7  => a refused
+        ",
+    );
+}
+
+#[test]
+fn a_crash_during_grace_starts_it_again() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=100  restart
+        t=200  b reclaim    => b ok
+        t=900  restart
+        t=950  b reclaim    => b ok
+        t=950  b acquire 7
+        t=1500 tick
+        t=1600 a reclaim 7  => a ok
+        t=1700 a release 7  => a ok; b gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_release_in_flight_at_a_crash_is_not_undone() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=100  restart
+        t=200  a release 7  => a fails with ServerRestarted
+        t=200  b reclaim    => b ok
+        t=200  b acquire 7
+        t=300  a reclaim    => a ok; b gets 7
+        t=300  a acquire 7
+        t=300  a release 7  => a ok
+        t=400  b release 7  => b ok; a gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_break_in_flight_at_a_crash_is_not_undone() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=50   o break 7
+        t=100  restart
+        t=200  a reclaim 7  => a ok
+        t=200  a watch      => a must give up 7
+        t=200  a renew      => a not now
+        t=300  b reclaim    => b ok
+        t=300  b renew      => b ok
+        t=300  b acquire 7
+        t=1100 tick         => b gets 7
+        ",
+    );
+}
+
+#[test]
+fn messages_from_an_earlier_term_neither_end_grace_nor_open_a_session() {
+    play(
+        "
+        t=0    a open           => a ok
+        t=0    b open           => b ok
+        t=0    a acquire 7      => a gets 7
+        t=100  restart
+        t=200  b reclaim        => b ok
+        t=200  b acquire 7
+        t=300  a stale reclaim  => a fails with ServerRestarted
+        t=300  c stale open     => c fails with ServerRestarted
+        t=400  a reclaim 7      => a ok
+        t=500  a release 7      => a ok; b gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_classic_holders_lock_stays_locked_through_a_restart_until_it_is_broken() {
+    play(
+        "
+        t=0    store stalls
+        t=0    c classic acquire 7
+        t=10   store resumes        => c gets 7
+        t=100  restart
+        t=200  a open               => a ok
+        t=200  a acquire 7
+        t=300  o break 7            => a gets 7; o ok
+        ",
+    );
+}

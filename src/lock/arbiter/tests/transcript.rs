@@ -1,0 +1,147 @@
+//! Plays a race that is written as lines of `t=MILLISECONDS what happens => the answers`.
+//!
+//! Clients are single letters, and their leases last a second. A client names the grant that it
+//! last had of a lock, even one that it has released.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::lock::arbiter::{Arbiter, Effect, Outcome};
+use crate::lock::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
+use crate::lock::name::{Mode, Name, Token};
+use crate::lock::report::Metrics;
+use crate::lock::store::{Change, Snapshot};
+use crate::rpc::ledger::{CallId, Caller};
+use crate::sys::Time;
+
+struct Theatre {
+    arbiter: Arbiter,
+    term: Term,
+    store: Snapshot,
+    store_stalled: bool,
+    unwritten: Vec<Change>,
+    sessions: BTreeMap<char, SessionId>,
+    tokens: BTreeMap<(char, Name), Token>,
+    /// Indexed by xid.
+    calls: Vec<(char, Message)>,
+}
+
+#[track_caller]
+pub fn play(transcript: &str) {
+    let mut theatre = Theatre {
+        arbiter: Arbiter::new(Time::ZERO, 1, 0, Some(Snapshot::default()), Metrics::default()),
+        term: 1,
+        store: Snapshot::default(),
+        store_stalled: false,
+        unwritten: Vec::new(),
+        sessions: BTreeMap::new(),
+        tokens: BTreeMap::new(),
+        calls: Vec::new(),
+    };
+    for line in transcript.trim().lines() {
+        let (happening, expected) = line.split_once("=>").unwrap_or((line, ""));
+        let words: Vec<_> = happening.split_whitespace().collect();
+        let now = Time::ZERO + Duration::from_millis(words[0].trim_start_matches("t=").parse().unwrap());
+        theatre.act(now, &words[1..]);
+        assert_eq!(theatre.answers(now).join("; "), expected.trim(), "at: {}", line.trim());
+    }
+}
+
+impl Theatre {
+    fn act(&mut self, now: Time, words: &[&str]) {
+        match words {
+            ["tick"] => self.arbiter.tick(now, now),
+            ["store", state] => self.store_stalled = *state == "stalls",
+            ["restart"] => {
+                (self.term, self.store_stalled, self.unwritten) = (self.term + 1, false, Vec::new());
+                self.arbiter = Arbiter::new(now, self.term, 0, Some(self.store.clone()), Metrics::default());
+            }
+            [client, request @ ..] => {
+                let client = client.parse().unwrap();
+                let message = self.message(client, request);
+                let call =
+                    CallId { caller: Caller::Client(client as u32), lane: 0, xid: self.calls.len() as u32 };
+                self.calls.push((client, message.clone()));
+                self.arbiter.handle(now, call, &Arc::default(), message);
+            }
+            [] => unreachable!("a line says what happens"),
+        }
+    }
+
+    fn message(&self, client: char, request: &[&str]) -> Message {
+        let (term, session) = (self.term, self.sessions.get(&client).copied().unwrap_or(0));
+        let token = |name: &str| self.tokens[&(client, name.into())];
+        let reclaim = |term, names: &[&str]| {
+            let claims = names.iter().map(|&name| (name.into(), Mode::Exclusive, token(name))).collect();
+            Message::Reclaim { term, session, claims, last: true }
+        };
+        let open = |term| {
+            let profile = Profile { lease: Some(Duration::from_secs(1)), ..Profile::default() };
+            Message::Open { term, profile: Box::new(profile) }
+        };
+        match *request {
+            ["open"] => open(term),
+            ["stale", "open"] => open(term - 1),
+            ["reclaim", ref names @ ..] => reclaim(term, names),
+            ["stale", "reclaim", ref names @ ..] => reclaim(term - 1, names),
+            ["renew"] => Message::Renew { session },
+            ["watch"] => Message::Watch { session },
+            ["acquire", name] => {
+                let locks = [(name.into(), Mode::Exclusive)].into();
+                Message::Acquire { session, request: self.calls.len() as u64, is_try: false, locks }
+            }
+            ["release", name] => Message::Release { session, grants: [(name.into(), token(name))].into() },
+            ["release", name, "and", "its", "next", "grant"] => {
+                let grants = [token(name), token(name) + 1].map(|token| (name.into(), token));
+                Message::Release { session, grants: grants.into_iter().collect() }
+            }
+            ["classic", "acquire", lid] => Message::ClassicAcquire { clt: 1, lid: lid.parse().unwrap() },
+            ["break", name] => Message::Break { name: name.into(), below: Some(Token::MAX) },
+            _ => unreachable!("no such request: {request:?}"),
+        }
+    }
+
+    fn answers(&mut self, now: Time) -> Vec<String> {
+        let mut answers = Vec::new();
+        loop {
+            let (call, answer) = match self.arbiter.effects.pop_front() {
+                Some(Effect::Reply { call, status, result }) => (call, self.hear(call, status, result)),
+                Some(Effect::Fail { call, error }) => (call, format!("fails with {:?}", error.kind())),
+                Some(Effect::Store(change)) => {
+                    self.unwritten.push(change);
+                    continue;
+                }
+                Some(_) => continue,
+                None if self.store_stalled || self.unwritten.is_empty() => return answers,
+                None => {
+                    self.unwritten.iter().for_each(|change| self.store.apply(change));
+                    self.arbiter.stored(now, std::mem::take(&mut self.unwritten).len());
+                    continue;
+                }
+            };
+            answers.push(format!("{} {answer}", self.calls[call.xid as usize].0));
+        }
+    }
+
+    fn hear(&mut self, call: CallId, status: i32, result: Outcome) -> String {
+        let (client, message) = &self.calls[call.xid as usize];
+        match (message, status, result) {
+            (Message::Acquire { locks, .. }, OK, Outcome::Granted(granted)) => {
+                assert!(self.tokens.values().all(|&earlier| earlier < granted.token), "a token did not rise");
+                self.tokens.insert((*client, locks[0].0.clone()), granted.token);
+                format!("gets {}", locks[0].0)
+            }
+            (Message::ClassicAcquire { lid, .. }, OK, _) => format!("gets {lid}"),
+            (Message::Open { .. }, OK, Outcome::Number(session)) => {
+                self.sessions.insert(*client, session);
+                "ok".into()
+            }
+            (_, OK, Outcome::Recalls(recalls)) => format!("must give up {}", recalls[0].name),
+            (_, OK, _) => "ok".into(),
+            (_, RETRY, _) => "not now".into(),
+            (_, NOENT, _) => "refused".into(),
+            other => unreachable!("unexpected answer: {other:?}"),
+        }
+    }
+}

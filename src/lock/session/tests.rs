@@ -1,0 +1,223 @@
+use super::*;
+use crate::limits::{MAX_CACHED_LOCKS, MAX_NAMES_PER_MESSAGE, MAX_WAITERS_PER_CLIENT};
+use crate::lock::messages::{Granted, Recall};
+use crate::lock::name::Mode;
+use crate::rpc::Encode;
+use crate::sys::ThreadId;
+
+const THREAD: ThreadId = ThreadId(1);
+
+/// A session with a lease of a second, whose server is played by the test.
+struct Script {
+    session: Session,
+    now: Time,
+    /// Calls that are not yet answered.
+    calls: Vec<(Tag, Message)>,
+    /// What the program was told.
+    told: Vec<String>,
+}
+
+impl Script {
+    fn new(cache: bool) -> Self {
+        let profile = Profile { lease: Some(Duration::from_secs(1)), cache, ..Profile::default() };
+        let mut session = Session::new(Time::ZERO, profile, Duration::MAX);
+        session.connect(Time::ZERO, Link::Extended { term: 1 });
+        Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
+    }
+
+    /// Session 1 has lock 7 in use, under token 10.
+    fn holding(cache: bool) -> Self {
+        let mut script = Self::new(cache);
+        script.acquire(7).unwrap();
+        script.answer(is_open, 1u64);
+        script.answer(is_acquire, Granted { token: 10, cached: cache });
+        assert_eq!(script.told(), ["Token(10)"]);
+        script
+    }
+
+    fn run<T>(&mut self, input: impl FnOnce(&mut Session, Time) -> T) -> T {
+        let result = input(&mut self.session, self.now);
+        for output in self.session.outputs.drain(..) {
+            match output {
+                Output::Call(tag, message) => self.calls.push((tag, message)),
+                Output::Finished(_, Ok(done)) => self.told.push(format!("{done:?}")),
+                Output::Finished(_, Err(error)) => self.told.push(format!("{:?}", error.kind())),
+                Output::Lost { name, .. } => self.told.push(format!("lost {name}")),
+                Output::Returning { name, .. } => self.told.push(format!("flush {name}")),
+            }
+        }
+        result
+    }
+
+    fn acquire(&mut self, id: u64) -> Result<Acquired> {
+        self.run(|session, now| {
+            session.acquire(now, &[(id.into(), Mode::Exclusive)], Duration::MAX, Some(THREAD))
+        })
+    }
+
+    fn release(&mut self, id: u64) {
+        let leaving =
+            self.run(|session, now| session.release(now, &[id.into()], None, THREAD)).unwrap().leaving;
+        self.run(|session, now| session.give_back(now, leaving));
+    }
+
+    fn tick_at(&mut self, millis: u64) {
+        self.now = Time::ZERO + Duration::from_millis(millis);
+        self.run(Session::tick);
+    }
+
+    /// Answers the oldest such call with OK, and returns it.
+    #[track_caller]
+    fn answer(&mut self, which: fn(&Message) -> bool, result: impl Encode) -> Message {
+        let index = self.calls.iter().position(|(_, message)| which(message)).expect("no such call");
+        let ((tag, message), mut body) = (self.calls.remove(index), Vec::new());
+        result.encode(&mut body);
+        self.run(|session, now| session.receive(now, tag, Ok(Answer { status: OK, body: &body })));
+        message
+    }
+
+    fn recall(&mut self, token: Token, broken: bool) {
+        self.answer(
+            |call| matches!(call, Message::Watch { .. }),
+            vec![Recall { name: 7.into(), token, broken }],
+        );
+    }
+
+    fn reconnect(&mut self) {
+        self.calls.clear();
+        self.run(|session, now| session.connect(now, Link::Extended { term: 2 }));
+    }
+
+    fn told(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.told)
+    }
+}
+
+fn is_open(call: &Message) -> bool {
+    matches!(call, Message::Open { .. })
+}
+
+fn is_acquire(call: &Message) -> bool {
+    matches!(call, Message::Acquire { .. })
+}
+
+fn is_release(call: &Message) -> bool {
+    matches!(call, Message::Release { .. })
+}
+
+fn is_reclaim(call: &Message) -> bool {
+    matches!(call, Message::Reclaim { .. })
+}
+
+#[test]
+fn a_release_whose_link_breaks_completes_and_its_lock_is_not_reclaimed() {
+    let mut script = Script::holding(false);
+    script.release(7);
+    script.reconnect();
+    assert_eq!(
+        script.answer(is_reclaim, ()),
+        Message::Reclaim { term: 2, session: 1, claims: vec![], last: true }
+    );
+    assert_eq!(
+        script.answer(is_release, ()),
+        Message::Release { session: 1, grants: [(7.into(), 10)].into() }
+    );
+    assert_eq!(script.told(), ["Released"]);
+}
+
+#[test]
+fn a_grant_to_an_earlier_session_is_ignored() {
+    let mut script = Script::new(false);
+    script.acquire(7).unwrap();
+    script.answer(is_open, 1u64);
+    script.tick_at(800);
+    assert_eq!(script.told(), ["Lost"]);
+
+    script.acquire(7).unwrap();
+    script.answer(is_open, 2u64);
+    let first = script.answer(is_acquire, Granted { token: 10, cached: false });
+    assert!(matches!(first, Message::Acquire { session: 1, .. }) && script.told().is_empty());
+    script.answer(is_acquire, Granted { token: 11, cached: false });
+    assert_eq!(script.told(), ["Token(11)"]);
+}
+
+#[test]
+fn a_lease_counts_from_when_its_renewal_was_sent() {
+    let mut script = Script::holding(false);
+    script.tick_at(200);
+    script.tick_at(700);
+    script.answer(|call| matches!(call, Message::Renew { .. }), ());
+    script.tick_at(999);
+    assert!(script.told().is_empty());
+    script.tick_at(1000);
+    assert_eq!(script.told(), ["lost 7"]);
+}
+
+#[test]
+fn a_recall_that_overtakes_its_grant_keeps_the_lock_out_of_the_cache() {
+    let mut script = Script::new(true);
+    script.acquire(7).unwrap();
+    script.answer(is_open, 1u64);
+    script.recall(10, false);
+    script.answer(is_acquire, Granted { token: 10, cached: true });
+    script.release(7);
+    script.answer(is_release, ());
+    assert_eq!(script.told(), ["Token(10)", "Released"]);
+}
+
+#[test]
+fn a_lock_that_is_lost_or_broken_during_its_flush_is_reported_once() {
+    for broken in [false, true] {
+        let mut script = Script::holding(true);
+        script.release(7);
+        script.recall(10, false);
+        if broken {
+            script.recall(10, true);
+            assert_eq!(script.told, ["flush 7", "lost 7"]);
+        }
+        script.tick_at(800);
+        assert_eq!(script.told(), ["flush 7", "lost 7"]);
+    }
+}
+
+#[test]
+fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
+    let mut script = Script::holding(false);
+    script.release(7);
+    script.reconnect();
+    script.run(Session::close);
+    script.answer(|call| matches!(call, Message::Close { session: 1 }), ());
+    assert_eq!(script.told(), ["Released"]);
+    assert!(script.session.is_quiet());
+}
+
+#[test]
+fn the_oldest_cached_lock_goes_back_at_the_limit_and_the_rest_are_reclaimed_in_parts() {
+    let mut script = Script::holding(true);
+    script.release(7);
+    for id in (100..).take(MAX_CACHED_LOCKS) {
+        script.acquire(id).unwrap();
+        script.answer(is_acquire, Granted { token: id, cached: true });
+        script.release(id);
+    }
+    let flushes: Vec<_> = script.told().into_iter().filter(|told| told.starts_with("flush")).collect();
+    assert_eq!(flushes, ["flush 7"]);
+
+    script.reconnect();
+    let mut unclaimed = MAX_CACHED_LOCKS + 1;
+    while unclaimed > 0 {
+        let Message::Reclaim { claims, last, .. } = script.answer(is_reclaim, ()) else { unreachable!() };
+        unclaimed -= claims.len();
+        assert!(claims.len() <= MAX_NAMES_PER_MESSAGE && last == (unclaimed == 0));
+    }
+}
+
+#[test]
+fn a_request_past_the_limit_is_refused_and_a_release_still_goes_out() {
+    let mut script = Script::holding(false);
+    (0..MAX_WAITERS_PER_CLIENT).for_each(|_| _ = script.acquire(7).unwrap());
+    assert_eq!(script.acquire(7).err().map(|error| error.kind()), Some(ErrorKind::Limit));
+    script.release(7);
+    script.answer(is_release, ());
+    assert_eq!(script.told(), ["Released"]);
+}
