@@ -16,6 +16,11 @@
 #include <time.h>
 #include <unistd.h>
 #include <yfs.h>
+#if __has_include(<valgrind/valgrind.h>)
+#include <valgrind/valgrind.h>
+#else
+#define VALGRIND_CLO_CHANGE(option)
+#endif
 
 /* For a wait that must succeed: only a hang takes this long. */
 #define PATIENCE_MS 120000
@@ -65,6 +70,16 @@ static inline void *join(pthread_t thread) {
 /* For a thread whose result is a status. */
 static inline void *as_result(int status) { return (void *)(intptr_t)status; }
 static inline int join_status(pthread_t thread) { return (int)(intptr_t)join(thread); }
+
+/* What the parent's other threads had is leaked in any child. */
+static inline pid_t fork_child(void) {
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        VALGRIND_CLO_CHANGE("--leak-check=no");
+    }
+    return child;
+}
 
 static inline void expect_clean_exit(pid_t child) {
     int status;

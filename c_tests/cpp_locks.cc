@@ -54,14 +54,17 @@ CASE(unique_and_shared_locks_try_and_time_out) {
     yfs::mutex ours(f.client, "x"), theirs(f.onlooker, "x");
     using writer = std::unique_lock<yfs::mutex>;
     using reader = std::shared_lock<yfs::mutex>;
-    {
-        reader held(theirs);
-        CHECK(reader(ours, std::try_to_lock) && reader(ours, hours(1)) && reader(ours, steady_clock::now()));
-        CHECK(!writer(ours, std::try_to_lock) && !writer(ours, microseconds(1)) && !writer(ours, seconds(-1)));
-        CHECK(!writer(ours, system_clock::now() + milliseconds(5)));
-    }
-    writer held(ours, hours::max());
-    CHECK(held && !reader(theirs, milliseconds(5)));
+    auto tries = [&] {
+        {
+            reader held(theirs);
+            CHECK(reader(ours, hours(1)) && reader(ours, std::try_to_lock) && reader(ours, steady_clock::now()));
+            CHECK(!writer(ours, std::try_to_lock) && !writer(ours, microseconds(1)) && !writer(ours, seconds(-1)));
+            CHECK(!writer(ours, system_clock::now() + milliseconds(5)));
+        }
+        writer held(ours, hours::max());
+        CHECK(held && !reader(theirs, milliseconds(5)));
+    };
+    MUST(ANSWER(thrown_by(tries)));
 }
 
 CASE(timeouts_round_up_and_saturate) {
@@ -79,7 +82,7 @@ CASE(a_grant_releases_once_wherever_it_is_moved) {
         moved = f.client.acquire({yfs::exclusive("y")});
         CHECK(f.is_free("x") && f.is_free("7") && !f.is_free("y"));
     }
-    yfs::grant released = f.client.acquire({yfs::exclusive("y")}, seconds(0));
+    yfs::grant released = f.client.acquire({yfs::exclusive("y")}, minutes(1));
     released.release();
     CHECK(f.is_free("y"));
     EXPECT(YFS_IOERR, thrown_by([&] { released.check(); }));
@@ -88,10 +91,11 @@ CASE(a_grant_releases_once_wherever_it_is_moved) {
 CASE(failures_are_exceptions_and_guarded_code_does_not_run) {
     fixture f;
     yfs::grant held = f.onlooker.acquire({yfs::exclusive("x")});
-    EXPECT(YFS_RETRY, thrown_by([&] {
-               yfs::grant never = f.client.acquire({yfs::exclusive("x")}, milliseconds(5));
-               FAIL("ran without the lock");
-           }));
+    auto guarded = [&] {
+        yfs::grant never = f.client.acquire({yfs::exclusive("x")}, milliseconds(5));
+        FAIL("ran without the lock");
+    };
+    EXPECT(YFS_RETRY, ANSWER(thrown_by(guarded)));
     EXPECT(YFS_INVALID, thrown_by([] { yfs::lock_client client("no port"); }));
     EXPECT(YFS_SYSTEM, thrown_by([&] { yfs::lock_server busy(std::to_string(f.server.port())); }));
 }
@@ -139,7 +143,7 @@ CASE(a_lost_grant_says_so_and_cannot_release_its_successor) {
     {
         int losses = 0;
         yfs::lock_server server(*rpcs);
-        yfs::lock_client client(server.address() + "?lease=2s&timeout=2m");
+        yfs::lock_client client(server.address() + "?lease=5s&timeout=2m");
         client.on_loss([&](const std::string &lock, uint64_t) { CHECK(lock == "x" && bump(&losses)); });
         yfs::grant lost = client.acquire({yfs::exclusive("x")});
         MUST(rpcs_set_reachable(rpcs, false));

@@ -33,7 +33,7 @@ CASE(after_a_fork_old_handles_fail_new_ones_work_and_the_parent_is_untouched) {
     CHECK(!lock_client_acquire(waiter, 2) && !lock_client_release(waiter, 2));
     pthread_t call = start_blocked_call(rpcc), acquire = start_blocked_acquire(waiter, onlooker);
     uint64_t token;
-    pid_t child = fork();
+    pid_t child = fork_child();
     if (child == 0) {
         EXPECT_ERROR(YFS_FORKED, "fork", lock_client_release(holder, 1));
         EXPECT(YFS_FORKED, lock_client_token(holder, 1, &token));
@@ -70,7 +70,7 @@ CASE(a_fork_amid_busy_threads_inherits_no_locked_mutex) {
     set_up();
     pthread_t first = start_thread(churn, waiter), second = start_thread(churn, onlooker);
     for (int round = 0; round < 10; round++) {
-        pid_t child = fork();
+        pid_t child = fork_child();
         if (child == 0) {
             yfs_lock_client *fresh = caching_client_of(server);
             tear_down();
@@ -152,7 +152,7 @@ static int deadlines_met;
 static void *time_out_twice(void *unused) {
     long start = now_ms();
     EXPECT(YFS_TIMEOUT, rpcc_call(rpcc, WAIT, NULL, NULL, 100));
-    EXPECT(YFS_RETRY, lock_client_acquire_timeout(onlooker, 1, 100));
+    EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_timeout(onlooker, 1, 100)));
     CHECK(now_ms() - start >= 199);
     bump(&deadlines_met);
     return unused;

@@ -75,7 +75,7 @@ CASE(exit_does_not_wait_for_blocked_calls) {
 CASE(idle_cached_locks_go_back_at_exit) {
     server = start_lock_server("0");
     onlooker = lock_client_of(server);
-    pid_t child = fork();
+    pid_t child = fork_child();
     if (child == 0) {
         client = caching_client_of(server);
         CHECK(!lock_client_acquire(client, 1) && !lock_client_release(client, 1));

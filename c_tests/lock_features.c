@@ -23,14 +23,14 @@ CASE(a_lock_has_one_holder_and_a_rising_token) {
     uint64_t first, second = 0, grants;
     MUST(lock_client_acquire(a, 42));
     MUST(lock_client_token(a, 42, &first));
-    EXPECT(YFS_RETRY, lock_client_acquire_timeout(a, 42, 0));
-    EXPECT(YFS_RETRY, lock_client_acquire_timeout(b, 42, 20));
+    EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_timeout(a, 42, 0)));
+    EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_timeout(b, 42, 20)));
     EXPECT(YFS_IOERR, lock_client_release(b, 42));
     EXPECT(YFS_IOERR, lock_client_token(b, 42, &second));
     CHECK(second == 0 && !is_free(b, "42", YFS_SHARED));
     MUST(lock_client_release(a, 42));
     EXPECT(YFS_IOERR, lock_client_token(a, 42, &second));
-    MUST(lock_client_acquire_timeout(b, 42, 0));
+    MUST(ANSWER(lock_client_acquire_timeout(b, 42, 0)));
     MUST(lock_client_check(b, "42", 2, &second));
     CHECK(second > first);
     CHECK(!lock_client_stat(c, 1, &grants) && grants == 2);
@@ -40,9 +40,9 @@ CASE(a_lock_has_one_holder_and_a_rising_token) {
 CASE(names_are_bytes) {
     set_up();
     yfs_lock one = {"x\0\xff", 3, YFS_EXCLUSIVE}, other = {"x\0\xfe", 3, YFS_EXCLUSIVE};
-    MUST(lock_client_acquire_all(a, &one, 1, 0, NULL));
-    MUST(lock_client_acquire_all(b, &other, 1, 0, NULL));
-    EXPECT(YFS_RETRY, lock_client_acquire_all(b, &one, 1, 0, NULL));
+    MUST(ANSWER(lock_client_acquire_all(a, &one, 1, 0, NULL)));
+    MUST(ANSWER(lock_client_acquire_all(b, &other, 1, 0, NULL)));
+    EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_all(b, &one, 1, 0, NULL)));
     MUST(lock_client_check(a, one.name, one.length, NULL));
     tear_down();
 }
@@ -62,7 +62,7 @@ CASE(several_locks_are_taken_all_or_none) {
     yfs_lock both[] = {named("1", YFS_EXCLUSIVE), named("2", YFS_SHARED)};
     uint64_t token = 0, held;
     MUST(lock_client_acquire(a, 2));
-    EXPECT(YFS_RETRY, lock_client_acquire_all(b, both, 2, 20, &token));
+    EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_all(b, both, 2, 20, &token)));
     CHECK(token == 0 && is_free(c, "1", YFS_EXCLUSIVE));
     MUST(lock_client_release(a, 2));
     MUST(lock_client_acquire_all(b, both, 2, YFS_FOREVER, &token));
@@ -133,6 +133,7 @@ CASE(an_event_loop_hears_of_timeouts_cancels_and_grants) {
     yfs_finished none;
     uint64_t patient, hasty, withdrawn, held;
     MUST(lock_client_acquire(a, 1));
+    MUST(lock_client_acquire(b, 2));
     MUST(lock_client_start(b, &lock, 1, YFS_FOREVER, &withdrawn));
     MUST(lock_client_start(b, &lock, 1, YFS_FOREVER, &patient));
     EXPECT(YFS_NOENT, lock_client_next(b, &none));
@@ -201,7 +202,7 @@ CASE(a_holder_that_is_cut_off_hears_of_its_loss_and_then_works_again) {
     yfs_rpcs *rpcs = start_server();
     uint64_t first, second;
     MUST(lock_server_attach(rpcs, NULL, &server));
-    a = lock_client_at(lock_server_address(server), "lease=2s");
+    a = lock_client_at(lock_server_address(server), "lease=5s");
     MUST(lock_client_on_loss(a, note_loss, &destroyed, count_destruction));
     yfs_lock lock = named("1", YFS_EXCLUSIVE);
     MUST(lock_client_acquire_all(a, &lock, 1, YFS_FOREVER, &first));

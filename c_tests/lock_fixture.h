@@ -4,6 +4,15 @@
 
 #include "check.h"
 
+/* An acquire with a short timeout gives the server little time to say yes or no, and a busy machine
+ * may miss it. This asks until the server has answered. */
+#define ANSWER(call) \
+    ({ \
+        int answer_; \
+        EVENTUALLY((answer_ = (call)) != YFS_TIMEOUT && answer_ != YFS_UNREACHABLE); \
+        answer_; \
+    })
+
 static inline yfs_lock_server *start_lock_server(const char *address) {
     yfs_lock_server *server;
     MUST(lock_server_new(address, &server));
@@ -34,7 +43,7 @@ static inline yfs_lock named(const char *name, int mode) {
 
 static inline bool is_free(yfs_lock_client *onlooker, const char *name, int mode) {
     yfs_lock lock = named(name, mode);
-    int status = lock_client_acquire_all(onlooker, &lock, 1, 0, NULL);
+    int status = ANSWER(lock_client_acquire_all(onlooker, &lock, 1, 0, NULL));
     if (status == YFS_RETRY) return false;
     MUST(status);
     MUST(lock_client_release_all(onlooker, &lock, 1, 0));

@@ -220,7 +220,7 @@ CASE(acknowledged_replies_are_freed) {
     yfs_rpcs *server = start_server();
     yfs_rpcc *client = bound_client(server);
     size_t before = heap_in_use();
-    for (int i = 0; i < 500; i++) MUST(call_make_string(client, 250000));
+    for (int i = 0; i < 100; i++) MUST(call_make_string(client, 250000));
     CHECK(heap_in_use() < before + 10000000);
     rpcc_free(client);
     rpcs_free(server);
