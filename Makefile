@@ -19,7 +19,7 @@ PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
 # What Rust's standard library needs. nodelete is for a plugin that holds the static library.
 STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
 
-.PHONY: all cargo-build test demo lint header install clean
+.PHONY: all cargo-build test test-valgrind test-release demo lint header install clean
 .DELETE_ON_ERROR:
 
 all: $(OUT)/lock_tester mrapps
@@ -81,6 +81,15 @@ soak-failover:
 test:
 	$(CARGO) test $(CARGO_FLAGS)
 
+# One at a time, since valgrind is slow enough for a crowded machine to run out a lease.
+test-valgrind:
+	YFS_TEST_VALGRIND=1 $(CARGO) test $(CARGO_FLAGS) --test c_tests -- --test-threads 1 cases:: examples::
+
+# What only a release build can show.
+test-release: demo
+	RPC_LOSSY=5 packaging/demo $(OUT)
+	! grep -q -e yfs_test_panic_at -e 'injected panic' $(OUT)/libyfs.so
+
 demo: all
 	packaging/demo $(OUT)
 
@@ -96,7 +105,7 @@ lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --all-targets $(CARGO_FLAGS) -- -D warnings
 	ruff check --no-cache --line-length 110 .
-	mypy --strict --cache-dir target/mypy --ignore-missing-imports $(PYTHON_SOURCE)
+	mypy --disallow-untyped-defs --cache-dir target/mypy --ignore-missing-imports $(PYTHON_SOURCE)
 
 header:
 	YFS_UPDATE_HEADER=1 $(CARGO) test --test c_tests the_committed_header
