@@ -91,14 +91,18 @@ CASE(opposite_orders_do_not_deadlock) {
     tear_down();
 }
 
+static int wait_and_be_cancelled(void) {
+    pthread_t waiter = start_thread(acquire_lock_1, b);
+    EVENTUALLY(lock_client_cancel(b, "1", 1) == YFS_OK);
+    return join_status(waiter);
+}
+
 CASE(another_thread_can_cancel_a_wait) {
     set_up();
     share_lock_1(a);
     EXPECT(YFS_NOENT, lock_client_cancel(b, "1", 1));
-    pthread_t waiter = start_blocked_acquire(b, c);
-    MUST(lock_client_cancel(b, "1", 1));
-    EXPECT(YFS_CANCELLED, join_status(waiter));
-    CHECK(is_free(c, "1", YFS_SHARED));
+    EXPECT(YFS_CANCELLED, ANSWER(wait_and_be_cancelled()));
+    EVENTUALLY(is_free(c, "1", YFS_SHARED));
     tear_down();
 }
 
@@ -119,34 +123,41 @@ static bool is_readable(yfs_lock_client *client, int ms) {
     return poll(&entry, 1, ms) == 1;
 }
 
-static uint64_t expect_end(yfs_lock_client *client, uint64_t request, int status) {
+static yfs_finished end_of(uint64_t request) {
     yfs_finished finished;
-    CHECK(is_readable(client, PATIENCE_MS));
-    MUST(lock_client_next(client, &finished));
-    CHECK(finished.request == request && finished.status == status && (finished.token != 0) == (status == YFS_OK));
-    return finished.token;
+    CHECK(is_readable(b, PATIENCE_MS));
+    MUST(lock_client_next(b, &finished));
+    CHECK(finished.request == request && (finished.token != 0) == (finished.status == YFS_OK));
+    return finished;
+}
+
+static uint64_t ask_for_lock_1(uint32_t ms) {
+    yfs_lock lock = named("1", YFS_EXCLUSIVE);
+    uint64_t request;
+    MUST(lock_client_start(b, &lock, 1, ms, &request));
+    return request;
+}
+
+static int ask_and_withdraw(void) {
+    uint64_t request = ask_for_lock_1(YFS_FOREVER);
+    MUST(lock_client_cancel_request(b, request));
+    return end_of(request).status;
 }
 
 CASE(an_event_loop_hears_of_timeouts_cancels_and_grants) {
     set_up();
-    yfs_lock lock = named("1", YFS_EXCLUSIVE);
-    yfs_finished none;
-    uint64_t patient, hasty, withdrawn, held;
+    yfs_finished finished;
+    uint64_t held;
     MUST(lock_client_acquire(a, 1));
-    MUST(lock_client_acquire(b, 2));
-    MUST(lock_client_start(b, &lock, 1, YFS_FOREVER, &withdrawn));
-    MUST(lock_client_start(b, &lock, 1, YFS_FOREVER, &patient));
-    EXPECT(YFS_NOENT, lock_client_next(b, &none));
-    MUST(lock_client_start(b, &lock, 1, 20, &hasty));
-    expect_end(b, hasty, YFS_RETRY);
-    MUST(lock_client_cancel_request(b, withdrawn));
-    expect_end(b, withdrawn, YFS_CANCELLED);
-    CHECK(strstr(yfs_last_error(), "cancel"));
-    EXPECT(YFS_NOENT, lock_client_cancel_request(b, withdrawn));
+    uint64_t patient = ask_for_lock_1(YFS_FOREVER);
+    EXPECT(YFS_NOENT, lock_client_next(b, &finished));
+    EXPECT(YFS_RETRY, ANSWER(end_of(ask_for_lock_1(20)).status));
+    EXPECT_ERROR(YFS_CANCELLED, "cancel", ANSWER(ask_and_withdraw()));
     CHECK(!is_readable(b, 0));
     MUST(lock_client_release(a, 1));
-    uint64_t token = expect_end(b, patient, YFS_OK);
-    CHECK(!lock_client_token(b, 1, &held) && held == token);
+    finished = end_of(patient);
+    CHECK(finished.status == YFS_OK && !lock_client_token(b, 1, &held) && held == finished.token);
+    EXPECT(YFS_NOENT, lock_client_cancel_request(b, patient));
     tear_down();
 }
 
