@@ -143,6 +143,8 @@ CASE(a_lost_grant_says_so_and_cannot_release_its_successor) {
     {
         int losses = 0;
         yfs::lock_server server(*rpcs);
+        // Under valgrind the first acquire of a process can outlast a short lease.
+        yfs::lock_client(server.address() + "?lease=2m&timeout=2m").acquire({yfs::exclusive("y")});
         yfs::lock_client client(server.address() + "?lease=5s&timeout=2m");
         client.on_loss([&](const std::string &lock, uint64_t) { CHECK(lock == "x" && bump(&losses)); });
         yfs::grant lost = client.acquire({yfs::exclusive("x")});

@@ -213,6 +213,8 @@ CASE(a_holder_that_is_cut_off_hears_of_its_loss_and_then_works_again) {
     yfs_rpcs *rpcs = start_server();
     uint64_t first, second;
     MUST(lock_server_attach(rpcs, NULL, &server));
+    /* Under valgrind the first acquire of a process can outlast a short lease. */
+    MUST(lock_client_acquire(b = lock_client_of(server), 2));
     a = lock_client_at(lock_server_address(server), "lease=5s");
     MUST(lock_client_on_loss(a, note_loss, &destroyed, count_destruction));
     yfs_lock lock = named("1", YFS_EXCLUSIVE);
