@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import services as s
 from trials import (
@@ -53,7 +54,10 @@ class Row:
 SINGLE = Work("1 client")
 SPREAD = Work("16 clients, a lock each", processes=16)
 CONTENDED = Work("16 clients, one lock", processes=16, one_lock=True)
-CROWD = replace(SPREAD, name=f"16 busy clients, {CROWD_CLIENTS:,} idle", setting=crowd)
+CROWD = replace(SPREAD, name=f"16 busy clients, {CROWD_CLIENTS:,} idle", setting=partial(crowd, locks_each=0))
+HOLDERS = replace(
+    SPREAD, name=f"16 busy clients, {CROWD_CLIENTS:,} holding", setting=partial(crowd, locks_each=1)
+)
 THREADS = Work("64 threads on one client, a lock each", threads=64)
 ONE_CORE = Work("1 client, all on one core", setting=pinned)
 ONE_CORE_SPREAD = replace(SPREAD, name="16 clients, all on one core", setting=pinned)
@@ -75,6 +79,14 @@ def versus(work: Work, name: str, rivals: Sequence[s.Service], at_least: float) 
 
 def polling_pays(work: Work) -> Target:
     return versus(work, "`poll=off`", [s.SLEEPING], 1)
+
+
+def crowd_targets(work: Work) -> list[Target]:
+    trial = Trial(work, CROWDED)
+    return [
+        Target(f"{work.name}: against 16 alone", trial, trials(SPREAD, s.YFS), at_least=0.9),
+        Target(f"{work.name}: the server's MiB", trial, figure="server_mib", at_most=100),
+    ]
 
 
 PEERS = (s.REDIS, s.POSTGRES, s.ETCD)
@@ -110,16 +122,7 @@ ROWS = {
         ]
     ),
     "state": Row([Target("`--state`: against without", Trial(SINGLE, s.STATEFUL), [PLAIN], at_least=0.95)]),
-    "crowd": Row(
-        [
-            Target(
-                f"{CROWD.name}: against 16 alone", Trial(CROWD, CROWDED), trials(SPREAD, s.YFS), at_least=0.9
-            ),
-            Target(
-                f"{CROWD.name}: the server's MiB", Trial(CROWD, CROWDED), figure="server_mib", at_most=100
-            ),
-        ]
-    ),
+    "crowd": Row([*crowd_targets(CROWD), *crowd_targets(HOLDERS)]),
     "million": Row(
         [
             Target("A million locks held: against none", Trial(SINGLE, LADEN), [PLAIN], at_least=0.8),

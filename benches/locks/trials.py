@@ -95,10 +95,10 @@ def share_of(total: int, bench: Bench) -> int:
 
 
 @contextmanager
-def crowd(bench: Bench, server: Server) -> Iterator[None]:
+def crowd(bench: Bench, server: Server, locks_each: int) -> Iterator[None]:
     """Gone between trials, since its renewals would slow the others."""
     with ExitStack() as owner:
-        holders = add_ballast(bench, server, owner, share_of(CROWD_CLIENTS, bench), 1)
+        holders = add_ballast(bench, server, owner, share_of(CROWD_CLIENTS, bench), locks_each)
         yield
         release_ballast(holders)
         for holder in holders:
