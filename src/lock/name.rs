@@ -1,6 +1,7 @@
 //! What a lock is called, and how it is held.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
 
@@ -18,8 +19,8 @@ pub type Token = u64;
 pub struct Name(Bytes);
 
 /// Any lock id fits inline. The length alone picks the variant, and the unused bytes are zero,
-/// so the derived equality and hash are those of the bytes.
-#[derive(Clone, PartialEq, Eq, Hash)]
+/// so the derived equality is that of the bytes.
+#[derive(Clone, PartialEq, Eq)]
 enum Bytes {
     Inline([u8; INLINE_BYTES], u8),
     Heap(Box<[u8]>),
@@ -33,6 +34,13 @@ impl Bytes {
             Self::Inline(bytes, length) => &bytes[..usize::from(*length)],
             Self::Heap(bytes) => bytes,
         }
+    }
+}
+
+impl Hash for Bytes {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        // Without the padding, a short name takes the hasher's quick path.
+        hasher.write(self.as_slice());
     }
 }
 

@@ -96,6 +96,15 @@ impl Entry {
     }
 
     pub fn release(&mut self, token: Option<Token>, thread: ThreadId) -> Option<Released> {
+        // The usual cached case needs no search.
+        if let ([grant], []) = (&mut self.grants[..], &self.lost[..])
+            && grant.fate == Fate::Cached
+            && grant.users.len() == 1
+            && token.is_none_or(|token| token == grant.token)
+        {
+            grant.users.pop();
+            return Some(Released::Stays);
+        }
         let (token, user, lost) = self.find_use(token, thread)?;
         if lost {
             self.lost.remove(self.lost.iter().position(|&other| other == (token, user))?);

@@ -104,6 +104,7 @@ impl<T: Receiver> Switchboard<T> {
         })
     }
 
+    #[inline]
     pub fn lock(&self) -> Result<Locked<'_, T>> {
         self.origin.check()?;
         let locked =
@@ -235,6 +236,7 @@ impl<T: Receiver> Locked<'_, T> {
         }
     }
 
+    #[inline]
     fn deliver_failures(&mut self) -> bool {
         let State { line, user } = &mut **self;
         let any = !line.channel.failed.is_empty();
