@@ -126,7 +126,7 @@ CASE(a_callback_that_throws_is_survived_and_destroyed) {
     auto flushed = std::make_shared<std::string>();
     {
         yfs::lock_client caching = f.connect("cache=on");
-        caching.on_return([flushed](const std::string &lock) {
+        caching.on_return([flushed](const std::string &lock, uint64_t) {
             *flushed += lock;
             throw std::runtime_error("the disk is full");
         });

@@ -31,7 +31,7 @@ CASE(a_lock_has_one_holder_and_a_rising_token) {
     MUST(lock_client_release(a, 42));
     EXPECT(YFS_IOERR, lock_client_token(a, 42, &second));
     MUST(ANSWER(lock_client_acquire_timeout(b, 42, 0)));
-    MUST(lock_client_check(b, "42", 2, &second));
+    MUST(lock_client_check(b, "42", 2, 0, &second));
     CHECK(second > first);
     CHECK(!lock_client_stat(c, 1, &grants) && grants == 2);
     tear_down();
@@ -43,7 +43,7 @@ CASE(names_are_bytes) {
     MUST(ANSWER(lock_client_acquire_all(a, &one, 1, 0, NULL)));
     MUST(ANSWER(lock_client_acquire_all(b, &other, 1, 0, NULL)));
     EXPECT(YFS_RETRY, ANSWER(lock_client_acquire_all(b, &one, 1, 0, NULL)));
-    MUST(lock_client_check(a, one.name, one.length, NULL));
+    MUST(lock_client_check(a, one.name, one.length, 0, NULL));
     tear_down();
 }
 
@@ -163,9 +163,10 @@ CASE(an_event_loop_hears_of_timeouts_cancels_and_grants) {
 
 static int flushes;
 
-static void flush(void *user, const char *name, size_t length) {
+static void flush(void *user, const char *name, size_t length, uint64_t token) {
     CHECK(peek(user) == 0 && length == 1 && *name == '1');
-    EXPECT(YFS_IOERR, lock_client_check(b, name, length, NULL));
+    CHECK(token != 0);
+    EXPECT(YFS_IOERR, lock_client_check(b, name, length, token, NULL));
     bump(&flushes);
 }
 
@@ -183,8 +184,8 @@ CASE(a_cached_lock_costs_no_grant_and_is_flushed_before_it_goes_back) {
     tear_down();
 }
 
-static void free_own_client(void *user, const char *name, size_t length) {
-    (void)name, (void)length;
+static void free_own_client(void *user, const char *name, size_t length, uint64_t token) {
+    (void)name, (void)length, (void)token;
     lock_client_free(a);
     CHECK(peek(user) == 0);
 }

@@ -262,9 +262,10 @@ typedef void (*yfs_loss_fn)(void *user, const char *name, size_t length, uint64_
 /*
  Runs before a cached lock goes back to the server, which waits for it. Runs on a library thread,
  or inside the release or free that gives the lock up.
- `name` is as for yfs_loss_fn. It may block and call the client, but not to acquire that lock.
+ The arguments are as for yfs_loss_fn: fence the flush with `token`, which lock_client_check accepts
+ until it returns. It may block and call the client, but not to acquire that lock.
  */
-typedef void (*yfs_return_fn)(void *user, const char *name, size_t length);
+typedef void (*yfs_return_fn)(void *user, const char *name, size_t length, uint64_t token);
 
 /*
  Serves a call. Runs on a pool thread, perhaps several at once, and may block and make calls.
@@ -386,9 +387,14 @@ int lock_client_acquire_all(yfs_lock_client *client,
 int lock_client_release_all(yfs_lock_client *client, const yfs_lock *locks, size_t count, uint64_t token);
 
 /*
- lock_client_token for a named lock. `token` may be NULL.
+ lock_client_token for a named lock. `grant` is the token of the grant that is meant, or 0 as for
+ lock_client_release_all. `token` may be NULL.
  */
-int lock_client_check(yfs_lock_client *client, const char *name, size_t length, uint64_t *token);
+int lock_client_check(yfs_lock_client *client,
+                      const char *name,
+                      size_t length,
+                      uint64_t grant,
+                      uint64_t *token);
 
 /*
  Ends every wait of this client for the lock with YFS_CANCELLED, except one that is granted

@@ -81,9 +81,9 @@ inline std::vector<yfs_lock> view(const std::vector<claim> &claims) {
 }
 
 // An exception that reached the library's frames would abort the process.
-template <class Callback, class... Rest> void invoke(void *callback, const char *lock, size_t length, Rest... rest) {
+template <class Callback> void invoke(void *callback, const char *lock, size_t length, uint64_t token) {
     try {
-        (*static_cast<Callback *>(callback))(std::string(lock, length), rest...);
+        (*static_cast<Callback *>(callback))(std::string(lock, length), token);
     } catch (...) {
     }
 }
@@ -114,9 +114,7 @@ public:
     void check() const {
         require_unreleased();
         for (const claim &held : claims_) {
-            uint64_t current;
-            check_held(lock_client_check(client_, held.lock.bytes.data(), held.lock.bytes.size(), &current));
-            if (current != token_) throw error(YFS_LOST, "the lock was lost, and has been granted again");
+            check_held(lock_client_check(client_, held.lock.bytes.data(), held.lock.bytes.size(), token_, nullptr));
         }
     }
 
@@ -156,9 +154,8 @@ private:
 // Destroying it releases its locks and wakes the threads that wait in it.
 class lock_client {
 public:
-    // The callbacks run on a library thread. What they throw is dropped.
-    using loss_callback = std::function<void(const std::string &lock, uint64_t token)>;
-    using return_callback = std::function<void(const std::string &lock)>;
+    // Runs on the threads that yfs.h states. What it throws is dropped.
+    using callback = std::function<void(const std::string &lock, uint64_t token)>;
 
     explicit lock_client(const std::string &address) : handle_(nullptr, lock_client_free) {
         yfs_lock_client *made;
@@ -202,14 +199,12 @@ public:
         return detail::check_unless(YFS_NOENT, lock_client_cancel(get(), lock.bytes.data(), lock.bytes.size()));
     }
 
-    void on_loss(loss_callback callback) {
-        check(lock_client_on_loss(get(), detail::invoke<loss_callback, uint64_t>,
-                                  new loss_callback(std::move(callback)), detail::destroy<loss_callback>));
+    void on_loss(callback run) {
+        check(lock_client_on_loss(get(), detail::invoke<callback>, new callback(std::move(run)), detail::destroy<callback>));
     }
 
-    void on_return(return_callback callback) {
-        check(lock_client_on_return(get(), detail::invoke<return_callback>,
-                                    new return_callback(std::move(callback)), detail::destroy<return_callback>));
+    void on_return(callback run) {
+        check(lock_client_on_return(get(), detail::invoke<callback>, new callback(std::move(run)), detail::destroy<callback>));
     }
 
     // The number of grants that the server has made. Only a classic server may look at `lid`.
@@ -253,7 +248,7 @@ public:
     // The fencing token. Throws unless the lock is held.
     uint64_t token() const {
         uint64_t current;
-        check(lock_client_check(client_, name_.bytes.data(), name_.bytes.size(), &current));
+        check(lock_client_check(client_, name_.bytes.data(), name_.bytes.size(), 0, &current));
         return current;
     }
 

@@ -1,5 +1,4 @@
 //! An embeddable lock service and at-most-once RPC library.
-#![allow(dead_code, unused_imports)]
 
 mod error;
 mod fault;

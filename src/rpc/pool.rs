@@ -38,6 +38,8 @@ struct Census {
     /// Jobs queued or running.
     jobs: usize,
     queued_bytes: usize,
+    /// Jobs that are inside `stop`.
+    stoppers: usize,
     members: Vec<ThreadId>,
     handles: Vec<JoinHandle<()>>,
 }
@@ -79,15 +81,24 @@ impl Pool {
     pub fn stop(&self, patience: Duration) -> bool {
         let mut census = self.0.census();
         census.intake = None;
-        let own = usize::from(census.members.contains(&ThreadId::current()));
-        let waited = self.0.thread_ended.wait_timeout_while(census, patience, |census| census.threads > own);
+        // Jobs that stop the pool must not wait for each other.
+        let is_member = census.members.contains(&ThreadId::current());
+        census.stoppers += usize::from(is_member);
+        self.0.thread_ended.notify_all();
+        let spared = |census: &Census| if is_member { census.stoppers } else { 0 };
+        let waited = self
+            .0
+            .thread_ended
+            .wait_timeout_while(census, patience, |census| census.threads > spared(census));
         let (mut census, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let ended = census.threads <= spared(&census);
+        census.stoppers -= usize::from(is_member);
         let (remaining, handles) = (census.threads, std::mem::take(&mut census.handles));
         drop(census);
         if remaining == 0 {
             handles.into_iter().for_each(|handle| drop(handle.join()));
         }
-        remaining == own
+        ended
     }
 }
 

@@ -94,7 +94,7 @@ fn a_paused_server_wakes_as_a_standby_and_grants_nothing() {
     loyal.start(&[("a".into(), Mode::Exclusive)], Duration::from_secs(2)).unwrap();
     cluster.servers[old].signal(Signal::SIGCONT);
     assert_ne!(cluster.servers[old].is_active(), Some(true));
-    let finished = wait_for("the request to end", || loyal.next_finished().unwrap());
+    let finished = wait_for("the request to end", || loyal.next().unwrap());
     assert!(finished.result.is_err());
     held.check().unwrap();
 }

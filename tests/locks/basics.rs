@@ -42,7 +42,7 @@ fn any_number_of_waiters_are_served_in_order() {
     for request in requests {
         let finished = loop {
             wait_until_readable(&waiter);
-            if let Some(finished) = waiter.next_finished().unwrap() {
+            if let Some(finished) = waiter.next().unwrap() {
                 break finished;
             }
         };
@@ -60,7 +60,7 @@ fn wait_until_readable(client: &yfs::lock::Client) {
 
 fn is_readable(client: &yfs::lock::Client, timeout: Duration) -> bool {
     use rustix::event::{PollFd, PollFlags, poll};
-    let mut entry = [PollFd::from_borrowed_fd(client.ready_fd().unwrap(), PollFlags::IN)];
+    let mut entry = [PollFd::from_borrowed_fd(client.fd().unwrap(), PollFlags::IN)];
     poll(&mut entry, Some(&timeout.try_into().unwrap())).unwrap() == 1
 }
 

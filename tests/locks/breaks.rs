@@ -97,3 +97,27 @@ fn with_a_list_of_breakers_an_anonymous_client_is_refused() {
     assert_eq!(kind(client.break_lock(&"a".into())), ErrorKind::Denied);
     guard.release().unwrap();
 }
+
+#[test]
+fn a_guard_frees_its_other_locks_after_one_was_broken_and_taken_again() {
+    let server = server();
+    let (holder, operator) = (client(&server.address(), ""), client(&server.address(), ""));
+    let both = holder.acquire(&[exclusive("a"), exclusive("b")].concat(), PATIENCE).unwrap();
+    operator.break_lock(&"a".into()).unwrap();
+    let again = holder.lock("a").unwrap();
+    assert_eq!(kind(both.release()), ErrorKind::Lost);
+    assert_eq!(status(&operator, "b"), None);
+    again.release().unwrap();
+}
+
+#[test]
+fn a_break_gives_up_on_a_stopped_server() {
+    let daemon = Daemon::without_state();
+    let operator = client(&daemon.address, "timeout=2s&lease=1s");
+    daemon.process.signal(Signal::STOP);
+    let process = std::fs::read_dir(format!("/proc/{}/task", daemon.process.0.id())).unwrap();
+    for thread in process.map(|thread| thread.unwrap().path().join("stat")) {
+        eventually("it stops", || std::fs::read_to_string(&thread).unwrap().contains(") T "));
+    }
+    assert_eq!(kind(operator.break_lock(&"a".into())), ErrorKind::Timeout);
+}

@@ -50,7 +50,7 @@ fn the_flush_ends_before_the_lock_goes_back() {
     let server = server();
     let (cacher, other) = (client(&server.address(), "cache=on"), client(&server.address(), ""));
     let ((entered, flushing), (finish, may_finish)) = (unbounded(), bounded::<()>(0));
-    cacher.on_return(move |name| _ = (entered.send(name.clone()), may_finish.recv())).unwrap();
+    cacher.on_return(move |name, _| _ = (entered.send(name.clone()), may_finish.recv())).unwrap();
     cacher.lock("file").unwrap().release().unwrap();
     assert!(flushing.is_empty());
 
@@ -66,7 +66,7 @@ fn closing_flushes_what_is_cached_or_in_use() {
     let server = server();
     let cacher = client(&server.address(), "cache=on");
     let (sender, flushed) = unbounded();
-    cacher.on_return(move |name| sender.send(name.to_string()).unwrap()).unwrap();
+    cacher.on_return(move |name, _| sender.send(name.to_string()).unwrap()).unwrap();
     cacher.lock("idle").unwrap().release().unwrap();
     cacher.lock("in use").unwrap().keep();
     drop(cacher);
@@ -129,4 +129,59 @@ fn idle_cached_locks_go_back_at_a_normal_exit() {
     assert!(program.process.0.wait().unwrap().success());
     assert_eq!(status(&observer, "idle"), None);
     assert!(status(&observer, "in use").is_some());
+}
+
+#[test]
+fn a_flush_can_check_its_token_and_hears_of_a_break() {
+    let server = server();
+    let (cacher, other) =
+        (Arc::new(client(&server.address(), "cache=on&lease=1h")), client(&server.address(), ""));
+    let (losses, (report, checks), weak) = (losses(&cacher), unbounded(), Arc::downgrade(&cacher));
+    let flush = move |name: &Name, token| {
+        let check = || report.send(weak.upgrade().unwrap().check(name, token).map_err(|error| error.kind()));
+        check().unwrap();
+        losses.recv_timeout(PATIENCE).unwrap();
+        check().unwrap();
+    };
+    cacher.on_return(flush).unwrap();
+    cacher.lock("a").unwrap().release().unwrap();
+    other.start(&exclusive("a"), FOR_EVER).unwrap();
+    assert_eq!(checks.recv_timeout(PATIENCE), Ok(Ok(())));
+    other.break_lock(&"a".into()).unwrap();
+    assert_eq!(checks.try_recv(), Ok(Err(ErrorKind::Lost)));
+}
+
+#[test]
+fn closing_waits_for_a_flush_inside_another_threads_release() {
+    let server = server();
+    let (cacher, other) = (client(&server.address(), "cache=on"), client(&server.address(), ""));
+    let ((entered, flushing), (finish, may_finish)) = (unbounded(), bounded::<()>(0));
+    cacher.on_return(move |_, _| _ = (entered.send(()), may_finish.recv())).unwrap();
+    let guard = cacher.lock("a").unwrap();
+    assert_eq!(kind(try_lock(&other, "a")), ErrorKind::Retry);
+    thread::scope(|scope| {
+        let _finish = finish;
+        scope.spawn(|| guard.release());
+        flushing.recv_timeout(PATIENCE).unwrap();
+        scope.spawn(|| cacher.close());
+        assert_eq!(kind(other.acquire(&exclusive("a"), Duration::from_millis(300))), ErrorKind::Retry);
+    });
+    lock_soon(&other, "a").release().unwrap();
+}
+
+#[test]
+fn closing_ends_a_flush_that_waits_for_the_clients_own_lock() {
+    let server = server();
+    let cacher = Arc::new(client(&server.address(), "cache=on"));
+    let ((report, outcomes), weak) = (unbounded(), Arc::downgrade(&cacher));
+    let flush = move |name: &Name, _| {
+        if *name == "idle".into() {
+            report.send(kind(weak.upgrade().unwrap().lock("in use"))).unwrap();
+        }
+    };
+    cacher.on_return(flush).unwrap();
+    cacher.lock("idle").unwrap().release().unwrap();
+    cacher.lock("in use").unwrap().keep();
+    cacher.close();
+    assert_eq!(outcomes.try_recv(), Ok(ErrorKind::Retry));
 }

@@ -130,7 +130,7 @@ fn no_lease_runs_out_behind_blocked_handlers_callbacks_or_bulk_data() {
 
     let (holder, other) =
         (client(&rpc.address(), &format!("{SHORT_LEASE}&cache=on")), client(&rpc.address(), ""));
-    holder.on_return(move |_| drop(callbacks_gate.lock())).unwrap();
+    holder.on_return(move |_, _| drop(callbacks_gate.lock())).unwrap();
     let guard = holder.lock("kept").unwrap();
     for id in 0..100 {
         holder.lock(id).unwrap().release().unwrap();

@@ -73,7 +73,7 @@ pub fn losses(client: &Client) -> Receiver<(Name, Token)> {
 pub fn finished(client: &Client) -> yfs::lock::Finished {
     let mut result = None;
     eventually("an acquire ends", || {
-        result = client.next_finished().unwrap();
+        result = client.next().unwrap();
         result.is_some()
     });
     result.unwrap()

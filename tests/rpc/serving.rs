@@ -88,3 +88,20 @@ fn a_thread_with_a_32_kib_stack_can_call() {
     let fixture = Fixture::new();
     assert_works_on_a_small_stack(fixture.address());
 }
+
+#[test]
+fn two_handlers_can_stop_their_server_at_once() {
+    let server = Arc::new(yfs::rpc::Server::listen("127.0.0.1:0").unwrap());
+    let (both_running, (report, stops)) = (Barrier::new(2), crossbeam::channel::unbounded());
+    let own = Arc::downgrade(&server);
+    let stop = move |call: yfs::rpc::Call| {
+        both_running.wait();
+        call.reply(0, &());
+        report.send(own.upgrade().unwrap().stop(std::time::Duration::MAX)).unwrap();
+    };
+    server.register(22, stop).unwrap();
+    let patience = std::time::Duration::from_secs(60);
+    let client = yfs::rpc::Client::connect(&server.address(), patience).unwrap();
+    std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| client.call::<()>(22, &(), patience))));
+    (0..2).for_each(|_| assert_eq!(stops.recv_timeout(patience), Ok(Ok(()))));
+}

@@ -13,7 +13,7 @@
 class lock_release_user {
 public:
     virtual ~lock_release_user() {}
-    // Runs on a library thread before the lock goes back to the server, which waits for it.
+    // Runs before the lock goes back to the server, which waits for it: in release, or on a library thread.
     virtual void dorelease(lock_protocol::lockid_t) = 0;
 };
 
@@ -32,7 +32,7 @@ public:
 
 private:
     // No exception may unwind into the library.
-    static void before_return(void *user, const char *name, size_t length) {
+    static void before_return(void *user, const char *name, size_t length, uint64_t) {
         try {
             // A lock that was taken by name, through native_handle, may have no id.
             const std::string text(name, length);

@@ -17,8 +17,10 @@ pub type yfs_loss_fn =
 
 /// Runs before a cached lock goes back to the server, which waits for it. Runs on a library thread,
 /// or inside the release or free that gives the lock up.
-/// `name` is as for yfs_loss_fn. It may block and call the client, but not to acquire that lock.
-pub type yfs_return_fn = Option<unsafe extern "C" fn(user: *mut c_void, name: *const c_char, length: usize)>;
+/// The arguments are as for yfs_loss_fn: fence the flush with `token`, which lock_client_check accepts
+/// until it returns. It may block and call the client, but not to acquire that lock.
+pub type yfs_return_fn =
+    Option<unsafe extern "C" fn(user: *mut c_void, name: *const c_char, length: usize, token: u64)>;
 
 /// Sets the callback for lost locks, in place of any earlier one.
 #[unsafe(no_mangle)]
@@ -51,9 +53,9 @@ pub unsafe extern "C" fn lock_client_on_return(
         // SAFETY: the header's rules.
         let (user, handle) = unsafe { (UserData::new(user, destroy), hold(client)?) };
         let callback = required(callback, "callback")?;
-        handle.client.on_return(move |name| {
+        handle.client.on_return(move |name, token| {
             // SAFETY: the header's rules; the name outlives the call.
-            unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len()) }
+            unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len(), token) }
         })
     })
 }

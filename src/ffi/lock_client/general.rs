@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use smallvec::SmallVec;
 
 use super::yfs_lock_client;
-use crate::ffi::arguments::{array, required, timeout};
+use crate::ffi::arguments::{array, timeout};
 use crate::ffi::guard::guard;
 use crate::ffi::handle::hold;
 use crate::lock::{Mode, Name};
@@ -91,17 +91,23 @@ pub unsafe extern "C" fn lock_client_release_all(
     })
 }
 
-/// lock_client_token for a named lock. `token` may be NULL.
+/// lock_client_token for a named lock. `grant` is the token of the grant that is meant, or 0 as for
+/// lock_client_release_all. `token` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_check(
     client: *mut yfs_lock_client,
     name: *const c_char,
     length: usize,
+    grant: u64,
     token: Option<&mut MaybeUninit<u64>>,
 ) -> c_int {
     guard(|| {
         // SAFETY: the header's rules.
-        let held = unsafe { hold(client)?.client.token(&read_name(name, length)?) }?;
+        let (handle, name) = unsafe { (hold(client)?, read_name(name, length)?) };
+        let held = match grant {
+            0 => handle.client.token(&name)?,
+            _ => handle.client.check(&name, grant).map(|()| grant)?,
+        };
         token.map(|token| token.write(held));
         Ok(())
     })

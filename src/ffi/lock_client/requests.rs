@@ -50,7 +50,7 @@ pub unsafe extern "C" fn lock_client_fd(
 ) -> c_int {
     guard(|| {
         // SAFETY: the header's rules.
-        required(fd, "fd")?.write(unsafe { hold(client) }?.client.ready_fd()?.as_raw_fd());
+        required(fd, "fd")?.write(unsafe { hold(client) }?.client.fd()?.as_raw_fd());
         Ok(())
     })
 }
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn lock_client_next(
     guard(|| {
         let finished = required(finished, "finished")?;
         // SAFETY: the header's rules.
-        let next = unsafe { hold(client) }?.client.next_finished()?.ok_or(ErrorKind::NotFound)?;
+        let next = unsafe { hold(client) }?.client.next()?.ok_or(ErrorKind::NotFound)?;
         let (status, token) = next.result.map_or_else(|error| (record(&error), 0), |token| (YFS_OK, token));
         finished.write(yfs_finished { request: next.request.0, token, status });
         Ok(())

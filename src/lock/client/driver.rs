@@ -13,14 +13,13 @@ use crate::rpc::calls::Tag;
 use crate::rpc::client::switchboard::{Key, Line, Locked, Receiver, Role, State, Switchboard};
 use crate::rpc::pool::Pool;
 use crate::rpc::wire::Answer;
-use crate::sys::{Event, Time};
+use crate::sys::{Event, ThreadId, Time};
 use crate::{ErrorKind, Map, Result};
 
 /// Above every op's id, so a caller that waits is asked to read before the keeper is.
 pub const KEEPER: Key = Key::MAX;
 
-pub type LossCallback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
-pub type ReturnCallback = Arc<dyn Fn(&Name) + Send + Sync>;
+pub type Callback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
 
 /// What a client's threads share.
 pub struct Shared {
@@ -30,6 +29,14 @@ pub struct Shared {
     pub ready: once_cell::race::OnceBox<Event>,
 }
 
+impl Shared {
+    fn holds(&self, name: &Name, token: Token) -> bool {
+        let check =
+            |session: &mut Session| session.token(Time::now(), name, Some(token), ThreadId::current());
+        self.board.lock().is_ok_and(|mut state| state.drive(check).is_ok())
+    }
+}
+
 pub struct Driver {
     pub session: Session,
     pub shared: Weak<Shared>,
@@ -37,8 +44,8 @@ pub struct Driver {
     /// Run the program's callbacks: none can hold up a renewal, and no flush the news of a loss.
     pub losses: Pool,
     pub flushes: Pool,
-    pub on_loss: Option<LossCallback>,
-    pub on_return: Option<ReturnCallback>,
+    pub on_loss: Option<Callback>,
+    pub on_return: Option<Callback>,
     /// Ops that a thread waits for, and their results.
     pub awaited: Map<OpId, Option<Result<Done>>>,
     /// Non-blocking acquires: those under way, and those whose result is not yet collected.
@@ -53,6 +60,9 @@ pub struct Driver {
     pub search_failure: Option<String>,
     /// Threads that wait for the session to go quiet.
     pub closers: Vec<Key>,
+    /// The program's threads that are inside the return callback.
+    pub flushing: Vec<ThreadId>,
+    pub closing: bool,
     pub stopped: bool,
 }
 
@@ -86,6 +96,8 @@ impl Driver {
             searching: false,
             search_failure: None,
             closers: Vec::new(),
+            flushing: Vec::new(),
+            closing: false,
             stopped: false,
         }
     }
@@ -100,13 +112,19 @@ impl Driver {
                 }
                 Output::Finished(id, result) => self.deliver(line, id, result),
                 Output::Lost { name, token, broken } => {
-                    let callback =
-                        self.on_loss.clone().map(|callback| move |name: &Name| callback(name, token));
-                    self.call_back(&self.losses.clone(), callback, name, broken.then_some(token));
+                    self.call_back(&self.losses.clone(), self.on_loss.clone(), name, token, broken);
                 }
                 Output::Returning { name, token } => {
-                    let callback = self.on_return.clone().map(|callback| move |name: &Name| callback(name));
-                    self.call_back(&self.flushes.clone(), callback, name, Some(token));
+                    let shared = self.shared.clone();
+                    // A flush that waited its turn must not start once its lock is lost.
+                    let flush = self.on_return.clone().map(|flush| -> Callback {
+                        Arc::new(move |name, token| {
+                            if shared.upgrade().is_some_and(|shared| shared.holds(name, token)) {
+                                flush(name, token);
+                            }
+                        })
+                    });
+                    self.call_back(&self.flushes.clone(), flush, name, token, true);
                 }
             }
         }
@@ -139,23 +157,24 @@ impl Driver {
         }
     }
 
-    /// Runs the program's callback on the pool, and then gives the grant back if there is one.
+    /// Runs the program's callback on a pool, and may then give the grant back.
     fn call_back(
         &mut self,
         pool: &Pool,
-        callback: Option<impl FnOnce(&Name) + Send + 'static>,
+        callback: Option<Callback>,
         name: Name,
-        grant: Option<Token>,
+        token: Token,
+        give_back: bool,
     ) {
         let Some(callback) = callback else {
-            grant.map(|token| self.session.give_back(Time::now(), [(name, token)].into()));
+            give_back.then(|| self.session.give_back(Time::now(), [(name, token)].into()));
             return;
         };
         let shared = self.shared.clone();
         let queued = pool.run(0, move || {
             // Also after a panic in the callback, which would otherwise strand the lock.
-            let _then = grant.map(|token| GiveBack { shared, name: name.clone(), token });
-            callback(&name);
+            let _then = give_back.then(|| GiveBack { shared, name: name.clone(), token });
+            callback(&name, token);
         });
         queued.unwrap_or_else(|error| log::error!("a lock callback could not run: {error}"));
     }
@@ -210,14 +229,14 @@ impl Locked<'_, Driver> {
     }
 
     /// False if the time ran out first.
-    pub fn await_session(&mut self, until: Time, done: impl Fn(&Session) -> bool) -> Result<bool> {
+    pub fn await_until(&mut self, until: Time, done: impl Fn(&Driver) -> bool) -> Result<bool> {
         let key = self.user.session.next_id();
         self.user.closers.push(key);
-        while !done(&self.user.session) && Time::now() < until {
+        while !done(&self.user) && Time::now() < until {
             self.wait(key, Role::Listener, until)?;
         }
         self.user.closers.retain(|&other| other != key);
-        Ok(done(&self.user.session))
+        Ok(done(&self.user))
     }
 }
 

@@ -52,5 +52,5 @@ extern "C" fn return_cached_locks() {
 fn empty_cache(shared: &Shared, until: Time) -> Result<bool> {
     let mut state = shared.board.lock()?;
     state.drive(|session| session.stop_caching(Time::now()));
-    state.await_session(until, |session| session.is_quiet() && !session.is_returning())
+    state.await_until(until, |driver| driver.session.is_quiet() && !driver.session.is_returning())
 }

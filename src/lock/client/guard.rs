@@ -22,10 +22,7 @@ impl Guard<'_> {
 
     /// Whether the locks are still held. It sends no message.
     pub fn check(&self) -> Result<()> {
-        self.names
-            .iter()
-            .try_for_each(|name| self.client.find_token(name, Some(self.token)).map(drop))
-            .map_err(as_loss)
+        self.names.iter().try_for_each(|name| self.client.check(name, self.token)).map_err(as_loss)
     }
 
     /// Releases the locks. [`ErrorKind::Lost`] means that they were lost first.

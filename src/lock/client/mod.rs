@@ -1,5 +1,6 @@
 //! The lock client.
 
+mod closing;
 mod driver;
 mod exit;
 mod guard;
@@ -9,22 +10,21 @@ mod search;
 mod settings;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use self::closing::CLOSE_TIME;
 use self::driver::{Driver, KEEPER, Shared};
 pub use self::guard::Guard;
 use self::settings::Settings;
-use super::name::{Mode, Name, Token};
+use super::name::{Grants, Mode, Name, Token};
 use super::session::{Acquired, Done, Release, Session, holds};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::rpc::client::switchboard::{Locked, State, Switchboard};
 use crate::sys::{self, Event, Origin, ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
-
-/// How long closing waits for the server to confirm; past it, the lease frees the locks.
-const CLOSE_TIME: Duration = Duration::from_secs(2);
 
 /// Names an acquire begun with [`Client::start`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +88,8 @@ impl Client {
     pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Token> {
         let mut state = self.state()?;
         crate::fault::Site::Acquire.pass();
+        // A flush may want a lock that only the close will free.
+        let timeout = if state.user.closing { timeout.min(CLOSE_TIME) } else { timeout };
         match state.user.session.acquire(Time::now(), locks, timeout, Some(ThreadId::current())) {
             Ok(Acquired::Later(id)) => state.await_op(id).map(Done::token),
             Ok(Acquired::Now(token)) => Ok(token),
@@ -107,31 +109,52 @@ impl Client {
             state.pump();
         }
         let Release { leaving, lost } = release?;
-        if let Some((name, _)) = leaving.first().cloned() {
-            let mut now = now;
-            if let Some(callback) =
-                state.user.on_return.clone().filter(|_| self.shared.settings.profile.cache)
-            {
-                drop(state);
-                let flushed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-                    leaving.iter().for_each(|(name, _)| callback(name))
-                }));
-                flushed.unwrap_or_else(|_| log::error!("the callback for returning lock {name} panicked"));
-                drop(callback);
-                (state, now) = (self.state()?, Time::now());
-            }
-            match state.user.session.give_back(now, leaving) {
-                Some(id) => _ = state.await_op(id)?,
-                None => return state.drive(|_| Err(holds::lost(&name))),
-            }
+        if !leaving.is_empty() {
+            self.give_back(state, leaving)?;
         }
         lost.map_or(Ok(()), |name| Err(holds::lost(&name)))
+    }
+
+    fn give_back(&self, state: Locked<'_, Driver>, leaving: Grants) -> Result<()> {
+        let name = leaving[0].0.clone();
+        let mut state = self.flush(state, &leaving)?;
+        match state.user.session.give_back(Time::now(), leaving) {
+            Some(id) => state.await_op(id).map(drop),
+            None => state.drive(|_| Err(holds::lost(&name))),
+        }
+    }
+
+    /// Runs the return callback on this thread, without the client's lock.
+    fn flush<'a>(
+        &'a self,
+        mut state: Locked<'a, Driver>,
+        grants: &[(Name, Token)],
+    ) -> Result<Locked<'a, Driver>> {
+        let Some(callback) = state.user.on_return.clone().filter(|_| self.shared.settings.profile.cache)
+        else {
+            return Ok(state);
+        };
+        let thread = ThreadId::current();
+        state.user.flushing.push(thread);
+        drop(state);
+        let flush_all = move || grants.iter().for_each(|(name, token)| callback(name, *token));
+        catch_unwind(AssertUnwindSafe(flush_all))
+            .unwrap_or_else(|_| log::error!("a return callback panicked"));
+        let mut state = self.state()?;
+        let flushing = &mut state.user.flushing;
+        flushing.iter().position(|&other| other == thread).map(|index| flushing.swap_remove(index));
+        Ok(state)
     }
 
     /// The fencing token of a lock, only while it is held. It sends no message.
     pub fn token(&self, name: &Name) -> Result<Token> {
         let token = self.find_token(name, None)?;
         if token == 0 { self.state()?.user.session.check_extended().map(|()| token) } else { Ok(token) }
+    }
+
+    /// Whether one particular grant is still held, in use or being flushed. It sends no message.
+    pub fn check(&self, name: &Name, token: Token) -> Result<()> {
+        self.find_token(name, Some(token)).map(drop)
     }
 
     fn find_token(&self, name: &Name, token: Option<Token>) -> Result<Token> {
@@ -143,7 +166,7 @@ impl Client {
         found
     }
 
-    /// Begins an acquire and returns at once. Its result comes from [`next_finished`](Self::next_finished).
+    /// Begins an acquire and returns at once. Its result comes from [`next`](Self::next).
     pub fn start(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<RequestId> {
         let mut state = self.state()?;
         let State { line, user: driver } = &mut *state;
@@ -167,9 +190,9 @@ impl Client {
         Ok(RequestId(id))
     }
 
-    /// A descriptor to poll: it is readable while [`next_finished`](Self::next_finished) has a
+    /// A descriptor to poll: it is readable while [`next`](Self::next) has a
     /// result. Do not read it.
-    pub fn ready_fd(&self) -> Result<BorrowedFd<'_>> {
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
         let state = self.state()?;
         let event = self.shared.ready.get_or_try_init(|| Event::new().map(Box::new));
         let event = event.map_err(|cause| Error::system("make a descriptor", cause))?;
@@ -180,7 +203,7 @@ impl Client {
     }
 
     /// The oldest result of [`start`](Self::start) that is not yet collected. It never blocks.
-    pub fn next_finished(&self) -> Result<Option<Finished>> {
+    pub fn next(&self) -> Result<Option<Finished>> {
         let mut state = self.state()?;
         let finished = state.user.finished.pop_front();
         if state.user.finished.is_empty() {
@@ -222,7 +245,7 @@ impl Client {
     /// With `cache=on`, sets the function that runs before a lock goes back to the server: on the
     /// releasing thread if the lock was in use, or else on a library thread. It may block and use
     /// this client, but must not acquire the same lock.
-    pub fn on_return(&self, callback: impl Fn(&Name) + Send + Sync + 'static) -> Result<()> {
+    pub fn on_return(&self, callback: impl Fn(&Name, Token) + Send + Sync + 'static) -> Result<()> {
         let _replaced = self.state()?.user.on_return.replace(Arc::new(callback));
         Ok(())
     }
@@ -232,64 +255,11 @@ impl Client {
         self.margin
     }
 
-    /// Frees every lock, fails every wait, and waits for running callbacks. Dropping the client
-    /// does the same. A callback may call it.
-    pub fn close(&self) {
-        if !self.origin().is_here() {
-            return;
-        }
-        let keeper = self.keeper.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(keeper) = keeper {
-            // An error means that the client has failed, and then its keeper has ended too.
-            let _ = self.shut_down();
-            let _ = keeper.join();
-        }
-    }
-
-    fn shut_down(&self) -> Result<()> {
-        let mut state = self.state()?;
-        if let Some(callback) = state.user.on_return.clone().filter(|_| self.shared.settings.profile.cache) {
-            let in_use = state.drive(|session| {
-                session.stop_caching(Time::now());
-                session.grants_in_use()
-            });
-            drop(state);
-            in_use.iter().for_each(|name| callback(name));
-            state = self.state()?;
-        }
-        // Flushes end before their locks go. They may still acquire and release meanwhile.
-        let (flushes, losses) = (state.user.flushes.clone(), state.user.losses.clone());
-        drop(state);
-        flushes.stop(Duration::MAX);
-
-        let mut state = self.state()?;
-        let now = Time::now();
-        state.drive(|session| session.close(now));
-        state.await_session(now + CLOSE_TIME, Session::is_quiet)?;
-        let State { line, user: driver } = &mut *state;
-        driver.stopped = true;
-        driver.awaited.keys().chain([&KEEPER]).for_each(|&key| line.wake(key));
-        let _callbacks = (driver.on_loss.take(), driver.on_return.take());
-        drop(state);
-        losses.stop(Duration::MAX);
-        Ok(())
-    }
-
     pub(crate) fn origin(&self) -> Origin {
         self.shared.board.origin
     }
 
     fn state(&self) -> Result<Locked<'_, Driver>> {
         self.shared.board.lock()
-    }
-}
-
-impl Drop for Client {
-    fn drop(&mut self) {
-        if self.origin().is_here() {
-            return self.close();
-        }
-        // The sockets, and the thread, are the parent's.
-        std::mem::forget((self.shared.clone(), self.keeper.get_mut().map(Option::take)));
     }
 }

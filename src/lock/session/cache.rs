@@ -17,11 +17,11 @@ impl Session {
     }
 
     /// Grants that are in use and that the program may want to flush before a close.
-    pub fn grants_in_use(&self) -> Vec<Name> {
+    pub fn grants_in_use(&self) -> Vec<(Name, Token)> {
         self.holds
             .grants()
             .filter(|(_, grant)| !grant.users.is_empty())
-            .map(|(name, _)| name.clone())
+            .map(|(name, grant)| (name.clone(), grant.token))
             .collect()
     }
 

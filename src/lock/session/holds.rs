@@ -183,10 +183,23 @@ impl Holds {
     }
 
     pub fn token(&self, name: &Name, token: Option<Token>, thread: ThreadId) -> Result<Token> {
-        match self.entries.get(name).and_then(|entry| entry.find_use(token, thread)) {
+        let entry = self.entries.get(name).ok_or_else(|| not_held(name))?;
+        // A grant that is being flushed has no user, so only its token finds it.
+        let unused = || {
+            entry
+                .grants
+                .iter()
+                .find(|grant| Some(grant.token) == token)
+                .map(|grant| (grant.token, grant.fate))
+        };
+        match entry.find_use(token, thread) {
             Some((token, _, false)) => Ok(token),
             Some(_) => Err(lost(name)),
-            None => Err(not_held(name)),
+            None => match unused() {
+                Some((token, Fate::Leaving)) => Ok(token),
+                Some((_, Fate::Broken)) => Err(lost(name)),
+                _ => Err(not_held(name)),
+            },
         }
     }
 }

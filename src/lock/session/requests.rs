@@ -82,17 +82,21 @@ impl Session {
             let is_held = |name: &&Name| {
                 self.holds.entries.get(name).is_some_and(|entry| entry.find_use(token, thread).is_some())
             };
-            names.iter().find(|name| !is_held(name)).map_or(Ok(()), |name| Err(holds::not_held(name)))?;
+            // A token that fits one of them names a grant, whose other locks must not be stranded.
+            let is_known = token.is_some() && names.iter().any(|name| is_held(&name));
+            let missing = names.iter().find(|name| !is_known && !is_held(name));
+            missing.map_or(Ok(()), |name| Err(holds::not_held(name)))?;
         }
         self.check_lease(now);
         let mut release = Release::default();
         for name in names {
-            let entry = self.holds.entries.get_mut(name).ok_or_else(|| holds::not_held(name))?;
-            match entry.release(token, thread).ok_or_else(|| holds::not_held(name))? {
-                Released::Stays if entry.queue.is_empty() => continue,
-                Released::Stays => {}
-                Released::Leaves(token) => release.leaving.push((name.clone(), token)),
-                Released::Lost => release.lost = Some(name.clone()),
+            let entry = self.holds.entries.get_mut(name);
+            match entry.and_then(|entry| Some((entry.release(token, thread)?, entry.queue.is_empty()))) {
+                None if names.len() == 1 => return Err(holds::not_held(name)),
+                Some((Released::Stays, true)) => continue,
+                Some((Released::Stays, _)) => {}
+                Some((Released::Leaves(token), _)) => release.leaving.push((name.clone(), token)),
+                Some((Released::Lost, _)) | None => release.lost = Some(name.clone()),
             }
             self.serve_local_queue(now, name);
         }
@@ -114,7 +118,9 @@ impl Session {
 
     pub fn query(&mut self, now: Time, message: Message) -> Result<OpId> {
         self.check_room()?;
+        let check_at = if message.is_prompt() { Time::NEVER } else { now + self.margin() };
         let id = self.add_op(now, Task::Query(message));
+        self.set_timer(id, check_at);
         self.ask_server(now, id);
         Ok(id)
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::ops::{Op, Stage, Task, gave_up};
-use super::{OpId, Output, Purpose, Session};
+use super::{Link, OpId, Output, Purpose, Session};
 use crate::ErrorKind;
 use crate::lock::messages::Message;
 use crate::sys::Time;
@@ -16,6 +16,13 @@ impl Session {
         while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
             self.set_timer(id, Time::NEVER);
             match self.ops.get_mut(&id) {
+                // A break may wait long, so something prompt has to show that the server lives.
+                Some(Op { task: Task::Query(_), .. }) => {
+                    if matches!(self.link, Some(Link::Extended { .. })) && self.prompt_calls.is_empty() {
+                        self.call(now, Purpose::Notify, Message::GrantCount);
+                    }
+                    self.set_timer(id, now + self.margin());
+                }
                 Some(Op { task: Task::Acquire { cancelled: Some(_), .. }, .. }) => self.abandon(now, id),
                 // The time went on reaching the server, so the lock has yet to be asked for.
                 Some(Op {
@@ -31,10 +38,10 @@ impl Session {
         let Some((since, _)) = self.stalled().filter(|(since, _)| now - *since >= self.patience) else {
             return;
         };
-        // While a lease lasts there is hope, and its end fails them anyway.
+        // While a lease lasts an acquire has hope, and the lease's end fails it anyway.
         let leased = self.lease.is_some() && self.profile.lease.is_some();
         let is_overdue = |op: &Op| {
-            !(op.reported || leased && op.needs_session()) && now - since.max(op.started) >= self.patience
+            !(op.reported || leased && !op.locks().is_empty()) && now - since.max(op.started) >= self.patience
         };
         self.select_ops(is_overdue).into_iter().for_each(|id| self.abandon(now, id));
     }

@@ -203,7 +203,7 @@ impl Client {
             {
                 return;
             }
-            let in_use = self.session.grants_in_use();
+            let in_use: Vec<_> = self.session.grants_in_use().into_iter().map(|(name, _)| name).collect();
             env.oracle.claims.retain(|claim| claim.pid != self.pid || !in_use.contains(&claim.name));
             let unflushed =
                 env.oracle.claims.iter().find(|claim| claim.pid == self.pid && claim.until == Micros::MAX);

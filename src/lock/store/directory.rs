@@ -28,6 +28,8 @@ impl Directory {
     /// Also writes once, so that a full or read-only disk is reported at the start.
     pub fn open(path: &Path) -> Result<Self> {
         let fail = |cause: io::Error| refusal(path, cause);
+        // The host may change its working directory.
+        let path = &std::path::absolute(path).map_err(fail)?;
         fs::create_dir_all(path).map_err(fail)?;
         let mut lock = File::options().create(true).append(true).open(path.join("lock")).map_err(fail)?;
         lock.try_lock().map_err(|error| match error {
@@ -47,7 +49,7 @@ impl Directory {
             // The directory's own name must survive a power cut too.
             File::open(path.join("..")).and_then(|parent| parent.sync_all()).map_err(fail)?;
         }
-        Ok(Self { path: path.into(), snapshot, lock })
+        Ok(Self { path: path.clone(), snapshot, lock })
     }
 }
 

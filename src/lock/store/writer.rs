@@ -47,6 +47,7 @@ impl Authority {
     }
 
     /// Sets the address that this server gives to clients while it is a standby.
+    #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub fn point_to(&self, leader: Option<String>) {
         self.tell(News::Leader(leader));
     }
@@ -66,8 +67,10 @@ impl Authority {
     }
 
     fn tell(&self, news: News) {
-        // Fails only when the server is gone.
-        let _ = self.news.send(news);
+        if self.news.send(news).is_err() {
+            // The RPC server was stopped first, so there is nobody to serve for.
+            self.stop();
+        }
         self.ticker.tick();
     }
 }

@@ -1,0 +1,73 @@
+//! The end of a client: flushes first, then the locks go, then the threads.
+
+use std::sync::PoisonError;
+use std::time::Duration;
+
+use super::Client;
+use super::driver::KEEPER;
+use crate::Result;
+use crate::rpc::client::switchboard::State;
+use crate::sys::{ThreadId, Time};
+
+/// How long closing waits for the server to confirm; past it, the lease frees the locks.
+pub const CLOSE_TIME: Duration = Duration::from_secs(2);
+
+impl Client {
+    /// Frees every lock, fails every wait, and waits for running callbacks. Dropping the client
+    /// does the same. A callback may call it.
+    pub fn close(&self) {
+        if !self.origin().is_here() {
+            return;
+        }
+        let keeper = self.keeper.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(keeper) = keeper {
+            // An error means that the client has failed, and then its keeper has ended too.
+            let _ = self.empty_cache().and_then(|()| self.shut_down());
+            let _ = keeper.join();
+        }
+    }
+
+    /// Flushes end before their locks go. They may still acquire meanwhile, but not wait long.
+    fn empty_cache(&self) -> Result<()> {
+        if !self.shared.settings.profile.cache {
+            return Ok(());
+        }
+        let (mut state, now) = (self.state()?, Time::now());
+        state.user.closing = true;
+        let waiting: Vec<_> = state.user.awaited.keys().copied().collect();
+        let in_use = state.drive(|session| {
+            waiting.into_iter().for_each(|id| _ = session.cancel(now, id));
+            session.stop_caching(now);
+            session.grants_in_use()
+        });
+        let flushes = self.flush(state, &in_use)?.user.flushes.clone();
+        flushes.stop(Duration::MAX);
+        Ok(())
+    }
+
+    fn shut_down(&self) -> Result<()> {
+        let (mut state, closer) = (self.state()?, ThreadId::current());
+        state.await_until(Time::NEVER, |driver| driver.flushing.iter().all(|&thread| thread == closer))?;
+        let now = Time::now();
+        state.drive(|session| session.close(now));
+        state.await_until(now + CLOSE_TIME, |driver| driver.session.is_quiet())?;
+
+        let State { line, user: driver } = &mut *state;
+        driver.stopped = true;
+        driver.awaited.keys().chain([&KEEPER]).for_each(|&key| line.wake(key));
+        let (losses, _callbacks) = (driver.losses.clone(), (driver.on_loss.take(), driver.on_return.take()));
+        drop(state);
+        losses.stop(Duration::MAX);
+        Ok(())
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if self.origin().is_here() {
+            return self.close();
+        }
+        // The sockets, and the thread, are the parent's.
+        std::mem::forget((self.shared.clone(), self.keeper.get_mut().map(Option::take)));
+    }
+}
