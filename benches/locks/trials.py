@@ -67,8 +67,10 @@ def pinned(_bench: Bench, server: Server) -> AbstractContextManager[None]:
 @contextmanager
 def busy_cores(_bench: Bench, _server: Server) -> Iterator[None]:
     with ExitStack() as hogs:
-        for _ in os.sched_getaffinity(0):
-            hogs.enter_context(running(["sh", "-c", "while :; do :; done"]))
+        for core in os.sched_getaffinity(0):
+            hog = hogs.enter_context(running(["sh", "-c", "while :; do :; done"]))
+            # Left to the scheduler, two of them often share a core and leave another free.
+            os.sched_setaffinity(hog.pid, {core})
         yield
 
 

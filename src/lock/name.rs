@@ -79,6 +79,7 @@ impl Name {
 }
 
 impl From<&[u8]> for Name {
+    #[inline]
     fn from(name: &[u8]) -> Self {
         let mut inline = [0; INLINE_BYTES];
         match inline.get_mut(..name.len()) {

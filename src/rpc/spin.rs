@@ -7,11 +7,11 @@ use crate::sys::Time;
 
 /// Long enough for a sleeping peer to wake and answer.
 const BUDGET: Duration = Duration::from_micros(100);
+/// On a shared core the time goes to others, and these few polls are all that waiting costs.
+const MIN_POLLS: u32 = 8;
 /// A yield that takes this long gave the core to other work for a whole time slice.
-const STARVED: Duration = Duration::from_millis(1);
-/// About what a wait saves by not sleeping.
-const SAVING: Duration = Duration::from_micros(50);
-/// More than a hiccup: starving this much beyond the savings means that the cores are busy.
+const STARVED: Duration = Duration::from_millis(2);
+/// More than a hiccup: starving this much longer than polling means that the cores are busy.
 const MAX_DEBT: Duration = Duration::from_millis(4);
 /// Then sleep instead for this many times each loss, which bounds it at 1%.
 const STARVED_PENALTY: u32 = 100;
@@ -21,11 +21,20 @@ const MAX_SKIPS: u32 = 256;
 #[derive(Clone, Copy)]
 pub struct Spinner {
     paused_until: Time,
-    /// Time lost to starving, less the time saved since.
+    /// Time lost to starving, less the time polled since.
     debt: Duration,
     /// Waits to sleep through before the next try, and how many after the next miss.
     skips: u32,
     next_skips: u32,
+}
+
+/// When to poll for the first time.
+#[derive(PartialEq, Eq)]
+pub enum FirstPoll {
+    /// A server's next request may be there already.
+    AtOnce,
+    /// A caller has only just sent.
+    AfterYield,
 }
 
 impl Spinner {
@@ -35,43 +44,44 @@ impl Spinner {
     }
 
     /// Calls `poll` until it has something. `None` means that it is time to sleep.
-    pub fn spin<T>(&mut self, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin<T>(&mut self, first: FirstPoll, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
         if self.skips > 0 {
             self.skips -= 1;
             return None;
         }
         let started = Time::now();
-        if started < self.paused_until {
-            return None;
-        }
-        loop {
-            // The peer may need this very core.
-            std::thread::yield_now();
-            let found = poll();
-            let now = Time::now();
-            let spent = now - started;
-            if spent > STARVED {
-                self.starved(now, spent);
+        let (mut now, mut polls) = (started, 0);
+        while now >= self.paused_until {
+            if polls > 0 || first == FirstPoll::AfterYield {
+                // The peer may need this very core.
+                std::thread::yield_now();
             }
+            let (found, before) = (poll(), std::mem::replace(&mut now, Time::now()));
+            self.account(now, now - before);
+            polls += 1;
             if found.is_some() {
-                self.debt = self.debt.saturating_sub(SAVING);
                 self.next_skips = 0;
                 return found;
             }
-            if spent > BUDGET {
+            if polls >= MIN_POLLS && now - started > BUDGET {
                 self.skips = self.next_skips;
                 self.next_skips = (self.next_skips * 2 + 1).min(MAX_SKIPS);
-                return None;
+                break;
             }
         }
+        None
     }
 
-    fn starved(&mut self, now: Time, loss: Duration) {
+    fn account(&mut self, now: Time, gap: Duration) {
+        if gap < STARVED {
+            self.debt = self.debt.saturating_sub(gap);
+            return;
+        }
         // However long, one stall alone proves nothing.
-        self.debt += loss.min(MAX_DEBT);
+        self.debt += gap.min(MAX_DEBT);
         if self.debt > MAX_DEBT {
             self.debt = MAX_DEBT;
-            self.paused_until = now + MAX_PAUSE.min(loss * STARVED_PENALTY);
+            self.paused_until = now + MAX_PAUSE.min(gap * STARVED_PENALTY);
         }
     }
 }
@@ -81,11 +91,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_stall_does_not_stop_polling_but_the_next_does() {
+    fn stalls_stop_polling_only_when_they_outweigh_it() {
         let (mut spinner, now) = (Spinner::new(true), Time::ZERO + Duration::from_secs(60));
-        spinner.starved(now, Duration::from_secs(1));
+        spinner.account(now, Duration::from_secs(1));
+        (0..4).for_each(|_| spinner.account(now, MAX_DEBT / 4));
+        spinner.account(now, MAX_DEBT);
         assert!(spinner.paused_until < now);
-        spinner.starved(now, 2 * STARVED);
-        assert_eq!(spinner.paused_until, now + 2 * STARVED * STARVED_PENALTY);
+        spinner.account(now, STARVED);
+        assert_eq!(spinner.paused_until, now + STARVED * STARVED_PENALTY);
     }
 }

@@ -12,7 +12,7 @@ mod process;
 mod thread;
 
 pub use cache::prefetch;
-pub use clock::Time;
+pub use clock::{RoughClock, Time};
 pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;
 pub use process::{at_exit, host_name, peer_pid, random_u64, return_free_memory, watch_process};

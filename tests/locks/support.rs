@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, unbounded};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use yfs::lock::{Client, Guard, LockStatus, Mode, Name, Query, Server, Token};
 use yfs::{ErrorKind, rpc};
 
@@ -104,8 +104,14 @@ impl Classic {
 pub struct Process(pub Child);
 
 impl Process {
+    /// After SIGSTOP it waits, since threads run on for a moment.
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        let pid = Pid::from_child(&self.0);
+        kill_process(pid, signal).unwrap();
+        if signal == Signal::STOP {
+            let stopped_or_ended = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(pid), stopped_or_ended).unwrap();
+        }
     }
 
     pub fn kill(&mut self) {

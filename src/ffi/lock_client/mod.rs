@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::arguments::{required, text, timeout};
-use super::guard::guard;
+use super::guard::{guard, guard_unless};
 use super::handle::{self, Handle, hold};
 use super::status::YFS_FOREVER;
 use crate::lock::{Client, Mode};
@@ -74,18 +74,29 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
     lid: u64,
     ms: u32,
 ) -> c_int {
-    guard(|| {
+    guard_unless(
+        // SAFETY: the header's rules. It waits for no lock, so no free may overlap it.
+        || unsafe { client.as_ref() }?.client.reuse(&lid.into(), Mode::Exclusive),
         // SAFETY: the header's rules.
-        unsafe { hold(client) }?.client.acquire_token(&[(lid.into(), Mode::Exclusive)], timeout(ms)).map(drop)
-    })
+        || {
+            unsafe { hold(client) }?
+                .client
+                .acquire_token(&[(lid.into(), Mode::Exclusive)], timeout(ms))
+                .map(drop)
+        },
+    )
 }
 
 /// Releases a lock. YFS_IOERR if the client does not hold it, and YFS_LOST if it was lost while
 /// held. Blocks for the server's answer, unless the lock stays cached.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: u64) -> c_int {
-    // SAFETY: the header's rules.
-    guard(|| unsafe { hold(client) }?.client.release(&[lid.into()], None))
+    guard_unless(
+        // SAFETY: the header's rules. It waits for no server, so no free may overlap it.
+        || unsafe { client.as_ref() }?.client.put_back(&lid.into(), None),
+        // SAFETY: the header's rules.
+        || unsafe { hold(client) }?.client.release(&[lid.into()], None),
+    )
 }
 
 /// Gives a lock's fencing token. YFS_OK only while the lock is held; it sends no message.

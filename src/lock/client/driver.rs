@@ -13,7 +13,7 @@ use crate::rpc::calls::Tag;
 use crate::rpc::client::switchboard::{Key, Line, Locked, Receiver, Role, State, Switchboard};
 use crate::rpc::pool::Pool;
 use crate::rpc::wire::Answer;
-use crate::sys::{Event, ThreadId, Time};
+use crate::sys::{Event, RoughClock, ThreadId, Time};
 use crate::{ErrorKind, Map, Result};
 
 /// Above every op's id, so a caller that waits is asked to read before the keeper is.
@@ -41,6 +41,7 @@ pub struct Driver {
     pub session: Session,
     pub shared: Weak<Shared>,
     pub term: Option<Term>,
+    pub clock: RoughClock,
     /// Run the program's callbacks: none can hold up a renewal, and no flush the news of a loss.
     pub losses: Pool,
     pub flushes: Pool,
@@ -83,6 +84,7 @@ impl Driver {
             session,
             shared: Weak::new(),
             term,
+            clock: RoughClock::default(),
             losses: Pool::new("yfs-loss", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
             flushes: Pool::new("yfs-flush", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
             on_loss: None,

@@ -1,5 +1,6 @@
 //! The lock client.
 
+mod cached;
 mod closing;
 mod driver;
 mod exit;
@@ -86,6 +87,11 @@ impl Client {
     }
 
     pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Token> {
+        if let [(name, mode)] = locks
+            && let Some(token) = self.reuse(name, *mode)
+        {
+            return Ok(token);
+        }
         let mut state = self.state()?;
         crate::fault::Site::Acquire.pass();
         // A flush may want a lock that only the close will free.
@@ -102,9 +108,11 @@ impl Client {
     ///
     /// [`ErrorKind::NotHeld`] changes nothing. [`ErrorKind::Lost`] means that they were lost first.
     pub fn release(&self, names: &[Name], token: Option<Token>) -> Result<()> {
+        if matches!(names, [name] if self.put_back(name, token).is_some()) {
+            return Ok(());
+        }
         let mut state = self.state()?;
-        let now = Time::now();
-        let release = state.user.session.release(now, names, token, ThreadId::current());
+        let release = state.user.session.release(Time::now(), names, token, ThreadId::current());
         if !state.user.session.outputs.is_empty() {
             state.pump();
         }

@@ -1,13 +1,36 @@
 //! Cached locks: passing them among local threads, and giving them back when asked.
 
-use super::holds::{Fate, Grant, User};
+use super::holds::{Entry, Fate, Grant, User};
 use super::{Done, Output, Purpose, Session};
 use crate::limits::MAX_CACHED_LOCKS;
 use crate::lock::messages::{Granted, Message, Recall};
-use crate::lock::name::{Grants, Locks, Name, Token};
+use crate::lock::name::{Grants, Locks, Mode, Name, Token};
 use crate::sys::Time;
 
 impl Session {
+    /// The whole of an acquire that the cache can serve. `None` changes nothing.
+    #[inline]
+    pub fn reuse(&mut self, now: Time, name: &Name, mode: Mode, user: User) -> Option<Token> {
+        let entry = self.unqueued_entry(now, name)?;
+        let token = entry.take_cached(mode, user)?;
+        entry.forget_loss_of(user);
+        Some(token)
+    }
+
+    /// The whole of a release that leaves the lock idle in the cache. `None` changes nothing.
+    #[inline]
+    pub fn put_back(&mut self, now: Time, name: &Name, token: Option<Token>) -> Option<()> {
+        self.unqueued_entry(now, name)?.put_back(token)
+    }
+
+    #[inline]
+    fn unqueued_entry(&mut self, now: Time, name: &Name) -> Option<&mut Entry> {
+        if !self.caching || self.lease_has_run_out(now) {
+            return None;
+        }
+        self.holds.entries.get_mut(name).filter(|entry| entry.queue.is_empty())
+    }
+
     /// Sends back every cached lock that is idle, and caches no more.
     pub fn stop_caching(&mut self, now: Time) {
         self.caching = false;

@@ -66,6 +66,7 @@ pub enum Released {
 }
 
 impl Entry {
+    #[inline]
     pub fn take_cached(&mut self, mode: Mode, user: User) -> Option<Token> {
         let admits = |grant: &&mut Grant| {
             grant.is_cached_for(mode) && (grant.users.is_empty() || !grant.used_as.conflicts_with(mode))
@@ -95,16 +96,15 @@ impl Entry {
         uses.clone().find(|&(_, user, _)| user == Some(thread)).or_else(|| uses.next())
     }
 
+    /// Ends the only use of a grant that stays cached. `None`, with no change, in any other case.
+    #[inline]
+    pub fn put_back(&mut self, token: Option<Token>) -> Option<()> {
+        let ([grant], []) = (&mut self.grants[..], &self.lost[..]) else { return None };
+        let is_meant = grant.users.len() == 1 && token.is_none_or(|token| token == grant.token);
+        (is_meant && grant.fate == Fate::Cached).then(|| grant.users.clear())
+    }
+
     pub fn release(&mut self, token: Option<Token>, thread: ThreadId) -> Option<Released> {
-        // The usual cached case needs no search.
-        if let ([grant], []) = (&mut self.grants[..], &self.lost[..])
-            && grant.fate == Fate::Cached
-            && grant.users.len() == 1
-            && token.is_none_or(|token| token == grant.token)
-        {
-            grant.users.pop();
-            return Some(Released::Stays);
-        }
         let (token, user, lost) = self.find_use(token, thread)?;
         if lost {
             self.lost.remove(self.lost.iter().position(|&other| other == (token, user))?);

@@ -55,8 +55,12 @@ impl Session {
         self.lease.as_ref().and_then(Lease::attached_id)
     }
 
+    pub(super) fn lease_has_run_out(&self, now: Time) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.valid_until <= now)
+    }
+
     pub(super) fn check_lease(&mut self, now: Time) {
-        if self.lease.as_ref().is_some_and(|lease| lease.valid_until <= now) {
+        if self.lease_has_run_out(now) {
             self.lose_session(
                 now,
                 &ErrorKind::Lost.because("the lease ran out, because the server was not heard from in time"),

@@ -42,15 +42,11 @@ impl Session {
         let (is_try, mut stage) = (timeout.is_zero(), Stage::Unsent);
         if let ([(name, mode)], true) = (locks, self.caching) {
             stage = if is_try { Stage::Unsent } else { Stage::Local };
-            if let Some(entry) = self.holds.entries.get_mut(name) {
-                if let Some(token) = entry.queue.is_empty().then(|| entry.take_cached(*mode, user)).flatten()
-                {
-                    entry.forget_loss_of(user);
-                    return Ok(Acquired::Now(token));
-                }
-                if is_try && entry.is_cached_for(*mode) {
-                    return Err(gave_up(locks, ErrorKind::Retry));
-                }
+            if let Some(token) = self.reuse(now, name, *mode, user) {
+                return Ok(Acquired::Now(token));
+            }
+            if is_try && self.holds.entries.get(name).is_some_and(|entry| entry.is_cached_for(*mode)) {
+                return Err(gave_up(locks, ErrorKind::Retry));
             }
         }
         check_names(locks.iter().map(|(name, _)| name))?;
@@ -77,7 +73,11 @@ impl Session {
         token: Option<Token>,
         thread: ThreadId,
     ) -> Result<Release> {
-        if names.len() != 1 {
+        if let [name] = names {
+            if self.put_back(now, name, token).is_some() {
+                return Ok(Release::default());
+            }
+        } else {
             check_names(names.iter())?;
             let is_held = |name: &&Name| {
                 self.holds.entries.get(name).is_some_and(|entry| entry.find_use(token, thread).is_some())

@@ -10,6 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::channel::{Channel, KEPT_BUFFER_BYTES};
 use crate::rpc::calls::Tag;
+use crate::rpc::spin::FirstPoll;
 use crate::rpc::wire::Answer;
 use crate::sys::{self, Event, Origin, Readiness, Time};
 use crate::{Error, ErrorKind, Result};
@@ -104,13 +105,19 @@ impl<T: Receiver> Switchboard<T> {
         })
     }
 
-    #[inline]
     pub fn lock(&self) -> Result<Locked<'_, T>> {
         self.origin.check()?;
         let locked =
             Locked { board: self, guard: Some(self.lock_state()), unwinding: std::thread::panicking() };
         locked.check()?;
         Ok(locked)
+    }
+
+    /// A quicker way in, for a change that leaves the line nothing to do. `None` where `lock` fails.
+    #[inline]
+    pub fn touch<R>(&self, change: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let mut state = self.origin.is_here().then(|| self.lock_state())?;
+        if state.line.broken { None } else { change(&mut state.user) }
     }
 
     pub fn into_channel(self) -> Channel {
@@ -201,7 +208,8 @@ impl<T: Receiver> Locked<'_, T> {
             Ok(0) if !board.recalled.load(Ordering::Relaxed) => None,
             filled => Some(filled),
         };
-        let polled = (role == Role::Caller && readiness == Readiness::Read).then(|| spinner.spin(&mut poll));
+        let polled = (role == Role::Caller && readiness == Readiness::Read)
+            .then(|| spinner.spin(FirstPoll::AfterYield, &mut poll));
         let filled = polled.flatten().unwrap_or_else(|| {
             if !stream.has_unread() {
                 sys::wait_for_socket(Some((stream.as_fd(), readiness)), &board.recall, until);
@@ -236,7 +244,6 @@ impl<T: Receiver> Locked<'_, T> {
         }
     }
 
-    #[inline]
     fn deliver_failures(&mut self) -> bool {
         let State { line, user } = &mut **self;
         let any = !line.channel.failed.is_empty();

@@ -18,7 +18,7 @@ use super::{Command, Shared};
 use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
 use crate::rpc::ledger::{ConnectionId, Ledger};
 use crate::rpc::lossy::Lossy;
-use crate::rpc::spin::Spinner;
+use crate::rpc::spin::{FirstPoll, Spinner};
 use crate::rpc::stream::{Transport, refusal_in};
 use crate::sys::{self, Time};
 
@@ -105,7 +105,7 @@ impl EventLoop {
         if due <= port.now || !port.connections.readable.is_empty() {
             return poll.poll(events, Some(Duration::ZERO)).is_ok();
         }
-        let found = self.spinner.spin(|| {
+        let found = self.spinner.spin(FirstPoll::AtOnce, || {
             let polled = poll.poll(events, Some(Duration::ZERO)).is_ok();
             (polled && !(events.is_empty() && commands.is_empty())).then_some(())
         });
