@@ -11,7 +11,7 @@ DATADIR ?= $(PREFIX)/share
 
 OUT := $(or $(CARGO_TARGET_DIR),target)/release
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-CARGO_FLAGS := --locked $(if $(FEATURES),--features "$(FEATURES)")
+CARGO_FLAGS = --locked $(if $(FEATURES),--features "$(FEATURES)")
 C_FLAGS := -Wall -Wextra -Iinclude $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
 MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
 PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
@@ -53,12 +53,15 @@ bench-mr: all $(OUT)/bench/count_lines.so
 
 # Locks and RPC beside their peers: see docs/performance.md.
 .PHONY: bench bench-page test-bench
+BENCH = python3 benches/locks/run.py --built $(OUT) $(if $(findstring etcd,$(FEATURES)),--etcd)
+
+bench-page test-bench: FEATURES = etcd
 
 bench: all
-	python3 benches/locks/run.py --built $(OUT) $(BENCH_FLAGS)
+	$(BENCH) $(BENCH_FLAGS)
 
 bench-page: all
-	python3 benches/locks/run.py --built $(OUT) --page docs/performance.md $(BENCH_FLAGS)
+	$(BENCH) --page docs/performance.md --rounds 15 $(BENCH_FLAGS)
 
 test-bench: all
 	YFS_BUILT=$(OUT) python3 benches/locks/smoke_test.py
@@ -73,7 +76,7 @@ test-cluster: test-failover test-spark
 
 test-failover:
 	$(CARGO) test $(CARGO_FLAGS) --features etcd --lib store::etcd
-	$(TEST_CLUSTER)
+	$(TEST_CLUSTER) -- --test-threads 1
 
 soak-failover:
 	YFS_FAILOVERS=$(FAILOVERS) $(TEST_CLUSTER) chaos -- --nocapture

@@ -36,7 +36,7 @@ fn the_code_in_the_manual_comes_from_the_examples() {
     let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
     let files = ["lock.c", "embedded_server.c", "rpc_service.c", "transfer.cc", "lock.py"];
     let examples = files.map(|file| words(&fs::read_to_string(source("examples").join(file)).unwrap()));
-    let page = fs::read_to_string(source("docs/c-api.md")).unwrap();
+    let page = ["README.md", "docs/c-api.md"].map(|page| fs::read_to_string(source(page)).unwrap()).concat();
     let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));
     let code: Vec<_> = blocks.filter(|(language, _)| ["c", "cpp", "python"].contains(language)).collect();
     assert!(!code.is_empty());

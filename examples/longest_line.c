@@ -5,7 +5,7 @@
 
 static const char *map(const char *name, yfs_mr_bytes text, yfs_mr_pairs *pairs) {
     size_t longest = 0, length = 0;
-    for (size_t i = 0; i < text.size; i++) {
+    for (size_t i = 0; i < text.length; i++) {
         length = text.data[i] == '\n' ? 0 : length + 1;
         longest = length > longest ? length : longest;
     }

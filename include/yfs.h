@@ -117,7 +117,7 @@
 #define YFS_HANDLER -13
 
 /*
- The lock was lost: its lease ran out, or an operator broke it.
+ The lock was lost: its lease ran out, it was broken, or the server restarted without its state.
  */
 #define YFS_LOST -14
 
@@ -452,6 +452,7 @@ int lock_server_new(const char *address, yfs_lock_server **out);
 /*
  Serves locks on your own RPC server, which takes one lock server in its life. `options` is like
  "state=DIR", or NULL. The two may be freed in either order. Blocks as lock_server_new does.
+ It takes over the procedures 0x7001 to 0x7005 and 0x7100 to 0x71ff.
  */
 int lock_server_attach(yfs_rpcs *server, const char *options, yfs_lock_server **out);
 
@@ -565,13 +566,13 @@ int unmarshall_done(yfs_unmarshall *unmarshall);
 
 /*
  Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
- [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off".
+ [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
  With retransmit=off a call is sent only once. Blocks to look up a host name.
  */
 int rpcc_new(const char *address, yfs_rpcc **out);
 
 /*
- Cancels the calls in progress and frees the client.
+ Cancels the calls in progress, blocks until they have left, and frees the client.
  */
 void rpcc_free(yfs_rpcc *client);
 
@@ -594,7 +595,8 @@ int rpcc_call(yfs_rpcc *client,
               uint32_t ms);
 
 /*
- The client's random number, the lab's clt_nonce; 0 with retransmit=off, and for NULL.
+ The client's random number, which a classic server sees as its clt_nonce; 0 with retransmit=off,
+ and for NULL.
  */
 uint32_t rpcc_id(const yfs_rpcc *client);
 
@@ -616,7 +618,8 @@ int rpcc_set_reachable(yfs_rpcc *client, bool reachable);
 
 /*
  Listens at once. The address is as for rpcc_new: a bare port means loopback, 0.0.0.0:PORT every
- interface, and port 0 a free one. Options: poll=off, and count=N, which overrides RPC_COUNT.
+ interface, and port 0 a free one. Options: poll=off, those for TLS, and count=N, which prints each
+ procedure's count after every N calls, in place of the lab's variable RPC_COUNT.
  Blocks to look up a host name.
  */
 int rpcs_new(const char *address, yfs_rpcs **out);
@@ -685,9 +688,9 @@ int rpcs_fail(yfs_call *call, const char *message);
 
 /*
  Runs a MapReduce job as `yfs mr run` does, and blocks until it ends. `settings` are that command's
- flags without their dashes: "app=wc.so", "output=out", "workers=4", "overwrite". Workers are child
- processes of the `yfs` on the PATH, or of the one that "yfs=PATH" names. A plugin is also loaded into
- this process, but not called. A job that starts and fails gives YFS_JOB_FAILED.
+ flags, but for --quiet, without their dashes: "app=wc.so", "output=out", "workers=4", "overwrite".
+ Workers are child processes of the `yfs` on the PATH, or of the one that "yfs=PATH" names. A plugin is
+ also loaded into this process, but not called. A job that starts and fails gives YFS_JOB_FAILED.
  */
 int yfs_mr_run(const char *const *settings,
                size_t setting_count,

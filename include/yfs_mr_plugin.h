@@ -28,7 +28,7 @@ enum {
 /* Any bytes, with no NUL added at the end. */
 typedef struct yfs_mr_bytes {
     const char *data;
-    size_t size;
+    size_t length;
 } yfs_mr_bytes;
 
 /* Where `map` puts its pairs:  pairs->emit(pairs, key, value) */

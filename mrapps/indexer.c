@@ -22,7 +22,7 @@ static const char *map(const char *name, yfs_mr_bytes text, yfs_mr_pairs *pairs)
 static const char *read_names(yfs_mr_values *values, name_list *names) {
     for (yfs_mr_bytes name; values->next(values, &name);) {
         const char *last = names->count ? names->items[names->count - 1] : NULL;
-        if (last && strlen(last) == name.size && memcmp(last, name.data, name.size) == 0)
+        if (last && strlen(last) == name.length && memcmp(last, name.data, name.length) == 0)
             continue;
         if (names->count == names->capacity) {
             names->capacity = 2 * names->capacity + 8;
@@ -31,7 +31,7 @@ static const char *read_names(yfs_mr_values *values, name_list *names) {
                 return out_of_memory;
             names->items = items;
         }
-        if (!(names->items[names->count++] = strndup(name.data, name.size)))
+        if (!(names->items[names->count++] = strndup(name.data, name.length)))
             return out_of_memory;
     }
     return NULL;

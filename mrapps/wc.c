@@ -12,7 +12,7 @@ static const char *sum(yfs_mr_bytes word, yfs_mr_values *counts) {
     uint64_t total = 0;
     for (yfs_mr_bytes digits; counts->next(counts, &digits);) {
         uint64_t count = 0;
-        for (size_t i = 0; i < digits.size; i++)
+        for (size_t i = 0; i < digits.length; i++)
             count = count * 10 + (uint64_t)(digits.data[i] - '0');
         total += count;
     }

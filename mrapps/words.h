@@ -44,7 +44,7 @@ static inline size_t letter_size(const char *at, const char *end) {
 
 /* Emits every word of `text` with the same `value`. */
 static void emit_words(yfs_mr_bytes text, yfs_mr_bytes value, yfs_mr_pairs *pairs) {
-    const char *at = text.data, *end = text.data + text.size;
+    const char *at = text.data, *end = text.data + text.length;
     while (at < end) {
         const char *word = at;
         for (size_t size; at < end && (size = letter_size(at, end));)

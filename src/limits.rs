@@ -46,7 +46,7 @@ pub const MAX_EARLY_CALL_BYTES: usize = 16 * MIB;
 /// The C API's text of an error, kept for each thread: room for a path and a sentence about it.
 pub const MAX_ERROR_TEXT_BYTES: usize = 1_023;
 
-/// Room for a path or a URL.
+/// The longest lock name: room for a path or a URL.
 pub const MAX_NAME_BYTES: usize = 1_024;
 /// Each is checked against the others, and joins a queue, in one step of the server.
 pub const MAX_LOCKS_PER_CALL: usize = 256;
@@ -64,6 +64,7 @@ pub const MAX_PINNED_NAMES: usize = 65_536;
 pub const MIN_LEASE: Duration = Duration::from_millis(200);
 /// A restart can wait a whole lease for a dead client.
 pub const MAX_LEASE: Duration = Duration::from_secs(3_600);
+/// The longest `label` option.
 pub const MAX_LABEL_BYTES: usize = 256;
 /// Locks that one client keeps without using; the oldest go back first.
 pub const MAX_CACHED_LOCKS: usize = 16_384;

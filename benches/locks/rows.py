@@ -122,6 +122,7 @@ ROWS = {
         ]
     ),
     "state": Row([Target("`--state`: against without", Trial(SINGLE, s.STATEFUL), [PLAIN], at_least=0.95)]),
+    "etcd": Row([Target("`--etcd`: against without", Trial(SINGLE, s.ON_ETCD), [PLAIN], at_least=0.9)]),
     "crowd": Row([*crowd_targets(CROWD), *crowd_targets(HOLDERS)]),
     "million": Row(
         [

@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
         default=1,
         help="shrink the crowd and million rows by this factor, for a quick try",
     )
+    add("--etcd", action="store_true", help="the build has that feature, which the row etcd needs")
     add("--server", metavar="ADDRESS", help="also measure this running server of the lab's protocol")
     add("--peers", type=Path, metavar="DIR", help="look here for the peers' programs before PATH")
     add("--built", type=Path, metavar="DIR", default=CHECKOUT / "target/release", help="where make left yfs")
@@ -46,6 +47,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds, --seconds and --scale must be above zero")
     if arguments.page and arguments.rows:
         parser.error("--page needs every row")
+    if not arguments.etcd and (arguments.page or "etcd" in arguments.rows):
+        parser.error("the row etcd needs a build with FEATURES=etcd")
+    arguments.rows = arguments.rows or [row for row in ROWS if row != "etcd" or arguments.etcd]
     if not (arguments.built / "lock_server").exists():
         parser.error(f"{arguments.built} has no lock_server; run make first")
     return arguments
@@ -105,13 +109,16 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     peers = arguments.peers and arguments.peers.resolve()
     bench = Bench(built, peers, arguments.server, arguments.seconds, arguments.scale, scratch, cleanup)
 
-    rows = [row for name, row in ROWS.items() if name in (arguments.rows or ROWS)]
+    rows = [row for name, row in ROWS.items() if name in arguments.rows]
     probes = list(dict.fromkeys(probe for row in rows for probe in row.probes()))
     missing = missing_peers(bench, probes)
     if page and missing:
         raise Failure("the page needs every peer")
     trials = [probe for probe in probes if isinstance(probe, Trial) and probe.service.driver not in missing]
     trials = [trial for trial in trials if trial.service != LAB or arguments.server]
+    # Trials that are compared run close together, since the machine's speed drifts.
+    works = [trial.work for trial in trials]
+    trials.sort(key=lambda trial: works.index(trial.work))
     results = measure(
         bench, trials, [probe for probe in probes if not isinstance(probe, Trial)], arguments.rounds
     )

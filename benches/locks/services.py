@@ -204,6 +204,10 @@ def start_yfs_on_unix_socket(bench: Bench) -> Server:
     return start_yfs(bench, f"unix:{bench.cleanup.enter_context(tempfile.TemporaryDirectory())}/locks")
 
 
+def start_yfs_on_etcd(bench: Bench) -> Server:
+    return start_yfs(bench, "127.0.0.1:0", "--etcd", f"http://127.0.0.1:{bench.server(ETCD).address}")
+
+
 def echo(name: str, poll: int) -> Service:
     return Service(
         name, "echo", lambda bench: start_ours(bench, [bench.program("echo_server"), poll]), "", poll
@@ -222,6 +226,7 @@ SLEEPING = Service(
 STATEFUL = Service(
     "yfs, `--state`", "yfs", lambda bench: start_yfs(bench, "127.0.0.1:0", "--state", bench.directory())
 )
+ON_ETCD = Service("yfs, `--etcd`", "yfs", start_yfs_on_etcd)
 UNIX = Service("yfs, Unix socket", "yfs", start_yfs_on_unix_socket)
 LOSSY = Service("yfs, 5% loss", "yfs", lambda bench: start_yfs(bench, lossy=True), lossy=True)
 LAB = Service("the given server", "yfs", lambda bench: Server(str(bench.lab_server), None))

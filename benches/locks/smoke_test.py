@@ -37,7 +37,7 @@ class Benchmark(unittest.TestCase):
     def test_every_row_runs_and_reaches_the_page(self) -> None:
         with tempfile.TemporaryDirectory() as directory:
             page = Path(shutil.copy(CHECKOUT / "docs/performance.md", directory))
-            printed = benchmark("--page", str(page))
+            printed = benchmark("--etcd", "--page", str(page))
             self.assertIn(printed, page.read_text())
             labels = set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
         self.assertLessEqual({"yfs", "Redis", "PostgreSQL", "etcd", "polling echo"}, labels)

@@ -4,7 +4,7 @@
 
 static const char *map(const char *name, yfs_mr_bytes text, yfs_mr_pairs *pairs) {
     (void)name;
-    for (const char *line = text.data, *end = text.data + text.size; line < end;) {
+    for (const char *line = text.data, *end = text.data + text.length; line < end;) {
         size_t size = (size_t)((const char *)memchr(line, '\n', (size_t)(end - line)) - line);
         pairs->emit(pairs, (yfs_mr_bytes){line, size}, (yfs_mr_bytes){"", 0});
         line += size + 1;

@@ -30,15 +30,6 @@ pub(super) fn guard_value(body: impl FnOnce() -> Result<c_int>) -> c_int {
     catch(body)
 }
 
-/// Skips the guard's cost when `shortcut`, which makes no system call, can do the whole job.
-#[inline]
-pub(super) fn guard_unless<T>(
-    shortcut: impl FnOnce() -> Option<T>,
-    body: impl FnOnce() -> Result<()>,
-) -> c_int {
-    catch(|| Ok(if shortcut().is_some() { YFS_OK } else { guard(body) }))
-}
-
 /// For a body that only computes: with no system call, it has no cancellation point to disable.
 #[inline]
 pub(super) fn guard_pure(body: impl FnOnce() -> Result<()>) -> c_int {

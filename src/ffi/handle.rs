@@ -1,12 +1,13 @@
 //! Handles that many threads share. Each call holds a reference, so a free cannot pull the
 //! object from under a blocked thread.
 
+use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::arguments::null;
-use super::guard::guard;
+use super::guard::{guard, guard_pure};
 use crate::Result;
-use crate::sys::Origin;
+use crate::sys::{NoCancel, Origin};
 
 pub(super) trait Handle: Send + Sync + Sized {
     /// The parameter's name, for errors.
@@ -33,6 +34,31 @@ pub(super) unsafe fn hold<T: Handle>(handle: *const T) -> Result<Arc<T>> {
         Arc::increment_strong_count(handle);
         Ok(Arc::from_raw(handle))
     }
+}
+
+/// `guard` and `hold`, at less cost when `shortcut`, which has no cancellation point, does the job.
+///
+/// Safety: as for `hold`.
+#[inline]
+pub(super) unsafe fn call_with_shortcut<T: Handle, R>(
+    handle: *const T,
+    shortcut: impl FnOnce(&T) -> Option<R>,
+    long_way: impl FnOnce(&T) -> Result<R>,
+) -> c_int {
+    guard_pure(|| {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { hold(handle) }?;
+        if shortcut(&handle).is_none() {
+            let (_no_cancel, handle) = (NoCancel::enter(), handle);
+            return long_way(&handle).map(drop);
+        }
+        // After a free on another thread, letting go of it closes descriptors.
+        if let Some(last) = Arc::into_inner(handle) {
+            let _no_cancel = NoCancel::enter();
+            drop(last);
+        }
+        Ok(())
+    })
 }
 
 /// Safety: as for `hold`.

@@ -39,6 +39,7 @@ pub unsafe extern "C" fn lock_server_new(
 
 /// Serves locks on your own RPC server, which takes one lock server in its life. `options` is like
 /// "state=DIR", or NULL. The two may be freed in either order. Blocks as lock_server_new does.
+/// It takes over the procedures 0x7001 to 0x7005 and 0x7100 to 0x71ff.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_server_attach(
     server: *mut yfs_rpcs,

@@ -29,9 +29,9 @@ pub type yfs_mr_progress_fn =
     Option<unsafe extern "C" fn(user: *mut c_void, progress: *const yfs_mr_progress) -> bool>;
 
 /// Runs a MapReduce job as `yfs mr run` does, and blocks until it ends. `settings` are that command's
-/// flags without their dashes: "app=wc.so", "output=out", "workers=4", "overwrite". Workers are child
-/// processes of the `yfs` on the PATH, or of the one that "yfs=PATH" names. A plugin is also loaded into
-/// this process, but not called. A job that starts and fails gives YFS_JOB_FAILED.
+/// flags, but for --quiet, without their dashes: "app=wc.so", "output=out", "workers=4", "overwrite".
+/// Workers are child processes of the `yfs` on the PATH, or of the one that "yfs=PATH" names. A plugin is
+/// also loaded into this process, but not called. A job that starts and fails gives YFS_JOB_FAILED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn yfs_mr_run(
     settings: *const *const c_char,

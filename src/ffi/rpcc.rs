@@ -32,7 +32,7 @@ impl Handle for yfs_rpcc {
 }
 
 /// Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
-/// [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off".
+/// [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
 /// With retransmit=off a call is sent only once. Blocks to look up a host name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rpcc_new(
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn rpcc_new(
     })
 }
 
-/// Cancels the calls in progress and frees the client.
+/// Cancels the calls in progress, blocks until they have left, and frees the client.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rpcc_free(client: *mut yfs_rpcc) {
     // SAFETY: the header's rules.
@@ -85,7 +85,8 @@ pub unsafe extern "C" fn rpcc_call(
     })
 }
 
-/// The client's random number, the lab's clt_nonce; 0 with retransmit=off, and for NULL.
+/// The client's random number, which a classic server sees as its clt_nonce; 0 with retransmit=off,
+/// and for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn rpcc_id(client: Option<&yfs_rpcc>) -> u32 {
     client.map_or(0, |client| client.0.id())

@@ -43,7 +43,7 @@ pub const YFS_LIMIT: c_int = -11;
 pub const YFS_SYSTEM: c_int = -12;
 /// The handler ran and failed.
 pub const YFS_HANDLER: c_int = -13;
-/// The lock was lost: its lease ran out, or an operator broke it.
+/// The lock was lost: its lease ran out, it was broken, or the server restarted without its state.
 pub const YFS_LOST: c_int = -14;
 /// The server does not support this.
 pub const YFS_UNSUPPORTED: c_int = -15;

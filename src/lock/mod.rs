@@ -11,6 +11,8 @@
 //! guard.release()?;
 //! # Ok::<(), yfs::Error>(())
 //! ```
+//!
+//! The bytes that these types encode to are the lock protocol's, and may grow with it: do not store them.
 
 // State machines and codecs.
 mod arbiter;
@@ -27,6 +29,7 @@ mod client;
 mod server;
 mod store;
 
+pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
 pub use client::{Client, Finished, Guard, RequestId};
 pub use name::{Mode, Name, Token};
 pub use report::{LockStatus, Metrics, Party, PartyKind, Query};

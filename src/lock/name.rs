@@ -96,6 +96,12 @@ impl From<&str> for Name {
     }
 }
 
+impl From<String> for Name {
+    fn from(name: String) -> Self {
+        name.as_bytes().into()
+    }
+}
+
 impl From<u64> for Name {
     fn from(id: u64) -> Self {
         itoa::Buffer::new().format(id).into()

@@ -8,15 +8,23 @@ use crate::rpc::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 wire_struct! {
-    /// Which locks [`Client::status`](super::Client::status) lists.
+    /// Which locks [`Client::status`](super::Client::status) lists; by default all.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    #[non_exhaustive]
     pub struct Query {
         /// Only this lock.
         pub name: Option<Name>,
         /// Only names after this one: the last of the page before.
         pub after: Option<Name>,
         /// Only locks that have waiters.
-        pub contended_only: bool,
+        pub contended: bool,
+    }
+}
+
+impl Query {
+    /// Asks for one lock.
+    pub fn named(name: impl Into<Name>) -> Self {
+        Self { name: Some(name.into()), ..Self::default() }
     }
 }
 

@@ -217,10 +217,10 @@ impl Table {
     }
 
     /// The first lock after the bound that has a waiter or, if those count, a holder.
-    pub fn next_name(&self, after: Bound<&Name>, contended_only: bool) -> Option<&Name> {
+    pub fn next_name(&self, after: Bound<&Name>, contended: bool) -> Option<&Name> {
         let waited = self.queues.range((after, Unbounded)).next().map(|(name, _)| name);
         let held = self.held.range((after, Unbounded)).next().map(|(name, _)| name);
-        waited.into_iter().chain(held.filter(|_| !contended_only)).min()
+        waited.into_iter().chain(held.filter(|_| !contended)).min()
     }
 
     pub fn held_count(&self) -> usize {

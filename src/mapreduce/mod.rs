@@ -52,6 +52,7 @@ pub use coordinator::Coordinator;
 pub use job::{Job, Progress};
 pub use program::Program;
 pub(crate) use settings::Settings;
+// For the `yfs` program of the same version; not part of the API.
 #[doc(hidden)]
 pub use spark_task::run_spark_task;
 pub use worker::work;

@@ -13,6 +13,8 @@ use humantime::parse_duration;
 use super::{Job, Program, Progress};
 use crate::{Error, ErrorKind, Result};
 
+const NOT_ON_SPARK: [&str; 4] = ["workers", "resume", "worker-timeout", "backup-after"];
+
 pub(crate) struct Settings {
     job: Job,
     yfs: PathBuf,
@@ -23,6 +25,10 @@ pub(crate) struct Settings {
 impl Settings {
     pub fn parse(settings: &[&OsStr], inputs: &[&OsStr]) -> Result<Self> {
         let mut given = Given::new(settings);
+        let has = |name: &str| given.0.contains_key(name.as_bytes());
+        if let Some(other) = NOT_ON_SPARK.into_iter().find(|&other| has("spark") && has(other)) {
+            return Err(invalid(format!("the setting {other} cannot be used with spark")));
+        }
         let program = match (given.take("app"), given.take("map"), given.take("reduce")) {
             (Some(plugin), None, None) => Program::Plugin(plugin.into()),
             (None, Some(map), reduce) => {

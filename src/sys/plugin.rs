@@ -14,22 +14,22 @@ const VERSION: u32 = 1;
 #[repr(C)]
 struct Bytes {
     data: *const u8,
-    size: usize,
+    length: usize,
 }
 
 impl Bytes {
     fn lend(bytes: &[u8]) -> Self {
-        Self { data: bytes.as_ptr(), size: bytes.len() }
+        Self { data: bytes.as_ptr(), length: bytes.len() }
     }
 
     /// # Safety
-    /// Unless `size` is 0, `data` points to that many bytes, which outlive the result.
+    /// Unless `length` is 0, `data` points to that many bytes, which outlive the result.
     unsafe fn borrow<'a>(self) -> &'a [u8] {
-        if self.size == 0 {
+        if self.length == 0 {
             return &[];
         }
         // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts(self.data, self.size) }
+        unsafe { std::slice::from_raw_parts(self.data, self.length) }
     }
 }
 

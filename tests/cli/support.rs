@@ -152,7 +152,7 @@ impl Scene {
     }
 
     pub fn lock_status(&self, name: &str) -> Option<LockStatus> {
-        self.client().status(&Query { name: Some(name.into()), ..Query::default() }).unwrap().pop()
+        self.client().status(&Query::named(name)).unwrap().pop()
     }
 
     #[track_caller]

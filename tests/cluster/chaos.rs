@@ -145,8 +145,9 @@ fn no_lock_is_granted_twice_and_no_update_is_lost() {
     let mut cluster = Cluster::start(3);
     let (counter, fence, done) =
         (Mutex::<Counter>::default(), Mutex::<Counter>::default(), AtomicBool::new(false));
-    let clients =
-        Vec::from_iter((0..WORKERS + 2).map(|_| Client::connect(&cluster.address("timeout=60s")).unwrap()));
+    // The kept lock's lease outlasts a failover that has to wait for etcd's own election.
+    let options = ["timeout=60s"; WORKERS].into_iter().chain(["timeout=60s&lease=60s"; 2]);
+    let clients = Vec::from_iter(options.map(|options| Client::connect(&cluster.address(options)).unwrap()));
     let mut stalls = BTreeMap::<_, Vec<_>>::new();
     thread::scope(|scope| {
         let _stop = SetOnDrop(&done);
@@ -181,8 +182,8 @@ fn no_lock_is_granted_twice_and_no_update_is_lost() {
         println!("{fault:?}{also}: {runs} runs, median {median:.2?}, longest {longest:.2?}");
     }
     let (counter, fence) = (counter.into_inner().unwrap(), fence.into_inner().unwrap());
-    println!("{} updates; the kept lock was lost {} times", counter.acknowledged, fence.lost_holds);
-    assert_eq!((counter.double_grants, fence.double_grants), (0, 0));
+    println!("{} updates", counter.acknowledged);
+    assert_eq!((counter.double_grants, fence.double_grants, fence.lost_holds), (0, 0, 0));
     assert_eq!(counter.value, counter.acknowledged);
     assert_ne!(fence.highest_token, 0);
 }

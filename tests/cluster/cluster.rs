@@ -69,6 +69,11 @@ impl Node {
         stream.read_to_string(&mut page).ok()?;
         page.lines().find_map(|line| line.strip_prefix("yfs_active ")).map(|value| value == "1")
     }
+
+    #[track_caller]
+    pub fn assert_standby(&self) {
+        assert!(!wait_for("the server's answer", || self.is_active()));
+    }
 }
 
 pub struct Cluster {
@@ -104,6 +109,8 @@ impl Cluster {
                 "--advertise-client-urls",
                 &urls[number - 1],
             ]);
+            // Only processes die here, and a slow disk would end a term that a test counts on.
+            command.arg("--unsafe-no-fsync");
             Node { host: Host::new(number), command, process: None }
         };
         Self { servers: Vec::new(), members: (1..=members).map(member).collect(), urls, directory }

@@ -28,8 +28,7 @@ fn holder_and_waiter_outlive(fault: impl FnOnce(&mut Node)) -> String {
     let token = holder.lock("a").unwrap().keep();
     let waiting =
         thread::spawn(move || waiter.acquire(&[("a".into(), Mode::Exclusive)], LONG).unwrap().token());
-    let status =
-        || holder.status(&Query { contended_only: true, ..Query::default() }).unwrap_or_default().pop();
+    let status = || holder.status(&Query::named("a")).ok()?.pop().filter(|lock| lock.waiter_count > 0);
     wait_until("the waiter", || status().is_some());
 
     let old = cluster.active();
@@ -65,13 +64,26 @@ fn a_standby_points_to_the_active_server() {
 }
 
 #[test]
+fn a_client_that_knows_only_a_standby_keeps_its_lock_when_the_active_server_stops() {
+    let cluster = Cluster::start(2);
+    let old = cluster.active();
+    let holder = Client::connect(&format!("{}?lease=30s&timeout=60s", cluster.servers[1 - old].address()));
+    let holder = holder.unwrap();
+    let held = holder.lock("a").unwrap();
+    cluster.servers[old].signal(Signal::SIGSTOP);
+    cluster.active_besides(old);
+    wait_for_grants(&holder);
+    held.check().unwrap();
+}
+
+#[test]
 fn a_server_cut_off_from_etcd_stops_before_its_successor_starts() {
     let cluster = Cluster::start(2);
     let index = cluster.active();
     let old = &cluster.servers[index];
     old.host.cut_from(Network::Etcd);
     let new = &cluster.servers[cluster.active_besides(index)];
-    assert_ne!(old.is_active(), Some(true));
+    old.assert_standby();
     old.host.reconnect();
     old.wait_for_log(&format!("standing by for {:?}", new.address()));
 }
@@ -83,17 +95,18 @@ fn a_paused_server_wakes_as_a_standby_and_grants_nothing() {
     // It knows only the old server, and has no lease that would end its request.
     let loyal =
         Client::connect(&format!("{}?lease=off&timeout=60s", cluster.servers[old].address())).unwrap();
-    let _session = loyal.lock("b").unwrap();
-    try_lock(&loyal, "a").unwrap();
-    wait_until("the name to be unpinned", || cluster.keys("/yfs/state/pinned/a").is_empty());
+    // With the name in use, granting it again takes no write that etcd could refuse.
+    let shared = [("a".into(), Mode::Shared)];
+    loyal.acquire(&shared, LONG).unwrap().keep();
     cluster.servers[old].signal(Signal::SIGSTOP);
 
     let new = cluster.active_besides(old);
     let holder = Client::connect(&cluster.servers[new].address()).unwrap();
+    holder.break_lock(&"a".into()).unwrap();
     let held = holder.lock("a").unwrap();
-    loyal.start(&[("a".into(), Mode::Exclusive)], Duration::from_secs(2)).unwrap();
+    loyal.start(&shared, Duration::from_secs(2)).unwrap();
     cluster.servers[old].signal(Signal::SIGCONT);
-    assert_ne!(cluster.servers[old].is_active(), Some(true));
+    cluster.servers[old].assert_standby();
     let finished = wait_for("the request to end", || loyal.next().unwrap());
     assert!(finished.result.is_err());
     held.check().unwrap();

@@ -120,7 +120,7 @@ fn a_restored_backup_is_refused_until_the_servers_are_restarted() {
     cluster.restore_etcd("backup.db");
     for server in &cluster.servers {
         server.wait_for_log("as after a restore from a backup");
-        assert_ne!(server.is_active(), Some(true));
+        server.assert_standby();
     }
     cluster.servers.iter_mut().for_each(Node::kill);
     cluster.servers.iter_mut().for_each(Node::start);

@@ -153,14 +153,14 @@ fn status_pages_through_every_lock_in_order() {
         client.acquire(&locks, PATIENCE).unwrap().keep();
     }
     let (mut listed, mut pages) = (Vec::<Name>::new(), 0);
-    while let page @ [_, ..] =
-        &*client.status(&Query { after: listed.last().cloned(), ..Query::default() }).unwrap()
-    {
+    let mut query = Query::default();
+    while let page @ [_, ..] = &*client.status(&query).unwrap() {
         assert_eq!(
             (&*page[0].holders[0].label, page[0].holders[0].pid),
             (&b"night job"[..], std::process::id())
         );
         listed.extend(page.iter().map(|lock| lock.name.clone()));
+        query.after = listed.last().cloned();
         pages += 1;
     }
     names.sort();

@@ -185,3 +185,18 @@ fn closing_ends_a_flush_that_waits_for_the_clients_own_lock() {
     cacher.close();
     assert_eq!(outcomes.try_recv(), Ok(ErrorKind::Retry));
 }
+
+#[test]
+fn closing_does_not_flush_a_lock_that_was_broken_during_an_earlier_flush() {
+    let server = server();
+    let (cacher, operator) = (client(&server.address(), "cache=on"), client(&server.address(), ""));
+    let (report, flushed) = unbounded();
+    let flush = move |name: &Name, _| {
+        report.send(name.clone()).unwrap();
+        let _ = operator.break_lock(&if *name == "a".into() { "b" } else { "a" }.into());
+    };
+    cacher.on_return(flush).unwrap();
+    ["a", "b"].into_iter().for_each(|name| _ = cacher.lock(name).unwrap().keep());
+    cacher.close();
+    assert_eq!(flushed.try_iter().count(), 1);
+}

@@ -55,7 +55,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 pub fn status(client: &Client, name: &str) -> Option<LockStatus> {
-    client.status(&Query { name: Some(name.into()), ..Query::default() }).unwrap().pop()
+    client.status(&Query::named(name)).unwrap().pop()
 }
 
 #[track_caller]

@@ -149,7 +149,10 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let _ = writeln!(io::stderr(), "lock_server: {error}");
-            ExitCode::FAILURE
+            match error.downcast_ref().map(yfs::Error::kind) {
+                Some(yfs::ErrorKind::Invalid) => common::USAGE_STATUS.into(),
+                _ => ExitCode::FAILURE,
+            }
         }
     }
 }
@@ -166,7 +169,7 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     let server = Arc::new(Server::listen(&address)?);
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     if !STORE_OPTIONS.iter().any(|option| common::has_option(&address, option)) {
-        log::warn!("without --state DIR, a restart loses every held lock and the order of fencing tokens");
+        log::warn!("without --state DIR, a restart loses every held lock");
     }
     if let Some(listener) = metrics_listener {
         log::info!("metrics at http://{}/metrics", listener.local_addr()?);

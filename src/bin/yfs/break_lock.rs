@@ -27,7 +27,7 @@ Exit status:
 /// Take a stuck lock away from its holders
 ///
 /// A holder with a lease is told first, or its lease is waited out. One without a lease, such
-/// as a classic client, cannot be told: make sure that it is dead. The lock then goes to the
+/// as a classic client, is not waited for: make sure that it is dead. The lock then goes to the
 /// next in line.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]

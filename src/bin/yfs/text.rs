@@ -4,11 +4,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use yfs::lock::{LockStatus, Name, Party};
+use yfs::lock::{LockStatus, MAX_NAME_BYTES, Name, Party};
 
 use crate::failure::{Failure, Status};
-
-const MAX_NAME_BYTES: usize = 1024;
 
 pub fn lock_name(argument: &OsStr) -> Result<Name, Failure> {
     match argument.len() {

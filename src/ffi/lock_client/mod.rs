@@ -11,10 +11,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::arguments::{required, text, timeout};
-use super::guard::{guard, guard_unless};
-use super::handle::{self, Handle, hold};
+use super::guard::guard;
+use super::handle::{self, Handle, call_with_shortcut, hold};
 use super::status::YFS_FOREVER;
-use crate::lock::{Client, Mode};
+use crate::lock::{Client, Mode, Name};
 use crate::sys::Origin;
 
 /// A client of a lock server. The client holds the locks, not a thread: any thread may release, and
@@ -74,29 +74,30 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
     lid: u64,
     ms: u32,
 ) -> c_int {
-    guard_unless(
-        // SAFETY: the header's rules. It waits for no lock, so no free may overlap it.
-        || unsafe { client.as_ref() }?.client.reuse(&lid.into(), Mode::Exclusive),
-        // SAFETY: the header's rules.
-        || {
-            unsafe { hold(client) }?
-                .client
-                .acquire_token(&[(lid.into(), Mode::Exclusive)], timeout(ms))
-                .map(drop)
-        },
-    )
+    let (name, mode) = (Name::from(lid), Mode::Exclusive);
+    // SAFETY: the header's rules.
+    unsafe {
+        call_with_shortcut(
+            client,
+            |handle| handle.client.reuse(&name, mode),
+            |handle| handle.client.acquire_token(&[(name.clone(), mode)], timeout(ms)),
+        )
+    }
 }
 
 /// Releases a lock. YFS_IOERR if the client does not hold it, and YFS_LOST if it was lost while
 /// held. Blocks for the server's answer, unless the lock stays cached.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: u64) -> c_int {
-    guard_unless(
-        // SAFETY: the header's rules. It waits for no server, so no free may overlap it.
-        || unsafe { client.as_ref() }?.client.put_back(&lid.into(), None),
-        // SAFETY: the header's rules.
-        || unsafe { hold(client) }?.client.release(&[lid.into()], None),
-    )
+    let names = [Name::from(lid)];
+    // SAFETY: the header's rules.
+    unsafe {
+        call_with_shortcut(
+            client,
+            |handle| handle.client.put_back(&names[0], None),
+            |handle| handle.client.release(&names, None),
+        )
+    }
 }
 
 /// Gives a lock's fencing token. YFS_OK only while the lock is held; it sends no message.

@@ -43,7 +43,7 @@ impl Arbiter {
     pub fn status(&self, now: Time, query: &Query) -> Vec<LockStatus> {
         if let Some(name) = &query.name {
             let lock = self.lock_status(now, name);
-            let listed = lock.waiter_count > 0 || (lock.holder_count > 0 && !query.contended_only);
+            let listed = lock.waiter_count > 0 || (lock.holder_count > 0 && !query.contended);
             return Vec::from_iter(
                 (listed && query.after.as_ref().is_none_or(|after| name > after)).then_some(lock),
             );
@@ -51,7 +51,7 @@ impl Arbiter {
         let (mut page, mut parties) = (Vec::new(), 0);
         let mut after = query.after.as_ref().map_or(Unbounded, Excluded);
         while let Some(name) =
-            self.table.next_name(after, query.contended_only).filter(|_| parties < MAX_PARTIES_PER_PAGE)
+            self.table.next_name(after, query.contended).filter(|_| parties < MAX_PARTIES_PER_PAGE)
         {
             let lock = self.lock_status(now, name);
             parties += lock.holders.len() + lock.waiters.len();

@@ -11,6 +11,8 @@ use crate::sys::{ThreadId, Time};
 
 /// How long closing waits for the server to confirm; past it, the lease frees the locks.
 pub const CLOSE_TIME: Duration = Duration::from_secs(2);
+/// Outlasts a takeover, since a successor that is not told grants nothing for a whole lease.
+const CLOSE_TIME_WITH_STANDBYS: Duration = Duration::from_secs(5);
 
 impl Client {
     /// Frees every lock, fails every wait, and waits for running callbacks. Dropping the client
@@ -33,13 +35,13 @@ impl Client {
             return Ok(());
         }
         let (mut state, now) = (self.state()?, Time::now());
-        state.user.closing = true;
         let waiting: Vec<_> = state.user.awaited.keys().copied().collect();
         let in_use = state.drive(|session| {
             waiting.into_iter().for_each(|id| _ = session.cancel(now, id));
             session.stop_caching(now);
             session.grants_in_use()
         });
+        state.user.closing = Some(in_use.iter().cloned().collect());
         let flushes = self.flush(state, &in_use)?.user.flushes.clone();
         flushes.stop(Duration::MAX);
         Ok(())
@@ -50,7 +52,9 @@ impl Client {
         state.await_until(Time::NEVER, |driver| driver.flushing.iter().all(|&thread| thread == closer))?;
         let now = Time::now();
         state.drive(|session| session.close(now));
-        state.await_until(now + CLOSE_TIME, |driver| driver.session.is_quiet())?;
+        let patience =
+            if self.shared.settings.endpoints.len() > 1 { CLOSE_TIME_WITH_STANDBYS } else { CLOSE_TIME };
+        state.await_until(now + patience, |driver| driver.session.is_quiet())?;
 
         let State { line, user: driver } = &mut *state;
         driver.stopped = true;

@@ -30,7 +30,8 @@ pub struct Shared {
 }
 
 impl Shared {
-    fn holds(&self, name: &Name, token: Token) -> bool {
+    /// A flush that waited its turn must not start once its lock is lost.
+    pub fn holds(&self, name: &Name, token: Token) -> bool {
         let check =
             |session: &mut Session| session.token(Time::now(), name, Some(token), ThreadId::current());
         self.board.lock().is_ok_and(|mut state| state.drive(check).is_ok())
@@ -63,7 +64,8 @@ pub struct Driver {
     pub closers: Vec<Key>,
     /// The program's threads that are inside the return callback.
     pub flushing: Vec<ThreadId>,
-    pub closing: bool,
+    /// Once a close has begun: the grants that were in use, which it flushes and then frees.
+    pub closing: Option<BTreeSet<(Name, Token)>>,
     pub stopped: bool,
 }
 
@@ -99,7 +101,7 @@ impl Driver {
             search_failure: None,
             closers: Vec::new(),
             flushing: Vec::new(),
-            closing: false,
+            closing: None,
             stopped: false,
         }
     }
@@ -118,7 +120,6 @@ impl Driver {
                 }
                 Output::Returning { name, token } => {
                     let shared = self.shared.clone();
-                    // A flush that waited its turn must not start once its lock is lost.
                     let flush = self.on_return.clone().map(|flush| -> Callback {
                         Arc::new(move |name, token| {
                             if shared.upgrade().is_some_and(|shared| shared.holds(name, token)) {

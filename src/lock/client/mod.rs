@@ -51,7 +51,7 @@ pub struct Client {
 impl Client {
     /// Connects to a server, or to the active one of several: `a:7749,b:7749?lease=2s&cache=on`.
     ///
-    /// The options are `lease`, `cache`, `label`, `pid`, `timeout`, `poll` and `stat_procedure`.
+    /// The options are `lease`, `cache`, `label`, `pid`, `timeout`, `poll`, `stat_procedure` and `tls_*`.
     /// `pid` is for a client that holds locks for another process: status shows that one, and the
     /// locks outlast this one's death until the lease ends, also over a Unix socket.
     pub fn connect(address: &str) -> Result<Self> {
@@ -95,7 +95,7 @@ impl Client {
         let mut state = self.state()?;
         crate::fault::Site::Acquire.pass();
         // A flush may want a lock that only the close will free.
-        let timeout = if state.user.closing { timeout.min(CLOSE_TIME) } else { timeout };
+        let timeout = if state.user.closing.is_some() { timeout.min(CLOSE_TIME) } else { timeout };
         match state.user.session.acquire(Time::now(), locks, timeout, Some(ThreadId::current())) {
             Ok(Acquired::Later(id)) => state.await_op(id).map(Done::token),
             Ok(Acquired::Now(token)) => Ok(token),
@@ -123,9 +123,15 @@ impl Client {
         lost.map_or(Ok(()), |name| Err(holds::lost(&name)))
     }
 
-    fn give_back(&self, state: Locked<'_, Driver>, leaving: Grants) -> Result<()> {
+    fn give_back(&self, state: Locked<'_, Driver>, mut leaving: Grants) -> Result<()> {
         let name = leaving[0].0.clone();
         let mut state = self.flush(state, &leaving)?;
+        if let Some(closing) = &state.user.closing {
+            leaving.retain(|grant| !closing.contains(grant));
+            if leaving.is_empty() {
+                return Ok(());
+            }
+        }
         match state.user.session.give_back(Time::now(), leaving) {
             Some(id) => state.await_op(id).map(drop),
             None => state.drive(|_| Err(holds::lost(&name))),
@@ -145,7 +151,8 @@ impl Client {
         let thread = ThreadId::current();
         state.user.flushing.push(thread);
         drop(state);
-        let flush_all = move || grants.iter().for_each(|(name, token)| callback(name, *token));
+        let held = grants.iter().filter(|(name, token)| self.shared.holds(name, *token));
+        let flush_all = move || held.for_each(|(name, token)| callback(name, *token));
         catch_unwind(AssertUnwindSafe(flush_all))
             .unwrap_or_else(|_| log::error!("a return callback panicked"));
         let mut state = self.state()?;
@@ -156,8 +163,7 @@ impl Client {
 
     /// The fencing token of a lock, only while it is held. It sends no message.
     pub fn token(&self, name: &Name) -> Result<Token> {
-        let token = self.find_token(name, None)?;
-        if token == 0 { self.state()?.user.session.check_extended().map(|()| token) } else { Ok(token) }
+        self.find_token(name, None)
     }
 
     /// Whether one particular grant is still held, in use or being flushed. It sends no message.
@@ -171,7 +177,7 @@ impl Client {
         if !state.user.session.outputs.is_empty() {
             state.pump();
         }
-        found
+        found.and_then(|token| state.user.session.check_extended().map(|()| token))
     }
 
     /// Begins an acquire and returns at once. Its result comes from [`next`](Self::next).

@@ -80,7 +80,11 @@ pub fn search(settings: &Settings, suspect: Option<&Endpoint>) -> Result<Found> 
 }
 
 fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
-    let timeout = if settings.endpoints.len() == 1 { settings.patience() } else { PROBE_TIMEOUT };
+    let timeout = if settings.endpoints == std::slice::from_ref(endpoint) {
+        settings.patience()
+    } else {
+        PROBE_TIMEOUT
+    };
     let client = rpc::Client::to(endpoint.clone(), &settings.transport, true)?;
     client.bind_unless_down(timeout, REFUSAL_TIME).map_err(|error| match error.kind() {
         ErrorKind::Unreachable => no_server(endpoint, &error),

@@ -35,11 +35,7 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 Message::Release { session, grants },
                 Message::Busy { session, name: name.clone(), token },
                 Message::Close { session },
-                Message::Status(Query {
-                    name: flag.then(|| name.clone()),
-                    after: None,
-                    contended_only: flag,
-                }),
+                Message::Status(Query { name: flag.then(|| name.clone()), after: None, contended: flag }),
                 Message::Break { name, below: flag.then_some(token) },
                 Message::GrantCount,
             ]

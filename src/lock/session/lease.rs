@@ -9,6 +9,9 @@ use crate::lock::name::{Mode, Name, Token};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
+/// Only a renewal shows that a server has gone silent, and its successor waits for every client.
+const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
+
 pub struct Lease {
     pub id: SessionId,
     /// A margin before the earliest moment at which the server may end the session.
@@ -37,9 +40,13 @@ impl Lease {
 }
 
 impl Session {
-    /// How long before the server's deadline the client gives up; also the renewal interval.
+    /// How long before the server's deadline the client gives up.
     pub fn margin(&self) -> Duration {
         self.life() / 5
+    }
+
+    fn renewal_interval(&self) -> Duration {
+        self.margin().min(MAX_RENEWAL_INTERVAL)
     }
 
     fn life(&self) -> Duration {
@@ -83,7 +90,7 @@ impl Session {
                 self.farewells.push_front((now, id))
             }
             Ok(id) => {
-                let (valid_until, renew_at) = (self.validity(sent_at), sent_at + self.margin());
+                let (valid_until, renew_at) = (self.validity(sent_at), sent_at + self.renewal_interval());
                 self.lease =
                     Some(Lease { id, valid_until, renew_at, attached: true, claims: None, last_used: now });
                 self.watch(now);
@@ -114,12 +121,12 @@ impl Session {
     }
 
     pub(super) fn renewed(&mut self, sent_at: Time, extended: bool) {
-        let (valid_until, margin) = (self.validity(sent_at), self.margin());
+        let (valid_until, interval) = (self.validity(sent_at), self.renewal_interval());
         let Some(lease) = &mut self.lease else { return };
         if extended {
-            (lease.valid_until, lease.renew_at) = (valid_until, sent_at + margin);
+            (lease.valid_until, lease.renew_at) = (valid_until, sent_at + interval);
         } else {
-            lease.renew_at = sent_at + margin / 4;
+            lease.renew_at = sent_at + interval / 4;
         }
     }
 
@@ -186,7 +193,7 @@ impl Session {
         {
             self.farewells.pop_front();
             if self.term().is_some() {
-                self.call(now, Purpose::Notify, Message::Close { session });
+                self.call(now, Purpose::Farewell(session), Message::Close { session });
             }
         }
     }

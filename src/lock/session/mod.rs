@@ -73,6 +73,8 @@ enum Purpose {
     Watch,
     Op(OpId),
     Cancel(OpId),
+    /// Made again until a server has answered: a successor would wait out the session's lease.
+    Farewell(SessionId),
     /// Its result does not matter.
     Notify,
 }
@@ -165,10 +167,11 @@ impl Session {
         let sent_at = self.prompt_calls.remove(&tag).unwrap_or(Time::ZERO);
         match (purpose, answer) {
             (_, Err(error)) if matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Standby) => {
+                self.calls.insert(tag, purpose);
                 self.disconnect(now)
             }
             (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
-            (Purpose::Notify, _) => {}
+            (Purpose::Notify | Purpose::Farewell(_), _) => {}
             (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(Answer::decode)),
             (_, Err(error)) => self.lose_session(now, &error),
             (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
@@ -240,7 +243,10 @@ impl Session {
 
     /// Since when a server is needed and not heard from, and when that stops being normal.
     fn stalled(&self) -> Option<(Time, Time)> {
-        let needed = !self.ops.is_empty() || self.lease.is_some() || (self.closed && !self.is_quiet());
+        let needed = !self.ops.is_empty()
+            || self.lease.is_some()
+            || !self.farewells.is_empty()
+            || (self.closed && !self.is_quiet());
         let grace = if self.link.is_some() { DOWN_TOO_LONG } else { Duration::ZERO };
         let down = self.down_since.filter(|_| needed).map(|since| (since, since + grace));
         let silent = self
@@ -282,7 +288,11 @@ impl Session {
     }
 
     fn forget_calls(&mut self) {
-        self.calls.clear();
+        for (_, purpose) in self.calls.drain() {
+            if let Purpose::Farewell(session) = purpose {
+                self.farewells.push_front((Time::ZERO, session));
+            }
+        }
         self.prompt_calls.clear();
         self.outputs.retain(|output| !matches!(output, Output::Call(..)));
     }

@@ -192,6 +192,30 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
 }
 
 #[test]
+fn an_unanswered_farewell_is_said_again_to_the_next_server() {
+    let mut script = Script::holding(false);
+    script.release(7);
+    script.answer(is_release, ());
+    script.tick_at(600);
+    script.answer(|call| matches!(call, Message::Renew { .. }), ());
+    script.tick_at(1000);
+    assert_eq!(script.calls.last().unwrap().1, Message::Close { session: 1 });
+    script.reconnect();
+    script.answer(|call| matches!(call, Message::Close { session: 1 }), ());
+    assert!(script.session.is_quiet());
+}
+
+#[test]
+fn a_long_lease_is_renewed_as_often_as_the_default_one() {
+    let mut script = Script::new(false);
+    script.session.profile.lease = Some(Duration::from_secs(3600));
+    script.acquire(7).unwrap();
+    script.answer(is_open, 1u64);
+    script.tick_at(2000);
+    assert_eq!(script.calls.last().unwrap().1, Message::Renew { session: 1 });
+}
+
+#[test]
 fn the_oldest_cached_lock_goes_back_at_the_limit_and_the_rest_are_reclaimed_in_parts() {
     let mut script = Script::holding(true);
     script.release(7);

@@ -18,7 +18,7 @@ static const char *map(const char *name, yfs_mr_bytes text, yfs_mr_pairs *pairs)
 static const char *reduce(yfs_mr_bytes key, yfs_mr_values *values) {
     (void)key;
     size_t count = 0, size = 0;
-    for (yfs_mr_bytes value; values->next(values, &value); size += value.size)
+    for (yfs_mr_bytes value; values->next(values, &value); size += value.length)
         count++;
     char text[48];
     values->emit(values, (yfs_mr_bytes){text, (size_t)sprintf(text, "%zu %zu", count, size)});

@@ -17,7 +17,7 @@ static const char *hook(const char *variable, yfs_mr_bytes subject) {
     if (!command)
         return NULL;
     char script[4096];
-    snprintf(script, sizeof script, "SUBJECT='%.*s'; %s", (int)subject.size, subject.data, command);
+    snprintf(script, sizeof script, "SUBJECT='%.*s'; %s", (int)subject.length, subject.data, command);
     int status = system(script);
     if (WEXITSTATUS(status) == 11)
         *(volatile int *volatile)NULL = 0;
@@ -28,7 +28,7 @@ static const char *hook(const char *variable, yfs_mr_bytes subject) {
 
 static const char *map(const char *name, yfs_mr_bytes text, yfs_mr_pairs *pairs) {
     const char *failure = hook("MAP_HOOK", (yfs_mr_bytes){name, strlen(name)});
-    for (const char *at = text.data, *end; (end = memchr(at, '\n', text.data + text.size - at)); at = end + 1)
+    for (const char *at = text.data, *end; (end = memchr(at, '\n', text.data + text.length - at)); at = end + 1)
         pairs->emit(pairs, (yfs_mr_bytes){at, (size_t)(end - at)}, (yfs_mr_bytes){NULL, 0});
     return failure;
 }

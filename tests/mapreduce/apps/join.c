@@ -20,13 +20,13 @@ static void tempt_fate(void) {
 
 static yfs_mr_bytes take_field(const char **at) {
     yfs_mr_bytes field = {*at + 1, (unsigned char)**at};
-    *at = field.data + field.size;
+    *at = field.data + field.length;
     return field;
 }
 
 static const char *map(const char *name, yfs_mr_bytes content, yfs_mr_pairs *pairs) {
     (void)name;
-    for (const char *at = content.data; at < content.data + content.size;) {
+    for (const char *at = content.data; at < content.data + content.length;) {
         yfs_mr_bytes key = take_field(&at);
         pairs->emit(pairs, key, take_field(&at));
     }
@@ -41,7 +41,7 @@ static const char *join(yfs_mr_bytes key, yfs_mr_values *values) {
     FILE *stream = open_memstream(&joined, &size);
     for (yfs_mr_bytes value; values->next(values, &value);) {
         fputc(',', stream);
-        fwrite(value.data, 1, value.size, stream);
+        fwrite(value.data, 1, value.length, stream);
 #ifdef FIRST
         break;
 #endif

@@ -164,7 +164,7 @@ fn program_name(command: &[OsString]) -> &[u8] {
     let program = first_word.filter(|word| !word.is_empty() && !word.contains(&b'='));
     let name =
         program.unwrap_or(command[0].as_bytes()).rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    &name[..name.len().min(nesting::MAX_LABEL_BYTES)]
+    &name[..name.len().min(yfs::lock::MAX_LABEL_BYTES)]
 }
 
 /// What follows the lock's name, as a program and its arguments.

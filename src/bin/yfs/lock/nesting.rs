@@ -3,20 +3,20 @@
 
 use std::env;
 
+use yfs::lock::MAX_LABEL_BYTES;
+
 /// Set for the command: the pids under which its locks are held, the innermost first.
 pub const VARIABLE: &str = "YFS_LOCK_PIDS";
 const MARK: &str = " under pid ";
 /// Deeper nesting works, but the mark must fit in a label.
 const MAX_MARKED_DEPTH: usize = 4;
-/// The library's limit. A label with no room for the mark goes without.
-pub const MAX_LABEL_BYTES: usize = 256;
 
 /// The variable's value for a command that `wrapper` runs.
 pub fn variable_under(wrapper: u32) -> String {
     list([wrapper].into_iter().chain(inherited()))
 }
 
-/// The label, marked if this job runs under others' locks.
+/// The label, marked if this job runs under others' locks and there is room.
 pub fn marked(label: &[u8]) -> Vec<u8> {
     let pids = list(inherited());
     let marked = [label, MARK.as_bytes(), pids.as_bytes()].concat();

@@ -90,7 +90,8 @@ impl Arguments {
     pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
         let name = self.name.as_deref().map(text::lock_name).transpose()?;
         let client = Client::connect(&self.server.address(outer)?)?;
-        let query = Query { name, after: None, contended_only: self.contended };
+        let mut query = Query::default();
+        (query.name, query.contended) = (name, self.contended);
         let redraws = self.watch.is_some() && !self.json && io::stdout().is_terminal();
         loop {
             let shown = if redraws { redraw(&client, &query) } else { self.print(&client, &query) };
@@ -172,11 +173,11 @@ fn redraw(client: &Client, query: &Query) -> Result<(), Interruption> {
 fn pages(client: &Client, query: &Query) -> impl Iterator<Item = yfs::Result<Vec<LockStatus>>> {
     let mut next = Some(query.clone());
     std::iter::from_fn(move || {
-        let query = next.take()?;
+        let mut query = next.take()?;
         let page = client.status(&query);
         if let Ok(locks) = &page {
-            let after = Some(locks.last()?.name.clone());
-            next = query.name.is_none().then_some(Query { after, ..query });
+            query.after = Some(locks.last()?.name.clone());
+            next = query.name.is_none().then_some(query);
         }
         Some(page)
     })
@@ -185,7 +186,9 @@ fn pages(client: &Client, query: &Query) -> impl Iterator<Item = yfs::Result<Vec
 /// A cycle runs through other locks too, so it takes a look at all that have waiters.
 fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
     let mut graph = WaitGraph::default();
-    for page in pages(client, &Query { name: None, after: None, contended_only: true }) {
+    let mut queued = Query::default();
+    queued.contended = true;
+    for page in pages(client, &queued) {
         if !graph.add(page?) {
             say("too many clients wait to search them all for cycles");
             break;
@@ -196,5 +199,5 @@ fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
 
 /// `None` if nobody holds the lock or waits for it.
 pub fn of_lock(client: &Client, name: &Name) -> yfs::Result<Option<LockStatus>> {
-    Ok(client.status(&Query { name: Some(name.clone()), after: None, contended_only: false })?.pop())
+    Ok(client.status(&Query::named(name.clone()))?.pop())
 }

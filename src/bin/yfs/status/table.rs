@@ -24,7 +24,7 @@ pub struct Table {
 
 impl Table {
     pub fn new(query: &Query) -> Self {
-        let if_empty = match (&query.name, query.contended_only) {
+        let if_empty = match (&query.name, query.contended) {
             (None, false) => "no locks are held".into(),
             (None, true) => "nobody is waiting".into(),
             (Some(name), false) => format!("{name} is free"),
