@@ -67,8 +67,8 @@ fn it_says_why_it_cannot_start() {
     let cases: [(&[&str], _, _); 7] = [
         (&[], 64, "ADDRESS"),
         (&["0", "--log-level", "loud"], 64, "loud"),
-        (&["seven"], 1, "bad address"),
-        (&["0?colour=red"], 1, "colour"),
+        (&["seven"], 64, "bad address"),
+        (&["0?colour=red"], 64, "colour"),
         (&[&scene.address], 1, "in use"),
         (&["0", "--metrics", &scene.address], 1, "--metrics"),
         (&["0", "--state", state.to_str().unwrap()], 1, state.to_str().unwrap()),
