@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use crate::data::awkward_records;
+use crate::inputs::gzip;
 use crate::support::*;
 
 fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
@@ -105,7 +106,9 @@ fn a_plugin_that_always_crashes_fails_the_job() {
 #[test]
 #[ignore = "needs Spark: make test-spark"]
 fn an_error_upstream_of_the_mapper_fails_the_job_without_a_hang() {
-    assert_fails_loudly(b"\x1f\x8b\x08\0cut", |job| job.commands("cat", "cat"), "cannot read");
+    // Cut far enough in to pass the check of inputs before the job.
+    let whole = gzip(prose(1, 30_000));
+    assert_fails_loudly(&whole[..whole.len() / 2], |job| job.commands("cat", "cat"), "cannot read");
 }
 
 #[test]
