@@ -18,6 +18,8 @@ paths! {
     SeveralLocksGranted,
     SharedTogether,
     CacheHit,
+    ShortAcquire,
+    ShortRelease,
     FlushOnRecall,
     FlushOnRelease,
     LossDuringFlush,

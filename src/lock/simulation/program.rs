@@ -240,6 +240,12 @@ impl Client {
         // Without a user it is a non-blocking acquire.
         let user = (classic || env.chance(750)).then_some(ThreadId(thread));
         trace!(env, "p{} thread {thread} wants {locks:?} within {timeout:?}", self.pid);
+        if let ([(name, mode)], true) = (&locks[..], env.chance(500))
+            && let Some(token) = self.session.reuse(env.clock(self.pid), name, *mode, user)
+        {
+            env.coverage.reach(Path::ShortAcquire);
+            return self.hold(env, thread, locks, token);
+        }
         match self.session.acquire(env.clock(self.pid), &locks, timeout, user) {
             Ok(Acquired::Now(token)) => {
                 env.coverage.reach(Path::CacheHit);
@@ -284,6 +290,12 @@ impl Client {
     fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
         trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
+        if let ([name], true) = (&names[..], env.chance(500))
+            && self.session.put_back(env.clock(self.pid), name, Some(held.token)).is_some()
+        {
+            env.coverage.reach(Path::ShortRelease);
+            return self.rest(env, thread);
+        }
         if !self.caches {
             names.iter().for_each(|name| env.oracle.drop_claim(self.pid, name, held.true_token));
         }

@@ -71,6 +71,10 @@ impl Server {
             true => (env.now + LEADER_LEASE, env.clock(self.pid) + LEADER_TIME),
             false => (Micros::MAX, Time::NEVER),
         };
+        // Unless the leader's own count ran out before it heard so.
+        if current.is_none() && env.store.leader == Some(self.pid) {
+            env.store.leader_until = env.store.leader_until.min(env.now + LEADER_LEASE);
+        }
         let vacant = !replicated || env.store.leader_until <= env.now;
         match current {
             _ if replicated && !self.reaches_store(env) => {}
