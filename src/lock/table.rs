@@ -203,6 +203,11 @@ impl Table {
         self.next_token
     }
 
+    /// Above every grant so far, and above none to come, even after a crash.
+    pub fn token_bound(&self) -> Token {
+        self.next_token.min(self.token_limit)
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.frozen
     }

@@ -226,7 +226,7 @@ impl Ledger {
         out: &mut impl Transmit,
     ) -> Option<CallId> {
         let RequestHeader { xid, clt_nonce: nonce, .. } = request;
-        let mut refuse = |kind: ErrorKind| {
+        let refuse = |kind: ErrorKind, out: &mut dyn Transmit| {
             // Of a stranger we know only what its nonce suggests; a classic one ignores the lane.
             let extended = nonce >> 31 == 1 && request.procedure != wire::BIND;
             let lane = if extended { wire::swap_lane_and_xid_rep(xid, request.xid_rep) } else { 0 };
@@ -234,28 +234,28 @@ impl Ledger {
             None
         };
         if request.srv_nonce != 0 && !self.srv_nonces.contains(request.srv_nonce) {
-            return refuse(ErrorKind::ServerRestarted);
+            return refuse(ErrorKind::ServerRestarted, out);
         }
         if nonce == 0 {
             // Its xids may repeat, so a count keeps its calls apart.
             self.anonymous_calls = self.anonymous_calls.wrapping_add(1);
             return Some(CallId { caller: Caller::Anonymous(connection), lane: self.anonymous_calls, xid });
         }
-        if !self.recognise(now, connection, request) {
-            return refuse(ErrorKind::Forgotten);
+        if !self.recognise(now, connection, request, out) {
+            return refuse(ErrorKind::Forgotten, out);
         }
         let record = self.clients.get_mut(&nonce)?;
         if record.connection != Some(connection)
             && record.identity.as_ref() != self.identities.get(&connection)
         {
-            return refuse(ErrorKind::Denied);
+            return refuse(ErrorKind::Denied, out);
         }
         let (lane, xid_rep) = match record.extended {
             true => (wire::swap_lane_and_xid_rep(xid, request.xid_rep), xid.saturating_sub(1)),
             false => (0, request.xid_rep),
         };
         if lane as usize >= MAX_CALLS_PER_CLIENT {
-            return refuse(ErrorKind::Limit);
+            return refuse(ErrorKind::Limit, out);
         }
         if record.extended && request.procedure == wire::GOODBYE {
             self.forget_client(nonce);
@@ -295,7 +295,13 @@ impl Ledger {
     }
 
     /// Finds or makes the client's record; false if an earlier one may have been dropped.
-    fn recognise(&mut self, now: Time, connection: ConnectionId, request: RequestHeader) -> bool {
+    fn recognise(
+        &mut self,
+        now: Time,
+        connection: ConnectionId,
+        request: RequestHeader,
+        out: &mut impl Transmit,
+    ) -> bool {
         let binding = request.procedure == wire::BIND;
         let told = if request.srv_nonce == 0 { self.srv_nonces.first } else { request.srv_nonce };
         if let Some(record) = self.clients.get(&request.clt_nonce) {
@@ -304,7 +310,7 @@ impl Ledger {
         if self.clt_nonces.contains(request.clt_nonce) || (!binding && told != self.srv_nonces.last()) {
             return false;
         }
-        self.add_client(now, connection, request.clt_nonce, false);
+        self.add_client(now, connection, request.clt_nonce, false, out);
         binding || told == self.srv_nonces.last()
     }
 
@@ -326,16 +332,23 @@ impl Ledger {
                 break next;
             }
         };
-        self.add_client(now, connection, clt_nonce, true);
+        self.add_client(now, connection, clt_nonce, true, out);
         let mut result = Vec::new();
         (self.srv_nonces.last(), Extension { version: wire::VERSION, clt_nonce }).encode(&mut result);
         out.transmit(connection, reply_header(xid, 0, 0), &result);
         Some(CallId { caller: Caller::Client(clt_nonce), lane: 0, xid })
     }
 
-    fn add_client(&mut self, now: Time, connection: ConnectionId, nonce: Nonce, extended: bool) {
+    fn add_client(
+        &mut self,
+        now: Time,
+        connection: ConnectionId,
+        nonce: Nonce,
+        extended: bool,
+        out: &mut impl Transmit,
+    ) {
         if self.clients.len() >= self.max_clients {
-            self.forget_idle_clients();
+            self.forget_idle_clients(out);
         }
         let srv_nonce = self.srv_nonces.last();
         let identity = self.identities.get(&connection).cloned();

@@ -23,7 +23,7 @@ impl Arbiter {
         if self.breaks.len() >= MAX_PENDING_BREAKS {
             return Err(ErrorKind::Limit.because(format!("{MAX_PENDING_BREAKS} breaks are waiting already")));
         }
-        let below = below.map(|below| below.min(self.table.next_token()));
+        let below = below.map(|below| below.min(self.table.token_bound()));
         self.breaks.push(PendingBreak { call, name, below, holders_told: false });
         Ok(())
     }
@@ -39,7 +39,7 @@ impl Arbiter {
         let doomed: Vec<_> = self.doomed_holds(&pending).collect();
         match pending.below {
             None if doomed.is_empty() => self.reply(pending.call, NOENT, Outcome::Nothing),
-            None => self.reply(pending.call, OK, Outcome::Number(self.table.next_token())),
+            None => self.reply(pending.call, OK, Outcome::Number(self.table.token_bound())),
             Some(_) if doomed.is_empty() => {
                 self.unpin_if_unused(&pending.name);
                 self.journal.once_stored(Then::Reply(pending.call));

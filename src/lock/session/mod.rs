@@ -75,8 +75,6 @@ enum Purpose {
     Cancel(OpId),
     /// Made again until a server has answered: a successor would wait out the session's lease.
     Farewell(SessionId),
-    /// Shows whether a query that waits can still be answered.
-    Probe,
     /// Its result does not matter.
     Notify,
 }
@@ -173,11 +171,7 @@ impl Session {
                 self.disconnect(now)
             }
             (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
-            // With a lease, the next renewal meets the same refusal.
-            (Purpose::Probe, Err(error)) if error.kind() == ErrorKind::Forgotten && self.lease.is_none() => {
-                self.disconnect(now)
-            }
-            (Purpose::Probe | Purpose::Notify | Purpose::Farewell(_), _) => {}
+            (Purpose::Notify | Purpose::Farewell(_), _) => {}
             (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(Answer::decode)),
             (_, Err(error)) => self.lose_session(now, &error),
             (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),

@@ -216,19 +216,6 @@ fn the_short_way_to_a_cached_lock_ends_with_the_lease_before_any_tick() {
 }
 
 #[test]
-fn a_waiting_break_is_asked_again_once_the_server_has_forgotten_its_client() {
-    let (mut script, request) = (Script::new(false), Message::Break { name: 7.into(), below: Some(11) });
-    script.run(|session, now| session.query(now, request.clone())).unwrap();
-    script.tick_at(200);
-    let (tag, probe) = script.calls.pop().unwrap();
-    assert_eq!(probe, Message::GrantCount);
-    script.run(|session, now| session.receive(now, tag, Err(ErrorKind::Forgotten.into())));
-    assert!(script.session.wants_server(script.now));
-    script.reconnect();
-    assert_eq!(script.calls.pop().unwrap().1, request);
-}
-
-#[test]
 fn a_long_lease_is_renewed_as_often_as_the_default_one() {
     let mut script = Script::new(false);
     script.session.profile.lease = Some(Duration::from_secs(3600));

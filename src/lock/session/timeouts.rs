@@ -19,7 +19,7 @@ impl Session {
                 // A break may wait long, so something prompt has to show that the server lives.
                 Some(Op { task: Task::Query(_), .. }) => {
                     if matches!(self.link, Some(Link::Extended { .. })) && self.prompt_calls.is_empty() {
-                        self.call(now, Purpose::Probe, Message::GrantCount);
+                        self.call(now, Purpose::Notify, Message::GrantCount);
                     }
                     self.set_timer(id, now + self.margin());
                 }

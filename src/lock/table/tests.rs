@@ -187,3 +187,13 @@ fn grants_wait_for_tokens_that_a_crash_could_not_issue_again() {
     model.take_grants();
     assert_eq!(model.holders(), [1, 2, 3]);
 }
+
+#[test]
+fn the_bound_for_a_break_stays_within_the_tokens_that_are_stored() {
+    let mut table = Model::new(3).table;
+    let bounds = [(); 3].map(|()| {
+        table.take_token();
+        table.token_bound()
+    });
+    assert_eq!(bounds, [2, 3, 3]);
+}

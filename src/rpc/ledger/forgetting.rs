@@ -1,6 +1,7 @@
 //! How the ledger stays within its limits. Whatever it forgets is refused from then on.
 
-use super::{Caller, Ledger, Notice};
+use super::{Caller, Ledger, Notice, Transmit, reply_header};
+use crate::ErrorKind;
 use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
 use crate::rpc::window::{Entry, SavedReply};
 use crate::rpc::wire::{Lane, Nonce, Xid};
@@ -55,7 +56,7 @@ impl Ledger {
 
     /// Makes room by forgetting an eighth of the clients. Our own clients say goodbye when they
     /// leave, so those without a connection are mostly dead and go first; connected ones go last.
-    pub(super) fn forget_idle_clients(&mut self) {
+    pub(super) fn forget_idle_clients(&mut self, out: &mut impl Transmit) {
         let mut clients: Vec<_> = self
             .clients
             .iter()
@@ -67,7 +68,19 @@ impl Ledger {
             self.srv_nonces.count += 1;
         }
         for (.., nonce) in clients {
+            self.refuse_running_calls(nonce, out);
             self.forget_client(nonce);
+        }
+    }
+
+    /// A client resends only after a break, so it would wait on an open connection for ever.
+    fn refuse_running_calls(&self, nonce: Nonce, out: &mut impl Transmit) {
+        let record = &self.clients[&nonce];
+        let Some(connection) = record.connection else { return };
+        for (&lane, window) in &record.lanes {
+            for entry in window.entries().filter(|entry| entry.reply.is_none()) {
+                out.transmit(connection, reply_header(entry.xid, lane, ErrorKind::Forgotten.code()), &[]);
+            }
         }
     }
 

@@ -58,7 +58,7 @@ impl Bench {
     fn bind(&mut self, clt_nonce: Nonce, extended: bool) -> Option<Client> {
         let mut client = Client { clt_nonce, srv_nonce: 0, connection: clt_nonce.into() };
         self.receive(client, wire::BIND, 1, 0, &if extended { wire::OFFER } else { 0 }.to_be_bytes());
-        let mut result = Reader::new(&self.sent.0[0].2);
+        let mut result = Reader::new(&self.sent.0.last().unwrap().2);
         client.srv_nonce = result.read().ok()?;
         client.clt_nonce = result.read().map_or(clt_nonce, |extension: Extension| extension.clt_nonce);
         Some(client)
@@ -94,6 +94,19 @@ fn clients_that_chose_the_same_nonce_are_given_different_ones() {
     let mut bench = Bench::new(9);
     let twins = [(); 2].map(|()| bench.bind(7, true).unwrap());
     assert!(twins.iter().all(|&twin| bench.call(twin, 2).is_some()));
+}
+
+#[test]
+fn a_connected_client_that_is_forgotten_hears_so_for_its_running_calls() {
+    for extended in [false, true] {
+        let mut bench = Bench::new(1);
+        let client = bench.bind(7, extended).unwrap();
+        bench.call(client, 2).unwrap();
+        bench.bind(8, extended);
+        let told: Vec<_> =
+            bench.sent.0.iter().map(|(to, header, _)| (*to, header.xid, header.status)).collect();
+        assert_eq!(told, [(7, 2, FORGOTTEN), (8, 1, 0)]);
+    }
 }
 
 #[test]
