@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from statistics import median
 
 from rows import CHARTED, Results, Target
 from services import PEERS, POLLING_ECHO, YFS
@@ -59,12 +60,18 @@ def targets_table(targets: Sequence[Target], results: Results) -> str:
     )
 
 
+def medians(rounds: Sequence[Figures]) -> Figures:
+    figures = {name: median(one[name] for one in rounds) for name in rounds[0]}
+    rates = [one["rate"] for one in rounds]
+    return figures | {"range": 100 * (max(rates) - min(rates)) / max(1, figures["rate"])}
+
+
 def by_work(results: Results) -> dict[Work, list[tuple[Trial, Figures]]]:
     """Each kind of work with its trials, the fastest first."""
     groups: dict[Work, list[tuple[Trial, Figures]]] = {}
-    for probe, figures in results.items():
+    for probe, rounds in results.items():
         if isinstance(probe, Trial):
-            groups.setdefault(probe.work, []).append((probe, figures))
+            groups.setdefault(probe.work, []).append((probe, medians(rounds)))
     return {work: sorted(group, key=lambda entry: -entry[1]["rate"]) for work, group in groups.items()}
 
 

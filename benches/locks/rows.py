@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 
 import services as s
 from trials import (
     CROWD_CLIENTS,
-    CROWDED,
     LADEN,
     Figures,
     Probe,
@@ -15,13 +15,15 @@ from trials import (
     Work,
     busy_cores,
     crowd,
+    crowded,
     idle_cpu,
     lock_memory,
     pinned,
     tester_time,
 )
 
-Results = dict[Probe, Figures]
+# Each probe's figures, round by round.
+Results = dict[Probe, list[Figures]]
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,16 @@ class Target:
 
     def value(self, results: Results) -> float | None:
         """None if there is nothing to compare with."""
-        own = results[self.probe][self.figure]
-        best = max((results[other][self.figure] for other in self.against if other in results), default=0)
-        return own if not self.against else own / best if best else None
+        own, *rivals = (
+            [figures[self.figure] for figures in results[probe]]
+            for probe in (self.probe, *self.against)
+            if probe in results
+        )
+        if not self.against:
+            return median(own)
+        # Within each round, since the machine's speed drifts between them.
+        ratios = [mine / theirs for mine, theirs in zip(own, max(rivals, key=median, default=[])) if theirs]
+        return median(ratios) if ratios else None
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,7 @@ def polling_pays(work: Work) -> Target:
 
 
 def crowd_targets(work: Work) -> list[Target]:
-    trial = Trial(work, CROWDED)
+    trial = Trial(work, crowded())
     return [
         Target(f"{work.name}: against 16 alone", trial, trials(SPREAD, s.YFS), at_least=0.9),
         Target(f"{work.name}: the server's MiB", trial, figure="server_mib", at_most=100),

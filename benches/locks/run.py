@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ import report
 from processes import Failure
 from rows import ROWS, Results
 from services import CHECKOUT, LAB, PEERS, Bench
-from trials import Figures, Probe, Trial
+from trials import Probe, Trial
 
 FIGURES = re.compile(r"(?<=<!-- make bench-page: begin -->\n).*?(?=<!-- make bench-page: end -->)", re.DOTALL)
 
@@ -69,23 +68,16 @@ def missing_peers(bench: Bench, probes: Sequence[Probe]) -> set[str]:
     return set(missing)
 
 
-def medians(rounds: Sequence[Figures]) -> Figures:
-    figures = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
-    rates = [one["rate"] for one in rounds]
-    return figures | {"range": 100 * (max(rates) - min(rates)) / max(1, figures["rate"])}
-
-
 def measure(bench: Bench, trials: Sequence[Trial], others: Sequence[Probe], rounds: int) -> Results:
     """Every trial runs once in each round, so that a change in the machine falls on all alike."""
-    samples: dict[Trial, list[Figures]] = {trial: [] for trial in trials}
+    results: Results = {trial: [] for trial in trials}
     for trial in trials:
         bench.server(trial.service)
     for index in range(rounds):
         print(f"round {index + 1} of {rounds}", file=sys.stderr)
         for trial in reversed(trials) if index % 2 else trials:
-            samples[trial].append(trial(bench))
-    results: Results = {trial: medians(figures) for trial, figures in samples.items()}
-    return results | {probe: probe(bench) for probe in others}
+            results[trial].append(trial(bench))
+    return results | {probe: [probe(bench)] for probe in others}
 
 
 def conditions(bench: Bench, trials: Sequence[Trial], rounds: int) -> str:

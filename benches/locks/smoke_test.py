@@ -67,13 +67,12 @@ class Benchmark(unittest.TestCase):
         self.assertEqual(load.returncode, 1)
         self.assertIn("mutual exclusion failed", load.stderr)
 
-    def test_a_ratio_is_against_the_best_peer_that_ran(self) -> None:
+    def test_a_ratio_is_against_the_best_peer_that_ran_round_by_round(self) -> None:
         target = Target("", idle_cpu, [lock_memory, tester_time], at_least=4)
-        self.assertEqual(
-            target.value({idle_cpu: {"rate": 12}, lock_memory: {"rate": 2}, tester_time: {"rate": 4}}), 3
-        )
-        self.assertEqual(target.value({idle_cpu: {"rate": 12}, lock_memory: {"rate": 2}}), 6)
-        self.assertIsNone(target.value({idle_cpu: {"rate": 12}}))
+        own, slow, fast = ([{"rate": rate} for rate in rates] for rates in ((6, 12, 60), (1, 2, 3), (2, 6, 5)))
+        self.assertEqual(target.value({idle_cpu: own, lock_memory: slow, tester_time: fast}), 3)
+        self.assertEqual(target.value({idle_cpu: own, lock_memory: slow}), 6)
+        self.assertIsNone(target.value({idle_cpu: own}))
 
     def test_figures_have_three_significant_digits(self) -> None:
         self.assertEqual([number(x) for x in (52345.6, 12.34, 0.7049, 0)], ["52,300", "12.3", "0.705", "0"])

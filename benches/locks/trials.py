@@ -123,8 +123,11 @@ def start_laden(bench: Bench) -> Server:
 
 
 LADEN = replace(YFS, name=f"yfs, {HELD_LOCKS:,} locks held", start=start_laden)
-# A server of its own, so that the crowd leaves no trace on the one it is compared with.
-CROWDED = replace(YFS, start=lambda bench: start_yfs(bench, "127.0.0.1:0"))
+
+
+def crowded() -> Service:
+    """A server of its own, so that a crowd leaves no trace on any other trial."""
+    return replace(YFS, start=lambda bench: start_yfs(bench, "127.0.0.1:0"))
 
 
 def lock_memory(bench: Bench) -> Figures:
