@@ -69,7 +69,8 @@ class Benchmark(unittest.TestCase):
 
     def test_a_ratio_is_against_the_best_peer_that_ran_round_by_round(self) -> None:
         target = Target("", idle_cpu, [lock_memory, tester_time], at_least=4)
-        own, slow, fast = ([{"rate": rate} for rate in rates] for rates in ((6, 12, 60), (1, 2, 3), (2, 6, 5)))
+        rounds: list[list[float]] = [[6, 12, 60], [1, 2, 3], [2, 6, 5]]
+        own, slow, fast = ([{"rate": rate} for rate in rates] for rates in rounds)
         self.assertEqual(target.value({idle_cpu: own, lock_memory: slow, tester_time: fast}), 3)
         self.assertEqual(target.value({idle_cpu: own, lock_memory: slow}), 6)
         self.assertIsNone(target.value({idle_cpu: own}))
