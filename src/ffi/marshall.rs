@@ -7,7 +7,7 @@ use super::arguments::{array, lend, required};
 use super::guard::guard_pure;
 use crate::limits::MAX_FRAME_BYTES;
 use crate::rpc::Encode;
-use crate::rpc::marshal::Raw;
+use crate::rpc::protocol::marshal::Raw;
 use crate::{Error, ErrorKind, Result};
 
 /// Arguments or a result being written, in the lab's encoding; at most 10 MiB. The first failure

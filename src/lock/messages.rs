@@ -6,7 +6,7 @@ use smallvec::{Array, SmallVec};
 
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
-use crate::rpc::marshal::wire_struct;
+use crate::rpc::protocol::marshal::wire_struct;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
 

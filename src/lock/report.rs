@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::name::{Mode, Name, Token};
 use crate::Result;
-use crate::rpc::marshal::{malformed, wire_struct};
+use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 wire_struct! {

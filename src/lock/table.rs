@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::messages::Granted;
 use super::name::{Locks, Mode, Name, Token};
 use crate::Map;
-use crate::rpc::ledger::CallId;
+use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 
 pub type OwnerId = u32;

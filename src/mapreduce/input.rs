@@ -13,7 +13,7 @@ use super::format::{Packing, check_text};
 use super::limits::{MAX_CONTENT_BYTES, MAX_MAP_TASKS};
 use super::text::Reading;
 use super::{Job, cannot};
-use crate::rpc::marshal::wire_struct;
+use crate::rpc::protocol::marshal::wire_struct;
 use crate::{ErrorKind, Result};
 
 wire_struct! {

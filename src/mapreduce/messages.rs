@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::scheduler::{AttemptId, Report, WorkerId};
 use super::task::Task;
 use crate::Result;
-use crate::rpc::marshal::{malformed, wire_struct};
+use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 /// A change to these messages takes a new number, so that mixed versions refuse each other.

@@ -17,7 +17,7 @@ use super::record::check_size;
 use super::segment::Segment;
 use super::sorter::Sorter;
 use super::text::{Reading, read_split};
-use crate::rpc::marshal::wire_struct;
+use crate::rpc::protocol::marshal::wire_struct;
 use crate::sys::plugin::Plugin;
 use crate::{ErrorKind, Result};
 

@@ -17,26 +17,14 @@
 //! # Ok::<(), yfs::Error>(())
 //! ```
 
-// State machines and codecs.
-pub(crate) mod calls;
-pub(crate) mod ledger;
-pub(crate) mod marshal;
-mod window;
-pub(crate) mod wire;
-
-// Their drivers.
-pub(crate) mod address;
-mod buffer;
 pub(crate) mod client;
-mod lossy;
 pub(crate) mod pool;
+pub(crate) mod protocol;
 pub(crate) mod server;
-mod spin;
-pub(crate) mod stream;
-pub(crate) mod tls;
+pub(crate) mod transport;
 
 pub use client::{Client, Reply};
-pub use marshal::{Decode, Encode, Reader};
+pub use protocol::marshal::{Decode, Encode, Reader};
 pub use server::{Call, Server};
 
 /// The same cases in every run, and no file of past failures.

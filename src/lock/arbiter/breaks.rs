@@ -6,7 +6,7 @@ use crate::limits::MAX_PENDING_BREAKS;
 use crate::lock::messages::{NOENT, OK, Recall};
 use crate::lock::name::{Name, Token};
 use crate::lock::table::{Hold, OwnerId};
-use crate::rpc::ledger::CallId;
+use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 

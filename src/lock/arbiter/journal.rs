@@ -13,7 +13,7 @@ use crate::lock::messages::{OK, SessionId};
 use crate::lock::name::{Locks, Mode, Name, Token};
 use crate::lock::store::Change;
 use crate::lock::table::{Hold, Keeping, OwnerId, WaiterId};
-use crate::rpc::ledger::CallId;
+use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 

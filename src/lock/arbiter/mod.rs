@@ -21,9 +21,9 @@ use super::store::{Change, Snapshot};
 use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
 use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
 use crate::rpc::Encode;
-use crate::rpc::ledger::{CallId, Caller, Notice};
-use crate::rpc::stream::Peer;
-use crate::rpc::wire::Nonce;
+use crate::rpc::protocol::wire::Nonce;
+use crate::rpc::server::reply_cache::{CallId, Caller, Notice};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Map, Result};
 

@@ -13,8 +13,8 @@ use crate::lock::messages::{OK, Profile, RETRY, Recall, SessionId};
 use crate::lock::name::{Mode, Name, Token};
 use crate::lock::store::{Change, SessionRecord};
 use crate::lock::table::{Hold, Keeping, OwnerId};
-use crate::rpc::ledger::{CallId, Caller};
-use crate::rpc::stream::Peer;
+use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Client;
 use super::driver::KEEPER;
 use crate::Result;
-use crate::rpc::client::switchboard::State;
+use crate::rpc::client::shared_connection::State;
 use crate::sys::{ThreadId, Time};
 
 /// How long closing waits for the server to confirm; past it, the lease frees the locks.
@@ -56,9 +56,9 @@ impl Client {
             if self.shared.settings.endpoints.len() > 1 { CLOSE_TIME_WITH_STANDBYS } else { CLOSE_TIME };
         state.await_until(now + patience, |driver| driver.session.is_quiet())?;
 
-        let State { line, user: driver } = &mut *state;
+        let State { connection, user: driver } = &mut *state;
         driver.stopped = true;
-        driver.awaited.keys().chain([&KEEPER]).for_each(|&key| line.wake(key));
+        driver.awaited.keys().chain([&KEEPER]).for_each(|&key| connection.wake(key));
         let (losses, _callbacks) = (driver.losses.clone(), (driver.on_loss.take(), driver.on_return.take()));
         drop(state);
         losses.stop(Duration::MAX);

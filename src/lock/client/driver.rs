@@ -9,10 +9,12 @@ use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
 use crate::lock::messages::Term;
 use crate::lock::name::{Name, Token};
 use crate::lock::session::{Done, OpId, Output, Session};
-use crate::rpc::calls::Tag;
-use crate::rpc::client::switchboard::{Key, Line, Locked, Receiver, Role, State, Switchboard};
+use crate::rpc::client::calls::Tag;
+use crate::rpc::client::shared_connection::{
+    Connection, Key, Locked, Receiver, Role, SharedConnection, State,
+};
 use crate::rpc::pool::Pool;
-use crate::rpc::wire::Answer;
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::{Event, RoughClock, ThreadId, Time};
 use crate::{ErrorKind, Map, Result};
 
@@ -23,7 +25,7 @@ pub type Callback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
 
 /// What a client's threads share.
 pub struct Shared {
-    pub board: Switchboard<Driver>,
+    pub board: SharedConnection<Driver>,
     pub settings: Settings,
     /// Readable while `Driver::finished` is not empty.
     pub ready: once_cell::race::OnceBox<Event>,
@@ -70,13 +72,13 @@ pub struct Driver {
 }
 
 impl Receiver for Driver {
-    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>) {
+    fn receive(&mut self, connection: &mut Connection, tag: Tag, answer: Result<Answer<'_>>) {
         self.session.receive(Time::now(), tag, answer);
-        self.pump(line);
+        self.pump(connection);
     }
 
-    fn connection_down(&mut self, line: &mut Line) {
-        self.pump(line);
+    fn connection_down(&mut self, connection: &mut Connection) {
+        self.pump(connection);
     }
 }
 
@@ -106,15 +108,15 @@ impl Driver {
         }
     }
 
-    pub fn pump(&mut self, line: &mut Line) {
+    pub fn pump(&mut self, connection: &mut Connection) {
         while let Some(output) = self.session.outputs.pop_front() {
             match output {
                 Output::Call(tag, message) => {
-                    if let Err(error) = line.channel.begin(tag, message.procedure(), &message) {
+                    if let Err(error) = connection.channel.begin(tag, message.procedure(), &message) {
                         self.session.receive(Time::now(), tag, Err(error));
                     }
                 }
-                Output::Finished(id, result) => self.deliver(line, id, result),
+                Output::Finished(id, result) => self.deliver(connection, id, result),
                 Output::Lost { name, token, broken } => {
                     self.call_back(&self.losses.clone(), self.on_loss.clone(), name, token, broken);
                 }
@@ -131,29 +133,29 @@ impl Driver {
                 }
             }
         }
-        self.session.set_down_since(line.channel.trouble.as_ref().map(|trouble| trouble.since));
+        self.session.set_down_since(connection.channel.trouble.as_ref().map(|trouble| trouble.since));
         if self.session.next_deadline() < self.keeper_due {
             self.keeper_due = Time::ZERO;
-            line.wake(KEEPER);
+            connection.wake(KEEPER);
         }
-        self.closers.iter().for_each(|&closer| line.wake(closer));
+        self.closers.iter().for_each(|&closer| connection.wake(closer));
     }
 
-    pub fn deliver(&mut self, line: &mut Line, id: OpId, mut result: Result<Done>) {
+    pub fn deliver(&mut self, connection: &mut Connection, id: OpId, mut result: Result<Done>) {
         if let Err(error) = &mut result
             && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
         {
-            let trouble = line.channel.trouble.as_ref().map(|trouble| &trouble.cause);
+            let trouble = connection.channel.trouble.as_ref().map(|trouble| &trouble.cause);
             let cause = self
                 .search_failure
                 .as_ref()
                 .or(trouble)
-                .map_or(line.channel.endpoint.to_string(), String::clone);
+                .map_or(connection.channel.endpoint.to_string(), String::clone);
             *error = error.kind().because(format!("{error}: {cause}"));
         }
         if let Some(slot) = self.awaited.get_mut(&id) {
             *slot = Some(result);
-            line.wake(id);
+            connection.wake(id);
         } else if self.started.remove(&id) {
             self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
             self.shared.upgrade().inspect(|shared| shared.ready.get().into_iter().for_each(Event::set));
@@ -207,8 +209,8 @@ impl Locked<'_, Driver> {
     }
 
     pub fn pump(&mut self) {
-        let State { line, user } = &mut **self;
-        user.pump(line);
+        let State { connection, user } = &mut **self;
+        user.pump(connection);
     }
 
     /// Waits for an op that the session has just begun, and whose outputs are still to be pumped.
@@ -217,7 +219,7 @@ impl Locked<'_, Driver> {
         self.user.caller_waits += 1;
         self.pump();
         if std::mem::take(&mut self.user.keeper_yields) {
-            self.line.wake(KEEPER);
+            self.connection.wake(KEEPER);
         }
         loop {
             if let Some(result) = self.user.awaited.get_mut(&id).and_then(Option::take) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::driver::{Driver, KEEPER, Shared};
 use super::search::{self, Found, PAUSE_BETWEEN_ROUNDS};
 use crate::Result;
-use crate::rpc::client::switchboard::{Locked, Role};
+use crate::rpc::client::shared_connection::{Locked, Role};
 use crate::sys::{self, Time};
 
 /// While callers come and go they read their own replies, which saves waking a thread for each.
@@ -60,7 +60,7 @@ fn keep_searching(shared: &Shared) -> Result<()> {
             (state.user.searching, state.user.search_failure) = (false, None);
             return Ok(());
         }
-        let suspect = state.line.channel.endpoint.clone();
+        let suspect = state.connection.channel.endpoint.clone();
         drop(state);
 
         let found = search::search(&shared.settings, Some(&suspect));
@@ -83,10 +83,10 @@ fn adopt(state: &mut Locked<'_, Driver>, Found { channel, link, term }: Found) {
     if term != state.user.term || !state.user.session.is_linked() {
         log::info!("now using the lock server at {}", channel.endpoint);
         state.user.term = term;
-        state.line.replace_channel(channel);
+        state.connection.replace_channel(channel);
         state.drive(|session| session.connect(now, link));
     } else if state.user.session.wants_server(now) {
         // The server answers a new connection, so it is the old one that is dead.
-        state.line.channel.redial("the connection went silent");
+        state.connection.channel.redial("the connection went silent");
     }
 }

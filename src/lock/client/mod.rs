@@ -23,7 +23,7 @@ use self::settings::Settings;
 use super::name::{Grants, Mode, Name, Token};
 use super::session::{Acquired, Done, Release, Session, holds};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
-use crate::rpc::client::switchboard::{Locked, State, Switchboard};
+use crate::rpc::client::shared_connection::{Locked, SharedConnection, State};
 use crate::sys::{self, Event, Origin, ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -61,7 +61,7 @@ impl Client {
         let mut session = Session::new(now, settings.profile.clone(), settings.patience());
         session.connect(now, found.link);
         let margin = session.margin();
-        let board = Switchboard::new(found.channel, Driver::new(session, found.term))?;
+        let board = SharedConnection::new(found.channel, Driver::new(session, found.term))?;
         let shared = Arc::new(Shared { board, settings, ready: Default::default() });
         shared.board.lock()?.user.shared = Arc::downgrade(&shared);
         if shared.settings.profile.cache {
@@ -183,7 +183,7 @@ impl Client {
     /// Begins an acquire and returns at once. Its result comes from [`next`](Self::next).
     pub fn start(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<RequestId> {
         let mut state = self.state()?;
-        let State { line, user: driver } = &mut *state;
+        let State { connection, user: driver } = &mut *state;
         if driver.started.len() + driver.finished.len() >= MAX_WAITERS_PER_CLIENT {
             return Err(ErrorKind::Limit.because(format!(
                 "{MAX_WAITERS_PER_CLIENT} requests are waiting or uncollected, the limit"
@@ -196,10 +196,10 @@ impl Client {
             Err(error) => return state.drive(|_| Err(error)),
         };
         if driver.started.is_empty() {
-            line.wake(KEEPER);
+            connection.wake(KEEPER);
         }
         driver.started.insert(id);
-        result.into_iter().for_each(|result| driver.deliver(line, id, result));
+        result.into_iter().for_each(|result| driver.deliver(connection, id, result));
         state.pump();
         Ok(RequestId(id))
     }

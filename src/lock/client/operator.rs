@@ -6,7 +6,7 @@ use crate::lock::name::{Name, Token};
 use crate::lock::report::{LockStatus, Query};
 use crate::lock::session::Done;
 use crate::rpc::Decode;
-use crate::rpc::wire::Answer;
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::settings::Settings;
 use crate::lock::messages::{self, Greeting, Message, Term};
 use crate::lock::session::Link;
-use crate::rpc::address::Endpoint;
 use crate::rpc::client::channel::Channel;
+use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result, rpc};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::messages::{Profile, STAT};
 use crate::lock::session::DEFAULT_LEASE;
-use crate::rpc::address::{self, Endpoint};
-use crate::rpc::stream::Transport;
+use crate::rpc::transport::address::{self, Endpoint};
+use crate::rpc::transport::stream::Transport;
 use crate::{ErrorKind, Result, sys};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -12,8 +12,8 @@ use self::service::{LockService, Order};
 use self::settings::Settings;
 use super::report::Metrics;
 use super::store::writer::Authority;
-use crate::rpc::address::{self, Options};
 use crate::rpc::server::Ticker;
+use crate::rpc::transport::address::{self, Options};
 use crate::sys::Origin;
 use crate::{ErrorKind, Result, rpc};
 

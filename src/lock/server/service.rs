@@ -10,9 +10,9 @@ use crate::lock::messages::{self, Greeting, Message, OK, SessionId, Term};
 use crate::lock::report::Metrics;
 use crate::lock::store::writer::News;
 use crate::lock::store::{Change, Snapshot};
-use crate::rpc::ledger::Notice;
-use crate::rpc::server::service::{Port, Request, Service};
-use crate::rpc::stream::Peer;
+use crate::rpc::server::reply_cache::Notice;
+use crate::rpc::server::service::{Context, Request, Service};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Time};
 use crate::{Error, ErrorKind, Map, Result};
 
@@ -85,25 +85,25 @@ impl LockService {
         self.serving = Some(Serving { term, arbiter, store });
     }
 
-    fn end_term(&mut self, port: &mut Port) {
+    fn end_term(&mut self, context: &mut Context) {
         let refusal = self.refusal();
         self.serving.iter_mut().for_each(|serving| serving.arbiter.resign(&refusal));
-        self.carry_out_effects(port);
-        self.processes.drain().for_each(|(_, process)| port.unwatch(process.as_fd()));
+        self.carry_out_effects(context);
+        self.processes.drain().for_each(|(_, process)| context.unwatch(process.as_fd()));
         if let Some(serving) = self.serving.take() {
             self.metrics = serving.arbiter.metrics;
         }
     }
 
     /// Every input goes through here, so nothing is granted or renewed past the term's end.
-    fn arbiter(&mut self, port: &mut Port) -> Option<&mut Arbiter> {
-        if self.serving.is_none() || port.now >= self.serve_until {
-            self.read_news(port);
+    fn arbiter(&mut self, context: &mut Context) -> Option<&mut Arbiter> {
+        if self.serving.is_none() || context.now >= self.serve_until {
+            self.read_news(context);
         }
         self.serving.as_mut().map(|serving| &mut serving.arbiter)
     }
 
-    fn read_news(&mut self, port: &mut Port) {
+    fn read_news(&mut self, context: &mut Context) {
         let (mut stored, mut failure) = (0, None);
         while let Ok(news) = self.news.try_recv() {
             match news {
@@ -112,8 +112,8 @@ impl LockService {
                 News::TermBegan(..) if self.stopped => {}
                 News::TermBegan(snapshot, store) => {
                     // Leases of the last term count from a moment when its server had stopped.
-                    port.now = Time::now();
-                    self.begin_term(port.now, Some((snapshot, store)));
+                    context.now = Time::now();
+                    self.begin_term(context.now, Some((snapshot, store)));
                     (stored, failure) = (0, None);
                 }
                 News::TermOver => self.serve_until = Time::ZERO,
@@ -122,22 +122,22 @@ impl LockService {
             }
         }
         let Some(Serving { arbiter, .. }) = &mut self.serving else { return };
-        if port.now >= self.serve_until {
+        if context.now >= self.serve_until {
             log::warn!("this server's right to serve has lapsed; it is now a standby");
-            return self.end_term(port);
+            return self.end_term(context);
         }
         if stored > 0 {
-            arbiter.stored(port.now, stored);
+            arbiter.stored(context.now, stored);
         }
-        failure.inspect(|error| arbiter.store_failed(port.now, error));
+        failure.inspect(|error| arbiter.store_failed(context.now, error));
     }
 
-    fn carry_out_effects(&mut self, port: &mut Port) {
+    fn carry_out_effects(&mut self, context: &mut Context) {
         let Some(Serving { arbiter, store, .. }) = &mut self.serving else { return };
         while let Some(effect) = arbiter.effects.pop_front() {
             match effect {
-                Effect::Reply { call, status, result } => port.reply(call, status, &result),
-                Effect::Fail { call, error } => port.fail(call, &error),
+                Effect::Reply { call, status, result } => context.reply(call, status, &result),
+                Effect::Fail { call, error } => context.fail(call, &error),
                 Effect::Store(change) => {
                     if store.as_ref().is_some_and(|store| store.send(change).is_err()) {
                         // The store's thread has died, so nothing more can be promised.
@@ -148,17 +148,17 @@ impl LockService {
                 Effect::WatchProcess { session, pid } => {
                     let process = sys::watch_process(pid).ok();
                     let watched =
-                        process.filter(|process| port.watch(process.as_fd(), session as usize).is_ok());
+                        process.filter(|process| context.watch(process.as_fd(), session as usize).is_ok());
                     self.processes.extend(watched.map(|process| (session, process)));
                 }
                 Effect::SessionEnded(session) => {
-                    self.processes.remove(&session).inspect(|process| port.unwatch(process.as_fd()));
+                    self.processes.remove(&session).inspect(|process| context.unwatch(process.as_fd()));
                 }
             }
         }
     }
 
-    fn obey(&mut self, port: &mut Port, order: Order) {
+    fn obey(&mut self, context: &mut Context, order: Order) {
         match order {
             Order::Report(reply) => {
                 let metrics = self
@@ -166,15 +166,15 @@ impl LockService {
                     .as_ref()
                     .map_or_else(|| self.metrics.clone(), |serving| serving.arbiter.report());
                 let _ = reply.send(Metrics {
-                    connections: port.connection_count() as u64,
-                    duplicates: port.duplicate_count(),
+                    connections: context.connection_count() as u64,
+                    duplicates: context.duplicate_count(),
                     ..metrics
                 });
             }
             Order::Stop(_done) => {
                 self.stopped = true;
                 self.serving.iter_mut().for_each(|serving| serving.arbiter.unpin_unused_names());
-                self.end_term(port);
+                self.end_term(context);
             }
         }
     }
@@ -220,58 +220,58 @@ impl Service for LockService {
         messages::is_lock_procedure(procedure)
     }
 
-    fn call(&mut self, port: &mut Port, Request { call, procedure, arguments, peer }: Request<'_>) {
+    fn call(&mut self, context: &mut Context, Request { call, procedure, arguments, peer }: Request<'_>) {
         let message = Message::parse(procedure, arguments)
             .and_then(|message| self.check_permission(&message, peer).map(|()| message));
-        match (message, self.arbiter(port)) {
-            (Err(error), _) => port.fail(call, &error),
+        match (message, self.arbiter(context)) {
+            (Err(error), _) => context.fail(call, &error),
             (Ok(Message::Hello { .. }), _) => {
                 let term = self.serving.as_ref().map(|serving| serving.term);
-                port.reply(
+                context.reply(
                     call,
                     OK,
                     &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
                 );
             }
-            (Ok(message), Some(arbiter)) => arbiter.handle(port.now, call, peer, message),
-            (Ok(_), None) => port.fail(call, &self.refusal()),
+            (Ok(message), Some(arbiter)) => arbiter.handle(context.now, call, peer, message),
+            (Ok(_), None) => context.fail(call, &self.refusal()),
         }
-        self.carry_out_effects(port);
+        self.carry_out_effects(context);
     }
 
-    fn notice(&mut self, port: &mut Port, notice: Notice) {
-        if let Some(arbiter) = self.arbiter(port) {
-            arbiter.notice(port.now, notice);
+    fn notice(&mut self, context: &mut Context, notice: Notice) {
+        if let Some(arbiter) = self.arbiter(context) {
+            arbiter.notice(context.now, notice);
         }
-        self.carry_out_effects(port);
+        self.carry_out_effects(context);
     }
 
-    fn ready(&mut self, port: &mut Port, key: usize) {
+    fn ready(&mut self, context: &mut Context, key: usize) {
         let session = key as SessionId;
         if self.processes.contains_key(&session)
-            && let Some(arbiter) = self.arbiter(port)
+            && let Some(arbiter) = self.arbiter(context)
         {
-            arbiter.process_died(port.now, session);
+            arbiter.process_died(context.now, session);
         }
-        self.carry_out_effects(port);
+        self.carry_out_effects(context);
     }
 
-    fn tick(&mut self, port: &mut Port, settled: Time) -> Time {
+    fn tick(&mut self, context: &mut Context, settled: Time) -> Time {
         if !self.news.is_empty() {
-            self.read_news(port);
+            self.read_news(context);
         }
         while !self.orders.is_empty()
             && let Ok(order) = self.orders.try_recv()
         {
-            self.obey(port, order);
+            self.obey(context, order);
         }
-        let Some(arbiter) = self.arbiter(port) else { return Time::NEVER };
-        if arbiter.next_deadline() <= port.now {
-            arbiter.tick(port.now, settled);
+        let Some(arbiter) = self.arbiter(context) else { return Time::NEVER };
+        if arbiter.next_deadline() <= context.now {
+            arbiter.tick(context.now, settled);
         }
         let (due, held) = (arbiter.next_deadline(), arbiter.held_count());
-        self.carry_out_effects(port);
-        self.return_memory(port.now, held);
+        self.carry_out_effects(context);
+        self.return_memory(context.now, held);
         due.min(self.serve_until).min(self.trim_at)
     }
 }

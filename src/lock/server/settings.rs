@@ -8,7 +8,7 @@ use crate::lock::store::directory::Directory;
 #[cfg(feature = "etcd")]
 use crate::lock::store::etcd::{self, Etcd};
 use crate::lock::store::writer::{self, Authority};
-use crate::rpc::address::Options;
+use crate::rpc::transport::address::Options;
 use crate::{Error, ErrorKind, Result, sys};
 
 pub struct Settings {

@@ -21,8 +21,8 @@ use self::ops::Op;
 pub use self::requests::{Acquired, Release};
 use super::messages::{Message, NOENT, OK, Profile, SessionId, Term};
 use super::name::{Name, Token};
-use crate::rpc::calls::Tag;
-use crate::rpc::wire::Answer;
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Map, Result};
 

@@ -6,8 +6,8 @@ use super::env::{Env, Pid};
 use super::network::{Address, Frame, Wire};
 use crate::Result;
 use crate::rpc::Encode;
-use crate::rpc::calls::{Calls, Tag, Ticket};
-use crate::rpc::wire::{self, Answer, Nonce, ReplyHeader, Xid};
+use crate::rpc::client::calls::{Calls, Tag, Ticket};
+use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader, Xid};
 use crate::sys::Time;
 
 const PROBATION: Duration = Duration::from_secs(1);

@@ -10,8 +10,8 @@ use super::plan::StoreKind;
 use super::program::{Job, Program};
 use crate::lock::messages::{self, Greeting, Message, Profile, STAT};
 use crate::lock::session::{Link, Output, Session};
-use crate::rpc::calls::Tag;
-use crate::rpc::wire::{self, Answer};
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::{self, Answer};
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 

@@ -6,8 +6,8 @@ use crate::Map;
 use crate::lock::arbiter::Outcome;
 use crate::lock::messages::{Message, NOENT, OK};
 use crate::lock::name::{Mode, Name, Token};
-use crate::rpc::ledger::{CallId, Caller};
-use crate::rpc::wire::{Nonce, Xid};
+use crate::rpc::protocol::wire::{Nonce, Xid};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 
 /// A program counts on a grant: it is using the lock, or has yet to flush.
 #[derive(Clone, Debug)]

@@ -9,8 +9,8 @@ use super::oracle::Claim;
 use crate::lock::messages::{Message, OK};
 use crate::lock::name::{Grants, Locks, Mode, Name, Token};
 use crate::lock::session::{Acquired, Done, OpId, Release};
-use crate::rpc::calls::Tag;
-use crate::rpc::wire::Answer;
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::ThreadId;
 use crate::{ErrorKind, Result};
 

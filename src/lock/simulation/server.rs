@@ -1,4 +1,4 @@
-//! Drives the [`Ledger`] and the [`Arbiter`], as `rpc::server` and `lock::server::service` do.
+//! Drives the [`ReplyCache`] and the [`Arbiter`], as `rpc::server` and `lock::server::service` do.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use crate::lock::messages::{self, Greeting, Message, OK, SessionId, Term};
 use crate::lock::report::Metrics;
 use crate::lock::store::Change;
 use crate::rpc::Encode;
-use crate::rpc::ledger::{CallId, ConnectionId, Ledger, Notice, Transmit};
-use crate::rpc::marshal::Raw;
-use crate::rpc::stream::Peer;
-use crate::rpc::wire::{self, ReplyHeader, RequestHeader};
+use crate::rpc::protocol::marshal::Raw;
+use crate::rpc::protocol::wire::{self, ReplyHeader, RequestHeader};
+use crate::rpc::server::reply_cache::{CallId, ConnectionId, Notice, ReplyCache, Transmit};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Map};
 
@@ -38,7 +38,7 @@ pub struct Server {
     pub pid: Pid,
     pub serving: Option<Serving>,
     pub serve_until: Time,
-    ledger: Ledger,
+    reply_cache: ReplyCache,
     peers: Map<Wire, Arc<Peer>>,
     sweep_at: Time,
 }
@@ -60,12 +60,12 @@ impl Server {
         env.network.listeners[address] = Some(pid);
         env.schedule(0, pid, Event::Store(StoreStep::Campaign));
         // Server nonces differ, but the client nonces that two servers issue are the same.
-        let ledger = Ledger::with_client_limit(
+        let reply_cache = ReplyCache::with_client_limit(
             (pid as u64 + 1) << 16,
             if env.plan.forgetful { env.plan.client_count + 2 } else { MAX_CLIENTS },
         );
         let sweep_at = env.clock(pid) + SWEEP_PAUSE;
-        Self { pid, serving: None, serve_until: Time::ZERO, ledger, peers: Map::default(), sweep_at }
+        Self { pid, serving: None, serve_until: Time::ZERO, reply_cache, peers: Map::default(), sweep_at }
     }
 
     pub fn on_event(&mut self, env: &mut Env, event: Event) {
@@ -81,7 +81,7 @@ impl Server {
             Event::Closed(wire) if env.network.is_open(wire, self.pid) => {
                 trace!(env, "p{} sees wire {wire} close", self.pid);
                 env.hang_up(self.pid, wire);
-                self.ledger.disconnected(now, wire as ConnectionId);
+                self.reply_cache.disconnected(now, wire as ConnectionId);
             }
             Event::Store(step) => self.on_store_step(env, step),
             Event::ProcessDied(pid) => self.on_process_died(env, pid),
@@ -130,10 +130,15 @@ impl Server {
     fn on_frame(&mut self, env: &mut Env, wire: Wire, frame: &Frame) {
         let now = env.clock(self.pid);
         let (header, arguments) = wire::split_frame::<RequestHeader>(&frame.bytes);
-        let duplicates = self.ledger.duplicates;
-        let call =
-            self.ledger.receive(now, wire as ConnectionId, header, arguments, &mut Sockets(env, self.pid));
-        env.coverage.reach_if(self.ledger.duplicates > duplicates, Path::DuplicateRecognised);
+        let duplicates = self.reply_cache.duplicates;
+        let call = self.reply_cache.receive(
+            now,
+            wire as ConnectionId,
+            header,
+            arguments,
+            &mut Sockets(env, self.pid),
+        );
+        env.coverage.reach_if(self.reply_cache.duplicates > duplicates, Path::DuplicateRecognised);
         self.pass_on_notices(env);
         let Some(call) = call.filter(|_| header.procedure != wire::BIND) else { return };
         let message = Message::parse(header.procedure, arguments).expect("our own messages parse");
@@ -152,7 +157,9 @@ impl Server {
                 serving.unanswered.insert(call, message.clone());
                 serving.arbiter.handle(now, call, peer, message);
             }
-            (_, None) => self.ledger.fail(now, call, &ErrorKind::Standby.into(), &mut Sockets(env, self.pid)),
+            (_, None) => {
+                self.reply_cache.fail(now, call, &ErrorKind::Standby.into(), &mut Sockets(env, self.pid))
+            }
         }
         self.carry_out_effects(env);
     }
@@ -169,7 +176,7 @@ impl Server {
         let now = env.clock(self.pid);
         if self.sweep_at <= now {
             self.sweep_at = now + SWEEP_PAUSE;
-            self.ledger.sweep(now);
+            self.reply_cache.sweep(now);
         }
         self.carry_out_effects(env);
         self.pass_on_notices(env);
@@ -188,7 +195,7 @@ impl Server {
     }
 
     fn pass_on_notices(&mut self, env: &mut Env) {
-        while let Some(notice) = self.ledger.next_notice() {
+        while let Some(notice) = self.reply_cache.next_notice() {
             let Some(serving) = &mut self.serving else { continue };
             serving.arbiter.notice(env.clock(self.pid), notice);
             self.carry_out_effects(env);
@@ -217,7 +224,7 @@ impl Server {
                 }
                 Effect::Fail { call, error } => {
                     serving.unanswered.remove(&call);
-                    self.ledger.fail(env.clock(self.pid), call, &error, &mut Sockets(env, self.pid));
+                    self.reply_cache.fail(env.clock(self.pid), call, &error, &mut Sockets(env, self.pid));
                 }
                 Effect::Store(change) => serving.unwritten.push(change),
                 Effect::WatchProcess { session, pid } => _ = serving.watched.insert(session, pid as Pid),
@@ -229,6 +236,6 @@ impl Server {
     fn reply(&mut self, env: &mut Env, call: CallId, status: i32, result: &impl Encode) {
         let mut body = Vec::new();
         result.encode(&mut body);
-        self.ledger.reply(env.clock(self.pid), call, status, body.into(), &mut Sockets(env, self.pid));
+        self.reply_cache.reply(env.clock(self.pid), call, status, body.into(), &mut Sockets(env, self.pid));
     }
 }

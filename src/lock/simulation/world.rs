@@ -13,7 +13,7 @@ use crate::sys::Time;
 
 /// Many times the longest fault and the longest lease.
 const PROGRESS_TIME: Micros = 60_000 * MS;
-/// Past every timer of the server, the ledger's included.
+/// Past every timer of the server, the reply cache's included.
 const FORGETTING_TIME: Micros = 600_000 * MS;
 const ROUND: Micros = 100 * MS;
 

@@ -11,7 +11,7 @@ use self::writer::Authority;
 use super::messages::{Profile, SessionId};
 use super::name::{Name, Token};
 use crate::Result;
-use crate::rpc::marshal::wire_struct;
+use crate::rpc::protocol::marshal::wire_struct;
 use crate::sys::Time;
 
 wire_struct! {

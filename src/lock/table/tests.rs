@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, subsequence};
 
 use super::*;
-use crate::rpc::ledger::Caller;
+use crate::rpc::server::reply_cache::Caller;
 
 const NOW: Time = Time::ZERO;
 

@@ -7,15 +7,15 @@ use std::time::Duration;
 use socket2::SockAddr;
 
 use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL};
-use crate::rpc::address::Endpoint;
-use crate::rpc::buffer::{Inbox, Outbox};
-use crate::rpc::calls::{BULKY_BYTES, Calls, Tag, Ticket};
-use crate::rpc::lossy::Lossy;
-use crate::rpc::marshal::Encode;
-use crate::rpc::spin::Spinner;
-use crate::rpc::stream::{Stream, Transport, refusal_in};
-use crate::rpc::tls::Connector;
-use crate::rpc::wire::{self, Answer, Nonce, ReplyHeader};
+use crate::rpc::client::calls::{BULKY_BYTES, Calls, Tag, Ticket};
+use crate::rpc::protocol::marshal::Encode;
+use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader};
+use crate::rpc::transport::address::Endpoint;
+use crate::rpc::transport::buffer::{Inbox, Outbox};
+use crate::rpc::transport::lossy::Lossy;
+use crate::rpc::transport::spin::Spinner;
+use crate::rpc::transport::stream::{Stream, Transport, refusal_in};
+use crate::rpc::transport::tls::Connector;
 use crate::sys::{self, Origin, Readiness, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -78,7 +78,7 @@ pub struct Channel {
     tls: Option<Connector>,
     pub(super) link: Option<Link>,
     pub(super) spinner: Spinner,
-    /// Calls that ended without a reply, for the switchboard to deliver.
+    /// Calls that ended without a reply, for the shared connection to deliver.
     pub(super) failed: VecDeque<(Tag, Error)>,
     /// The reading thread may be waiting for the wrong thing.
     pub(super) disturbed: bool,

@@ -1,17 +1,18 @@
 //! The lab's `rpcc`.
 
+pub mod calls;
 pub mod channel;
-pub mod switchboard;
+pub mod shared_connection;
 
 use std::time::Duration;
 
 use self::channel::Channel;
-use self::switchboard::{Key, Line, Locked, Receiver, Role, Switchboard};
-use super::address::{self, Endpoint};
-use super::calls::{Tag, Ticket};
-use super::marshal::{Decode, Encode, Raw};
-use super::stream::Transport;
-use super::wire::{self, Answer};
+use self::shared_connection::{Connection, Key, Locked, Receiver, Role, SharedConnection};
+use crate::rpc::client::calls::{Tag, Ticket};
+use crate::rpc::protocol::marshal::{Decode, Encode, Raw};
+use crate::rpc::protocol::wire::{self, Answer};
+use crate::rpc::transport::address::{self, Endpoint};
+use crate::rpc::transport::stream::Transport;
 use crate::sys::{self, Origin, Time};
 use crate::{Error, ErrorKind, Map, Result};
 
@@ -30,7 +31,7 @@ pub struct Reply<T> {
 pub struct Client {
     id: u32,
     loss_percent: u32,
-    board: Switchboard<Mailboxes>,
+    board: SharedConnection<Mailboxes>,
 }
 
 /// One for each thread that is inside a call; empty until its call ends.
@@ -51,10 +52,10 @@ impl Mailboxes {
 }
 
 impl Receiver for Mailboxes {
-    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>) {
+    fn receive(&mut self, connection: &mut Connection, tag: Tag, answer: Result<Answer<'_>>) {
         let reply = answer.map(|Answer { status, body }| Reply { status, value: body.to_vec() });
         self.boxes.insert(tag, Some(reply));
-        line.wake(tag);
+        connection.wake(tag);
     }
 }
 
@@ -73,7 +74,7 @@ impl Client {
 
     pub(crate) fn to(endpoint: Endpoint, transport: &Transport, retransmit: bool) -> Result<Self> {
         let id = if retransmit { (sys::random_u64() as u32 >> 1).max(1) } else { 0 };
-        let board = Switchboard::new(Channel::new(endpoint, transport, id)?, Mailboxes::default())?;
+        let board = SharedConnection::new(Channel::new(endpoint, transport, id)?, Mailboxes::default())?;
         Ok(Self { id, loss_percent: transport.loss_percent, board })
     }
 
@@ -93,15 +94,15 @@ impl Client {
     /// Also gives up once the connection has been down for `patience`.
     pub(crate) fn bind_unless_down(&self, timeout: Duration, patience: Duration) -> Result<()> {
         let mut state = self.board.lock()?;
-        if state.user.binding || state.line.channel.calls.is_bound() {
+        if state.user.binding || state.connection.channel.calls.is_bound() {
             return Err(ErrorKind::Bind.because("the client is bound already"));
         }
         state.user.binding = true;
-        let argument = state.line.channel.calls.bind_argument();
+        let argument = state.connection.channel.calls.bind_argument();
         let reply = exchange(&mut state, wire::BIND, &argument, timeout, patience);
         state.user.binding = false;
         let Reply { status, value } = reply?;
-        state.line.channel.calls.bound(Answer { status, body: &value })
+        state.connection.channel.calls.bound(Answer { status, body: &value })
     }
 
     /// Calls a procedure. `Duration::MAX` waits for ever.
@@ -127,7 +128,7 @@ impl Client {
         }
         let mut state = self.board.lock()?;
         crate::fault::Site::RpcCall.pass();
-        if !state.line.channel.calls.is_bound() {
+        if !state.connection.channel.calls.is_bound() {
             return Err(ErrorKind::Bind.because("the client is not bound; bind it first"));
         }
         exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX)
@@ -143,7 +144,7 @@ impl Client {
     pub fn cancel(&self) -> Result<()> {
         let mut state = self.board.lock()?;
         state
-            .line
+            .connection
             .channel
             .fail_all(&ErrorKind::Cancelled.because("the call was cancelled; it may have run, once"));
         let key = state.user.next_key();
@@ -157,7 +158,7 @@ impl Client {
 
     /// While unreachable the client sends nothing, and its calls time out. For testing partitions.
     pub fn set_reachable(&self, reachable: bool) -> Result<()> {
-        self.board.lock()?.line.channel.set_reachable(reachable);
+        self.board.lock()?.connection.channel.set_reachable(reachable);
         Ok(())
     }
 
@@ -170,7 +171,7 @@ impl Client {
     }
 
     pub(crate) fn is_extended(&self) -> Result<bool> {
-        Ok(self.board.lock()?.line.channel.calls.is_extended())
+        Ok(self.board.lock()?.connection.channel.calls.is_extended())
     }
 
     pub(crate) fn into_channel(self) -> Channel {
@@ -187,27 +188,28 @@ fn exchange(
 ) -> Result<Reply<Vec<u8>>> {
     let started = Time::now();
     let key = state.user.next_key();
-    let ticket = state.line.channel.begin(key, procedure, arguments)?;
+    let ticket = state.connection.channel.begin(key, procedure, arguments)?;
     state.user.boxes.insert(key, None);
     // Trouble left over from an earlier call does not use up this one's patience.
     let down_since = |channel: &Channel| channel.trouble.as_ref().map(|trouble| trouble.since.max(started));
     let mut now = started;
     let reply = loop {
-        let deadline = (started + timeout).min(down_since(&state.line.channel).unwrap_or(now) + patience);
+        let deadline =
+            (started + timeout).min(down_since(&state.connection.channel).unwrap_or(now) + patience);
         state.wait(key, Role::Caller, deadline)?;
         if let Some(reply) = state.user.boxes.get_mut(&key).and_then(Option::take) {
             break reply;
         }
         now = Time::now();
-        let down = down_since(&state.line.channel).is_some_and(|since| now - since >= patience);
+        let down = down_since(&state.connection.channel).is_some_and(|since| now - since >= patience);
         if down || now - started >= timeout {
-            break Err(give_up(&mut state.line.channel, ticket, now - started));
+            break Err(give_up(&mut state.connection.channel, ticket, now - started));
         }
     };
     state.user.boxes.remove(&key);
     for index in 0..state.user.cancelling.len() {
         let canceller = state.user.cancelling[index];
-        state.line.wake(canceller);
+        state.connection.wake(canceller);
     }
     reply
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Command, Shared};
-use crate::rpc::ledger::CallId;
-use crate::rpc::marshal::{Decode, Encode, Reader};
+use crate::rpc::protocol::marshal::{Decode, Encode, Reader};
+use crate::rpc::server::reply_cache::CallId;
 use crate::{Error, ErrorKind, Result};
 
 /// A call that is owed its reply. It may be kept, and answered later from any thread.

@@ -8,13 +8,13 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL, OUTBOX_BACKPRESSURE_BYTES};
-use crate::rpc::buffer::{Inbox, Outbox};
-use crate::rpc::calls::BULKY_BYTES;
-use crate::rpc::ledger::{ConnectionId, Transmit};
-use crate::rpc::lossy::Lossy;
-use crate::rpc::marshal::Raw;
-use crate::rpc::stream::{Peer, Stream};
-use crate::rpc::wire::{self, ReplyHeader};
+use crate::rpc::client::calls::BULKY_BYTES;
+use crate::rpc::protocol::marshal::Raw;
+use crate::rpc::protocol::wire::{self, ReplyHeader};
+use crate::rpc::server::reply_cache::{ConnectionId, Transmit};
+use crate::rpc::transport::buffer::{Inbox, Outbox};
+use crate::rpc::transport::lossy::Lossy;
+use crate::rpc::transport::stream::{Peer, Stream};
 use crate::sys::Time;
 use crate::{Error, Map, Result};
 
@@ -42,7 +42,7 @@ pub struct Connections {
     unflushed: Vec<ConnectionId>,
     /// May have requests to read. Readiness is reported once, so it is remembered here.
     pub readable: Vec<ConnectionId>,
-    /// Closed, and the ledger has yet to hear of it.
+    /// Closed, and the reply cache has yet to hear of it.
     pub closed: Vec<ConnectionId>,
 }
 
@@ -197,7 +197,7 @@ impl Transmit for Connections {
             return self.close(id, "it does not read");
         }
         wire::write_frame(&mut connection.outbox.bytes, &header, &Raw(body))
-            .expect("the ledger checked the size");
+            .expect("the reply_cache checked the size");
         if queued == 0 {
             self.unflushed.push(id);
         }

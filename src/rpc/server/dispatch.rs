@@ -6,12 +6,12 @@ use std::io::Write as _;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::service::{Port, Request, Service};
+use super::service::{Context, Request, Service};
 use super::{Call, Shared};
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
-use crate::rpc::ledger::{CallId, ConnectionId, Transmit, reply_header};
-use crate::rpc::stream::Peer;
-use crate::rpc::wire::{self, RequestHeader};
+use crate::rpc::protocol::wire::{self, RequestHeader};
+use crate::rpc::server::reply_cache::{CallId, ConnectionId, Transmit, reply_header};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
@@ -24,7 +24,7 @@ struct EarlyCall {
 }
 
 pub struct Dispatcher {
-    pub port: Port,
+    pub context: Context,
     pub service: Option<Box<dyn Service>>,
     shared: Arc<Shared>,
     early: Vec<EarlyCall>,
@@ -35,10 +35,10 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(port: Port, shared: Arc<Shared>) -> Self {
-        let registering_until = port.now + REGISTRATION_GRACE;
+    pub fn new(context: Context, shared: Arc<Shared>) -> Self {
+        let registering_until = context.now + REGISTRATION_GRACE;
         Self {
-            port,
+            context,
             service: None,
             shared,
             early: Vec::new(),
@@ -54,8 +54,8 @@ impl Dispatcher {
             return;
         }
         let (header, arguments) = wire::split_frame::<RequestHeader>(frame);
-        let Port { now, ledger, connections, .. } = &mut self.port;
-        let call = ledger.receive(*now, connection, header, arguments, connections);
+        let Context { now, reply_cache, connections, .. } = &mut self.context;
+        let call = reply_cache.receive(*now, connection, header, arguments, connections);
         self.pass_on_notices();
         match (call, header.procedure) {
             (None, _) => {}
@@ -68,25 +68,25 @@ impl Dispatcher {
     pub fn admit(&mut self, connection: ConnectionId, identity: Result<String>) {
         match identity {
             Ok(identity) => {
-                self.port.ledger.identify(connection, identity.into());
-                self.port.connections.transmit(connection, reply_header(0, 0, 0), &[]);
+                self.context.reply_cache.identify(connection, identity.into());
+                self.context.connections.transmit(connection, reply_header(0, 0, 0), &[]);
             }
-            Err(refusal) => self.port.connections.refuse(connection, &refusal),
+            Err(refusal) => self.context.connections.refuse(connection, &refusal),
         }
     }
 
     pub fn pass_on_notices(&mut self) {
-        while let Some(notice) = self.port.ledger.next_notice() {
+        while let Some(notice) = self.context.reply_cache.next_notice() {
             if let Some(service) = &mut self.service {
-                service.notice(&mut self.port, notice);
+                service.notice(&mut self.context, notice);
             }
         }
     }
 
     /// Only between frames, so that a call never outlives the news that its caller left.
     pub fn report_closed_connections(&mut self) {
-        while let Some(connection) = self.port.connections.closed.pop() {
-            self.port.ledger.disconnected(self.port.now, connection);
+        while let Some(connection) = self.context.connections.closed.pop() {
+            self.context.reply_cache.disconnected(self.context.now, connection);
             self.pass_on_notices();
         }
     }
@@ -114,7 +114,7 @@ impl Dispatcher {
             return self
                 .service
                 .iter_mut()
-                .for_each(|service| service.call(&mut self.port, Request { ..request }));
+                .for_each(|service| service.call(&mut self.context, Request { ..request }));
         }
         let handler = self.shared.handlers().get(&procedure).cloned();
         let cost = size_of::<EarlyCall>() + arguments.len();
@@ -125,14 +125,14 @@ impl Dispatcher {
                 .shared
                 .pool
                 .run(arguments.len(), move || handler(Call { server, id: Some(call), arguments }));
-            queued.unwrap_or_else(|refusal| self.port.fail(call, &refusal));
-        } else if self.port.now < self.holds_early_calls_until()
+            queued.unwrap_or_else(|refusal| self.context.fail(call, &refusal));
+        } else if self.context.now < self.holds_early_calls_until()
             && self.early_bytes + cost <= MAX_EARLY_CALL_BYTES
         {
             self.early_bytes += cost;
             self.early.push(EarlyCall { call, procedure, arguments: arguments.to_vec(), peer: peer.clone() });
         } else {
-            self.port.fail(
+            self.context.fail(
                 call,
                 &ErrorKind::NoProcedure.because(format!("the server has no procedure {procedure:#x}")),
             );

@@ -13,13 +13,13 @@ use mio::{Events, Interest, Poll, Token};
 use super::connections::Connections;
 use super::dispatch::Dispatcher;
 use super::listener::Listener;
-use super::service::{Port, SERVICE_TOKEN_BIT};
+use super::service::{Context, SERVICE_TOKEN_BIT};
 use super::{Command, Shared};
 use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
-use crate::rpc::ledger::{ConnectionId, Ledger};
-use crate::rpc::lossy::Lossy;
-use crate::rpc::spin::{FirstPoll, Spinner};
-use crate::rpc::stream::{Transport, refusal_in};
+use crate::rpc::server::reply_cache::{ConnectionId, ReplyCache};
+use crate::rpc::transport::lossy::Lossy;
+use crate::rpc::transport::spin::{FirstPoll, Spinner};
+use crate::rpc::transport::stream::{Transport, refusal_in};
 use crate::sys::{self, Time};
 
 pub const WAKER: Token = Token(usize::MAX);
@@ -53,9 +53,9 @@ impl EventLoop {
         commands: Receiver<Command>,
     ) -> io::Result<Self> {
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
-        let port = Port {
+        let context = Context {
             now: Time::now(),
-            ledger: Ledger::new(sys::random_u64()),
+            reply_cache: ReplyCache::new(sys::random_u64()),
             connections: Connections::new(poll.registry().try_clone()?, Lossy::new(transport.loss_percent)),
             scratch: Vec::new(),
         };
@@ -63,7 +63,7 @@ impl EventLoop {
             poll,
             events: Events::with_capacity(EVENTS_PER_TURN),
             listener,
-            dispatcher: Dispatcher::new(port, shared.clone()),
+            dispatcher: Dispatcher::new(context, shared.clone()),
             shared,
             commands,
             spinner: Spinner::new(transport.poll),
@@ -79,12 +79,12 @@ impl EventLoop {
         let (mut settled, mut settling, mut full_turns) = (Time::ZERO, Time::ZERO, 0);
         loop {
             if full_turns == 0 {
-                settling = self.dispatcher.port.now;
+                settling = self.dispatcher.context.now;
             }
             if !self.wait(due) {
                 continue;
             }
-            self.dispatcher.port.now = Time::now();
+            self.dispatcher.context.now = Time::now();
             crate::fault::Site::ServerThread.pass();
             full_turns += 1;
             if self.handle_events() < EVENTS_PER_TURN || full_turns == TURNS_TO_SETTLE {
@@ -101,8 +101,8 @@ impl EventLoop {
     /// Polls, then sleeps, until there is work. False if the wait was interrupted.
     fn wait(&mut self, due: Time) -> bool {
         let Self { poll, events, commands, .. } = self;
-        let port = &self.dispatcher.port;
-        if due <= port.now || !port.connections.readable.is_empty() {
+        let context = &self.dispatcher.context;
+        if due <= context.now || !context.connections.readable.is_empty() {
             return poll.poll(events, Some(Duration::ZERO)).is_ok();
         }
         let found = self.spinner.spin(FirstPoll::AtOnce, || {
@@ -122,20 +122,20 @@ impl EventLoop {
     }
 
     fn handle_events(&mut self) -> usize {
-        let Dispatcher { port, service, .. } = &mut self.dispatcher;
+        let Dispatcher { context, service, .. } = &mut self.dispatcher;
         let mut count = 0;
         for event in &self.events {
             count += 1;
             match event.token() {
                 WAKER => {}
-                LISTENER => self.accept_at = port.now,
+                LISTENER => self.accept_at = context.now,
                 Token(key) if key & SERVICE_TOKEN_BIT != 0 => {
-                    service.iter_mut().for_each(|service| service.ready(port, key ^ SERVICE_TOKEN_BIT));
+                    service.iter_mut().for_each(|service| service.ready(context, key ^ SERVICE_TOKEN_BIT));
                 }
                 Token(id) => {
-                    let (id, connections) = (id as ConnectionId, &mut port.connections);
+                    let (id, connections) = (id as ConnectionId, &mut context.connections);
                     if event.is_writable() {
-                        connections.flush(port.now, id);
+                        connections.flush(context.now, id);
                     }
                     if event.is_read_closed() || event.is_error() {
                         // First, so that a release in this turn is not handed to a waiter that left.
@@ -148,23 +148,23 @@ impl EventLoop {
             }
         }
         if count > 0 {
-            self.sweep_at = self.sweep_at.min(port.now + SWEEP_INTERVAL);
+            self.sweep_at = self.sweep_at.min(context.now + SWEEP_INTERVAL);
         }
-        if self.accept_at <= port.now {
+        if self.accept_at <= context.now {
             self.accept();
         }
         count
     }
 
     fn accept(&mut self) {
-        let port = &mut self.dispatcher.port;
+        let context = &mut self.dispatcher.context;
         self.accept_at = Time::NEVER;
         while let Some(accepted) = self.listener.accept().transpose() {
             if let Err(cause) =
-                accepted.and_then(|(stream, peer)| port.connections.add(port.now, stream, peer))
+                accepted.and_then(|(stream, peer)| context.connections.add(context.now, stream, peer))
             {
                 log::warn!("cannot accept a connection: {cause}");
-                self.accept_at = port.now + ACCEPT_RETRY;
+                self.accept_at = context.now + ACCEPT_RETRY;
                 return;
             }
         }
@@ -172,14 +172,18 @@ impl EventLoop {
 
     /// False once told to stop.
     fn obey_commands(&mut self) -> bool {
-        let Dispatcher { port, service, .. } = &mut self.dispatcher;
+        let Dispatcher { context, service, .. } = &mut self.dispatcher;
         for command in self.commands.try_iter().take(EVENTS_PER_TURN) {
-            self.sweep_at = self.sweep_at.min(port.now + SWEEP_INTERVAL);
+            self.sweep_at = self.sweep_at.min(context.now + SWEEP_INTERVAL);
             match command {
-                Command::Reply(call, Ok((status, body))) => {
-                    port.ledger.reply(port.now, call, status, body.into(), &mut port.connections)
-                }
-                Command::Reply(call, Err(error)) => port.fail(call, &error),
+                Command::Reply(call, Ok((status, body))) => context.reply_cache.reply(
+                    context.now,
+                    call,
+                    status,
+                    body.into(),
+                    &mut context.connections,
+                ),
+                Command::Reply(call, Err(error)) => context.fail(call, &error),
                 Command::Attach(attached) => *service = Some(attached),
                 Command::Tick => {}
                 Command::Stop => return false,
@@ -191,7 +195,7 @@ impl EventLoop {
     /// A bulky reply does not fit the socket at once, and closing would cut it short.
     fn send_last_replies(&mut self) {
         let until = Time::now() + MAX_STALL;
-        while self.dispatcher.port.connections.flush_remaining(Time::now()) && Time::now() < until {
+        while self.dispatcher.context.connections.flush_remaining(Time::now()) && Time::now() < until {
             let polled = self.poll.poll(&mut self.events, until.min(Time::now() + STOP_GRACE).timeout());
             if polled.is_ok() && self.events.is_empty() {
                 return;
@@ -200,7 +204,7 @@ impl EventLoop {
     }
 
     fn read_connections(&mut self) {
-        mem::swap(&mut self.reading, &mut self.dispatcher.port.connections.readable);
+        mem::swap(&mut self.reading, &mut self.dispatcher.context.connections.readable);
         for index in 0..self.reading.len() {
             self.read(self.reading[index]);
             self.dispatcher.report_closed_connections();
@@ -211,7 +215,7 @@ impl EventLoop {
     /// One read for each connection in each turn keeps a busy one from starving the rest.
     fn read(&mut self, id: ConnectionId) {
         let dispatcher = &mut self.dispatcher;
-        let Some(connection) = dispatcher.port.connections.get(id) else { return };
+        let Some(connection) = dispatcher.context.connections.get(id) else { return };
         if connection.outbox.unsent() >= OUTBOX_BACKPRESSURE_BYTES && !connection.hung_up {
             connection.throttled = true;
             return;
@@ -224,8 +228,8 @@ impl EventLoop {
             Ok(_) => connection.last_progress = now,
             Err(cause) => {
                 return match refusal_in(&cause) {
-                    Some(refusal) => dispatcher.port.connections.refuse(id, refusal),
-                    None => dispatcher.port.connections.close(id, cause),
+                    Some(refusal) => dispatcher.context.connections.refuse(id, refusal),
+                    None => dispatcher.context.connections.close(id, cause),
                 };
             }
         }
@@ -237,16 +241,16 @@ impl EventLoop {
         if let Some(identity) = identity {
             dispatcher.admit(id, identity);
         }
-        dispatcher.port.now = now;
+        dispatcher.context.now = now;
         // Closing can happen in the middle, and then the client sends the rest again.
-        while let Some(connection) = dispatcher.port.connections.get(id) {
+        while let Some(connection) = dispatcher.context.connections.get(id) {
             match inbox.next_frame() {
                 Ok(Some(frame)) => dispatcher.frame(id, &peer, frame),
                 Ok(None) => {
                     connection.inbox = inbox;
-                    return dispatcher.port.connections.readable.extend(more.then_some(id));
+                    return dispatcher.context.connections.readable.extend(more.then_some(id));
                 }
-                Err(error) => dispatcher.port.connections.refuse(id, &error),
+                Err(error) => dispatcher.context.connections.refuse(id, &error),
             }
         }
     }
@@ -254,9 +258,10 @@ impl EventLoop {
     /// Runs what is due, sends the replies, and returns when the next turn is due.
     fn finish_turn(&mut self, settled: Time) -> Time {
         let dispatcher = &mut self.dispatcher;
-        let now = dispatcher.port.now;
+        let now = dispatcher.context.now;
         if self.sweep_at <= settled {
-            let more = dispatcher.port.connections.sweep(settled) | dispatcher.port.ledger.sweep(now);
+            let more =
+                dispatcher.context.connections.sweep(settled) | dispatcher.context.reply_cache.sweep(now);
             self.sweep_at = if more { now + SWEEP_INTERVAL } else { Time::NEVER };
             dispatcher.pass_on_notices();
         }
@@ -264,10 +269,10 @@ impl EventLoop {
         loop {
             dispatcher.report_closed_connections();
             if let Some(service) = &mut dispatcher.service {
-                due = due.min(service.tick(&mut dispatcher.port, settled));
+                due = due.min(service.tick(&mut dispatcher.context, settled));
             }
-            dispatcher.port.connections.flush_all(now);
-            if dispatcher.port.connections.closed.is_empty() {
+            dispatcher.context.connections.flush_all(now);
+            if dispatcher.context.connections.closed.is_empty() {
                 return due;
             }
         }

@@ -9,10 +9,10 @@ use std::path::Path;
 
 use socket2::{SockAddr, Socket, Type};
 
-use crate::rpc::address::Endpoint;
-use crate::rpc::stream::{Peer, Stream};
-use crate::rpc::tls::{self, Acceptor};
-use crate::rpc::wire::refusal_frame;
+use crate::rpc::protocol::wire::refusal_frame;
+use crate::rpc::transport::address::Endpoint;
+use crate::rpc::transport::stream::{Peer, Stream};
+use crate::rpc::transport::tls::{self, Acceptor};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Listener {

@@ -5,6 +5,7 @@ mod connections;
 mod dispatch;
 mod event_loop;
 mod listener;
+pub mod reply_cache;
 pub mod service;
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
@@ -19,13 +20,14 @@ pub use self::call::Call;
 use self::event_loop::EventLoop;
 use self::listener::Listener;
 use self::service::Service;
-use super::address::{self, Endpoint, Options};
-use super::ledger::CallId;
 use super::pool::Pool;
-use super::stream::Transport;
-use super::tls::Credentials;
-use super::{lossy, wire};
 use crate::limits::{MAX_POOL_QUEUE, MAX_POOL_THREADS};
+use crate::rpc::protocol::wire;
+use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::transport::address::{self, Endpoint, Options};
+use crate::rpc::transport::lossy;
+use crate::rpc::transport::stream::Transport;
+use crate::rpc::transport::tls::Credentials;
 use crate::sys::{self, Origin};
 use crate::{Error, ErrorKind, Map, Result};
 

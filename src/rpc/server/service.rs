@@ -8,10 +8,10 @@ use mio::{Interest, Token};
 
 use super::connections::Connections;
 use crate::Error;
-use crate::rpc::ledger::{CallId, Ledger, Notice};
-use crate::rpc::marshal::Encode;
-use crate::rpc::stream::Peer;
-use crate::rpc::window::Body;
+use crate::rpc::protocol::marshal::Encode;
+use crate::rpc::server::reply_cache::window::Body;
+use crate::rpc::server::reply_cache::{CallId, Notice, ReplyCache};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 
 /// Marks the event tokens that belong to the service.
@@ -28,37 +28,37 @@ pub trait Service: Send {
     fn serves(&self, procedure: u32) -> bool;
 
     /// The call is owed one reply, now or later.
-    fn call(&mut self, port: &mut Port, request: Request<'_>);
+    fn call(&mut self, context: &mut Context, request: Request<'_>);
 
-    fn notice(&mut self, port: &mut Port, notice: Notice);
+    fn notice(&mut self, context: &mut Context, notice: Notice);
 
-    /// A descriptor given to [`Port::watch`] is readable.
-    fn ready(&mut self, port: &mut Port, key: usize);
+    /// A descriptor given to [`Context::watch`] is readable.
+    fn ready(&mut self, context: &mut Context, key: usize);
 
     /// Runs after every turn, and returns when it must run next. Every socket has been read
     /// since `settled`, so only what was due by then may time out.
-    fn tick(&mut self, port: &mut Port, settled: Time) -> Time;
+    fn tick(&mut self, context: &mut Context, settled: Time) -> Time;
 }
 
 /// The server as a service sees it.
-pub struct Port {
+pub struct Context {
     /// Read after the current request arrived.
     pub now: Time,
-    pub(super) ledger: Ledger,
+    pub(super) reply_cache: ReplyCache,
     pub(super) connections: Connections,
     pub(super) scratch: Vec<u8>,
 }
 
-impl Port {
+impl Context {
     pub fn reply(&mut self, call: CallId, status: i32, result: &impl Encode) {
         self.scratch.clear();
         result.encode(&mut self.scratch);
         let body = Body::from_slice(&self.scratch);
-        self.ledger.reply(self.now, call, status, body, &mut self.connections);
+        self.reply_cache.reply(self.now, call, status, body, &mut self.connections);
     }
 
     pub fn fail(&mut self, call: CallId, error: &Error) {
-        self.ledger.fail(self.now, call, error, &mut self.connections);
+        self.reply_cache.fail(self.now, call, error, &mut self.connections);
     }
 
     pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {
@@ -75,6 +75,6 @@ impl Port {
     }
 
     pub fn duplicate_count(&self) -> u64 {
-        self.ledger.duplicates
+        self.reply_cache.duplicates
     }
 }

@@ -8,7 +8,7 @@ use crate::lock::messages::{Message, Profile};
 use crate::lock::name::Mode;
 use crate::lock::report::Metrics;
 use crate::lock::store::Snapshot;
-use crate::rpc::ledger::{CallId, Caller};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 /// An arbiter with one caller, and a store that never finishes a write, if it has one.

@@ -12,7 +12,7 @@ use crate::lock::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term}
 use crate::lock::name::{Mode, Name, Token};
 use crate::lock::report::Metrics;
 use crate::lock::store::{Change, Snapshot};
-use crate::rpc::ledger::{CallId, Caller};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 struct Theatre {

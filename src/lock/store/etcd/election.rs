@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rpc::marshal::wire_struct;
+use crate::rpc::protocol::marshal::wire_struct;
 use crate::sys::Time;
 
 /// How long one write lets a server serve. Servers must agree on it, so it is part of the format.

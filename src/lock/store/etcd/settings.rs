@@ -6,8 +6,8 @@ use std::path::Path;
 use etcd_client::{Certificate, Identity, TlsOptions};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-use crate::rpc::address::{Endpoint, Options};
-use crate::rpc::tls::read_pem;
+use crate::rpc::transport::address::{Endpoint, Options};
+use crate::rpc::transport::tls::read_pem;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_PREFIX: &str = "/yfs";

@@ -25,7 +25,7 @@ struct Client {
 }
 
 struct Bench {
-    ledger: Ledger,
+    reply_cache: ReplyCache,
     now: Time,
     sent: Sent,
 }
@@ -33,7 +33,7 @@ struct Bench {
 impl Bench {
     fn new(max_clients: usize) -> Self {
         Self {
-            ledger: Ledger::with_client_limit(1 << 20, max_clients),
+            reply_cache: ReplyCache::with_client_limit(1 << 20, max_clients),
             now: Time::ZERO,
             sent: Sent::default(),
         }
@@ -51,7 +51,7 @@ impl Bench {
         self.sent.0.clear();
         self.now = self.now + Duration::from_micros(1);
         let request = RequestHeader { xid, procedure, clt_nonce, srv_nonce, xid_rep };
-        self.ledger.receive(self.now, connection, request, body, &mut self.sent)
+        self.reply_cache.receive(self.now, connection, request, body, &mut self.sent)
     }
 
     /// `None` if the bind is refused. The connection has the nonce's number.
@@ -70,7 +70,7 @@ impl Bench {
     }
 
     fn reply(&mut self, call: CallId, body: Vec<u8>) {
-        self.ledger.reply(self.now, call, 0, body.into(), &mut self.sent);
+        self.reply_cache.reply(self.now, call, 0, body.into(), &mut self.sent);
     }
 
     /// The status with which a repeated request is answered.
@@ -81,11 +81,11 @@ impl Bench {
 
     fn sweep_after(&mut self, span: Duration) -> bool {
         self.now = self.now + span;
-        self.ledger.sweep(self.now)
+        self.reply_cache.sweep(self.now)
     }
 
     fn notices(&mut self) -> Vec<Notice> {
-        std::iter::from_fn(|| self.ledger.next_notice()).collect()
+        std::iter::from_fn(|| self.reply_cache.next_notice()).collect()
     }
 }
 
@@ -118,7 +118,7 @@ fn a_classic_client_may_idle_for_days_and_loses_only_its_replies() {
     assert!(bench.sweep_after(MAX_RETRY_AGE / 2));
     assert_eq!(bench.repeat(client, 2), 0);
     assert!(!bench.sweep_after(Duration::from_secs(500_000)));
-    assert_eq!((bench.ledger.books.saved_bytes, bench.repeat(client, 2)), (0, FORGOTTEN));
+    assert_eq!((bench.reply_cache.books.saved_bytes, bench.repeat(client, 2)), (0, FORGOTTEN));
     assert!(bench.call(client, 3).is_some());
 }
 
@@ -131,7 +131,7 @@ fn a_saved_reply_outlasts_a_million_calls_of_others() {
         bench.reply(call, Vec::new());
     }
     assert_eq!([bench.repeat(patient, 2), bench.repeat(busy, 2)], [0, FORGOTTEN]);
-    assert_eq!(bench.ledger.entries().count(), 2);
+    assert_eq!(bench.reply_cache.entries().count(), 2);
 }
 
 #[test]
@@ -141,10 +141,10 @@ fn saved_replies_stay_within_their_limits() {
         let client = bench.bind(nonce, false).unwrap();
         let call = bench.call(client, 2).unwrap();
         bench.reply(call, vec![0; 5 << 20]);
-        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.ledger.books.saved_bytes));
+        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.books.saved_bytes));
     }
     bench.sweep_after(FRESH_REPLY_AGE);
-    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.ledger.books.saved_bytes));
+    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.books.saved_bytes));
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn an_evicted_client_is_refused_even_after_a_copy_of_its_bind() {
         let mut bench = Bench::new(2);
         let client = bench.bind(7, extended).unwrap();
         bench.call(client, 2).unwrap();
-        bench.ledger.disconnected(bench.now, client.connection);
+        bench.reply_cache.disconnected(bench.now, client.connection);
         let others = [8, 9].map(|nonce| bench.bind(nonce, extended).unwrap());
         assert!(bench.notices().contains(&Notice::Gone(Caller::Client(client.clt_nonce))));
         assert_eq!(bench.repeat(client, 2), FORGOTTEN);
@@ -184,7 +184,7 @@ fn a_service_hears_of_the_calls_a_client_gave_up_before_its_return() {
     let client = bench.bind(7, false).unwrap();
     let waiting = bench.call(client, 2).unwrap();
     bench.notices();
-    bench.ledger.disconnected(bench.now, 7);
+    bench.reply_cache.disconnected(bench.now, 7);
     assert_eq!(bench.notices(), [Notice::Absent(waiting.caller), Notice::Gone(Caller::Anonymous(7))]);
     bench.call(Client { connection: 8, ..client }, 3).unwrap();
     assert_eq!(bench.notices(), [Notice::GaveUp(waiting), Notice::Present(waiting.caller)]);
@@ -215,7 +215,7 @@ proptest! {
             let client = *index.get(&clients);
             match action {
                 0..3 => clients.extend(bench.bind(xid, action == 0)),
-                3 => bench.ledger.disconnected(bench.now, client.connection),
+                3 => bench.reply_cache.disconnected(bench.now, client.connection),
                 4 => _ = bench.sweep_after(MAX_RETRY_AGE / lag),
                 5 if client.clt_nonce >> 31 == 1 => {
                     let procedure = if lag == 1 { wire::GOODBYE } else { wire::FORGET };
@@ -238,9 +238,9 @@ proptest! {
                     }
                 }
             }
-            let saved = bench.ledger.entries().flat_map(|(.., entry)| &entry.reply).map(SavedReply::cost);
-            prop_assert_eq!(bench.ledger.books.saved_bytes, saved.sum::<usize>());
-            prop_assert!(bench.ledger.clients.len() <= 3 && bench.ledger.by_connection.len() <= 3);
+            let saved = bench.reply_cache.entries().flat_map(|(.., entry)| &entry.reply).map(SavedReply::cost);
+            prop_assert_eq!(bench.reply_cache.books.saved_bytes, saved.sum::<usize>());
+            prop_assert!(bench.reply_cache.clients.len() <= 3 && bench.reply_cache.by_connection.len() <= 3);
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 
 use super::stream::Stream;
-use super::wire;
 use crate::Result;
+use crate::rpc::protocol::wire;
 
 /// Enough for a few lock messages, and cheap for ten thousand connections.
 const SMALL_BYTES: usize = 512;

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::rpc::ledger::reply_header;
+use crate::rpc::server::reply_cache::reply_header;
 
 fn bound(extended: bool) -> Calls {
     let mut result = Vec::new();

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::channel::{Channel, KEPT_BUFFER_BYTES};
-use crate::rpc::calls::Tag;
-use crate::rpc::spin::FirstPoll;
-use crate::rpc::wire::Answer;
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::Answer;
+use crate::rpc::transport::spin::FirstPoll;
 use crate::sys::{self, Event, Origin, Readiness, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -20,10 +20,10 @@ pub type Key = u64;
 
 /// The state above the channel. It gets each call's end once, on whichever thread reads it.
 pub trait Receiver {
-    fn receive(&mut self, line: &mut Line, tag: Tag, answer: Result<Answer<'_>>);
+    fn receive(&mut self, connection: &mut Connection, tag: Tag, answer: Result<Answer<'_>>);
 
     /// The connection is down, and calls wait for it.
-    fn connection_down(&mut self, _line: &mut Line) {}
+    fn connection_down(&mut self, _connection: &mut Connection) {}
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ struct Sleeper {
 }
 
 /// The channel, and the threads that wait on it.
-pub struct Line {
+pub struct Connection {
     pub channel: Channel,
     /// The reading thread, and whether it has been woken.
     reader: Option<(Key, bool)>,
@@ -52,7 +52,7 @@ pub struct Line {
     broken: bool,
 }
 
-impl Line {
+impl Connection {
     /// Ends the thread's `wait`. If it is not waiting, nothing happens.
     pub fn wake(&mut self, key: Key) {
         match (&mut self.reader, self.sleepers.get_mut(&key)) {
@@ -81,11 +81,11 @@ impl Sleeper {
 }
 
 pub struct State<T> {
-    pub line: Line,
+    pub connection: Connection,
     pub user: T,
 }
 
-pub struct Switchboard<T> {
+pub struct SharedConnection<T> {
     state: Mutex<State<T>>,
     /// Two ways to fetch the reader back: the flag while it polls, the event while it sleeps.
     recalled: AtomicBool,
@@ -93,12 +93,17 @@ pub struct Switchboard<T> {
     pub origin: Origin,
 }
 
-impl<T: Receiver> Switchboard<T> {
+impl<T: Receiver> SharedConnection<T> {
     pub fn new(channel: Channel, user: T) -> Result<Self> {
-        let line =
-            Line { channel, reader: None, sleepers: BTreeMap::new(), spare_bells: Vec::new(), broken: false };
+        let connection = Connection {
+            channel,
+            reader: None,
+            sleepers: BTreeMap::new(),
+            spare_bells: Vec::new(),
+            broken: false,
+        };
         Ok(Self {
-            state: Mutex::new(State { line, user }),
+            state: Mutex::new(State { connection, user }),
             recalled: AtomicBool::new(false),
             recall: Event::new().map_err(|cause| Error::system("make a client", cause))?,
             origin: Origin::here(),
@@ -117,14 +122,14 @@ impl<T: Receiver> Switchboard<T> {
     #[inline]
     pub fn touch<R>(&self, change: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
         let mut state = self.origin.is_here().then(|| self.lock_state())?;
-        if state.line.broken { None } else { change(&mut state.user) }
+        if state.connection.broken { None } else { change(&mut state.user) }
     }
 
     pub fn into_channel(self) -> Channel {
-        self.state.into_inner().unwrap_or_else(PoisonError::into_inner).line.channel
+        self.state.into_inner().unwrap_or_else(PoisonError::into_inner).connection.channel
     }
 
-    /// `Line::broken` does the work of poisoning, and also covers a panic while reading.
+    /// `Connection::broken` does the work of poisoning, and also covers a panic while reading.
     fn lock_state(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -132,7 +137,7 @@ impl<T: Receiver> Switchboard<T> {
 
 /// Access to the state. Letting go of it passes on the duty of reading.
 pub struct Locked<'a, T: Receiver> {
-    board: &'a Switchboard<T>,
+    board: &'a SharedConnection<T>,
     /// Absent only inside `wait`.
     guard: Option<MutexGuard<'a, State<T>>>,
     /// The thread was already unwinding, from a panic that is not ours.
@@ -145,13 +150,16 @@ impl<T: Receiver> Locked<'_, T> {
         if self.deliver_failures() {
             return Ok(());
         }
-        if self.line.reader.is_none() && role != Role::Bystander {
-            self.line.reader = Some((key, false));
+        if self.connection.reader.is_none() && role != Role::Bystander {
+            self.connection.reader = Some((key, false));
             self.read(role, until);
-            while self.line.reader == Some((key, false)) && !self.line.broken && Time::now() < until {
+            while self.connection.reader == Some((key, false))
+                && !self.connection.broken
+                && Time::now() < until
+            {
                 self.read(role, until);
             }
-            self.line.reader = None;
+            self.connection.reader = None;
         } else {
             self.sleep(key, role, until);
         }
@@ -160,7 +168,7 @@ impl<T: Receiver> Locked<'_, T> {
     }
 
     fn check(&self) -> Result<()> {
-        match self.line.broken {
+        match self.connection.broken {
             true => Err(ErrorKind::Internal.because("this client failed on an internal error; free it")),
             false => Ok(()),
         }
@@ -168,29 +176,29 @@ impl<T: Receiver> Locked<'_, T> {
 
     fn sleep(&mut self, key: Key, role: Role, until: Time) {
         self.hand_over();
-        let bell = self.line.spare_bells.pop().unwrap_or_default();
-        self.line.sleepers.insert(key, Sleeper { bell: bell.clone(), role, woken: false });
+        let bell = self.connection.spare_bells.pop().unwrap_or_default();
+        self.connection.sleepers.insert(key, Sleeper { bell: bell.clone(), role, woken: false });
         let guard = self.guard.take().expect("locked");
         self.guard = Some(match until.timeout() {
             Some(timeout) => bell.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
             None => bell.wait(guard).unwrap_or_else(PoisonError::into_inner),
         });
-        self.line.sleepers.remove(&key);
-        self.line.spare_bells.push(bell);
+        self.connection.sleepers.remove(&key);
+        self.connection.spare_bells.push(bell);
     }
 
     /// One round as the reader: send what is due, wait without the lock, deliver what came.
     fn read(&mut self, role: Role, until: Time) {
         let board = self.board;
-        self.line.channel.advance();
-        if self.line.channel.trouble.is_some() {
-            let State { line, user } = &mut **self;
-            user.connection_down(line);
+        self.connection.channel.advance();
+        if self.connection.channel.trouble.is_some() {
+            let State { connection, user } = &mut **self;
+            user.connection_down(connection);
         }
-        if self.deliver_failures() || self.line.reader.is_some_and(|(_, woken)| woken) {
+        if self.deliver_failures() || self.connection.reader.is_some_and(|(_, woken)| woken) {
             return;
         }
-        let channel = &mut self.line.channel;
+        let channel = &mut self.connection.channel;
         let (readiness, channel_deadline) = channel.interest();
         let until = until.min(channel_deadline);
         let mut spinner = channel.spinner;
@@ -217,38 +225,38 @@ impl<T: Receiver> Locked<'_, T> {
             inbox.fill(&stream)
         });
 
-        let State { line, user } = &mut **self.guard.insert(board.lock_state());
+        let State { connection, user } = &mut **self.guard.insert(board.lock_state());
         let is_current =
             |channel: &Channel| channel.link.as_ref().is_some_and(|link| Arc::ptr_eq(&link.stream, &stream));
-        if !is_current(&line.channel) {
+        if !is_current(&connection.channel) {
             return;
         }
-        line.channel.spinner = spinner;
+        connection.channel.spinner = spinner;
         if let Err(cause) = filled {
-            return line.channel.read_failed(cause);
+            return connection.channel.read_failed(cause);
         }
-        while is_current(&line.channel) {
+        while is_current(&connection.channel) {
             match inbox.next_frame() {
                 Ok(Some(frame)) => {
-                    if let Some((tag, answer)) = line.channel.receive(frame) {
-                        user.receive(line, tag, answer);
+                    if let Some((tag, answer)) = connection.channel.receive(frame) {
+                        user.receive(connection, tag, answer);
                     }
                 }
                 Ok(None) => {
                     inbox.release_above(KEPT_BUFFER_BYTES);
-                    line.channel.link.iter_mut().for_each(|link| link.inbox = mem::take(&mut inbox));
+                    connection.channel.link.iter_mut().for_each(|link| link.inbox = mem::take(&mut inbox));
                     break;
                 }
-                Err(cause) => line.channel.refused(&ErrorKind::BadReply.because(cause.to_string())),
+                Err(cause) => connection.channel.refused(&ErrorKind::BadReply.because(cause.to_string())),
             }
         }
     }
 
     fn deliver_failures(&mut self) -> bool {
-        let State { line, user } = &mut **self;
-        let any = !line.channel.failed.is_empty();
-        while let Some((tag, error)) = line.channel.failed.pop_front() {
-            user.receive(line, tag, Err(error));
+        let State { connection, user } = &mut **self;
+        let any = !connection.channel.failed.is_empty();
+        while let Some((tag, error)) = connection.channel.failed.pop_front() {
+            user.receive(connection, tag, Err(error));
         }
         any
     }
@@ -256,10 +264,14 @@ impl<T: Receiver> Locked<'_, T> {
     /// Before this thread turns away: sees to it that somebody reads, and reads the right thing.
     fn hand_over(&mut self) {
         let board = self.board;
-        let line = &mut self.line;
-        if line.reader.is_none() {
-            line.sleepers.values_mut().find(|sleeper| sleeper.role != Role::Bystander).map(Sleeper::wake);
-        } else if mem::take(&mut line.channel.disturbed) {
+        let connection = &mut self.connection;
+        if connection.reader.is_none() {
+            connection
+                .sleepers
+                .values_mut()
+                .find(|sleeper| sleeper.role != Role::Bystander)
+                .map(Sleeper::wake);
+        } else if mem::take(&mut connection.channel.disturbed) {
             board.recalled.store(true, Ordering::Relaxed);
             board.recall.set();
         }
@@ -271,9 +283,9 @@ impl<T: Receiver> Drop for Locked<'_, T> {
         if std::thread::panicking() && !self.unwinding {
             // Fail closed: the state cannot be trusted, so every waiter gets an error.
             let board = self.board;
-            let line = &mut self.guard.get_or_insert_with(|| board.lock_state()).line;
-            line.broken = true;
-            line.sleepers.values_mut().for_each(Sleeper::wake);
+            let connection = &mut self.guard.get_or_insert_with(|| board.lock_state()).connection;
+            connection.broken = true;
+            connection.sleepers.values_mut().for_each(Sleeper::wake);
             return board.recall.set();
         }
         self.deliver_failures();

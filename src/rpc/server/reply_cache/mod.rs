@@ -5,14 +5,15 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::marshal::{Encode, Reader};
-use super::window::{Body, Entry, SavedReply, Verdict, Window};
-use super::wire::{self, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
+use self::window::{Body, Entry, SavedReply, Verdict, Window};
 use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_CLIENTS, MAX_SAVED_BYTES};
+use crate::rpc::protocol::marshal::{Encode, Reader};
+use crate::rpc::protocol::wire::{self, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Map};
 
 mod forgetting;
+pub mod window;
 
 /// Rises with each accepted connection, and is never reused.
 pub type ConnectionId = u64;
@@ -42,7 +43,7 @@ pub enum Notice {
     GaveUp(CallId),
 }
 
-/// Where the ledger puts the frames it wants sent.
+/// Where the reply cache puts the frames it wants sent.
 pub trait Transmit {
     fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]);
 }
@@ -93,7 +94,7 @@ impl Series {
     }
 }
 
-pub struct Ledger {
+pub struct ReplyCache {
     /// A new one is issued whenever classic clients are forgotten. An unknown client that
     /// carries an older one may be among them, so it is refused.
     srv_nonces: Series,
@@ -109,7 +110,7 @@ pub struct Ledger {
     pub duplicates: u64,
 }
 
-impl Ledger {
+impl ReplyCache {
     pub fn new(random: u64) -> Self {
         Self::with_client_limit(random, MAX_CLIENTS)
     }

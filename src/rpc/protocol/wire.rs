@@ -112,7 +112,7 @@ pub fn frame_length(bytes: &[u8]) -> Result<Option<usize>> {
 }
 
 /// Splits a frame whose length `frame_length` has accepted.
-pub fn split_frame<Header: super::Decode>(frame: &[u8]) -> (Header, &[u8]) {
+pub fn split_frame<Header: crate::rpc::Decode>(frame: &[u8]) -> (Header, &[u8]) {
     let header = Reader::new(&frame[4..HEADER_BYTES]).read_last();
     (header.expect("both headers are 20 bytes"), &frame[HEADER_BYTES..])
 }
@@ -136,7 +136,7 @@ impl<'a> Answer<'a> {
         })
     }
 
-    pub fn decode<T: super::Decode>(self) -> Result<T> {
+    pub fn decode<T: crate::rpc::Decode>(self) -> Result<T> {
         let value = Reader::new(self.body).read_last();
         value.map_err(|cause| ErrorKind::BadReply.because(format!("unexpected reply: {cause}")))
     }

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use super::marshal::Encode;
-use super::wire::{self, Answer, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::limits::MAX_CALLS_PER_CLIENT;
+use crate::rpc::protocol::marshal::Encode;
+use crate::rpc::protocol::wire::{self, Answer, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::{ErrorKind, Result};
 
 /// The caller's own name for a call, which comes back with the reply.

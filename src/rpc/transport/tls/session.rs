@@ -7,10 +7,10 @@ use socket2::Socket;
 
 use super::refusal::explain;
 use super::with_ample_stack;
-use crate::rpc::ledger::reply_header;
-use crate::rpc::marshal::Reader;
-use crate::rpc::stream::{closed, zero_if_not_now};
-use crate::rpc::wire::{self, Xid};
+use crate::rpc::protocol::marshal::Reader;
+use crate::rpc::protocol::wire::{self, Xid};
+use crate::rpc::server::reply_cache::reply_header;
+use crate::rpc::transport::stream::{closed, zero_if_not_now};
 use crate::{ErrorKind, Result};
 
 #[derive(Debug)]

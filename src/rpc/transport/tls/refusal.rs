@@ -2,7 +2,7 @@
 
 use rustls::{AlertDescription as Alert, CertificateError as Certificate, InvalidMessage, Side};
 
-use crate::rpc::wire::printable;
+use crate::rpc::protocol::wire::printable;
 use crate::{Error, ErrorKind};
 
 /// A fatal `internal_error` alert: what a TLS port with no descriptor to spare can say.

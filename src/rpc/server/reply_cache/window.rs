@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use super::wire::Xid;
 use crate::limits::MAX_SAVED_PER_WINDOW;
+use crate::rpc::protocol::wire::Xid;
 use crate::sys::Time;
 
 /// A lock reply fits without an allocation.

@@ -1,13 +1,13 @@
-//! How the ledger stays within its limits. Whatever it forgets is refused from then on.
+//! How the reply cache stays within its limits. Whatever it forgets is refused from then on.
 
-use super::{Caller, Ledger, Notice, Transmit, reply_header};
+use super::{Caller, Notice, ReplyCache, Transmit, reply_header};
 use crate::ErrorKind;
 use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
-use crate::rpc::window::{Entry, SavedReply};
-use crate::rpc::wire::{Lane, Nonce, Xid};
+use crate::rpc::protocol::wire::{Lane, Nonce, Xid};
+use crate::rpc::server::reply_cache::window::{Entry, SavedReply};
 use crate::sys::Time;
 
-impl Ledger {
+impl ReplyCache {
     /// Frees what nobody can still be waiting for. True while a later sweep may find more.
     pub fn sweep(&mut self, now: Time) -> bool {
         let mut waiting_on_absent = false;

@@ -1,0 +1,4 @@
+//! What travels between a client and a server. `docs/protocol.md` describes the bytes.
+
+pub mod marshal;
+pub mod wire;
