@@ -16,36 +16,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// The job, and the state machine that schedules it.
-mod format;
+mod activity;
+mod coordinator;
 mod input;
 mod job;
 mod limits;
-mod plan;
 mod program;
-mod scheduler;
 mod settings;
-mod workspace;
-
-// One attempt at one task.
-mod combiner;
-mod command;
-mod merge;
-mod output;
-mod pulse;
-mod record;
-mod segment;
-mod sorter;
-mod task;
-mod text;
-
-// The ways to run a job.
-mod coordinator;
-mod crew;
-mod messages;
-mod sequential;
+mod shuffle;
 mod spark;
-mod spark_task;
 mod worker;
 
 pub use coordinator::Coordinator;
@@ -54,7 +33,7 @@ pub use program::Program;
 pub(crate) use settings::Settings;
 // For the `yfs` program of the same version; not part of the API.
 #[doc(hidden)]
-pub use spark_task::run_spark_task;
+pub use spark::executor::run_spark_task;
 pub use worker::work;
 
 /// Turns an I/O error into one that names the path.

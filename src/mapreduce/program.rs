@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::cannot;
-use super::text::Reading;
+use super::input::text::Reading;
 use crate::sys::plugin::Plugin;
 use crate::{Error, ErrorKind, Result};
 

@@ -6,18 +6,18 @@ use std::path::PathBuf;
 
 use sha2::{Digest, Sha256};
 
-use super::input::{Split, find_splits};
-use super::program::App;
-use super::task::Task;
 use super::workspace::{Destination, OUTPUT_PREFIX, Workspace};
-use super::{Job, Progress, cannot};
+use crate::mapreduce::input::split::{Split, find_splits};
+use crate::mapreduce::program::App;
+use crate::mapreduce::worker::task::Task;
+use crate::mapreduce::{Job, Progress, cannot};
 use crate::rpc::Encode;
 use crate::{Error, ErrorKind, Result};
 
 /// Raised whenever the files in a work folder change their form or meaning.
 const FORMAT_VERSION: u32 = 1;
 
-pub(super) struct Plan {
+pub struct Plan {
     pub job: Job,
     pub app: App,
     pub program_digest: Vec<u8>,

@@ -6,17 +6,17 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
-use super::combiner::Combiner;
 use super::command::{self, Feed, LineRecords};
-use super::input::Split;
-use super::merge::{Merge, Scratch};
 use super::output::OutputFile;
-use super::program::{App, no_reducer};
-use super::pulse::Pulse;
-use super::record::check_size;
-use super::segment::Segment;
-use super::sorter::Sorter;
-use super::text::{Reading, read_split};
+use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::input::split::Split;
+use crate::mapreduce::input::text::{Reading, read_split};
+use crate::mapreduce::program::{App, no_reducer};
+use crate::mapreduce::shuffle::combiner::Combiner;
+use crate::mapreduce::shuffle::merge::{Merge, Scratch};
+use crate::mapreduce::shuffle::record::check_size;
+use crate::mapreduce::shuffle::segment::Segment;
+use crate::mapreduce::shuffle::sorter::Sorter;
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::sys::plugin::Plugin;
 use crate::{ErrorKind, Result};
@@ -24,7 +24,7 @@ use crate::{ErrorKind, Result};
 wire_struct! {
     /// All that an attempt needs, except the program.
     #[derive(Clone, Debug)]
-    pub(super) struct Task {
+    pub struct Task {
         /// Its number among the maps, or among the reduces.
         pub number: u32,
         /// A map task's input. A reduce task has none.

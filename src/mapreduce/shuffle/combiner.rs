@@ -82,7 +82,7 @@ struct Pending {
     value: u32,
 }
 
-pub(super) struct Combiner<'a, 's> {
+pub struct Combiner<'a, 's> {
     combine: Fold<'a>,
     sorter: &'a mut Sorter<'s>,
     memory: usize,

@@ -10,16 +10,16 @@ use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
 
 use super::format::{Packing, check_text};
-use super::limits::{MAX_CONTENT_BYTES, MAX_MAP_TASKS};
 use super::text::Reading;
-use super::{Job, cannot};
+use crate::mapreduce::limits::{MAX_CONTENT_BYTES, MAX_MAP_TASKS};
+use crate::mapreduce::{Job, cannot};
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::{ErrorKind, Result};
 
 wire_struct! {
     /// The lines of a file that start within `start..end`.
     #[derive(Clone, Debug, PartialEq, Eq)]
-    pub(super) struct Split {
+    pub struct Split {
         /// As the user typed it.
         pub name: PathBuf,
         /// Absolute, for workers that started elsewhere.
@@ -57,7 +57,7 @@ fn modified(file: &Metadata) -> u64 {
 }
 
 /// The splits in the order of the inputs, and within a folder by name. A name counts once.
-pub(super) fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
+pub fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
     let output = job.output.canonicalize().ok();
     let is_input = |entry: &DirEntry| {
         let hidden = entry.file_name().as_bytes().starts_with(b".");

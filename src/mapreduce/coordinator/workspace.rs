@@ -18,13 +18,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::cannot;
+use crate::mapreduce::cannot;
 use crate::{ErrorKind, Result, sys};
 
-pub(super) const OUTPUT_PREFIX: &str = "mr-out-";
+pub const OUTPUT_PREFIX: &str = "mr-out-";
 
 /// Where the output goes.
-pub(super) struct Destination {
+pub struct Destination {
     path: PathBuf,
     overwrite: bool,
 }
@@ -65,7 +65,7 @@ impl Destination {
     }
 }
 
-pub(super) struct Workspace {
+pub struct Workspace {
     root: PathBuf,
     destination: Destination,
     _lock: File,

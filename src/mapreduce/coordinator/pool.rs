@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use super::command::describe_exit;
-use super::limits::MAX_FALSE_STARTS;
-use super::messages::WORKER_ID_VARIABLE;
 use super::scheduler::WorkerId;
-use super::{Program, cannot};
+use crate::mapreduce::limits::MAX_FALSE_STARTS;
+use crate::mapreduce::worker::command::describe_exit;
+use crate::mapreduce::worker::messages::WORKER_ID_VARIABLE;
+use crate::mapreduce::{Program, cannot};
 use crate::{ErrorKind, Result, sys};
 
 struct Member {
@@ -26,7 +26,7 @@ impl Drop for Member {
     }
 }
 
-pub(super) struct Crew {
+pub struct Crew {
     command: Command,
     size: usize,
     members: BTreeMap<WorkerId, Member>,

@@ -6,17 +6,17 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::{Job, Progress};
+use crate::mapreduce::{Job, Progress};
 
 #[cfg(test)]
 mod simulation;
 
-pub(super) type WorkerId = u64;
-pub(super) type AttemptId = u64;
+pub type WorkerId = u64;
+pub type AttemptId = u64;
 
 /// What a worker says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Report {
+pub enum Report {
     Idle,
     Running { attempt: AttemptId, progress: u64 },
     Finished { attempt: AttemptId, records: u64 },
@@ -26,7 +26,7 @@ pub(super) enum Report {
 
 /// What a worker is told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Decision {
+pub enum Decision {
     Run { task: usize, attempt: AttemptId },
     Continue,
     Abandon,
@@ -35,7 +35,7 @@ pub(super) enum Decision {
 
 /// What the driver must do, in order, before it passes on any later decision.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Effect {
+pub enum Effect {
     Accept {
         task: usize,
         attempt: AttemptId,
@@ -75,7 +75,7 @@ struct Worker {
     attempt: Option<Attempt>,
 }
 
-pub(super) struct Scheduler {
+pub struct Scheduler {
     max_failures: u32,
     worker_timeout: Duration,
     task_timeout: Duration,

@@ -1,5 +1,7 @@
 //! Runs a job on Spark, which schedules the tasks and carries the shuffle. The tasks themselves
-//! are run by this same code, so the output is the same. `spark_driver.py` is the other half.
+//! are run by this same code, so the output is the same. `driver.py` is the other half.
+
+pub(super) mod executor;
 
 use std::fs;
 use std::ops::ControlFlow;
@@ -9,16 +11,16 @@ use std::process::{Command, Stdio};
 
 use serde_json::json;
 
-use super::command::describe_exit;
-use super::limits::TICK;
-use super::plan::Plan;
-use super::segment::INDEX_ENTRY_BYTES;
-use super::{Job, Program, Progress, cannot};
+use crate::mapreduce::coordinator::plan::Plan;
+use crate::mapreduce::limits::TICK;
+use crate::mapreduce::shuffle::segment::INDEX_ENTRY_BYTES;
+use crate::mapreduce::worker::command::describe_exit;
+use crate::mapreduce::{Job, Program, Progress, cannot};
 use crate::rpc::Encode;
 use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result};
 
-const DRIVER: &str = include_str!("spark_driver.py");
+const DRIVER: &str = include_str!("driver.py");
 
 /// What the driver writes: for each task the attempt to accept, its records and its retries; and
 /// any failure, with the task and its number of attempts if they are known.

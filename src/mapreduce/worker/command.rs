@@ -6,14 +6,14 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
-use super::limits::BLOCK_BYTES;
-use super::pulse::Pulse;
-use super::record::check_size;
+use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::limits::BLOCK_BYTES;
+use crate::mapreduce::shuffle::record::check_size;
 use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result, sys};
 
 /// A command's standard input.
-pub(super) struct Feed {
+pub struct Feed {
     pipe: BufWriter<ChildStdin>,
     closed: bool,
 }
@@ -34,7 +34,7 @@ impl Feed {
     }
 }
 
-pub(super) fn shell(script: &OsStr) -> Command {
+pub fn shell(script: &OsStr) -> Command {
     let mut command = Command::new("/bin/sh");
     // With the caller's locale, `sort` or `tr` would give other bytes on another machine.
     command.args(["-c".as_ref(), "--".as_ref(), script]).env("LC_ALL", "C");
@@ -42,7 +42,7 @@ pub(super) fn shell(script: &OsStr) -> Command {
 }
 
 /// Runs `command` on what `feed` writes, and passes its output to `take`.
-pub(super) fn run(
+pub fn run(
     command: &mut Command,
     pulse: &Pulse,
     feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
@@ -108,7 +108,7 @@ fn read_output(
 }
 
 /// How a process ended, as the rest of a sentence about it.
-pub(super) fn describe_exit(status: ExitStatus) -> String {
+pub fn describe_exit(status: ExitStatus) -> String {
     // The standard library knows the names: it prints `signal: 11 (SIGSEGV)`.
     let signal = |number| ExitStatus::from_raw(number).to_string().replace(':', "");
     match status.code() {
@@ -123,7 +123,7 @@ pub(super) fn describe_exit(status: ExitStatus) -> String {
 /// Cuts a mapper's output into records. A value keeps its leading tab, so that the reducer gets
 /// each line exactly as the mapper wrote it.
 #[derive(Default)]
-pub(super) struct LineRecords {
+pub struct LineRecords {
     unfinished: Vec<u8>,
 }
 

@@ -15,13 +15,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::cannot;
-use super::limits::BLOCK_BYTES;
 use super::record::{field_at, prefix, put_record};
+use crate::mapreduce::cannot;
+use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::{Result, sys};
 
 const BLOCK_HEADER_BYTES: usize = 8;
-pub(super) const INDEX_ENTRY_BYTES: usize = 20;
+pub const INDEX_ENTRY_BYTES: usize = 20;
 
 struct NamedFile {
     file: File,
@@ -50,7 +50,7 @@ impl NamedFile {
 }
 
 #[derive(Clone)]
-pub(super) struct Segment {
+pub struct Segment {
     source: Arc<NamedFile>,
     bytes: Range<u64>,
 }
@@ -75,7 +75,7 @@ fn index_entry(bytes: &Range<u64>) -> Vec<u8> {
 }
 
 /// Appends segments to one file.
-pub(super) struct SegmentWriter {
+pub struct SegmentWriter {
     target: Arc<NamedFile>,
     block: Vec<u8>,
     segment: Range<u64>,
@@ -124,7 +124,7 @@ impl SegmentWriter {
 }
 
 /// Writes a map output, whose segments `fill` provides, partition by partition.
-pub(super) fn write_map_output(
+pub fn write_map_output(
     path: &Path,
     reduces: u32,
     mut fill: impl FnMut(u32, &mut SegmentWriter) -> Result<()>,
@@ -143,7 +143,7 @@ pub(super) fn write_map_output(
 }
 
 /// Steps through a segment. It starts before the first record.
-pub(super) struct Cursor {
+pub struct Cursor {
     unread: Segment,
     block: Vec<u8>,
     key: Range<usize>,

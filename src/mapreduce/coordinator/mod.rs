@@ -1,5 +1,11 @@
 //! Drives the scheduler: one thread takes workers' calls, keeps the time and accepts files.
 
+pub(super) mod plan;
+mod pool;
+pub(super) mod scheduler;
+mod sequential;
+mod workspace;
+
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -7,13 +13,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, bounded};
 
-use super::crew::Crew;
-use super::job::check_range;
-use super::limits::{MAX_DISMISSAL, MAX_HEARTBEAT, MAX_WORKERS, TICK};
-use super::messages::{Assignment, Order, POLL, Poll};
-use super::plan::Plan;
-use super::scheduler::{Decision, Effect, Report, Scheduler, WorkerId};
-use super::{Job, Progress};
+use self::plan::Plan;
+use self::pool::Crew;
+use self::scheduler::{Decision, Effect, Report, Scheduler, WorkerId};
+use crate::mapreduce::job::check_range;
+use crate::mapreduce::limits::{MAX_DISMISSAL, MAX_HEARTBEAT, MAX_WORKERS, TICK};
+use crate::mapreduce::worker::messages::{Assignment, Order, POLL, Poll};
+use crate::mapreduce::{Job, Progress};
 use crate::rpc::{Call, Server};
 use crate::{ErrorKind, Result, sys};
 

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use super::limits::{BLOCK_BYTES, MAX_MERGE_WIDTH};
-use super::pulse::Pulse;
 use super::segment::{Cursor, Segment, SegmentWriter};
 use crate::Result;
+use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::limits::{BLOCK_BYTES, MAX_MERGE_WIDTH};
 use crate::sys::plugin::Values;
 
 /// What a task may use to sort and merge.
 #[derive(Clone, Copy)]
-pub(super) struct Scratch<'a> {
+pub struct Scratch<'a> {
     pub folder: &'a Path,
     pub memory: usize,
     pub pulse: &'a Pulse,
@@ -23,7 +23,7 @@ struct Head {
     cursor: usize,
 }
 
-pub(super) struct Merge<'a> {
+pub struct Merge<'a> {
     cursors: Vec<Cursor>,
     /// A binary heap, least first. The standard one cannot compare through `cursors`.
     heap: Vec<Head>,
@@ -139,7 +139,7 @@ enum Place {
 }
 
 /// The values of one key in a merge.
-pub(super) struct Group<'m, 'a> {
+pub struct Group<'m, 'a> {
     merge: &'m mut Merge<'a>,
     key: &'m [u8],
     place: Place,

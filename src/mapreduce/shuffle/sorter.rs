@@ -84,7 +84,7 @@ impl Buffer {
     }
 }
 
-pub(super) struct Sorter<'a> {
+pub struct Sorter<'a> {
     scratch: Scratch<'a>,
     reduces: u32,
     buffer: Buffer,
@@ -151,7 +151,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::{pulse::Pulse, seeded};
+    use crate::mapreduce::{activity::Pulse, seeded};
 
     type Records = Vec<(Vec<u8>, Vec<u8>)>;
 

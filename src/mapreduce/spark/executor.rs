@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::limits::MAX_HEARTBEAT;
-use super::task::Task;
-use super::worker::Background;
-use super::{Program, cannot};
+use crate::mapreduce::limits::MAX_HEARTBEAT;
+use crate::mapreduce::worker::Background;
+use crate::mapreduce::worker::task::Task;
+use crate::mapreduce::{Program, cannot};
 use crate::rpc::Reader;
 use crate::sys::children::die_with_parent;
 use crate::{Error, ErrorKind, Result};

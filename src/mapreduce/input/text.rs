@@ -5,26 +5,22 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
 use memchr::{memchr, memmem, memrchr};
 
-use super::cannot;
 use super::format::gunzip;
-use super::input::Split;
-use super::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
+use super::split::Split;
 use crate::Result;
+use crate::mapreduce::cannot;
+use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
 
 /// What a mapper is given at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reading {
+pub enum Reading {
     WholeText,
     Lines,
     WholeBytes,
 }
 
 /// Passes the split's content to `take`: once, or for `Lines` a block at a time.
-pub(super) fn read_split(
-    split: &Split,
-    reading: Reading,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
+pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let unreadable = cannot("read", &split.name);
     let file = File::open(&split.path).map_err(&unreadable)?;
     let mut source = open(split, &file).map_err(&unreadable)?;
@@ -103,7 +99,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::{Job, Program, input::find_splits, seeded};
+    use crate::mapreduce::{Job, Program, input::split::find_splits, seeded};
 
     proptest! {
         #![proptest_config(seeded(200))]

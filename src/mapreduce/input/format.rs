@@ -6,20 +6,20 @@ use std::path::Path;
 
 use flate2::bufread::GzDecoder;
 
-use super::cannot;
+use crate::mapreduce::cannot;
 use crate::{ErrorKind, Result};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const TAR_MAGIC_PLACE: usize = 257;
 
 #[derive(PartialEq)]
-pub(super) enum Packing {
+pub enum Packing {
     Plain,
     Gzip,
 }
 
 /// Refuses a file that would pass for lines and give a wrong answer without a word.
-pub(super) fn check_text(file: &File, name: &Path) -> Result<Packing> {
+pub fn check_text(file: &File, name: &Path) -> Result<Packing> {
     let stored = head(file).map_err(cannot("read", name))?;
     let (packing, verb, content) = if stored.starts_with(GZIP_MAGIC) {
         let whole = BufReader::new(stored.as_slice().chain(file));
@@ -55,7 +55,7 @@ fn foreign_format(head: &[u8]) -> Option<&'static str> {
     }
 }
 
-pub(super) fn gunzip(stored: impl BufRead) -> impl Read {
+pub fn gunzip(stored: impl BufRead) -> impl Read {
     Gzip(Some(GzDecoder::new(stored)))
 }
 

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::limits::MAX_RECORD_BYTES;
+use crate::mapreduce::limits::MAX_RECORD_BYTES;
 use crate::{ErrorKind, Result};
 
 #[inline]
-pub(super) fn put_field(out: &mut Vec<u8>, field: &[u8]) {
+pub fn put_field(out: &mut Vec<u8>, field: &[u8]) {
     let mut length = field.len();
     while length >= 0x80 {
         out.push(length as u8 | 0x80);
@@ -19,14 +19,14 @@ pub(super) fn put_field(out: &mut Vec<u8>, field: &[u8]) {
 }
 
 #[inline]
-pub(super) fn put_record(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
+pub fn put_record(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     put_field(out, key);
     put_field(out, value);
 }
 
 /// The place of the field that starts at `at`, in bytes that we wrote.
 #[inline]
-pub(super) fn field_at(bytes: &[u8], mut at: usize) -> Range<usize> {
+pub fn field_at(bytes: &[u8], mut at: usize) -> Range<usize> {
     let (mut length, mut shift) = (0, 0);
     loop {
         let byte = bytes[at];
@@ -40,7 +40,7 @@ pub(super) fn field_at(bytes: &[u8], mut at: usize) -> Range<usize> {
 }
 
 #[inline]
-pub(super) fn check_size(bytes: usize) -> Result<()> {
+pub fn check_size(bytes: usize) -> Result<()> {
     if bytes <= MAX_RECORD_BYTES {
         return Ok(());
     }
@@ -49,7 +49,7 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
 
 /// The first bytes of `key`, padded with zeros, as a number that sorts as they do.
 #[inline]
-pub(super) fn prefix(key: &[u8]) -> u64 {
+pub fn prefix(key: &[u8]) -> u64 {
     if let Some(first) = key.first_chunk() {
         return u64::from_be_bytes(*first);
     }
@@ -64,7 +64,7 @@ pub(super) fn prefix(key: &[u8]) -> u64 {
 
 /// The lab's partition function, on 32-bit FNV-1a.
 #[inline]
-pub(super) fn partition(key: &[u8], reduces: u32) -> u32 {
+pub fn partition(key: &[u8], reduces: u32) -> u32 {
     if reduces == 1 {
         return 0;
     }

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use super::cannot;
-use super::limits::BLOCK_BYTES;
+use crate::mapreduce::cannot;
+use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::{Result, sys};
 
-pub(super) struct OutputFile<'a> {
+pub struct OutputFile<'a> {
     file: File,
     path: &'a Path,
     buffer: Vec<u8>,

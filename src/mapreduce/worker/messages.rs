@@ -5,20 +5,20 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::scheduler::{AttemptId, Report, WorkerId};
 use super::task::Task;
 use crate::Result;
+use crate::mapreduce::coordinator::scheduler::{AttemptId, Report, WorkerId};
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 /// A change to these messages takes a new number, so that mixed versions refuse each other.
-pub(super) const POLL: u32 = 0x6d72_0001;
+pub const POLL: u32 = 0x6d72_0001;
 
 /// Gives a worker the identity under which the coordinator that started it expects it.
-pub(super) const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
+pub const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
 
 wire_struct! {
-    pub(super) struct Poll {
+    pub struct Poll {
         pub worker: WorkerId,
         pub program_digest: Vec<u8>,
         pub report: Report,
@@ -26,7 +26,7 @@ wire_struct! {
 }
 
 wire_struct! {
-    pub(super) struct Assignment {
+    pub struct Assignment {
         pub attempt: AttemptId,
         pub task: Task,
         pub heartbeat: Duration,
@@ -35,7 +35,7 @@ wire_struct! {
     }
 }
 
-pub(super) enum Order {
+pub enum Order {
     Run(Box<Assignment>),
     /// Carry on, working or waiting, and report again.
     Continue,

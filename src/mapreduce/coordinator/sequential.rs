@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::plan::Plan;
-use super::{Job, Progress};
+use crate::mapreduce::{Job, Progress};
 use crate::{Result, sys};
 
 impl Job {

@@ -1,17 +1,22 @@
 //! A worker: one thread runs an attempt, while another reports on it and shares no lock with it.
 
+pub(super) mod command;
+pub(super) mod messages;
+mod output;
+pub(super) mod task;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
 
-use super::Program;
-use super::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
-use super::messages::{Assignment, Order, POLL, Poll, WORKER_ID_VARIABLE};
-use super::program::App;
-use super::pulse::Pulse;
-use super::scheduler::{AttemptId, Report, WorkerId};
-use super::task::Task;
+use self::messages::{Assignment, Order, POLL, Poll, WORKER_ID_VARIABLE};
+use self::task::Task;
+use crate::mapreduce::Program;
+use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::coordinator::scheduler::{AttemptId, Report, WorkerId};
+use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
+use crate::mapreduce::program::App;
 use crate::rpc::Client;
 use crate::{Error, ErrorKind, Result, sys};
 
@@ -72,7 +77,7 @@ impl Link {
 }
 
 /// A task running on a thread of its own. Dropping this cancels it.
-pub(super) struct Background {
+pub struct Background {
     pub pulse: Arc<Pulse>,
     outcome: Receiver<Result<u64>>,
 }

@@ -1,0 +1,7 @@
+//! From a mapper's records to a reducer's: combining, sorting, storing and merging.
+
+pub mod combiner;
+pub mod merge;
+pub mod record;
+pub mod segment;
+pub mod sorter;
