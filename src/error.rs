@@ -70,7 +70,7 @@ impl ErrorKind {
 
     /// An error of this kind that says more than the summary.
     pub fn because(self, detail: impl Into<String>) -> Error {
-        Error { kind: self, detail: detail.into() }
+        Error { kind: self, detail: detail.into(), is_outage: false }
     }
 }
 
@@ -85,12 +85,23 @@ impl fmt::Display for ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     detail: String,
+    is_outage: bool,
 }
 
 impl Error {
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// Whether an acquire gave up because the server could not grant for now, as while it recovers
+    /// from a restart, and not because another client has the lock. The kind is [`ErrorKind::Retry`].
+    pub fn is_outage(&self) -> bool {
+        self.is_outage
+    }
+
+    pub(crate) fn outage(detail: impl Into<String>) -> Self {
+        Self { is_outage: true, ..ErrorKind::Retry.because(detail) }
     }
 
     pub(crate) fn system(action: impl fmt::Display, cause: io::Error) -> Self {

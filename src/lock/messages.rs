@@ -6,11 +6,32 @@ use smallvec::{Array, SmallVec};
 
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
+use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
 
-pub const VERSION: u8 = 1;
+/// The highest version that this release speaks.
+pub const VERSION: u8 = 2;
+/// What a client speaks until it says hello.
+pub const FIRST_VERSION: u8 = 1;
+/// From this version on, the RETRY that ends an acquire has a result: the server's outage, if it
+/// has one, as an `Option<String>`.
+pub const OUTAGE_VERSION: u8 = 2;
+
+/// The version that both ends use, given the other end's highest.
+pub fn agree_on_version(theirs: u8) -> Result<u8> {
+    if theirs < FIRST_VERSION {
+        return Err(ErrorKind::Unsupported.because(format!("the lock protocol has no version {theirs}")));
+    }
+    Ok(theirs.min(VERSION))
+}
+
+/// Reads the result of a lock procedure, and refuses any flag that it does not know.
+pub fn decode_result<T: Decode>(body: &[u8]) -> Result<T> {
+    let result = Reader::strict(body).read_last();
+    result.map_err(|cause| ErrorKind::BadReply.because(format!("unexpected reply: {cause}")))
+}
 
 pub const OK: i32 = 0;
 /// Not granted; to a renewal, "not extended while a broken lock is out".
@@ -35,6 +56,8 @@ const CLOSE: u32 = 0x7107;
 const STATUS: u32 = 0x7108;
 const BREAK: u32 = 0x7109;
 const GRANT_COUNT: u32 = 0x710a;
+const CONDITION: u32 = 0x710b;
+const EVICT: u32 = 0x710c;
 const LAST_RESERVED: u32 = 0x71ff;
 
 /// The lab's acquire and release have exactly this many bytes, and ours always have more.
@@ -160,6 +183,12 @@ pub enum Message {
         below: Option<Token>,
     },
     GrantCount,
+    /// Asks whether the server is recovering, or its store failing.
+    Condition,
+    /// Ends a session without waiting for its lease. Answered once that is stored.
+    Evict {
+        session: SessionId,
+    },
 }
 
 impl Message {
@@ -179,19 +208,45 @@ impl Message {
             Self::Status(_) => STATUS,
             Self::Break { .. } => BREAK,
             Self::GrantCount => GRANT_COUNT,
+            Self::Condition => CONDITION,
+            Self::Evict { .. } => EVICT,
         }
+    }
+
+    /// The version that introduced it.
+    pub fn version(&self) -> u8 {
+        match self {
+            Self::Condition | Self::Evict { .. } => 2,
+            _ => FIRST_VERSION,
+        }
+    }
+
+    /// A client does not send, and a server does not take, what is newer than their agreement.
+    pub fn check_version(&self, agreed: u8) -> Result<()> {
+        let needed = self.version();
+        if needed > agreed {
+            return Err(ErrorKind::Unsupported.because(format!(
+                "this needs version {needed} of the lock protocol, and the client and server agreed on \
+                 {agreed}; upgrade the older one"
+            )));
+        }
+        Ok(())
     }
 
     /// Whether a healthy server answers it without waiting for anyone.
     pub fn is_prompt(&self) -> bool {
         !matches!(
             self,
-            Self::ClassicAcquire { .. } | Self::Acquire { .. } | Self::Watch { .. } | Self::Break { .. }
+            Self::ClassicAcquire { .. }
+                | Self::Acquire { .. }
+                | Self::Watch { .. }
+                | Self::Break { .. }
+                | Self::Evict { .. }
         )
     }
 
     pub fn parse(procedure: u32, arguments: &[u8]) -> Result<Self> {
-        let input = Reader::new(arguments);
+        let input = Reader::strict(arguments);
         let classic = arguments.len() == CLASSIC_ARGUMENT_BYTES;
         match procedure {
             ACQUIRE if classic => input.read_last().map(|(clt, lid)| Self::ClassicAcquire { clt, lid }),
@@ -199,7 +254,7 @@ impl Message {
             STAT..=LAST_STAT => input.read_last().map(|(clt, lid)| Self::ClassicStat { procedure, clt, lid }),
             HELLO => input.read_last().map(|version| Self::Hello { version }),
             OPEN => input.read_last().map(|(term, profile)| Self::Open { term, profile: Box::new(profile) }),
-            RECLAIM => input.read_last().map(|(term, session, claims, last)| Self::Reclaim {
+            RECLAIM => input.read_last().map(|(term, session, Claims(claims), last)| Self::Reclaim {
                 term,
                 session,
                 claims,
@@ -220,6 +275,8 @@ impl Message {
             STATUS => input.read_last().map(Self::Status),
             BREAK => input.read_last().map(|(name, below)| Self::Break { name, below }),
             GRANT_COUNT => input.read_last().map(|()| Self::GrantCount),
+            CONDITION => input.read_last().map(|()| Self::Condition),
+            EVICT => input.read_last().map(|session| Self::Evict { session }),
             _ => Err(ErrorKind::NoProcedure.into()),
         }
     }
@@ -234,9 +291,10 @@ impl Encode for Message {
             Self::Hello { version } => version.encode(out),
             Self::Open { term, profile } => (term, &**profile).encode(out),
             Self::Reclaim { term, session, claims, last } => (term, session, claims, last).encode(out),
-            Self::Renew { session } | Self::Watch { session } | Self::Close { session } => {
-                session.encode(out)
-            }
+            Self::Renew { session }
+            | Self::Watch { session }
+            | Self::Close { session }
+            | Self::Evict { session } => session.encode(out),
             Self::Acquire { session, request, is_try, locks } => {
                 (session, request, is_try, locks.as_slice()).encode(out)
             }
@@ -245,18 +303,37 @@ impl Encode for Message {
             Self::Busy { session, name, token } => (session, name, token).encode(out),
             Self::Status(query) => query.encode(out),
             Self::Break { name, below } => (name, below).encode(out),
-            Self::GrantCount => {}
+            Self::GrantCount | Self::Condition => {}
         }
     }
 }
 
-/// A vector that is read without an allocation when it is short.
+/// The locks of one call, which are read without an allocation when there is one.
 struct Few<A: Array>(SmallVec<A>);
 
 impl<A: Array<Item: Decode>> Decode for Few<A> {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        (0..input.count()?).map(|_| input.read()).collect::<Result<_>>().map(Self)
+        read_at_most(MAX_LOCKS_PER_CALL, input).map(Self)
     }
+}
+
+struct Claims(Vec<(Name, Mode, Token)>);
+
+impl Decode for Claims {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        read_at_most(MAX_NAMES_PER_MESSAGE, input).map(Self)
+    }
+}
+
+/// Refuses a long list before reading it: a frame full of names would stall the server.
+fn read_at_most<T: Decode, List: FromIterator<T>>(limit: usize, input: &mut Reader<'_>) -> Result<List> {
+    let count = input.count()?;
+    if count > limit {
+        return Err(
+            ErrorKind::Limit.because(format!("{count} locks in one call is over the limit of {limit}"))
+        );
+    }
+    (0..count).map(|_| input.read()).collect()
 }
 
 #[cfg(test)]

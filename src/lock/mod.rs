@@ -16,6 +16,7 @@
 
 // State machines and codecs.
 mod arbiter;
+mod condition;
 mod messages;
 mod name;
 mod report;
@@ -31,6 +32,7 @@ mod store;
 
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
 pub use client::{Client, Finished, Guard, RequestId};
+pub use condition::{AwaitedClient, Condition, Recovery};
 pub use name::{Mode, Name, Token};
 pub use report::{LockStatus, Metrics, Party, PartyKind, Query};
 pub use server::Server;

@@ -1,11 +1,13 @@
 //! What a lock is called, and how it is held.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
 
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAME_BYTES};
+use crate::rpc::protocol::marshal::malformed;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
 
@@ -164,7 +166,11 @@ impl Encode for Mode {
 
 impl Decode for Mode {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        Ok(if input.read()? { Self::Shared } else { Self::Exclusive })
+        match input.read::<u8>()? {
+            0 => Ok(Self::Exclusive),
+            1 => Ok(Self::Shared),
+            mode => Err(malformed(format!("an unknown mode, {mode}"))),
+        }
     }
 }
 
@@ -174,18 +180,20 @@ pub type Locks = SmallVec<[(Name, Mode); 1]>;
 pub type Grants = SmallVec<[(Name, Token); 1]>;
 
 /// Checks the names of one call.
-pub fn check_names<'a>(names: impl ExactSizeIterator<Item = &'a Name> + Clone) -> Result<()> {
+pub fn check_names<'a>(mut names: impl ExactSizeIterator<Item = &'a Name>) -> Result<()> {
     match names.len() {
         0 => return Err(ErrorKind::Invalid.because("no lock was named")),
-        1..=MAX_LOCKS_PER_CALL => {}
+        1 => return names.try_for_each(Name::check),
+        2..=MAX_LOCKS_PER_CALL => {}
         count => {
             return Err(ErrorKind::Limit
                 .because(format!("{count} locks in one call is over the limit of {MAX_LOCKS_PER_CALL}")));
         }
     }
-    for (index, name) in names.clone().enumerate() {
+    let mut seen = BTreeSet::new();
+    for name in names {
         name.check()?;
-        if names.clone().take(index).any(|earlier| earlier == name) {
+        if !seen.insert(name) {
             return Err(ErrorKind::Invalid.because(format!("lock {name} is named twice in one call")));
         }
     }

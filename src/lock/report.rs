@@ -168,9 +168,8 @@ impl Metrics {
     pub(crate) fn record_wait(&mut self, waited: Duration) {
         self.wait_time_count += 1;
         self.wait_time_total += waited;
-        self.wait_time_buckets
-            .iter_mut()
-            .filter(|(bound, _)| waited <= *bound)
-            .for_each(|(_, count)| *count += 1);
+        for (bound, count) in &mut self.wait_time_buckets {
+            *count += u64::from(waited <= *bound);
+        }
     }
 }

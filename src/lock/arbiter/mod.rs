@@ -269,7 +269,9 @@ impl Arbiter {
                 (OK, Outcome::Int(self.metrics.grants.min(i32::MAX as u64) as u32))
             }
             Message::GrantCount => (OK, Outcome::Number(self.metrics.grants)),
-            Message::Hello { .. } => return Err(ErrorKind::NoProcedure.into()),
+            Message::Hello { .. } | Message::Condition | Message::Evict { .. } => {
+                return Err(ErrorKind::NoProcedure.into());
+            }
         };
         self.reply(call, status, result);
         Ok(())

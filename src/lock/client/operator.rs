@@ -1,14 +1,14 @@
-//! Looking at a server, and breaking its locks.
+//! Looking at a server, breaking its locks, and evicting its clients.
 
 use super::Client;
-use crate::lock::messages::{Message, NOENT, OK};
+use crate::lock::condition::Condition;
+use crate::lock::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::name::{Name, Token};
-use crate::lock::report::{LockStatus, Query};
+use crate::lock::report::{LockStatus, Party, PartyKind, Query};
 use crate::lock::session::Done;
 use crate::rpc::Decode;
-use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 impl Client {
     /// The lab's stat. Our server gives its count of grants, whatever the lock; a classic one
@@ -26,24 +26,89 @@ impl Client {
         self.ask(Message::Status(query.clone()))
     }
 
+    /// Whether the server is recovering, and for whom it waits, and whether its store is failing.
+    pub fn condition(&self) -> Result<Condition> {
+        self.ask(Message::Condition)
+    }
+
     /// Takes a lock from its present holders, and returns once they are gone. One with a lease is
     /// told first, or its lease is waited out. [`ErrorKind::NotFound`] if the lock is free.
     pub fn break_lock(&self, name: &Name) -> Result<()> {
         name.check()?;
         let below: Token = self.ask(Message::Break { name: name.clone(), below: None }).map_err(|error| {
             match error.kind() {
-                ErrorKind::NotFound => ErrorKind::NotFound.because(format!("lock {name} is not held")),
+                ErrorKind::NotFound => not_held(name),
                 _ => error,
             }
         })?;
         self.ask(Message::Break { name: name.clone(), below: Some(below) })
     }
 
+    /// Ends the session of the client that has this number in [`Client::status`] or
+    /// [`Client::condition`]. Its locks pass on as soon as that is stored, and it can never reclaim
+    /// them. [`ErrorKind::NotFound`] if there is no such session.
+    ///
+    /// This is for a client that is known to be dead. One that lives gets no margin, and may
+    /// believe in its locks until its lease runs out; only tokens then protect the resource.
+    pub fn evict(&self, client: u64) -> Result<()> {
+        self.ask(Message::Evict { session: client }).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => ErrorKind::NotFound.because(format!("client {client} has no session")),
+            _ => error,
+        })
+    }
+
+    /// Takes a lock from holders that are known to be dead, without waiting out their leases:
+    /// it [evicts](Client::evict) them, with the same risk, so they lose their other locks too.
+    ///
+    /// A recovering server does not know what the clients that it awaits held. If it awaits one
+    /// and the lock may be that one's, it is evicted; if it awaits several, the error names them.
+    pub fn force_break(&self, name: &Name) -> Result<()> {
+        name.check()?;
+        // Asked first, so that a client that reclaims meanwhile is seen as the holder.
+        let recovery = self.condition()?.recovery;
+        let mut holders = self.holders(name)?;
+        if let (Some(recovery), []) = (&recovery, &holders[..]) {
+            let [awaited] = &recovery.awaited[..] else {
+                return Err(ErrorKind::Invalid.because(format!(
+                    "who holds lock {name} is not known, so evict each client that is dead: {recovery}"
+                )));
+            };
+            return self.evict(awaited.client);
+        }
+        let Some(newest) = holders.iter().map(|holder| holder.token).max() else {
+            return Err(not_held(name));
+        };
+        // Status lists only the first holders. Those granted since we began are not the dead ones.
+        loop {
+            holders.retain(|holder| holder.token <= newest);
+            if holders.is_empty() {
+                return Ok(());
+            }
+            holders.retain(|holder| holder.kind == PartyKind::Leased);
+            if holders.is_empty() {
+                // No lease is left to wait for, so an ordinary break is immediate.
+                return self
+                    .ask(Message::Break { name: name.clone(), below: Some(newest.saturating_add(1)) });
+            }
+            for holder in &holders {
+                match self.evict(holder.client) {
+                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                    _ => {}
+                }
+            }
+            holders = self.holders(name)?;
+        }
+    }
+
+    fn holders(&self, name: &Name) -> Result<Vec<Party>> {
+        Ok(self.status(&Query::named(name.clone()))?.pop().map(|lock| lock.holders).unwrap_or_default())
+    }
+
     fn ask<T: Decode>(&self, message: Message) -> Result<T> {
         let mut state = self.state()?;
         let id = state.user.session.query(Time::now(), message)?;
         match state.await_op(id)? {
-            Done::Answer { status: OK, body } => Answer { status: OK, body: &body }.decode(),
+            Done::Answer { status: OK, body } => decode_result(&body),
             Done::Answer { status: NOENT, .. } => Err(ErrorKind::NotFound.into()),
             Done::Answer { status, .. } => {
                 Err(ErrorKind::Rpc.because(format!("the server answered with status {status}")))
@@ -51,4 +116,8 @@ impl Client {
             _ => unreachable!("a query ends with an answer"),
         }
     }
+}
+
+fn not_held(name: &Name) -> Error {
+    ErrorKind::NotFound.because(format!("lock {name} is not held"))
 }

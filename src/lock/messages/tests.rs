@@ -38,6 +38,8 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 Message::Status(Query { name: flag.then(|| name.clone()), after: None, contended: flag }),
                 Message::Break { name, below: flag.then_some(token) },
                 Message::GrantCount,
+                Message::Condition,
+                Message::Evict { session },
             ]
         })
         // A release of nothing would have the lab's length, and no client sends one.
@@ -73,13 +75,15 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_message_is_refused_or_read_to_its_last_byte(messages in messages(), at: usize, byte: u8) {
+    fn a_damaged_message_is_refused_or_means_exactly_its_bytes(messages in messages(), at: usize, byte: u8) {
         for message in messages {
             let mut bytes = encoded(&message);
             let at = at % bytes.len().max(1);
-            bytes.get_mut(at).into_iter().for_each(|original| *original = byte);
+            if let Some(original) = bytes.get_mut(at) {
+                *original = byte;
+            }
             match Message::parse(message.procedure(), &bytes) {
-                Ok(parsed) => prop_assert_eq!(encoded(&parsed).len(), bytes.len()),
+                Ok(parsed) => prop_assert_eq!(encoded(&parsed), bytes),
                 Err(error) => prop_assert_eq!(error.kind(), ErrorKind::BadArguments),
             }
         }
@@ -89,4 +93,49 @@ proptest! {
 #[test]
 fn a_reserved_number_is_no_procedure() {
     assert_eq!(Message::parse(LAST_RESERVED, &[]), Err(ErrorKind::NoProcedure.into()));
+}
+
+#[test]
+fn an_unknown_mode_or_flag_is_refused() {
+    let acquire = |is_try: u8, mode: u8| {
+        let mut bytes = Vec::new();
+        (7u64, 1u64, is_try, vec![(Name::from("a"), mode)]).encode(&mut bytes);
+        Message::parse(ACQUIRE, &bytes).map_err(|error| error.to_string())
+    };
+    assert!(acquire(1, 1).is_ok());
+    assert_eq!(acquire(1, 2), Err("malformed message: an unknown mode, 2".into()));
+    assert_eq!(acquire(2, 1), Err("malformed message: an unknown flag, 2".into()));
+
+    let granted = |cached: u8| decode_result::<Granted>(&[0, 0, 0, 0, 0, 0, 0, 9, cached]);
+    assert_eq!(granted(1), Ok(Granted { token: 9, cached: true }));
+    assert_eq!(granted(2).unwrap_err().kind(), ErrorKind::BadReply);
+}
+
+#[test]
+fn a_list_past_its_limit_is_refused() {
+    let release = |count| Message::Release { session: 1, grants: vec![(Name::from("a"), 1); count].into() };
+    let reclaim = |count| Message::Reclaim {
+        term: 1,
+        session: 1,
+        claims: vec![(Name::from("a"), Mode::Shared, 1); count],
+        last: true,
+    };
+    let refusal = |message: Message| {
+        Message::parse(message.procedure(), &encoded(&message)).err().map(|error| error.kind())
+    };
+    assert_eq!(refusal(release(MAX_LOCKS_PER_CALL)), None);
+    assert_eq!(refusal(release(MAX_LOCKS_PER_CALL + 1)), Some(ErrorKind::Limit));
+    assert_eq!(refusal(reclaim(MAX_NAMES_PER_MESSAGE)), None);
+    assert_eq!(refusal(reclaim(MAX_NAMES_PER_MESSAGE + 1)), Some(ErrorKind::Limit));
+}
+
+#[test]
+fn both_ends_use_the_lower_version() {
+    assert_eq!(agree_on_version(FIRST_VERSION), Ok(FIRST_VERSION));
+    assert_eq!(agree_on_version(VERSION + 1), Ok(VERSION));
+    assert_eq!(agree_on_version(0).unwrap_err().kind(), ErrorKind::Unsupported);
+
+    let evict = Message::Evict { session: 1 };
+    assert_eq!(evict.check_version(FIRST_VERSION).unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(evict.check_version(VERSION), Ok(()));
 }

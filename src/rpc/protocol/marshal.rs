@@ -32,12 +32,21 @@ pub trait Decode: Sized {
 
 /// The unread part of a message.
 #[derive(Clone, Debug)]
-pub struct Reader<'a>(&'a [u8]);
+pub struct Reader<'a> {
+    rest: &'a [u8],
+    is_strict: bool,
+}
 
 impl<'a> Reader<'a> {
     /// Starts at the first byte.
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self(bytes)
+        Self { rest: bytes, is_strict: false }
+    }
+
+    /// To the lab any byte but zero is true. In our own protocols such a byte is a flag that a
+    /// later version has given a meaning, so this reader refuses it.
+    pub(crate) fn strict(bytes: &'a [u8]) -> Self {
+        Self { rest: bytes, is_strict: true }
     }
 
     /// Reads the next value.
@@ -48,7 +57,7 @@ impl<'a> Reader<'a> {
     /// Reads the last value. Spare bytes are an error, like missing ones.
     pub fn read_last<T: Decode>(mut self) -> Result<T> {
         let value = self.read()?;
-        match self.0.len() {
+        match self.rest.len() {
             0 => Ok(value),
             spare => Err(malformed(format!("{spare} bytes are left over"))),
         }
@@ -62,7 +71,7 @@ impl<'a> Reader<'a> {
 
     /// Reads an element count, and refuses one that the remaining bytes cannot hold.
     pub(crate) fn count(&mut self) -> Result<usize> {
-        let (count, left) = (self.read::<u32>()? as usize, self.0.len());
+        let (count, left) = (self.read::<u32>()? as usize, self.rest.len());
         if count > left {
             return Err(malformed(format!("a count of {count} with {left} bytes left")));
         }
@@ -70,12 +79,12 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn rest(&self) -> &'a [u8] {
-        self.0
+        self.rest
     }
 
     pub(crate) fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        let left = self.0.len();
-        let taken = self.0.split_off(..length);
+        let left = self.rest.len();
+        let taken = self.rest.split_off(..length);
         taken.ok_or_else(|| malformed(format!("{length} bytes are needed and {left} are left")))
     }
 }
@@ -132,7 +141,10 @@ impl Encode for bool {
 
 impl Decode for bool {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        Ok(input.read::<u8>()? != 0)
+        match input.read::<u8>()? {
+            byte @ 2.. if input.is_strict => Err(malformed(format!("an unknown flag, {byte}"))),
+            byte => Ok(byte != 0),
+        }
     }
 }
 
