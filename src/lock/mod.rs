@@ -16,10 +16,7 @@
 
 // State machines and codecs.
 mod arbiter;
-mod condition;
-mod messages;
-mod name;
-mod report;
+mod protocol;
 mod session;
 #[cfg(test)]
 mod simulation;
@@ -32,7 +29,7 @@ mod store;
 
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
 pub use client::{Client, Finished, Guard, RequestId};
-pub use condition::{AwaitedClient, Condition, Recovery};
-pub use name::{Mode, Name, Token};
-pub use report::{LockStatus, Metrics, Party, PartyKind, Query};
+pub use protocol::condition::{AwaitedClient, Condition, Recovery};
+pub use protocol::name::{Mode, Name, Token};
+pub use protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
 pub use server::Server;

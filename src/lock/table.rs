@@ -8,9 +8,9 @@ use std::ops::Bound::{self, Excluded, Unbounded};
 
 use smallvec::SmallVec;
 
-use super::messages::Granted;
-use super::name::{Locks, Mode, Name, Token};
 use crate::Map;
+use crate::lock::protocol::messages::Granted;
+use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 

@@ -3,8 +3,8 @@
 use super::journal::Then;
 use super::{Arbiter, Outcome};
 use crate::limits::MAX_PENDING_BREAKS;
-use crate::lock::messages::{NOENT, OK, Recall};
-use crate::lock::name::{Name, Token};
+use crate::lock::protocol::messages::{NOENT, OK, Recall};
+use crate::lock::protocol::name::{Name, Token};
 use crate::lock::table::{Hold, OwnerId};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use super::{Arbiter, Effect, Outcome, Owner, OwnerKind};
 use crate::limits::MAX_PINNED_NAMES;
-use crate::lock::messages::{OK, SessionId};
-use crate::lock::name::{Locks, Mode, Name, Token};
+use crate::lock::protocol::messages::{OK, SessionId};
+use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::store::Change;
 use crate::lock::table::{Hold, Keeping, OwnerId, WaiterId};
 use crate::rpc::server::reply_cache::CallId;

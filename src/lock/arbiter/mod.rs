@@ -14,12 +14,14 @@ use slab::Slab;
 use self::breaks::PendingBreak;
 use self::journal::{Journal, Then};
 use self::sessions::Session;
-use super::messages::{self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId, Term};
-use super::name::{Locks, Mode, Name, Token, check_names};
-use super::report::{LockStatus, Metrics};
 use super::store::{Change, Snapshot};
 use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
 use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
+use crate::lock::protocol::messages::{
+    self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId, Term,
+};
+use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
+use crate::lock::protocol::report::{LockStatus, Metrics};
 use crate::rpc::Encode;
 use crate::rpc::protocol::wire::Nonce;
 use crate::rpc::server::reply_cache::{CallId, Caller, Notice};

@@ -9,8 +9,8 @@ use super::{Arbiter, Effect, Outcome, Owner, OwnerKind};
 use crate::limits::{
     MAX_LABEL_BYTES, MAX_LEASE, MAX_LOCKS_PER_CLIENT, MAX_NAMES_PER_MESSAGE, MAX_SESSIONS, MIN_LEASE,
 };
-use crate::lock::messages::{OK, Profile, RETRY, Recall, SessionId};
-use crate::lock::name::{Mode, Name, Token};
+use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::store::{Change, SessionRecord};
 use crate::lock::table::{Hold, Keeping, OwnerId};
 use crate::rpc::server::reply_cache::{CallId, Caller};

@@ -4,8 +4,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::{Arbiter, OwnerKind};
 use crate::limits::{MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE};
-use crate::lock::name::{Mode, Name};
-use crate::lock::report::{LockStatus, Metrics, Party, PartyKind, Query};
+use crate::lock::protocol::name::{Mode, Name};
+use crate::lock::protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
 use crate::lock::table::{Keeping, OwnerId};
 use crate::sys::Time;
 

@@ -2,7 +2,7 @@
 //! it changes nothing, and the caller goes the long way.
 
 use super::Client;
-use crate::lock::name::{Mode, Name, Token};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::sys::{ThreadId, Time};
 
 impl Client {

@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use super::settings::Settings;
 use super::{Finished, RequestId};
 use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
-use crate::lock::messages::Term;
-use crate::lock::name::{Name, Token};
+use crate::lock::protocol::messages::Term;
+use crate::lock::protocol::name::{Name, Token};
 use crate::lock::session::{Done, OpId, Output, Session};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::client::shared_connection::{

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Client;
-use crate::lock::name::{Name, Token};
+use crate::lock::protocol::name::{Name, Token};
 use crate::{ErrorKind, Result};
 
 /// One grant of one or more locks. Dropping it releases them, and ignores any error.

@@ -1,10 +1,10 @@
 //! Looking at a server, breaking its locks, and evicting its clients.
 
 use super::Client;
-use crate::lock::condition::Condition;
-use crate::lock::messages::{Message, NOENT, OK, decode_result};
-use crate::lock::name::{Name, Token};
-use crate::lock::report::{LockStatus, Party, PartyKind, Query};
+use crate::lock::protocol::condition::Condition;
+use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
+use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
 use crate::lock::session::Done;
 use crate::rpc::Decode;
 use crate::sys::Time;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::settings::Settings;
-use crate::lock::messages::{self, Greeting, Message, Term};
+use crate::lock::protocol::messages::{self, Greeting, Message, Term};
 use crate::lock::session::Link;
 use crate::rpc::client::channel::Channel;
 use crate::rpc::transport::address::Endpoint;

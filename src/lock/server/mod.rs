@@ -10,8 +10,8 @@ use crossbeam::channel::{Sender, bounded, unbounded};
 
 use self::service::{LockService, Order};
 use self::settings::Settings;
-use super::report::Metrics;
 use super::store::writer::Authority;
+use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::Ticker;
 use crate::rpc::transport::address::{self, Options};
 use crate::sys::Origin;

@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 use crossbeam::channel::{Receiver, Sender};
 
 use crate::lock::arbiter::{Arbiter, Effect};
-use crate::lock::messages::{self, Greeting, Message, OK, SessionId, Term};
-use crate::lock::report::Metrics;
+use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
+use crate::lock::protocol::report::Metrics;
 use crate::lock::store::writer::News;
 use crate::lock::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::Notice;

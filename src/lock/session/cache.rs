@@ -3,8 +3,8 @@
 use super::holds::{Entry, Fate, Grant, User};
 use super::{Done, Output, Purpose, Session};
 use crate::limits::MAX_CACHED_LOCKS;
-use crate::lock::messages::{Granted, Message, Recall};
-use crate::lock::name::{Grants, Locks, Mode, Name, Token};
+use crate::lock::protocol::messages::{Granted, Message, Recall};
+use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
 use crate::sys::Time;
 
 impl Session {

@@ -2,8 +2,8 @@
 
 use super::ops::{Op, Stage, Task, gave_up};
 use super::{Done, Link, OpId, Purpose, Session, holds};
-use crate::lock::messages::{Granted, Message, NOENT, OK, RETRY};
-use crate::lock::name::{Grants, Mode, Name};
+use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, RETRY};
+use crate::lock::protocol::name::{Grants, Mode, Name};
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};

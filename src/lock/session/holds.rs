@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 
 use super::OpId;
-use crate::lock::name::{Mode, Name, Token};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::sys::ThreadId;
 use crate::{ErrorKind, Map, Result};
 

@@ -2,8 +2,8 @@
 
 use super::Session;
 use super::holds::{Entry, Fate};
-use crate::lock::messages::SessionId;
-use crate::lock::name::{Name, Token};
+use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::name::{Name, Token};
 use crate::sys::Time;
 
 impl Session {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{DEFAULT_LEASE, Output, Purpose, Session};
 use crate::limits::MAX_NAMES_PER_MESSAGE;
-use crate::lock::messages::{Message, SessionId};
-use crate::lock::name::{Mode, Name, Token};
+use crate::lock::protocol::messages::{Message, SessionId};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 

@@ -2,8 +2,8 @@
 
 use super::holds::User;
 use super::{OpId, Output, Session};
-use crate::lock::messages::Message;
-use crate::lock::name::{Grants, Locks, Mode, Name, Token};
+use crate::lock::protocol::messages::Message;
+use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 

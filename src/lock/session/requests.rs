@@ -7,8 +7,8 @@ use super::holds::{self, Released, User};
 use super::ops::{Stage, Task, gave_up};
 use super::{Link, OpId, Session, closed};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
-use crate::lock::messages::Message;
-use crate::lock::name::{Grants, Mode, Name, Token, check_names};
+use crate::lock::protocol::messages::Message;
+use crate::lock::protocol::name::{Grants, Mode, Name, Token, check_names};
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 

@@ -1,7 +1,7 @@
 use super::*;
 use crate::limits::{MAX_CACHED_LOCKS, MAX_NAMES_PER_MESSAGE, MAX_WAITERS_PER_CLIENT};
-use crate::lock::messages::{Granted, Recall};
-use crate::lock::name::Mode;
+use crate::lock::protocol::messages::{Granted, Recall};
+use crate::lock::protocol::name::Mode;
 use crate::rpc::Encode;
 use crate::sys::ThreadId;
 

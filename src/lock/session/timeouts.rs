@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::ops::{Op, Stage, Task, gave_up};
 use super::{Link, OpId, Output, Purpose, Session};
 use crate::ErrorKind;
-use crate::lock::messages::Message;
+use crate::lock::protocol::messages::Message;
 use crate::sys::Time;
 
 /// How long the caller waits for the server's word on a cancel.

@@ -8,7 +8,7 @@ use super::env::{Env, Event, MS, Pid};
 use super::network::Wire;
 use super::plan::StoreKind;
 use super::program::{Job, Program};
-use crate::lock::messages::{self, Greeting, Message, Profile, STAT};
+use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
 use crate::lock::session::{Link, Output, Session};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::{self, Answer};

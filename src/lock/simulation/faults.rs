@@ -6,8 +6,8 @@ use super::env::MS;
 use super::plan::StoreKind;
 use super::server::Server;
 use super::world::World;
-use crate::lock::name::Name;
-use crate::lock::report::{Party, PartyKind};
+use crate::lock::protocol::name::Name;
+use crate::lock::protocol::report::{Party, PartyKind};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {

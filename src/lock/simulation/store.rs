@@ -7,7 +7,7 @@ use super::env::{Env, Event, MS, Micros, Pid};
 use super::plan::StoreKind;
 use super::server::Server;
 use crate::ErrorKind;
-use crate::lock::messages::Term;
+use crate::lock::protocol::messages::Term;
 use crate::lock::store::Snapshot;
 use crate::sys::Time;
 

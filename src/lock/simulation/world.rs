@@ -7,8 +7,8 @@ use super::plan::StoreKind;
 use super::program::{Thread, Use};
 use super::server::Server;
 use crate::lock::arbiter::Arbiter;
-use crate::lock::name::Name;
-use crate::lock::report::{Party, Query};
+use crate::lock::protocol::name::Name;
+use crate::lock::protocol::report::{Party, Query};
 use crate::sys::Time;
 
 /// Many times the longest fault and the longest lease.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::writer::Authority;
 use super::{Change, Snapshot, Store};
-use crate::lock::name::Name;
+use crate::lock::protocol::name::Name;
 use crate::rpc::{Encode, Reader};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};

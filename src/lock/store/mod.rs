@@ -8,9 +8,9 @@ pub mod writer;
 use std::collections::{BTreeMap, BTreeSet};
 
 use self::writer::Authority;
-use super::messages::{Profile, SessionId};
-use super::name::{Name, Token};
 use crate::Result;
+use crate::lock::protocol::messages::{Profile, SessionId};
+use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::sys::Time;
 

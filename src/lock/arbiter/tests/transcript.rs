@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::lock::arbiter::{Arbiter, Effect, Outcome};
-use crate::lock::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
-use crate::lock::name::{Mode, Name, Token};
-use crate::lock::report::Metrics;
+use crate::lock::protocol::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
+use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::protocol::report::Metrics;
 use crate::lock::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;

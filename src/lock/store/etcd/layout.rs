@@ -121,8 +121,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::lock::messages::Profile;
-    use crate::lock::name::Name;
+    use crate::lock::protocol::messages::Profile;
+    use crate::lock::protocol::name::Name;
     use crate::lock::store::{SessionRecord, Snapshot};
 
     fn change() -> impl Strategy<Value = Change> {

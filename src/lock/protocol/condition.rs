@@ -40,7 +40,7 @@ wire_struct! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     #[non_exhaustive]
     pub struct AwaitedClient {
-        /// Its number, which [`Client::evict`](super::Client::evict) takes.
+        /// Its number, which [`Client::evict`](crate::lock::Client::evict) takes.
         pub client: u64,
         /// The host name that it reported.
         pub host: Vec<u8>,

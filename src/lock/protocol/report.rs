@@ -8,7 +8,7 @@ use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 wire_struct! {
-    /// Which locks [`Client::status`](super::Client::status) lists; by default all.
+    /// Which locks [`Client::status`](crate::lock::Client::status) lists; by default all.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     #[non_exhaustive]
     pub struct Query {

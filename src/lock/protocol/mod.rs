@@ -1,0 +1,6 @@
+//! What clients and servers say to each other. `docs/protocol.md` has the bytes.
+
+pub mod condition;
+pub mod messages;
+pub mod name;
+pub mod report;
