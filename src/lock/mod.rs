@@ -25,7 +25,6 @@ mod table;
 // Their drivers.
 mod client;
 mod server;
-mod store;
 
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
 pub use client::{Client, Finished, Guard, RequestId};

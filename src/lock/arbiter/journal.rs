@@ -11,7 +11,7 @@ use super::{Arbiter, Effect, Outcome, Owner, OwnerKind};
 use crate::limits::MAX_PINNED_NAMES;
 use crate::lock::protocol::messages::{OK, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
-use crate::lock::store::Change;
+use crate::lock::server::store::Change;
 use crate::lock::table::{Hold, Keeping, OwnerId, WaiterId};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;

@@ -14,7 +14,7 @@ use slab::Slab;
 use self::breaks::PendingBreak;
 use self::journal::{Journal, Then};
 use self::sessions::Session;
-use super::store::{Change, Snapshot};
+use super::server::store::{Change, Snapshot};
 use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
 use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
 use crate::lock::protocol::messages::{

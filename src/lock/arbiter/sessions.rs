@@ -11,7 +11,7 @@ use crate::limits::{
 };
 use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::store::{Change, SessionRecord};
+use crate::lock::server::store::{Change, SessionRecord};
 use crate::lock::table::{Hold, Keeping, OwnerId};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::rpc::transport::stream::Peer;

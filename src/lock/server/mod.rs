@@ -2,6 +2,7 @@
 
 mod service;
 mod settings;
+pub(super) mod store;
 
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use crossbeam::channel::{Sender, bounded, unbounded};
 
 use self::service::{LockService, Order};
 use self::settings::Settings;
-use super::store::writer::Authority;
+use self::store::writer::Authority;
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::Ticker;
 use crate::rpc::transport::address::{self, Options};

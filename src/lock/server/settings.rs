@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
-use crate::lock::store::Store;
-use crate::lock::store::directory::Directory;
+use crate::lock::server::store::Store;
+use crate::lock::server::store::directory::Directory;
 #[cfg(feature = "etcd")]
-use crate::lock::store::etcd::{self, Etcd};
-use crate::lock::store::writer::{self, Authority};
+use crate::lock::server::store::etcd::{self, Etcd};
+use crate::lock::server::store::writer::{self, Authority};
 use crate::rpc::transport::address::Options;
 use crate::{Error, ErrorKind, Result, sys};
 

@@ -13,7 +13,7 @@ use crate::limits::MAX_CLIENTS;
 use crate::lock::arbiter::{Arbiter, Effect};
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::store::Change;
+use crate::lock::server::store::Change;
 use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, ReplyHeader, RequestHeader};

@@ -8,7 +8,7 @@ use super::plan::StoreKind;
 use super::server::Server;
 use crate::ErrorKind;
 use crate::lock::protocol::messages::Term;
-use crate::lock::store::Snapshot;
+use crate::lock::server::store::Snapshot;
 use crate::sys::Time;
 
 const LEADER_LEASE: Micros = 500 * MS;

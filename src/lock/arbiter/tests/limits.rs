@@ -7,7 +7,7 @@ use crate::lock::arbiter::{Arbiter, Effect, Outcome};
 use crate::lock::protocol::messages::{Message, Profile};
 use crate::lock::protocol::name::Mode;
 use crate::lock::protocol::report::Metrics;
-use crate::lock::store::Snapshot;
+use crate::lock::server::store::Snapshot;
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 

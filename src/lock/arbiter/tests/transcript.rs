@@ -11,7 +11,7 @@ use crate::lock::arbiter::{Arbiter, Effect, Outcome};
 use crate::lock::protocol::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::store::{Change, Snapshot};
+use crate::lock::server::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 

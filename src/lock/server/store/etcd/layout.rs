@@ -12,7 +12,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::lock::store::Change;
+use crate::lock::server::store::Change;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{Error, ErrorKind, Result};
 
@@ -123,7 +123,7 @@ mod tests {
     use super::*;
     use crate::lock::protocol::messages::Profile;
     use crate::lock::protocol::name::Name;
-    use crate::lock::store::{SessionRecord, Snapshot};
+    use crate::lock::server::store::{SessionRecord, Snapshot};
 
     fn change() -> impl Strategy<Value = Change> {
         let name = || any::<[u8; 1]>().prop_map(|bytes| Name::from(&bytes[..]));
