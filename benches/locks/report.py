@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from statistics import median
 
-from rows import CHARTED, Results, Target
+from rows import CHARTED, Headline, Results
 from services import PEERS, POLLING_ECHO, YFS
 from trials import Figures, Trial, Work
 
@@ -45,19 +45,9 @@ def table(lines: Sequence[Sequence[str]], text_columns: int) -> str:
     return "\n".join(map(render, [lines[0], rule, *lines[1:]]))
 
 
-def target_line(target: Target, results: Results) -> list[str]:
-    value = target.value(results)
-    goal = f"≥ {target.at_least:,g}" if target.at_least else f"≤ {target.at_most:,g}"
-    if value is None:
-        return [target.name, "no peer", goal, ""]
-    met = (target.at_least or -math.inf) <= value <= (target.at_most or math.inf)
-    return [target.name, number(value), goal, "yes" if met else "**no**"]
-
-
-def targets_table(targets: Sequence[Target], results: Results) -> str:
-    return table(
-        [["", "Measured", "Target", "Met"], *(target_line(target, results) for target in targets)], 1
-    )
+def headlines_table(headlines: Sequence[Headline], results: Results) -> str:
+    lines = [[headline.name, number(headline.value(results)) or "no peer"] for headline in headlines]
+    return table([["", "Measured"], *lines], 1)
 
 
 def medians(rounds: Sequence[Figures]) -> Figures:

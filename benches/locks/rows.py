@@ -1,4 +1,4 @@
-"""What is measured, and what it is held to."""
+"""What is measured, and what it is compared with."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,15 +27,13 @@ Results = dict[Probe, list[Figures]]
 
 
 @dataclass(frozen=True)
-class Target:
+class Headline:
     """A figure, divided by the best of the same figure among `against` if there are any."""
 
     name: str
     probe: Probe
     against: Sequence[Probe] = ()
     figure: str = "rate"
-    at_least: float | None = None
-    at_most: float | None = None
 
     def value(self, results: Results) -> float | None:
         """None if there is nothing to compare with."""
@@ -53,11 +51,14 @@ class Target:
 
 @dataclass(frozen=True)
 class Row:
-    targets: Sequence[Target] = ()
+    headlines: Sequence[Headline] = ()
     also: Sequence[Probe] = ()
 
     def probes(self) -> list[Probe]:
-        return [*(probe for target in self.targets for probe in (target.probe, *target.against)), *self.also]
+        return [
+            *(probe for headline in self.headlines for probe in (headline.probe, *headline.against)),
+            *self.also,
+        ]
 
 
 SINGLE = Work("1 client")
@@ -80,21 +81,19 @@ def trials(work: Work, *services: s.Service) -> list[Probe]:
     return [Trial(work, service) for service in services]
 
 
-def versus(work: Work, name: str, rivals: Sequence[s.Service], at_least: float) -> Target:
-    return Target(
-        f"{work.name}: against {name}", Trial(work, s.YFS), trials(work, *rivals), at_least=at_least
-    )
+def versus(work: Work, name: str, rivals: Sequence[s.Service]) -> Headline:
+    return Headline(f"{work.name}: against {name}", Trial(work, s.YFS), trials(work, *rivals))
 
 
-def polling_pays(work: Work) -> Target:
-    return versus(work, "`poll=off`", [s.SLEEPING], 1)
+def polling_pays(work: Work) -> Headline:
+    return versus(work, "`poll=off`", [s.SLEEPING])
 
 
-def crowd_targets(work: Work) -> list[Target]:
+def crowd_headlines(work: Work) -> list[Headline]:
     trial = Trial(work, crowded())
     return [
-        Target(f"{work.name}: against 16 alone", trial, trials(SPREAD, s.YFS), at_least=0.9),
-        Target(f"{work.name}: the server's MiB", trial, figure="server_mib", at_most=100),
+        Headline(f"{work.name}: against 16 alone", trial, trials(SPREAD, s.YFS)),
+        Headline(f"{work.name}: the server's MiB", trial, figure="server_mib"),
     ]
 
 
@@ -104,42 +103,34 @@ PLAIN, CACHED = Trial(SINGLE, s.YFS), Trial(SINGLE, s.CACHING)
 ROWS = {
     "single": Row(
         [
-            versus(SINGLE, "the best peer", PEERS, 4),
-            versus(SINGLE, "the polling echo", [s.POLLING_ECHO], 0.7),
-            versus(SINGLE, "the sleeping echo", [s.SLEEPING_ECHO], 3.5),
+            versus(SINGLE, "the best peer", PEERS),
+            versus(SINGLE, "the polling echo", [s.POLLING_ECHO]),
+            versus(SINGLE, "the sleeping echo", [s.SLEEPING_ECHO]),
         ],
         trials(SINGLE, s.LAB),
     ),
-    "spread": Row([versus(SPREAD, "the best peer", PEERS, 1.4)], trials(SPREAD, s.POLLING_ECHO, s.LAB)),
+    "spread": Row([versus(SPREAD, "the best peer", PEERS)], trials(SPREAD, s.POLLING_ECHO, s.LAB)),
     "contended": Row(
         [
-            versus(CONTENDED, "the best peer", [s.PATIENT_REDIS, *PEERS], 2),
-            Target(
-                f"{CONTENDED.name}: slowest against fastest",
-                Trial(CONTENDED, s.YFS),
-                (),
-                "share",
-                at_least=0.9,
-            ),
+            versus(CONTENDED, "the best peer", [s.PATIENT_REDIS, *PEERS]),
+            Headline(f"{CONTENDED.name}: slowest against fastest", Trial(CONTENDED, s.YFS), (), "share"),
         ],
         trials(CONTENDED, s.LAB),
     ),
     "cache": Row(
         [
-            Target("`cache=on`: against the best peer", CACHED, trials(SINGLE, *PEERS), at_least=1000),
-            Target("`cache=on`: nanoseconds a pair", CACHED, figure="nanoseconds", at_most=100),
+            Headline("`cache=on`: against the best peer", CACHED, trials(SINGLE, *PEERS)),
+            Headline("`cache=on`: nanoseconds a pair", CACHED, figure="nanoseconds"),
         ]
     ),
-    "state": Row([Target("`--state`: against without", Trial(SINGLE, s.STATEFUL), [PLAIN], at_least=0.95)]),
-    "etcd": Row([Target("`--etcd`: against without", Trial(SINGLE, s.ON_ETCD), [PLAIN], at_least=0.9)]),
-    "crowd": Row([*crowd_targets(CROWD), *crowd_targets(HOLDERS)]),
+    "state": Row([Headline("`--state`: against without", Trial(SINGLE, s.STATEFUL), [PLAIN])]),
+    "etcd": Row([Headline("`--etcd`: against without", Trial(SINGLE, s.ON_ETCD), [PLAIN])]),
+    "crowd": Row([*crowd_headlines(CROWD), *crowd_headlines(HOLDERS)]),
     "million": Row(
         [
-            Target("A million locks held: against none", Trial(SINGLE, LADEN), [PLAIN], at_least=0.8),
-            Target(
-                "A million locks held: the server's bytes a lock", lock_memory, figure="held", at_most=150
-            ),
-            Target("The same once they are released", lock_memory, figure="kept", at_most=15),
+            Headline("A million locks held: against none", Trial(SINGLE, LADEN), [PLAIN]),
+            Headline("A million locks held: the server's bytes a lock", lock_memory, figure="held"),
+            Headline("The same once they are released", lock_memory, figure="kept"),
         ]
     ),
     "one-core": Row(
@@ -152,12 +143,8 @@ ROWS = {
     "threads": Row(also=trials(THREADS, s.YFS)),
     "rpc": Row(also=trials(CALLS, s.EMPTY_CALL, s.LARGE_CALL)),
     "loss": Row(
-        [
-            Target(
-                "`lock_tester`: time at 5% loss against clean", tester_time, figure="slowdown", at_most=1.25
-            )
-        ],
+        [Headline("`lock_tester`: time at 5% loss against clean", tester_time, figure="slowdown")],
         trials(SINGLE, s.YFS, s.LOSSY),
     ),
-    "idle": Row([Target("An idle server: percent of a core", idle_cpu, figure="percent", at_most=0.1)]),
+    "idle": Row([Headline("An idle server: percent of a core", idle_cpu, figure="percent")]),
 }

@@ -115,14 +115,14 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
         bench, trials, [probe for probe in probes if not isinstance(probe, Trial)], arguments.rounds
     )
 
-    targets = [target for row in rows for target in row.targets]
+    headlines = [headline for row in rows for headline in row.headlines]
     parts = [conditions(bench, trials, arguments.rounds)]
     if arguments.scale != 1:
         parts.append(
             f"The numbers of idle clients and held locks are {arguments.scale:g} times those stated."
         )
-    if targets:
-        parts.append(report.targets_table(targets, results))
+    if headlines:
+        parts.append(report.headlines_table(headlines, results))
     if trials:
         parts.append(report.figures_table(results))
     text = "\n\n".join(parts)

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from processes import hear, running
 from report import number
-from rows import ROWS, Target
+from rows import ROWS, Headline
 from services import CHECKOUT, SLEEPING_ECHO, Bench
 from trials import idle_cpu, lock_memory, tester_time
 
@@ -42,8 +42,8 @@ class Benchmark(unittest.TestCase):
             labels = set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
         self.assertLessEqual({"yfs", "Redis", "PostgreSQL", "etcd", "polling echo"}, labels)
         for row in ROWS.values():
-            for target in row.targets:
-                self.assertRegex(printed, rf"\| {re.escape(target.name)} +\| +(-?\d|no peer)")
+            for headline in row.headlines:
+                self.assertRegex(printed, rf"\| {re.escape(headline.name)} +\| +(-?\d|no peer)")
 
     def test_it_can_be_pointed_at_a_running_server(self) -> None:
         with running([BUILT / "lock_server", "0"]) as server:
@@ -68,12 +68,12 @@ class Benchmark(unittest.TestCase):
         self.assertIn("mutual exclusion failed", load.stderr)
 
     def test_a_ratio_is_against_the_best_peer_that_ran_round_by_round(self) -> None:
-        target = Target("", idle_cpu, [lock_memory, tester_time], at_least=4)
+        headline = Headline("", idle_cpu, [lock_memory, tester_time])
         rounds: list[list[float]] = [[6, 12, 60], [1, 2, 3], [2, 6, 5]]
         own, slow, fast = ([{"rate": rate} for rate in rates] for rates in rounds)
-        self.assertEqual(target.value({idle_cpu: own, lock_memory: slow, tester_time: fast}), 3)
-        self.assertEqual(target.value({idle_cpu: own, lock_memory: slow}), 6)
-        self.assertIsNone(target.value({idle_cpu: own}))
+        self.assertEqual(headline.value({idle_cpu: own, lock_memory: slow, tester_time: fast}), 3)
+        self.assertEqual(headline.value({idle_cpu: own, lock_memory: slow}), 6)
+        self.assertIsNone(headline.value({idle_cpu: own}))
 
     def test_figures_have_three_significant_digits(self) -> None:
         self.assertEqual([number(x) for x in (52345.6, 12.34, 0.7049, 0)], ["52,300", "12.3", "0.705", "0"])
