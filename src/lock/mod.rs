@@ -15,12 +15,10 @@
 //! The bytes that these types encode to are the lock protocol's, and may grow with it: do not store them.
 
 // State machines and codecs.
-mod arbiter;
 mod protocol;
 mod session;
 #[cfg(test)]
 mod simulation;
-mod table;
 
 // Their drivers.
 mod client;

@@ -1,8 +1,10 @@
 //! The lock server's handle.
 
+pub(super) mod manager;
 mod service;
 mod settings;
 pub(super) mod store;
+mod table;
 
 use std::thread::JoinHandle;
 use std::time::Duration;

@@ -1,13 +1,13 @@
-//! Drives the arbiter from the RPC server's network thread.
+//! Drives the manager from the RPC server's network thread.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, SystemTime};
 
 use crossbeam::channel::{Receiver, Sender};
 
-use crate::lock::arbiter::{Arbiter, Effect};
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
 use crate::lock::protocol::report::Metrics;
+use crate::lock::server::manager::{Effect, LockManager};
 use crate::lock::server::store::writer::News;
 use crate::lock::server::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::Notice;
@@ -29,7 +29,7 @@ pub enum Order {
 
 struct Serving {
     term: Term,
-    arbiter: Arbiter,
+    manager: LockManager,
     store: Option<Sender<Change>>,
 }
 
@@ -81,26 +81,26 @@ impl LockService {
             log::info!("waiting for {sessions} clients to reclaim their locks");
         }
         let term = sys::random_u64();
-        let arbiter = Arbiter::new(now, term, token_floor, snapshot, self.metrics.clone());
-        self.serving = Some(Serving { term, arbiter, store });
+        let manager = LockManager::new(now, term, token_floor, snapshot, self.metrics.clone());
+        self.serving = Some(Serving { term, manager, store });
     }
 
     fn end_term(&mut self, context: &mut Context) {
         let refusal = self.refusal();
-        self.serving.iter_mut().for_each(|serving| serving.arbiter.resign(&refusal));
+        self.serving.iter_mut().for_each(|serving| serving.manager.resign(&refusal));
         self.carry_out_effects(context);
         self.processes.drain().for_each(|(_, process)| context.unwatch(process.as_fd()));
         if let Some(serving) = self.serving.take() {
-            self.metrics = serving.arbiter.metrics;
+            self.metrics = serving.manager.metrics;
         }
     }
 
     /// Every input goes through here, so nothing is granted or renewed past the term's end.
-    fn arbiter(&mut self, context: &mut Context) -> Option<&mut Arbiter> {
+    fn manager(&mut self, context: &mut Context) -> Option<&mut LockManager> {
         if self.serving.is_none() || context.now >= self.serve_until {
             self.read_news(context);
         }
-        self.serving.as_mut().map(|serving| &mut serving.arbiter)
+        self.serving.as_mut().map(|serving| &mut serving.manager)
     }
 
     fn read_news(&mut self, context: &mut Context) {
@@ -121,20 +121,20 @@ impl LockService {
                 News::WriteFailed(error) => failure = Some(error),
             }
         }
-        let Some(Serving { arbiter, .. }) = &mut self.serving else { return };
+        let Some(Serving { manager, .. }) = &mut self.serving else { return };
         if context.now >= self.serve_until {
             log::warn!("this server's right to serve has lapsed; it is now a standby");
             return self.end_term(context);
         }
         if stored > 0 {
-            arbiter.stored(context.now, stored);
+            manager.stored(context.now, stored);
         }
-        failure.inspect(|error| arbiter.store_failed(context.now, error));
+        failure.inspect(|error| manager.store_failed(context.now, error));
     }
 
     fn carry_out_effects(&mut self, context: &mut Context) {
-        let Some(Serving { arbiter, store, .. }) = &mut self.serving else { return };
-        while let Some(effect) = arbiter.effects.pop_front() {
+        let Some(Serving { manager, store, .. }) = &mut self.serving else { return };
+        while let Some(effect) = manager.effects.pop_front() {
             match effect {
                 Effect::Reply { call, status, result } => context.reply(call, status, &result),
                 Effect::Fail { call, error } => context.fail(call, &error),
@@ -164,7 +164,7 @@ impl LockService {
                 let metrics = self
                     .serving
                     .as_ref()
-                    .map_or_else(|| self.metrics.clone(), |serving| serving.arbiter.report());
+                    .map_or_else(|| self.metrics.clone(), |serving| serving.manager.report());
                 let _ = reply.send(Metrics {
                     connections: context.connection_count() as u64,
                     duplicates: context.duplicate_count(),
@@ -173,7 +173,7 @@ impl LockService {
             }
             Order::Stop(_done) => {
                 self.stopped = true;
-                self.serving.iter_mut().for_each(|serving| serving.arbiter.unpin_unused_names());
+                self.serving.iter_mut().for_each(|serving| serving.manager.unpin_unused_names());
                 self.end_term(context);
             }
         }
@@ -223,7 +223,7 @@ impl Service for LockService {
     fn call(&mut self, context: &mut Context, Request { call, procedure, arguments, peer }: Request<'_>) {
         let message = Message::parse(procedure, arguments)
             .and_then(|message| self.check_permission(&message, peer).map(|()| message));
-        match (message, self.arbiter(context)) {
+        match (message, self.manager(context)) {
             (Err(error), _) => context.fail(call, &error),
             (Ok(Message::Hello { .. }), _) => {
                 let term = self.serving.as_ref().map(|serving| serving.term);
@@ -233,15 +233,15 @@ impl Service for LockService {
                     &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
                 );
             }
-            (Ok(message), Some(arbiter)) => arbiter.handle(context.now, call, peer, message),
+            (Ok(message), Some(manager)) => manager.handle(context.now, call, peer, message),
             (Ok(_), None) => context.fail(call, &self.refusal()),
         }
         self.carry_out_effects(context);
     }
 
     fn notice(&mut self, context: &mut Context, notice: Notice) {
-        if let Some(arbiter) = self.arbiter(context) {
-            arbiter.notice(context.now, notice);
+        if let Some(manager) = self.manager(context) {
+            manager.notice(context.now, notice);
         }
         self.carry_out_effects(context);
     }
@@ -249,9 +249,9 @@ impl Service for LockService {
     fn ready(&mut self, context: &mut Context, key: usize) {
         let session = key as SessionId;
         if self.processes.contains_key(&session)
-            && let Some(arbiter) = self.arbiter(context)
+            && let Some(manager) = self.manager(context)
         {
-            arbiter.process_died(context.now, session);
+            manager.process_died(context.now, session);
         }
         self.carry_out_effects(context);
     }
@@ -265,11 +265,11 @@ impl Service for LockService {
         {
             self.obey(context, order);
         }
-        let Some(arbiter) = self.arbiter(context) else { return Time::NEVER };
-        if arbiter.next_deadline() <= context.now {
-            arbiter.tick(context.now, settled);
+        let Some(manager) = self.manager(context) else { return Time::NEVER };
+        if manager.next_deadline() <= context.now {
+            manager.tick(context.now, settled);
         }
-        let (due, held) = (arbiter.next_deadline(), arbiter.held_count());
+        let (due, held) = (manager.next_deadline(), manager.held_count());
         self.carry_out_effects(context);
         self.return_memory(context.now, held);
         due.min(self.serve_until).min(self.trim_at)

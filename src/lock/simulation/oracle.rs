@@ -3,9 +3,9 @@
 use super::coverage::Path;
 use super::env::{Env, Micros, Pid};
 use crate::Map;
-use crate::lock::arbiter::Outcome;
 use crate::lock::protocol::messages::{Message, NOENT, OK};
 use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::server::manager::Outcome;
 use crate::rpc::protocol::wire::{Nonce, Xid};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 

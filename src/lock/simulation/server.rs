@@ -1,4 +1,4 @@
-//! Drives the [`ReplyCache`] and the [`Arbiter`], as `rpc::server` and `lock::server::service` do.
+//! Drives the [`ReplyCache`] and the [`LockManager`], as `rpc::server` and `lock::server::service` do.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,9 +10,9 @@ use super::network::{Address, Frame, Wire};
 use super::plan::StoreKind;
 use super::store::StoreStep;
 use crate::limits::MAX_CLIENTS;
-use crate::lock::arbiter::{Arbiter, Effect};
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
 use crate::lock::protocol::report::Metrics;
+use crate::lock::server::manager::{Effect, LockManager};
 use crate::lock::server::store::Change;
 use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
@@ -26,7 +26,7 @@ const SWEEP_PAUSE: Duration = Duration::from_secs(100);
 
 pub struct Serving {
     pub term: Term,
-    pub arbiter: Arbiter,
+    pub manager: LockManager,
     pub unwritten: Vec<Change>,
     pub writing: bool,
     /// Each is owed one answer, unless its caller gives up.
@@ -100,7 +100,7 @@ impl Server {
         let (floor, snapshot) = if durable { (0, Some(env.store.snapshot.clone())) } else { (env.now, None) };
         self.serving = Some(Serving {
             term,
-            arbiter: Arbiter::new(env.clock(self.pid), term, floor, snapshot, Metrics::default()),
+            manager: LockManager::new(env.clock(self.pid), term, floor, snapshot, Metrics::default()),
             unwritten: Vec::new(),
             writing: false,
             unanswered: BTreeMap::new(),
@@ -110,14 +110,14 @@ impl Server {
 
     pub fn end_term(&mut self, env: &mut Env) {
         trace!(env, "p{} stands down", self.pid);
-        self.serving.iter_mut().for_each(|serving| serving.arbiter.resign(&ErrorKind::Standby.into()));
+        self.serving.iter_mut().for_each(|serving| serving.manager.resign(&ErrorKind::Standby.into()));
         self.carry_out_effects(env);
         self.check_all_answered();
         self.serving = None;
     }
 
     pub fn crash(&mut self, env: &mut Env) {
-        let in_grace = self.serving.take().is_some_and(|serving| serving.arbiter.report().recovering);
+        let in_grace = self.serving.take().is_some_and(|serving| serving.manager.report().recovering);
         env.coverage.reach_if(in_grace, Path::CrashDuringGrace);
         env.exit(self.pid);
     }
@@ -155,7 +155,7 @@ impl Server {
                 let peer =
                     self.peers.entry(wire).or_insert_with(|| Arc::new(Peer { pid, ..Peer::default() }));
                 serving.unanswered.insert(call, message.clone());
-                serving.arbiter.handle(now, call, peer, message);
+                serving.manager.handle(now, call, peer, message);
             }
             (_, None) => {
                 self.reply_cache.fail(now, call, &ErrorKind::Standby.into(), &mut Sockets(env, self.pid))
@@ -165,10 +165,10 @@ impl Server {
     }
 
     fn on_process_died(&mut self, env: &mut Env, pid: Pid) {
-        let Some(Serving { arbiter, watched, .. }) = &mut self.serving else { return };
+        let Some(Serving { manager, watched, .. }) = &mut self.serving else { return };
         for (&session, _) in watched.iter().filter(|&(_, &watched)| watched == pid) {
             env.coverage.reach(Path::ProcessDeathSeen);
-            arbiter.process_died(env.clock(self.pid), session);
+            manager.process_died(env.clock(self.pid), session);
         }
     }
 
@@ -181,13 +181,13 @@ impl Server {
         self.carry_out_effects(env);
         self.pass_on_notices(env);
         let mut due = self.sweep_at;
-        if let Some(Serving { arbiter, .. }) = &mut self.serving {
-            if arbiter.next_deadline() <= now {
-                let expiries = arbiter.metrics.expiries;
-                arbiter.tick(now, now);
-                env.coverage.reach_if(arbiter.metrics.expiries > expiries, Path::LeaseRanOut);
+        if let Some(Serving { manager, .. }) = &mut self.serving {
+            if manager.next_deadline() <= now {
+                let expiries = manager.metrics.expiries;
+                manager.tick(now, now);
+                env.coverage.reach_if(manager.metrics.expiries > expiries, Path::LeaseRanOut);
             }
-            due = due.min(arbiter.next_deadline()).min(self.serve_until);
+            due = due.min(manager.next_deadline()).min(self.serve_until);
         }
         self.carry_out_effects(env);
         self.start_writing(env);
@@ -197,7 +197,7 @@ impl Server {
     fn pass_on_notices(&mut self, env: &mut Env) {
         while let Some(notice) = self.reply_cache.next_notice() {
             let Some(serving) = &mut self.serving else { continue };
-            serving.arbiter.notice(env.clock(self.pid), notice);
+            serving.manager.notice(env.clock(self.pid), notice);
             self.carry_out_effects(env);
             let Some(Serving { unanswered, .. }) = &mut self.serving else { continue };
             match notice {
@@ -212,7 +212,7 @@ impl Server {
 
     fn carry_out_effects(&mut self, env: &mut Env) {
         while let Some(serving) = &mut self.serving
-            && let Some(effect) = serving.arbiter.effects.pop_front()
+            && let Some(effect) = serving.manager.effects.pop_front()
         {
             trace!(env, "p{}   {effect:?}", self.pid);
             match effect {

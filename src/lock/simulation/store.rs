@@ -47,7 +47,7 @@ impl Server {
                 if let Some(serving) = self.serving.as_mut().filter(|serving| serving.term == term) {
                     serving.writing = false;
                     serving.unwritten.drain(..count);
-                    serving.arbiter.stored(env.clock(self.pid), count);
+                    serving.manager.stored(env.clock(self.pid), count);
                 }
             }
             _ => {}
@@ -125,7 +125,7 @@ impl Server {
             self.crash(env);
         } else if fails || !allowed {
             env.coverage.reach(Path::WriteFailed);
-            serving.arbiter.store_failed(env.clock(self.pid), &ErrorKind::Store.into());
+            serving.manager.store_failed(env.clock(self.pid), &ErrorKind::Store.into());
             env.schedule(WRITE_RETRY_PAUSE, self.pid, Event::Store(StoreStep::Write(term)));
         } else {
             self.after_store_delay(env, StoreStep::Stored(term, count));

@@ -6,9 +6,9 @@ use super::env::{Env, MS, Micros};
 use super::plan::StoreKind;
 use super::program::{Thread, Use};
 use super::server::Server;
-use crate::lock::arbiter::Arbiter;
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::{Party, Query};
+use crate::lock::server::manager::LockManager;
 use crate::sys::Time;
 
 /// Many times the longest fault and the longest lease.
@@ -54,7 +54,7 @@ impl World {
         }
         self.run_until("every lock to come free", |world| {
             world.live_clients().count() == 0
-                && world.arbiter().is_some_and(|it| !it.report().recovering)
+                && world.manager().is_some_and(|it| !it.report().recovering)
                 && world.holders().is_empty()
         });
         self.run_for(FORGETTING_TIME);
@@ -71,7 +71,7 @@ impl World {
 
     pub fn holders(&self) -> Vec<(Name, Party)> {
         let locks =
-            self.arbiter().into_iter().flat_map(|arbiter| arbiter.status(Time::ZERO, &Query::default()));
+            self.manager().into_iter().flat_map(|manager| manager.status(Time::ZERO, &Query::default()));
         locks.flat_map(|lock| lock.holders.into_iter().map(move |party| (lock.name.clone(), party))).collect()
     }
 
@@ -162,9 +162,9 @@ impl World {
     }
 
     /// That of the latest term; a paused server may still have an older one.
-    fn arbiter(&self) -> Option<&Arbiter> {
+    fn manager(&self) -> Option<&LockManager> {
         let mut serving = self.servers.iter().flat_map(|server| &server.serving);
-        serving.find(|serving| serving.term == self.env.store.term).map(|serving| &serving.arbiter)
+        serving.find(|serving| serving.term == self.env.store.term).map(|serving| &serving.manager)
     }
 
     /// Checked while the clients live, since the end of a session would free a lock that it had mislaid.
@@ -178,7 +178,7 @@ impl World {
 
     fn check_nothing_left(&self) {
         self.servers.iter().for_each(Server::check_all_answered);
-        assert!(self.arbiter().is_some_and(Arbiter::is_empty), "the server's tables are not empty");
+        assert!(self.manager().is_some_and(LockManager::is_empty), "the server's tables are not empty");
         let snapshot = &self.env.store.snapshot;
         assert!(
             snapshot.sessions.is_empty() && snapshot.pinned.is_empty(),

@@ -1,11 +1,11 @@
 //! An operator's break. A holder with a lease is told, and is not renewed until it lets go.
 
 use super::journal::Then;
-use super::{Arbiter, Outcome};
+use super::{LockManager, Outcome};
 use crate::limits::MAX_PENDING_BREAKS;
 use crate::lock::protocol::messages::{NOENT, OK, Recall};
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::table::{Hold, OwnerId};
+use crate::lock::server::table::{Hold, OwnerId};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
@@ -17,7 +17,7 @@ pub struct PendingBreak {
     holders_told: bool,
 }
 
-impl Arbiter {
+impl LockManager {
     pub(super) fn begin_break(&mut self, call: CallId, name: Name, below: Option<Token>) -> Result<()> {
         name.check()?;
         if self.breaks.len() >= MAX_PENDING_BREAKS {

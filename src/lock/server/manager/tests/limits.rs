@@ -3,20 +3,20 @@ use std::time::Duration;
 
 use crate::ErrorKind;
 use crate::limits::*;
-use crate::lock::arbiter::{Arbiter, Effect, Outcome};
 use crate::lock::protocol::messages::{Message, Profile};
 use crate::lock::protocol::name::Mode;
 use crate::lock::protocol::report::Metrics;
+use crate::lock::server::manager::{Effect, LockManager, Outcome};
 use crate::lock::server::store::Snapshot;
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
-/// An arbiter with one caller, and a store that never finishes a write, if it has one.
-struct Counter(Arbiter, u32);
+/// A manager with one caller, and a store that never finishes a write, if it has one.
+struct Counter(LockManager, u32);
 
 impl Counter {
     fn new(stored: Option<Snapshot>) -> Self {
-        Self(Arbiter::new(Time::ZERO, 1, 0, stored, Metrics::default()), 0)
+        Self(LockManager::new(Time::ZERO, 1, 0, stored, Metrics::default()), 0)
     }
 
     /// Any answer that comes at once, or the text of a refusal at a limit.

@@ -1,4 +1,4 @@
-//! What the arbiter writes to the state store, and what waits for those writes.
+//! What the manager writes to the state store, and what waits for those writes.
 //!
 //! Sessions with a lease reclaim their own locks. Other owners cannot, so a name is *pinned* in
 //! the store before they get it, and a name that is pinned at a restart stays locked.
@@ -7,12 +7,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Arbiter, Effect, Outcome, Owner, OwnerKind};
+use super::{Effect, LockManager, Outcome, Owner, OwnerKind};
 use crate::limits::MAX_PINNED_NAMES;
 use crate::lock::protocol::messages::{OK, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::server::store::Change;
-use crate::lock::table::{Hold, Keeping, OwnerId, WaiterId};
+use crate::lock::server::table::{Hold, Keeping, OwnerId, WaiterId};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -111,7 +111,7 @@ impl Journal {
     }
 }
 
-impl Arbiter {
+impl LockManager {
     /// The next `count` changes are in the store.
     pub fn stored(&mut self, now: Time, count: usize) {
         self.journal.stored += count as u64;

@@ -1,15 +1,15 @@
-//! The arbiter's reports.
+//! The manager's reports.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::{Arbiter, OwnerKind};
+use super::{LockManager, OwnerKind};
 use crate::limits::{MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE};
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
-use crate::lock::table::{Keeping, OwnerId};
+use crate::lock::server::table::{Keeping, OwnerId};
 use crate::sys::Time;
 
-impl Arbiter {
+impl LockManager {
     pub fn report(&self) -> Metrics {
         Metrics {
             active: true,

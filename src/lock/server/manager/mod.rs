@@ -14,7 +14,7 @@ use slab::Slab;
 use self::breaks::PendingBreak;
 use self::journal::{Journal, Then};
 use self::sessions::Session;
-use super::server::store::{Change, Snapshot};
+use super::store::{Change, Snapshot};
 use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
 use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
 use crate::lock::protocol::messages::{
@@ -40,9 +40,9 @@ pub enum Effect {
         call: CallId,
         error: Error,
     },
-    /// Write these in order, and report the count with [`Arbiter::stored`].
+    /// Write these in order, and report the count with [`LockManager::stored`].
     Store(Change),
-    /// Call [`Arbiter::process_died`] if this process ends before the session does.
+    /// Call [`LockManager::process_died`] if this process ends before the session does.
     WatchProcess {
         session: SessionId,
         pid: u32,
@@ -104,7 +104,7 @@ impl Owner {
     }
 }
 
-pub struct Arbiter {
+pub struct LockManager {
     term: Term,
     table: Table,
     owners: Slab<Owner>,
@@ -121,7 +121,7 @@ pub struct Arbiter {
     pub effects: VecDeque<Effect>,
 }
 
-impl Arbiter {
+impl LockManager {
     /// `stored` is `None` without a state store. Tokens start at `token_floor` or above.
     pub fn new(
         now: Time,
@@ -132,7 +132,7 @@ impl Arbiter {
     ) -> Self {
         let durable = stored.is_some();
         let Snapshot { token_ceiling, sessions, pinned } = stored.unwrap_or_default();
-        let mut arbiter = Self {
+        let mut manager = Self {
             term,
             table: Table::new(token_ceiling.max(token_floor).max(1)),
             owners: Slab::new(),
@@ -147,9 +147,9 @@ impl Arbiter {
             metrics,
             effects: VecDeque::new(),
         };
-        sessions.into_iter().for_each(|(id, record)| arbiter.expect_session(now, id, record));
-        arbiter.settle(now);
-        arbiter
+        sessions.into_iter().for_each(|(id, record)| manager.expect_session(now, id, record));
+        manager.settle(now);
+        manager
     }
 
     /// `Hello` is the driver's to answer.

@@ -7,16 +7,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::lock::arbiter::{Arbiter, Effect, Outcome};
 use crate::lock::protocol::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::report::Metrics;
+use crate::lock::server::manager::{Effect, LockManager, Outcome};
 use crate::lock::server::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 struct Theatre {
-    arbiter: Arbiter,
+    manager: LockManager,
     term: Term,
     store: Snapshot,
     store_stalled: bool,
@@ -30,7 +30,7 @@ struct Theatre {
 #[track_caller]
 pub fn play(transcript: &str) {
     let mut theatre = Theatre {
-        arbiter: Arbiter::new(Time::ZERO, 1, 0, Some(Snapshot::default()), Metrics::default()),
+        manager: LockManager::new(Time::ZERO, 1, 0, Some(Snapshot::default()), Metrics::default()),
         term: 1,
         store: Snapshot::default(),
         store_stalled: false,
@@ -51,11 +51,12 @@ pub fn play(transcript: &str) {
 impl Theatre {
     fn act(&mut self, now: Time, words: &[&str]) {
         match words {
-            ["tick"] => self.arbiter.tick(now, now),
+            ["tick"] => self.manager.tick(now, now),
             ["store", state] => self.store_stalled = *state == "stalls",
             ["restart"] => {
                 (self.term, self.store_stalled, self.unwritten) = (self.term + 1, false, Vec::new());
-                self.arbiter = Arbiter::new(now, self.term, 0, Some(self.store.clone()), Metrics::default());
+                self.manager =
+                    LockManager::new(now, self.term, 0, Some(self.store.clone()), Metrics::default());
             }
             [client, request @ ..] => {
                 let client = client.parse().unwrap();
@@ -63,7 +64,7 @@ impl Theatre {
                 let call =
                     CallId { caller: Caller::Client(client as u32), lane: 0, xid: self.calls.len() as u32 };
                 self.calls.push((client, message.clone()));
-                self.arbiter.handle(now, call, &Arc::default(), message);
+                self.manager.handle(now, call, &Arc::default(), message);
             }
             [] => unreachable!("a line says what happens"),
         }
@@ -105,7 +106,7 @@ impl Theatre {
     fn answers(&mut self, now: Time) -> Vec<String> {
         let mut answers = Vec::new();
         loop {
-            let (call, answer) = match self.arbiter.effects.pop_front() {
+            let (call, answer) = match self.manager.effects.pop_front() {
                 Some(Effect::Reply { call, status, result }) => (call, self.hear(call, status, result)),
                 Some(Effect::Fail { call, error }) => (call, format!("fails with {:?}", error.kind())),
                 Some(Effect::Store(change)) => {
@@ -116,7 +117,7 @@ impl Theatre {
                 None if self.store_stalled || self.unwritten.is_empty() => return answers,
                 None => {
                     self.unwritten.iter().for_each(|change| self.store.apply(change));
-                    self.arbiter.stored(now, std::mem::take(&mut self.unwritten).len());
+                    self.manager.stored(now, std::mem::take(&mut self.unwritten).len());
                     continue;
                 }
             };

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::journal::Then;
-use super::{Arbiter, Effect, Outcome, Owner, OwnerKind};
+use super::{Effect, LockManager, Outcome, Owner, OwnerKind};
 use crate::limits::{
     MAX_LABEL_BYTES, MAX_LEASE, MAX_LOCKS_PER_CLIENT, MAX_NAMES_PER_MESSAGE, MAX_SESSIONS, MIN_LEASE,
 };
 use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::server::store::{Change, SessionRecord};
-use crate::lock::table::{Hold, Keeping, OwnerId};
+use crate::lock::server::table::{Hold, Keeping, OwnerId};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
@@ -57,7 +57,7 @@ impl Session {
     }
 }
 
-impl Arbiter {
+impl LockManager {
     pub(super) fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile) -> Result<()> {
         if profile.lease.is_some_and(|lease| !(MIN_LEASE..=MAX_LEASE).contains(&lease)) {
             return Err(
