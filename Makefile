@@ -19,7 +19,7 @@ PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
 # What Rust's standard library needs. nodelete is for a plugin that holds the static library.
 STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
 
-.PHONY: all cargo-build test test-valgrind test-release demo lint header install clean
+.PHONY: all cargo-build test test-tools tool-packages test-valgrind test-release demo lint header install clean
 .DELETE_ON_ERROR:
 
 all: $(OUT)/lock_tester mrapps
@@ -83,6 +83,20 @@ soak-failover:
 
 test:
 	$(CARGO) test $(CARGO_FLAGS)
+
+# The tests that `make test` ignores because they need another program, as PROGRAM:DEBIAN-PACKAGE.
+TOOLS := clang++:clang cmake:cmake g++:g++ groff:groff-base openssl:openssl pkg-config:pkg-config
+TOOLS += promtool:prometheus python3:python3 script:bsdutils systemd-analyze:systemd unshare:util-linux
+packages = $(sort $(foreach tool,$(1),$(lastword $(subst :, ,$(tool)))))
+MISSING = $(strip $(foreach tool,$(TOOLS),$(if $(shell command -v $(firstword $(subst :, ,$(tool)))),,$(tool))))
+
+# Spark has a target of its own, and an actor is the body of another test's child process.
+test-tools:
+	$(if $(MISSING),$(error these tests need more programs; on Debian: apt-get install $(call packages,$(MISSING))))
+	$(CARGO) test $(CARGO_FLAGS) --tests -- --ignored --skip spark:: --skip actor::
+
+tool-packages:
+	@echo $(call packages,$(TOOLS))
 
 # One at a time, since valgrind is slow enough for a crowded machine to run out a lease.
 test-valgrind:

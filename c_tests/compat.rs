@@ -17,6 +17,7 @@ fn build(file: &str, compiler: &str, standard: &str) -> Build {
 }
 
 #[test]
+#[ignore = "needs g++ and clang++: make test-tools"]
 fn lab_code_compiles_in_every_dialect() {
     for compiler in ["g++", "clang++"] {
         for standard in ["gnu++98", "c++11", "c++14", "c++17", "c++20"] {
@@ -26,18 +27,19 @@ fn lab_code_compiles_in_every_dialect() {
 }
 
 #[test]
+#[ignore = "needs clang++: make test-tools"]
 fn marshalling_and_utilities() {
     run_cases(build("marshalling.cc", "clang++", "c++20").args(["-DNDEBUG"]));
 }
 
 #[test]
 fn calls_with_the_old_string_abi() {
-    run_cases(build("calls.cc", "g++", "gnu++98").args([OLD_STRING_ABI]));
+    run_cases(build("calls.cc", "c++", "gnu++98").args([OLD_STRING_ABI]));
 }
 
 #[test]
 fn locks() {
-    run_cases(build("locks.cc", "g++", "gnu++98"));
+    run_cases(build("locks.cc", "c++", "gnu++98"));
 }
 
 #[test]
@@ -74,6 +76,7 @@ fn probe(tree: &TempDir) -> Command {
 }
 
 #[test]
+#[ignore = "needs g++ and clang++: make test-tools"]
 fn a_ported_tree_builds_with_its_own_makefile_even_after_make_clean() {
     let tree = tree(&[
         ("rpc/rpc.cc", "#error the old library\n"),

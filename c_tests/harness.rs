@@ -98,7 +98,7 @@ impl Build {
             ]);
         }
         let mut hasher = DefaultHasher::new();
-        format!("{command:?}").hash(&mut hasher);
+        describe(&command).hash(&mut hasher);
         let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{}-{:x}", self.name, hasher.finish()));
         fs::create_dir_all(&dir).unwrap();
         // Renamed into place, since another test may be running the same program.
@@ -144,21 +144,29 @@ pub fn finish(command: &mut Command) -> Output {
     // Files, since a pipe fills up, and stays open in a child that is left behind.
     let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
     command.stdin(Stdio::null()).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
-    let mut child = command.spawn().unwrap_or_else(|cause| panic!("cannot run {command:?}: {cause}"));
+    let mut child =
+        command.spawn().unwrap_or_else(|cause| panic!("cannot run {}: {cause}", describe(command)));
     let hung = child.wait_timeout(PATIENCE).unwrap().is_none();
     if hung {
         child.kill().unwrap();
     }
     let output = Output { status: child.wait().unwrap(), stdout: contents(stdout), stderr: contents(stderr) };
-    assert!(!hung, "{command:?} hung\n{}", transcript(&output));
+    assert!(!hung, "{} hung\n{}", describe(command), transcript(&output));
     output
 }
 
 /// Like `finish`, but demands success, and returns the standard output.
 pub fn succeed(command: &mut Command) -> String {
     let output = finish(command);
-    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, transcript(&output));
+    assert!(output.status.success(), "{}: {}\n{}", describe(command), output.status, transcript(&output));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// The program and its arguments. A command's own `Debug` adds the environment, which may hold secrets.
+fn describe(command: &Command) -> String {
+    let mut words = vec![command.get_program()];
+    words.extend(command.get_args());
+    format!("{:?}", words.join(OsStr::new(" ")))
 }
 
 fn contents(mut file: File) -> Vec<u8> {
@@ -169,4 +177,13 @@ fn contents(mut file: File) -> Vec<u8> {
 
 fn transcript(output: &Output) -> String {
     String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned()
+}
+
+#[test]
+fn a_failure_names_the_command_and_not_its_environment() {
+    for program in ["false", "a-program-that-is-missing"] {
+        let run = || succeed(Command::new(program).arg("argument").env("TOKEN", "secret"));
+        let message = std::panic::catch_unwind(run).unwrap_err().downcast::<String>().unwrap();
+        assert!(message.contains(&format!("{program} argument")) && !message.contains("secret"), "{message}");
+    }
 }

@@ -42,6 +42,7 @@ fn as_user(script: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs pkg-config: make test-tools"]
 fn pkg_config_links_the_shared_library_by_its_soname() {
     let output = as_user(
         r#"cc "$SOURCE/examples/lock.c" $(pkg-config --cflags --libs yfs)
@@ -52,6 +53,7 @@ fn pkg_config_links_the_shared_library_by_its_soname() {
 }
 
 #[test]
+#[ignore = "needs pkg-config and a static libc: make test-tools"]
 fn pkg_config_links_a_wholly_static_program() {
     let output = as_user(
         r#"cc -static "$SOURCE/examples/lock.c" $(pkg-config --static --cflags --libs yfs)
@@ -61,6 +63,7 @@ fn pkg_config_links_a_wholly_static_program() {
 }
 
 #[test]
+#[ignore = "needs pkg-config: make test-tools"]
 fn pkg_config_finds_the_labs_headers() {
     let output = as_user(
         r#"c++ "$SOURCE/c_tests/consumer/lab.cc" $(pkg-config --cflags --libs yfs-compat)
@@ -70,6 +73,7 @@ fn pkg_config_finds_the_labs_headers() {
 }
 
 #[test]
+#[ignore = "needs cmake: make test-tools"]
 fn cmake_finds_the_package() {
     let output = as_user(
         r#"cmake -S "$SOURCE/c_tests/consumer" -B . -DCMAKE_PREFIX_PATH="$PREFIX" >&2
@@ -84,12 +88,13 @@ fn cmake_finds_the_package() {
 #[test]
 fn dlopen_and_dlclose_leave_nothing_behind() {
     as_user(
-        r#"cc -Wall -Wextra -Werror "$SOURCE/c_tests/guest_dlopen.c" $(pkg-config --cflags yfs) -ldl
+        r#"cc -Wall -Wextra -Werror "$SOURCE/c_tests/guest_dlopen.c" -I"$PREFIX/include" -ldl
            ./a.out "$PREFIX/lib/libyfs.so.0""#,
     );
 }
 
 #[test]
+#[ignore = "needs python3: make test-tools"]
 fn python_loads_it_with_ctypes() {
     let output = as_user(r#"LD_LIBRARY_PATH="$PREFIX/lib" python3 "$SOURCE/examples/lock.py" $ADDRESS"#);
     assert!(output.starts_with("holding nightly-report with token "), "{output}");

@@ -86,6 +86,7 @@ fn settings_that_cannot_work_are_refused_by_name() {
 }
 
 #[test]
+#[ignore = "needs script: make test-tools"]
 fn a_terminal_gets_a_progress_bar() {
     let sandbox = Sandbox::with_inputs(["a\n"]);
     let map = format!("{}; cat", until("grep -q 0[/]11 screen"));

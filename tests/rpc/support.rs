@@ -126,7 +126,7 @@ pub fn in_own_process(setup: &str, body: impl FnOnce()) -> Option<String> {
         return None;
     }
     let output = Command::new("sh")
-        .args(["-c", &format!("{setup}\nexec \"$0\" --exact --nocapture \"$1\"")])
+        .args(["-c", &format!("{setup}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\"")])
         .arg(env::current_exe().unwrap())
         .arg(thread::current().name().unwrap())
         .env("YFS_TEST_CHILD", "1")

@@ -40,6 +40,7 @@ impl Drop for Daemon {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn the_manuals_server_and_client_work_together() {
     let daemon = Daemon::start(&manual_commands(1).replace("7749", "0"));
     let client = manual_commands(2).replace("7749", &daemon.port) + "yfs break backup";
@@ -50,6 +51,7 @@ fn the_manuals_server_and_client_work_together() {
 }
 
 #[test]
+#[ignore = "needs openssl and user namespaces: make test-tools"]
 fn only_a_plain_server_that_is_open_to_the_network_warns() {
     // In a network namespace of its own, so that it is open to nobody.
     let isolated = "unshare --map-root-user --net lock_server 0.0.0.0:0";

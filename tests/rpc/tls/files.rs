@@ -9,6 +9,7 @@ use super::{file, options, options_with, server};
 use crate::support::{Fixture, LONG, assert_fails, assert_works};
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn files_may_have_crlf_byte_order_marks_no_final_newline_or_be_joined() {
     let directory = tempfile::tempdir().unwrap();
     let resave = |name: &str, parts: &[&str]| {
@@ -28,6 +29,7 @@ fn files_may_have_crlf_byte_order_marks_no_final_newline_or_be_joined() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_wrong_file_is_named_with_its_fault() {
     let directory = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| {
@@ -56,6 +58,7 @@ fn a_wrong_file_is_named_with_its_fault() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn half_of_the_options_is_an_error_and_never_a_plain_connection() {
     for address in [format!("0?tls_ca={}", file("ca.pem")), "0?tls_name=localhost".into()] {
         assert_fails(Client::new(&address), ErrorKind::Invalid, "needs all three");
@@ -66,6 +69,7 @@ fn half_of_the_options_is_an_error_and_never_a_plain_connection() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn rsa_certificates_work_at_both_ends() {
     assert_works(&super::connect(&server("rsa"), "rsa").unwrap());
 }

@@ -32,6 +32,7 @@ impl log::Log for Warnings {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn each_refusal_says_which_it_is_at_both_ends() {
     in_own_process("", || {
         log::set_logger(&WARNINGS).unwrap();
@@ -71,6 +72,7 @@ fn each_refusal_says_which_it_is_at_both_ends() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_classic_client_gets_an_answer_to_its_bind() {
     let fixture = server("server");
     let mut wire = Wire::connect(&fixture.address());
@@ -80,6 +82,7 @@ fn a_classic_client_gets_an_answer_to_its_bind() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_server_that_ignores_the_handshake_is_sent_no_call() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("{}{}", silent.local_addr().unwrap(), options("alice"));
@@ -87,6 +90,7 @@ fn a_server_that_ignores_the_handshake_is_sent_no_call() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_handshake_that_stops_halfway_is_closed_while_others_are_served() {
     let fixture = server("server");
     let idle = connect(&fixture, "alice").unwrap();
@@ -99,6 +103,7 @@ fn a_handshake_that_stops_halfway_is_closed_while_others_are_served() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_bound_client_that_is_refused_fails_only_the_calls_that_did_not_run() {
     let directory = tempfile::tempdir().unwrap();
     let address = format!("unix:{}/socket", directory.path().display());
@@ -117,6 +122,7 @@ fn a_bound_client_that_is_refused_fails_only_the_calls_that_did_not_run() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_server_out_of_descriptors_says_so_under_tls_too() {
     in_own_process("ulimit -n 64", || {
         let fixture = server("server");
@@ -148,6 +154,7 @@ fn dial(fixture: &Fixture, name: Option<&str>) -> StreamOwned<ClientConnection, 
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_client_without_a_certificate_is_refused() {
     let fixture = server("server");
     let error = dial(&fixture, None).read(&mut [0]).unwrap_err();
@@ -155,6 +162,7 @@ fn a_client_without_a_certificate_is_refused() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_client_record_serves_only_the_identity_that_bound_it() {
     let fixture = server("server");
     // Each on a connection of its own, and without waiting for the welcome.

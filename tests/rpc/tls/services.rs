@@ -10,6 +10,7 @@ use super::options;
 use crate::support::{LONG, assert_fails, call};
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_mapreduce_job_takes_only_workers_with_a_good_certificate() {
     let directory = tempfile::tempdir().unwrap();
     let (input, output) = (directory.path().join("in"), directory.path().join("out"));
@@ -30,6 +31,7 @@ fn a_mapreduce_job_takes_only_workers_with_a_good_certificate() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn only_the_named_identities_may_break_a_lock() {
     let server = lock::Server::listen(&format!("0{}&breakers=root,ops", options("server"))).unwrap();
     let connect = |options: &str| lock::Client::connect(&(server.address() + options));
@@ -46,6 +48,7 @@ fn only_the_named_identities_may_break_a_lock() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_lock_session_outlives_a_restart_and_no_other_identity_can_resume_it() {
     const HELLO: u32 = 0x7100;
     const RECLAIM: u32 = 0x7102;

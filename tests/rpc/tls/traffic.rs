@@ -11,6 +11,7 @@ use crate::serving::assert_works_on_a_small_stack;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn many_threads_share_clients_with_and_without_polling() {
     let fixture = server("server");
     let sleeping = Client::connect(&(fixture.address() + &options("ops") + "&poll=off"), LONG).unwrap();
@@ -18,6 +19,7 @@ fn many_threads_share_clients_with_and_without_polling() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn under_loss_every_call_runs_exactly_once() {
     in_own_process("export RPC_LOSSY=5", || {
         let fixture = server("server");
@@ -26,6 +28,7 @@ fn under_loss_every_call_runs_exactly_once() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn messages_of_any_size_cross_in_both_directions_at_once() {
     let fixture = server("server");
     serve(&fixture.server, 40, |bytes: Vec<u8>| bytes);
@@ -41,6 +44,7 @@ fn messages_of_any_size_cross_in_both_directions_at_once() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_unix_socket_needs_the_servers_name() {
     let directory = tempfile::tempdir().unwrap();
     let fixture = Fixture::at(&format!("unix:{}/socket{}", directory.path().display(), options("server")));
@@ -50,6 +54,7 @@ fn a_unix_socket_needs_the_servers_name() {
 }
 
 #[test]
+#[ignore = "needs openssl: make test-tools"]
 fn a_thread_with_a_32_kib_stack_can_call() {
     for (name, client) in [("server", "alice"), ("rsa", "rsa")] {
         let fixture = server(name);
