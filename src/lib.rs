@@ -1,10 +1,22 @@
 //! An embeddable lock service and at-most-once RPC library.
+//!
+//! Locks and RPC need no Cargo feature. One who turns the default features off names those wanted:
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `tls` | the `tls_*` address options |
+//! | `mapreduce` | the `mapreduce` module |
+//! | `capi` | the C functions of `yfs.h` |
+//! | `cli` | the programs `lock_server` and `yfs` |
+//! | `etcd`, off by default | failover on etcd |
 
 mod error;
 mod fault;
+#[cfg(feature = "capi")]
 mod ffi;
 mod limits;
 pub mod lock;
+#[cfg(feature = "mapreduce")]
 pub mod mapreduce;
 pub mod rpc;
 mod sys;

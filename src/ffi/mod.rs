@@ -18,6 +18,7 @@ mod unmarshall;
 mod rpcc;
 mod rpcs;
 
+#[cfg_attr(not(feature = "mapreduce"), path = "no_mapreduce.rs")]
 mod mapreduce;
 
 mod arguments;

@@ -6,6 +6,7 @@ mod common;
 mod connection;
 mod failure;
 mod lock;
+#[cfg_attr(not(feature = "mapreduce"), path = "no_mr.rs")]
 mod mr;
 mod status;
 mod text;
