@@ -98,6 +98,13 @@ test-tools:
 tool-packages:
 	@echo $(call packages,$(TOOLS))
 
+# This checkout beside a release: see tests/compat/README.md.
+.PHONY: test-compat
+OLD ?= 54091a8
+
+test-compat:
+	CARGO="$(CARGO)" tests/compat/run "$(OLD)"
+
 # One at a time, since valgrind is slow enough for a crowded machine to run out a lease.
 test-valgrind:
 	YFS_TEST_VALGRIND=1 $(CARGO) test $(CARGO_FLAGS) --test c_tests -- --test-threads 1 cases:: examples::

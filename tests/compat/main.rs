@@ -3,7 +3,6 @@
 mod consumer;
 mod fixtures;
 mod job;
-mod mixed;
 mod roster;
 #[allow(dead_code)]
 #[path = "../cli/support.rs"]

@@ -1,5 +1,9 @@
 //! The release's programs at work beside ours. `make test-compat` builds them and runs these tests.
 
+#[allow(dead_code)]
+#[path = "../cli/support.rs"]
+mod support;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -98,7 +102,6 @@ fn token_of(holder: &Process) -> u64 {
 }
 
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn holders_keep_out_rivals_of_the_other_version() {
     for (ours, theirs) in MIXES {
         let site = Site::new(theirs);
@@ -125,7 +128,6 @@ fn holders_keep_out_rivals_of_the_other_version() {
 }
 
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn a_holder_hears_of_a_break_by_either_version() {
     for (ours, theirs) in MIXES {
         let site = Site::new(theirs);
@@ -141,7 +143,6 @@ fn a_holder_hears_of_a_break_by_either_version() {
 
 /// A client that took the other version for a classic server would have no lease.
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn a_lease_is_renewed_and_ends_after_its_holder() {
     for (ours, theirs) in MIXES {
         let site = Site::new(theirs);
@@ -183,21 +184,18 @@ fn holders_ride_through(signal: Signal, from: Version, to: Version) {
 }
 
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn holders_and_waiters_ride_through_an_upgrade() {
     holders_ride_through(Signal::SIGTERM, Old, New);
     holders_ride_through(Signal::SIGKILL, Old, New);
 }
 
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn holders_and_waiters_ride_through_a_downgrade() {
     holders_ride_through(Signal::SIGTERM, New, Old);
     holders_ride_through(Signal::SIGKILL, New, Old);
 }
 
 #[test]
-#[ignore = "needs the release: make test-compat"]
 fn the_c_tester_passes_against_the_other_server_under_loss() {
     let folder = TempDir::new().unwrap();
     let (tester, source) = (folder.path().join("tester"), Old.program("../../source"));
