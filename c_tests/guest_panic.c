@@ -2,7 +2,7 @@
 #include "lock_fixture.h"
 #include "rpc_fixture.h"
 
-enum { IN_RPC_CALL = 1, IN_ACQUIRE, IN_KEEPER_THREAD, IN_SERVER_THREAD };
+enum { IN_RPC_CALL = 1, IN_ACQUIRE, IN_LEASE_THREAD, IN_SERVER_THREAD };
 void yfs_test_panic_at(uint8_t site);
 
 static int panics_logged;
@@ -60,7 +60,7 @@ CASE(a_panic_in_the_clients_thread_fails_it_closed) {
     uint64_t token, request;
     share_lock_1(victim);
     pthread_t waiter = start_blocked_acquire(victim, victim);
-    yfs_test_panic_at(IN_KEEPER_THREAD);
+    yfs_test_panic_at(IN_LEASE_THREAD);
     /* Only to wake that thread, which may have panicked already. */
     lock_client_start(victim, &unrelated, 1, 0, &request);
     EXPECT(YFS_INTERNAL, join_status(waiter));

@@ -6,7 +6,7 @@
 pub enum Site {
     RpcCall = 1,
     Acquire,
-    KeeperThread,
+    LeaseThread,
     ServerThread,
 }
 

@@ -16,7 +16,6 @@
 
 // State machines and codecs.
 mod protocol;
-mod session;
 #[cfg(test)]
 mod simulation;
 

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::time::Duration;
 
 use super::Client;
-use super::driver::KEEPER;
+use super::driver::LEASE_THREAD;
 use crate::Result;
 use crate::rpc::client::shared_connection::State;
 use crate::sys::{ThreadId, Time};
@@ -21,11 +21,11 @@ impl Client {
         if !self.origin().is_here() {
             return;
         }
-        let keeper = self.keeper.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(keeper) = keeper {
-            // An error means that the client has failed, and then its keeper has ended too.
+        let lease_thread = self.lease_thread.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(lease_thread) = lease_thread {
+            // An error means that the client has failed, and then its lease thread has ended too.
             let _ = self.empty_cache().and_then(|()| self.shut_down());
-            let _ = keeper.join();
+            let _ = lease_thread.join();
         }
     }
 
@@ -58,7 +58,7 @@ impl Client {
 
         let State { connection, user: driver } = &mut *state;
         driver.stopped = true;
-        driver.awaited.keys().chain([&KEEPER]).for_each(|&key| connection.wake(key));
+        driver.awaited.keys().chain([&LEASE_THREAD]).for_each(|&key| connection.wake(key));
         let (losses, _callbacks) = (driver.losses.clone(), (driver.on_loss.take(), driver.on_return.take()));
         drop(state);
         losses.stop(Duration::MAX);
@@ -72,6 +72,6 @@ impl Drop for Client {
             return self.close();
         }
         // The sockets, and the thread, are the parent's.
-        std::mem::forget((self.shared.clone(), self.keeper.get_mut().map(Option::take)));
+        std::mem::forget((self.shared.clone(), self.lease_thread.get_mut().map(Option::take)));
     }
 }

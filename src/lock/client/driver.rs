@@ -8,7 +8,7 @@ use super::{Finished, RequestId};
 use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
 use crate::lock::protocol::messages::Term;
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::session::{Done, OpId, Output, Session};
+use super::session::{Done, OpId, Output, Session};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::client::shared_connection::{
     Connection, Key, Locked, Receiver, Role, SharedConnection, State,
@@ -18,8 +18,8 @@ use crate::rpc::protocol::wire::Answer;
 use crate::sys::{Event, RoughClock, ThreadId, Time};
 use crate::{ErrorKind, Map, Result};
 
-/// Above every op's id, so a caller that waits is asked to read before the keeper is.
-pub const KEEPER: Key = Key::MAX;
+/// Above every op's id, so a caller that waits is asked to read before the lease thread is.
+pub const LEASE_THREAD: Key = Key::MAX;
 
 pub type Callback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
 
@@ -55,11 +55,11 @@ pub struct Driver {
     /// Non-blocking acquires: those under way, and those whose result is not yet collected.
     pub started: BTreeSet<OpId>,
     pub finished: VecDeque<Finished>,
-    /// Counts callers' waits, so that the keeper can tell whether to leave the reading to them.
+    /// Counts callers' waits, so that the lease thread can tell whether to leave the reading to them.
     pub caller_waits: u64,
-    pub keeper_due: Time,
-    /// The keeper reads only because no caller did, and steps back when one comes.
-    pub keeper_yields: bool,
+    pub lease_thread_due: Time,
+    /// The lease thread reads only because no caller did, and steps back when one comes.
+    pub lease_thread_yields: bool,
     pub searching: bool,
     pub search_failure: Option<String>,
     /// Threads that wait for the session to go quiet.
@@ -97,8 +97,8 @@ impl Driver {
             started: BTreeSet::new(),
             finished: VecDeque::new(),
             caller_waits: 0,
-            keeper_due: Time::ZERO,
-            keeper_yields: false,
+            lease_thread_due: Time::ZERO,
+            lease_thread_yields: false,
             searching: false,
             search_failure: None,
             closers: Vec::new(),
@@ -134,9 +134,9 @@ impl Driver {
             }
         }
         self.session.set_down_since(connection.channel.trouble.as_ref().map(|trouble| trouble.since));
-        if self.session.next_deadline() < self.keeper_due {
-            self.keeper_due = Time::ZERO;
-            connection.wake(KEEPER);
+        if self.session.next_deadline() < self.lease_thread_due {
+            self.lease_thread_due = Time::ZERO;
+            connection.wake(LEASE_THREAD);
         }
         self.closers.iter().for_each(|&closer| connection.wake(closer));
     }
@@ -218,8 +218,8 @@ impl Locked<'_, Driver> {
         self.user.awaited.insert(id, None);
         self.user.caller_waits += 1;
         self.pump();
-        if std::mem::take(&mut self.user.keeper_yields) {
-            self.connection.wake(KEEPER);
+        if std::mem::take(&mut self.user.lease_thread_yields) {
+            self.connection.wake(LEASE_THREAD);
         }
         loop {
             if let Some(result) = self.user.awaited.get_mut(&id).and_then(Option::take) {

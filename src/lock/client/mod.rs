@@ -5,9 +5,10 @@ mod closing;
 mod driver;
 mod exit;
 mod guard;
-mod keeper;
+mod lease_thread;
 mod operator;
 mod search;
+pub(super) mod session;
 mod settings;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,10 +18,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use self::closing::CLOSE_TIME;
-use self::driver::{Driver, KEEPER, Shared};
+use self::driver::{Driver, LEASE_THREAD, Shared};
 pub use self::guard::Guard;
 use self::settings::Settings;
-use super::session::{Acquired, Done, Release, Session, holds};
+use self::session::{Acquired, Done, Release, Session, holds};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::rpc::client::shared_connection::{Locked, SharedConnection, State};
@@ -44,7 +45,7 @@ pub struct Finished {
 /// A holder of locks. Any number of threads may share it, and any of them may release.
 pub struct Client {
     shared: Arc<Shared>,
-    keeper: Mutex<Option<JoinHandle<Result<()>>>>,
+    lease_thread: Mutex<Option<JoinHandle<Result<()>>>>,
     margin: Duration,
 }
 
@@ -67,10 +68,10 @@ impl Client {
         if shared.settings.profile.cache {
             exit::register(&shared);
         }
-        let keepers = shared.clone();
-        let keeper = sys::spawn("yfs-keeper", move || keeper::run(&keepers))
+        let its_shared = shared.clone();
+        let lease_thread = sys::spawn("yfs-lease", move || lease_thread::run(&its_shared))
             .map_err(|cause| Error::system("start a thread", cause))?;
-        Ok(Self { shared, keeper: Mutex::new(Some(keeper)), margin })
+        Ok(Self { shared, lease_thread: Mutex::new(Some(lease_thread)), margin })
     }
 
     /// Takes one lock exclusively, waiting as long as it takes.
@@ -196,7 +197,7 @@ impl Client {
             Err(error) => return state.drive(|_| Err(error)),
         };
         if driver.started.is_empty() {
-            connection.wake(KEEPER);
+            connection.wake(LEASE_THREAD);
         }
         driver.started.insert(id);
         result.into_iter().for_each(|result| driver.deliver(connection, id, result));

@@ -5,7 +5,7 @@ use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
-use crate::lock::session::Done;
+use super::session::Done;
 use crate::rpc::Decode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};

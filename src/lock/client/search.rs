@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::settings::Settings;
 use crate::lock::protocol::messages::{self, Greeting, Message, Term};
-use crate::lock::session::Link;
+use super::session::Binding;
 use crate::rpc::client::channel::Channel;
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
@@ -20,7 +20,7 @@ pub const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
 
 pub struct Found {
     pub channel: Channel,
-    pub link: Link,
+    pub link: Binding,
     /// A classic server has none.
     pub term: Option<Term>,
 }
@@ -98,13 +98,13 @@ fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
         Some(Ok(Greeting { term: None, leader, .. })) => {
             return Ok(Probe::Standby(leader.and_then(|leader| Endpoint::parse(&leader).ok())));
         }
-        Some(Ok(Greeting { term: Some(term), .. })) => (Link::Extended { term }, Some(term)),
+        Some(Ok(Greeting { term: Some(term), .. })) => (Binding::Extended { term }, Some(term)),
         Some(Err(error)) if error.kind() != ErrorKind::NoProcedure => return Err(error),
         _ if settings.needs_extensions => {
             return Err(ErrorKind::Unsupported
                 .because(format!("{endpoint} is a classic lab server, which has no leases and no caching")));
         }
-        _ => (Link::Classic { clt: client.id(), stat_procedure: settings.stat_procedure }, None),
+        _ => (Binding::Classic { clt: client.id(), stat_procedure: settings.stat_procedure }, None),
     };
     Ok(Probe::Active(Box::new(Found { channel: client.into_channel(), link, term })))
 }

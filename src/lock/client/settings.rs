@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::protocol::messages::{Profile, STAT};
-use crate::lock::session::DEFAULT_LEASE;
+use super::session::DEFAULT_LEASE;
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::Transport;
 use crate::{ErrorKind, Result, sys};

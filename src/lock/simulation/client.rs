@@ -1,4 +1,4 @@
-//! Drives a [`Session`], as `lock::client`'s driver, keeper and search do.
+//! Drives a [`Session`], as `lock::client`'s driver, lease thread and search do.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::network::Wire;
 use super::plan::StoreKind;
 use super::program::{Job, Program};
 use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
-use crate::lock::session::{Link, Output, Session};
+use crate::lock::client::session::{Binding, Output, Session};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::{self, Answer};
 use crate::sys::Time;
@@ -35,7 +35,7 @@ pub struct Client {
     pub session: Session,
     pub program: Program,
     pub channel: Option<Channel>,
-    link: Option<Link>,
+    link: Option<Binding>,
     probe: Option<Channel>,
     /// When the probe is given up, or else when the next may start.
     search_at: Time,
@@ -131,7 +131,7 @@ impl Client {
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
         match self.link {
-            Some(Link::Classic { clt, .. }) => self.session.is_linked().then_some(clt.into()),
+            Some(Binding::Classic { clt, .. }) => self.session.is_linked().then_some(clt.into()),
             _ => self.session.id(),
         }
     }
@@ -183,19 +183,19 @@ impl Client {
     fn on_probe_answer(&mut self, env: &mut Env, answer: Result<Answer<'_>>) {
         let (Some(probe), Ok(answer)) = (&mut self.probe, answer) else { return self.end_probe(env) };
         let link = if probe.calls.is_bound() {
-            answer.decode::<Greeting>().expect("it is a greeting").term.map(|term| Link::Extended { term })
+            answer.decode::<Greeting>().expect("it is a greeting").term.map(|term| Binding::Extended { term })
         } else {
             probe.calls.bound(answer).expect("it is bind's result");
             if probe.calls.is_extended() {
                 return probe.begin(env, 0, messages::HELLO, &Message::Hello { version: messages::VERSION });
             }
-            Some(Link::Classic { clt: probe.nonce, stat_procedure: STAT })
+            Some(Binding::Classic { clt: probe.nonce, stat_procedure: STAT })
         };
         link.into_iter().for_each(|link| self.adopt(env, link));
         self.end_probe(env);
     }
 
-    fn adopt(&mut self, env: &mut Env, link: Link) {
+    fn adopt(&mut self, env: &mut Env, link: Binding) {
         let now = env.clock(self.pid);
         if self.link != Some(link) || !self.session.is_linked() {
             trace!(env, "p{} now uses {link:?}", self.pid);

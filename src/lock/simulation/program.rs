@@ -8,7 +8,7 @@ use super::env::{Env, Event, MS, Micros};
 use super::oracle::Claim;
 use crate::lock::protocol::messages::{Message, OK};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
-use crate::lock::session::{Acquired, Done, OpId, Release};
+use crate::lock::client::session::{Acquired, Done, OpId, Release};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::ThreadId;

@@ -54,7 +54,7 @@ pub enum Output {
 
 /// A bound RPC client of an active server, for one term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum Binding {
     /// The lab's server, which knows this client as `clt`.
     Classic {
         clt: u32,
@@ -83,7 +83,7 @@ pub struct Session {
     profile: Profile,
     /// How long a request waits for a server, when no lease decides that.
     patience: Duration,
-    link: Option<Link>,
+    link: Option<Binding>,
     /// Since when there has been no link, or its connection has been down.
     down_since: Option<Time>,
     lease: Option<Lease>,
@@ -136,7 +136,7 @@ impl Session {
 
     /// Moves to a new link. While [`is_linked`](Self::is_linked), it must be to another term:
     /// within a term, only the old link can tell how its calls ended.
-    pub fn connect(&mut self, now: Time, link: Link) {
+    pub fn connect(&mut self, now: Time, link: Binding) {
         self.check_lease(now);
         self.disconnect(now);
         (self.link, self.down_since) = (Some(link), None);
@@ -209,7 +209,7 @@ impl Session {
     pub fn close(&mut self, now: Time) {
         self.closed = true;
         self.fail_ops(now, &closed(), |op| !op.is_release());
-        if let Some(Link::Classic { .. }) = self.link {
+        if let Some(Binding::Classic { .. }) = self.link {
             let grants: Vec<_> =
                 self.holds.grants().map(|(name, grant)| (name.clone(), grant.token)).collect();
             grants.into_iter().for_each(|grant| _ = self.start_release(now, [grant].into()));
@@ -238,7 +238,7 @@ impl Session {
 
     /// `None` without a link, or with a classic one.
     fn term(&self) -> Option<Term> {
-        if let Some(Link::Extended { term }) = self.link { Some(term) } else { None }
+        if let Some(Binding::Extended { term }) = self.link { Some(term) } else { None }
     }
 
     /// Since when a server is needed and not heard from, and when that stops being normal.
@@ -267,7 +267,7 @@ impl Session {
         self.down_since = Some(now);
         self.opening = false;
         self.forget_calls();
-        if let Link::Classic { .. } = link {
+        if let Binding::Classic { .. } = link {
             self.report_all_lost();
             let error = ErrorKind::ServerRestarted
                 .because("the lock server has restarted, and has forgotten its locks");

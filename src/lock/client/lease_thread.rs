@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::driver::{Driver, KEEPER, Shared};
+use super::driver::{Driver, LEASE_THREAD, Shared};
 use super::search::{self, Found, PAUSE_BETWEEN_ROUNDS};
 use crate::Result;
 use crate::rpc::client::shared_connection::{Locked, Role};
 use crate::sys::{self, Time};
 
 /// While callers come and go they read their own replies, which saves waking a thread for each.
-/// The keeper looks this often whether they have stopped.
+/// The lease thread looks this often whether they have stopped.
 const STAND_BACK: Duration = Duration::from_millis(40);
 const MAX_SEARCH_PAUSE: Duration = Duration::from_millis(250);
 
@@ -19,7 +19,7 @@ pub fn run(shared: &Arc<Shared>) -> Result<()> {
     let mut state = shared.board.lock()?;
     let mut seen_waits = 0;
     while !state.user.stopped {
-        crate::fault::Site::KeeperThread.pass();
+        crate::fault::Site::LeaseThread.pass();
         let now = Time::now();
         state.drive(|session| session.tick(now));
         if state.user.wants_search(now) && !state.user.searching {
@@ -36,9 +36,9 @@ pub fn run(shared: &Arc<Shared>) -> Result<()> {
             true => (Role::Bystander, due.min(now + STAND_BACK)),
             false => (Role::Listener, due),
         };
-        driver.keeper_due = due;
-        driver.keeper_yields = role == Role::Listener && !needed;
-        state.wait(KEEPER, role, due)?;
+        driver.lease_thread_due = due;
+        driver.lease_thread_yields = role == Role::Listener && !needed;
+        state.wait(LEASE_THREAD, role, due)?;
     }
     Ok(())
 }

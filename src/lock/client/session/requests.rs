@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::exchange::{classic_id, unsupported};
 use super::holds::{self, Released, User};
 use super::ops::{Stage, Task, gave_up};
-use super::{Link, OpId, Session, closed};
+use super::{Binding, OpId, Session, closed};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token, check_names};
@@ -51,7 +51,7 @@ impl Session {
         }
         check_names(locks.iter().map(|(name, _)| name))?;
         self.check_room()?;
-        if let Some(Link::Classic { .. }) = self.link {
+        if let Some(Binding::Classic { .. }) = self.link {
             classic_id(locks, timeout != Duration::MAX || user.is_none())?;
         }
         let id = self.add_op(now, Task::Acquire { locks: locks.into(), user, is_try, cancelled: None });
@@ -127,7 +127,7 @@ impl Session {
 
     /// The lab's stat call, if the server is a classic one.
     pub fn classic_stat(&self, lid: u64) -> Option<Message> {
-        let Link::Classic { clt, stat_procedure: procedure } = self.link? else { return None };
+        let Binding::Classic { clt, stat_procedure: procedure } = self.link? else { return None };
         Some(Message::ClassicStat { procedure, clt, lid })
     }
 
@@ -146,7 +146,7 @@ impl Session {
     }
 
     pub fn check_extended(&self) -> Result<()> {
-        if matches!(self.link, Some(Link::Classic { .. })) { Err(unsupported()) } else { Ok(()) }
+        if matches!(self.link, Some(Binding::Classic { .. })) { Err(unsupported()) } else { Ok(()) }
     }
 
     fn check_room(&self) -> Result<()> {

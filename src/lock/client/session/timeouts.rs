@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::ops::{Op, Stage, Task, gave_up};
-use super::{Link, OpId, Output, Purpose, Session};
+use super::{Binding, OpId, Output, Purpose, Session};
 use crate::ErrorKind;
 use crate::lock::protocol::messages::Message;
 use crate::sys::Time;
@@ -18,7 +18,7 @@ impl Session {
             match self.ops.get_mut(&id) {
                 // A break may wait long, so something prompt has to show that the server lives.
                 Some(Op { task: Task::Query(_), .. }) => {
-                    if matches!(self.link, Some(Link::Extended { .. })) && self.prompt_calls.is_empty() {
+                    if matches!(self.link, Some(Binding::Extended { .. })) && self.prompt_calls.is_empty() {
                         self.call(now, Purpose::Notify, Message::GrantCount);
                     }
                     self.set_timer(id, now + self.margin());

@@ -1,7 +1,7 @@
 //! Sending requests to the server, and what its answers mean.
 
 use super::ops::{Op, Stage, Task, gave_up};
-use super::{Done, Link, OpId, Purpose, Session, holds};
+use super::{Done, Binding, OpId, Purpose, Session, holds};
 use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, RETRY};
 use crate::lock::protocol::name::{Grants, Mode, Name};
 use crate::rpc::protocol::wire::Answer;
@@ -37,7 +37,7 @@ impl Session {
         let session = self.attached_id();
         let Some(op) = self.ops.get_mut(&id) else { return };
         let message = match (&op.task, self.link, session) {
-            (task, Some(Link::Classic { clt, .. }), _) => match task {
+            (task, Some(Binding::Classic { clt, .. }), _) => match task {
                 Task::Acquire { locks, .. } => {
                     classic_id(locks, op.timer != Time::NEVER).map(|lid| Message::ClassicAcquire { clt, lid })
                 }
