@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};
 
+use super::session::{Done, OpId, Output, Session};
 use super::settings::Settings;
 use super::{Finished, RequestId};
 use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
 use crate::lock::protocol::messages::Term;
 use crate::lock::protocol::name::{Name, Token};
-use super::session::{Done, OpId, Output, Session};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::client::shared_connection::{
     Connection, Key, Locked, Receiver, Role, SharedConnection, State,

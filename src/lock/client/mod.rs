@@ -20,8 +20,8 @@ use std::time::Duration;
 use self::closing::CLOSE_TIME;
 use self::driver::{Driver, LEASE_THREAD, Shared};
 pub use self::guard::Guard;
-use self::settings::Settings;
 use self::session::{Acquired, Done, Release, Session, holds};
+use self::settings::Settings;
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::rpc::client::shared_connection::{Locked, SharedConnection, State};
@@ -268,6 +268,11 @@ impl Client {
     /// A fifth of the lease.
     pub fn loss_margin(&self) -> Duration {
         self.margin
+    }
+
+    /// The option `timeout`: how long it waits for a server that is not heard from.
+    pub fn timeout(&self) -> Duration {
+        self.shared.settings.patience()
     }
 
     pub(crate) fn origin(&self) -> Origin {

@@ -1,11 +1,11 @@
 //! Looking at a server, breaking its locks, and evicting its clients.
 
 use super::Client;
+use super::session::Done;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
-use super::session::Done;
 use crate::rpc::Decode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};

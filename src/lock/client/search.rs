@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::settings::Settings;
-use crate::lock::protocol::messages::{self, Greeting, Message, Term};
 use super::session::Binding;
+use super::settings::Settings;
+use crate::lock::protocol::messages::{self, Greeting, Term};
 use crate::rpc::client::channel::Channel;
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
@@ -91,14 +91,15 @@ fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
         _ => error,
     })?;
     // A classic server would abort on a procedure that it does not know.
-    let hello = client.is_extended()?.then(|| {
-        client.call::<Greeting>(messages::HELLO, &Message::Hello { version: messages::VERSION }, timeout)
-    });
-    let (link, term) = match hello.map(|reply| reply.map(|reply| reply.value)) {
+    let hello =
+        client.is_extended()?.then(|| client.call_bytes(messages::HELLO, &[messages::VERSION], timeout));
+    let (link, term) = match hello
+        .map(|reply| reply.and_then(|reply| messages::decode_result::<Greeting>(&reply.value)))
+    {
         Some(Ok(Greeting { term: None, leader, .. })) => {
             return Ok(Probe::Standby(leader.and_then(|leader| Endpoint::parse(&leader).ok())));
         }
-        Some(Ok(Greeting { term: Some(term), .. })) => (Binding::Extended { term }, Some(term)),
+        Some(Ok(greeting)) => (Binding::greeted(&greeting)?.expect("it has a term"), greeting.term),
         Some(Err(error)) if error.kind() != ErrorKind::NoProcedure => return Err(error),
         _ if settings.needs_extensions => {
             return Err(ErrorKind::Unsupported

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::session::DEFAULT_LEASE;
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::protocol::messages::{Profile, STAT};
-use super::session::DEFAULT_LEASE;
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::Transport;
 use crate::{ErrorKind, Result, sys};

@@ -8,8 +8,8 @@ use super::env::{Env, Event, MS, Pid};
 use super::network::Wire;
 use super::plan::StoreKind;
 use super::program::{Job, Program};
-use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
 use crate::lock::client::session::{Binding, Output, Session};
+use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::{self, Answer};
 use crate::sys::Time;
@@ -183,7 +183,8 @@ impl Client {
     fn on_probe_answer(&mut self, env: &mut Env, answer: Result<Answer<'_>>) {
         let (Some(probe), Ok(answer)) = (&mut self.probe, answer) else { return self.end_probe(env) };
         let link = if probe.calls.is_bound() {
-            answer.decode::<Greeting>().expect("it is a greeting").term.map(|term| Binding::Extended { term })
+            Binding::greeted(&answer.decode::<Greeting>().expect("it is a greeting"))
+                .expect("it has a version")
         } else {
             probe.calls.bound(answer).expect("it is bind's result");
             if probe.calls.is_extended() {

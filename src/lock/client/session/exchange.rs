@@ -1,10 +1,10 @@
 //! Sending requests to the server, and what its answers mean.
 
-use super::ops::{Op, Stage, Task, gave_up};
-use super::{Done, Binding, OpId, Purpose, Session, holds};
-use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, RETRY};
+use super::ops::{Op, Stage, Task, gave_up, gave_up_in_outage};
+use super::{Binding, Done, OpId, Purpose, Session, holds, unknown_status};
+use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, RETRY, decode_result};
 use crate::lock::protocol::name::{Grants, Mode, Name};
-use crate::rpc::protocol::wire::Answer;
+use crate::rpc::protocol::wire::{Answer, printable};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -47,7 +47,9 @@ impl Session {
                 Task::Query(message @ Message::ClassicStat { .. }) => Ok(message.clone()),
                 Task::Query(_) => Err(unsupported()),
             },
-            (Task::Query(message), Some(_), _) => Ok(message.clone()),
+            (Task::Query(message), Some(Binding::Extended { version, .. }), _) => {
+                message.check_version(version).map(|()| message.clone())
+            }
             (Task::Acquire { locks, is_try, .. }, _, Some(session)) => {
                 Ok(Message::Acquire { session, request: id, is_try: *is_try, locks: locks.clone() })
             }
@@ -94,12 +96,28 @@ impl Session {
             (Task::Acquire { .. }, Ok(Answer { status: OK, .. })) if classic => {
                 return self.granted(now, id, Granted { token: 0, cached: false });
             }
-            (Task::Acquire { .. }, Ok(answer @ Answer { status: OK, .. })) => match answer.decode() {
-                Ok(granted) => return self.granted(now, id, granted),
-                Err(error) => return self.lose_session(now, &error),
-            },
+            (Task::Acquire { .. }, Ok(answer @ Answer { status: OK, .. })) => {
+                match decode_result(answer.body) {
+                    Ok(granted) => return self.granted(now, id, granted),
+                    Err(error) => return self.lose_session(now, &error),
+                }
+            }
+            (
+                Task::Acquire { locks, cancelled: None | Some(ErrorKind::Retry), .. },
+                Ok(Answer { status: RETRY, body }),
+            ) if self.names_outages() && !body.is_empty() => {
+                Err(match decode_result::<Option<String>>(body) {
+                    Ok(Some(outage)) => gave_up_in_outage(locks, &printable(outage.as_bytes())),
+                    Ok(None) => gave_up(locks, ErrorKind::Retry),
+                    Err(error) => error,
+                })
+            }
             (Task::Acquire { locks, cancelled, .. }, Ok(Answer { status: RETRY, .. })) => {
                 Err(gave_up(locks, cancelled.unwrap_or(ErrorKind::Retry)))
+            }
+            // It may mean a grant, so only the end of the session puts things right.
+            (_, Ok(Answer { status, .. })) if !classic => {
+                return self.lose_session(now, &unknown_status(status));
             }
             (_, Ok(Answer { status, .. })) => Err(ErrorKind::from_code(status)
                 .unwrap_or(ErrorKind::Rpc)
@@ -129,8 +147,12 @@ impl Session {
         for id in self.select_ops(Op::was_sent) {
             let Some(op) = self.ops.get_mut(&id) else { continue };
             op.stage = Stage::Unsent;
-            match op.task {
-                Task::Acquire { cancelled: Some(why), .. } => self.stop_waiting(now, id, why),
+            match &op.task {
+                Task::Acquire { locks, cancelled: Some(ErrorKind::Retry), .. } => {
+                    let error = gave_up_in_outage(locks, "the server restarted or stood down meanwhile");
+                    self.finish(now, id, Err(error));
+                }
+                &Task::Acquire { cancelled: Some(why), .. } => self.stop_waiting(now, id, why),
                 _ => _ = self.unsent.insert(id),
             }
         }

@@ -19,7 +19,10 @@ use self::lease::Lease;
 pub use self::ops::Done;
 use self::ops::Op;
 pub use self::requests::{Acquired, Release};
-use crate::lock::protocol::messages::{Message, NOENT, OK, Profile, SessionId, Term};
+use crate::lock::protocol::messages::{
+    Greeting, Message, NOENT, OK, OUTAGE_VERSION, Profile, RETRY, SessionId, Term, agree_on_version,
+    decode_result,
+};
 use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::Answer;
@@ -56,13 +59,20 @@ pub enum Output {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binding {
     /// The lab's server, which knows this client as `clt`.
-    Classic {
-        clt: u32,
-        stat_procedure: u32,
-    },
+    Classic { clt: u32, stat_procedure: u32 },
     Extended {
         term: Term,
+        /// Of the lock protocol, as agreed in hello.
+        version: u8,
     },
+}
+
+impl Binding {
+    /// `None` for a standby.
+    pub fn greeted(greeting: &Greeting) -> Result<Option<Self>> {
+        let version = agree_on_version(greeting.version)?;
+        Ok(greeting.term.map(|term| Self::Extended { term, version }))
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -172,12 +182,14 @@ impl Session {
             }
             (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
             (Purpose::Notify | Purpose::Farewell(_), _) => {}
-            (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(Answer::decode)),
+            (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(result_of)),
             (_, Err(error)) => self.lose_session(now, &error),
             (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
+            (Purpose::Renew, Ok(Answer { status: RETRY, .. })) => self.renewed(sent_at, false),
+            (_, Ok(Answer { status, .. })) if status != OK => self.lose_session(now, &unknown_status(status)),
             (Purpose::Reclaim, Ok(_)) => self.continue_reclaim(now),
-            (Purpose::Renew, Ok(answer)) => self.renewed(sent_at, answer.status == OK),
-            (Purpose::Watch, Ok(answer)) => match answer.decode() {
+            (Purpose::Renew, Ok(_)) => self.renewed(sent_at, true),
+            (Purpose::Watch, Ok(answer)) => match result_of(answer) {
                 Ok(recalls) => self.recalled(now, recalls),
                 Err(error) => self.lose_session(now, &error),
             },
@@ -238,7 +250,11 @@ impl Session {
 
     /// `None` without a link, or with a classic one.
     fn term(&self) -> Option<Term> {
-        if let Some(Binding::Extended { term }) = self.link { Some(term) } else { None }
+        if let Some(Binding::Extended { term, .. }) = self.link { Some(term) } else { None }
+    }
+
+    fn names_outages(&self) -> bool {
+        matches!(self.link, Some(Binding::Extended { version: OUTAGE_VERSION.., .. }))
     }
 
     /// Since when a server is needed and not heard from, and when that stops being normal.
@@ -296,6 +312,15 @@ impl Session {
         self.prompt_calls.clear();
         self.outputs.retain(|output| !matches!(output, Output::Call(..)));
     }
+}
+
+fn result_of<T: crate::rpc::Decode>(answer: Answer<'_>) -> Result<T> {
+    if answer.status == OK { decode_result(answer.body) } else { Err(unknown_status(answer.status)) }
+}
+
+fn unknown_status(status: i32) -> Error {
+    ErrorKind::BadReply
+        .because(format!("the server answered with status {status}, which has no meaning here"))
 }
 
 fn closed() -> Error {

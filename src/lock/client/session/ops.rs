@@ -129,3 +129,7 @@ pub fn gave_up(locks: &[(Name, Mode)], why: ErrorKind) -> Error {
     let verb = if why == ErrorKind::Cancelled { "cancelled the wait for" } else { "did not obtain" };
     why.because(format!("{verb} lock {}{others}", locks[0].0))
 }
+
+pub fn gave_up_in_outage(locks: &[(Name, Mode)], outage: &str) -> Error {
+    Error::outage(format!("{}: {outage}", gave_up(locks, ErrorKind::Retry)))
+}

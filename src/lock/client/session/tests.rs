@@ -21,7 +21,7 @@ impl Script {
     fn new(cache: bool) -> Self {
         let profile = Profile { lease: Some(Duration::from_secs(1)), cache, ..Profile::default() };
         let mut session = Session::new(Time::ZERO, profile, Duration::MAX);
-        session.connect(Time::ZERO, Binding::Extended { term: 1 });
+        session.connect(Time::ZERO, Binding::Extended { term: 1, version: 2 });
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
     }
 
@@ -85,7 +85,7 @@ impl Script {
 
     fn reconnect(&mut self) {
         self.calls.clear();
-        self.run(|session, now| session.connect(now, Binding::Extended { term: 2 }));
+        self.run(|session, now| session.connect(now, Binding::Extended { term: 2, version: 2 }));
     }
 
     fn told(&mut self) -> Vec<String> {
