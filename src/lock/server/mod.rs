@@ -1,10 +1,12 @@
 //! The lock server's handle.
 
+mod access;
 pub(super) mod manager;
 mod service;
 mod settings;
 pub(super) mod store;
 mod table;
+mod versions;
 
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -25,8 +27,9 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A lock server. It serves from its own threads until it is dropped.
 ///
-/// Its options are `state=DIR`, which lets locks survive a restart, and `breakers=NAME,NAME`,
-/// the TLS identities that may break locks. With the cargo feature `etcd`, servers given the same
+/// Its options are `state=DIR`, which lets locks survive a restart; `breakers=NAME,NAME`, the TLS
+/// identities that may break locks and evict clients; and `max_lease=TIME`, which refuses a longer
+/// lease and `lease=off`. With the cargo feature `etcd`, servers given the same
 /// `etcd=URL,URL` stand by for each other; `docs/deployment.md` has the options that go with it.
 pub struct Server {
     orders: Sender<Order>,
@@ -67,7 +70,7 @@ impl Server {
         rpc.attach(|ticker| {
             let (orders, inbox) = unbounded();
             let (authority, news) = Authority::new(ticker.clone());
-            let mut service = LockService::new(news, inbox, settings.breakers);
+            let mut service = LockService::new(news, inbox, settings.access);
             let store_thread = settings.storage.start(&authority, &rpc.address())?;
             if store_thread.is_none() {
                 service.serve_without_store();

@@ -5,14 +5,17 @@ use std::time::{Duration, SystemTime};
 
 use crossbeam::channel::{Receiver, Sender};
 
-use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
+use crate::lock::protocol::messages::{
+    self, FIRST_VERSION, Greeting, Message, OK, OUTAGE_VERSION, SessionId, Term,
+};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::server::manager::{Effect, LockManager};
+use crate::lock::server::access::Access;
+use crate::lock::server::manager::{Effect, LockManager, Outcome};
 use crate::lock::server::store::writer::News;
 use crate::lock::server::store::{Change, Snapshot};
+use crate::lock::server::versions::Versions;
 use crate::rpc::server::reply_cache::Notice;
 use crate::rpc::server::service::{Context, Request, Service};
-use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Time};
 use crate::{Error, ErrorKind, Map, Result};
 
@@ -40,8 +43,8 @@ pub struct LockService {
     stopped: bool,
     /// Counters, kept between terms.
     metrics: Metrics,
-    /// The TLS identities that may break locks; anyone, if there is no list.
-    breakers: Option<Vec<String>>,
+    access: Access,
+    versions: Versions,
     processes: Map<SessionId, OwnedFd>,
     news: Receiver<News>,
     orders: Receiver<Order>,
@@ -50,14 +53,15 @@ pub struct LockService {
 }
 
 impl LockService {
-    pub fn new(news: Receiver<News>, orders: Receiver<Order>, breakers: Option<Vec<String>>) -> Self {
+    pub fn new(news: Receiver<News>, orders: Receiver<Order>, access: Access) -> Self {
         Self {
             serving: None,
             serve_until: Time::ZERO,
             leader: None,
             stopped: false,
             metrics: Metrics::default(),
-            breakers,
+            access,
+            versions: Versions::default(),
             processes: Map::default(),
             news,
             orders,
@@ -134,8 +138,13 @@ impl LockService {
 
     fn carry_out_effects(&mut self, context: &mut Context) {
         let Some(Serving { manager, store, .. }) = &mut self.serving else { return };
-        while let Some(effect) = manager.effects.pop_front() {
+        while let Some(effect) = manager.next_effect() {
             match effect {
+                Effect::Reply { call, status, result: Outcome::Outage(_) }
+                    if self.versions.of(call.caller) < OUTAGE_VERSION =>
+                {
+                    context.reply(call, status, &())
+                }
                 Effect::Reply { call, status, result } => context.reply(call, status, &result),
                 Effect::Fail { call, error } => context.fail(call, &error),
                 Effect::Store(change) => {
@@ -179,20 +188,16 @@ impl LockService {
         }
     }
 
-    fn check_permission(&self, message: &Message, peer: &Peer) -> Result<()> {
-        match (message, &self.breakers) {
-            (Message::Break { .. }, Some(breakers))
-                if !peer.identity.as_ref().is_some_and(|name| breakers.contains(name)) =>
-            {
-                let who = peer
-                    .identity
-                    .as_ref()
-                    .map_or("a client without a certificate".into(), |name| format!("{name:?}"));
-                Err(ErrorKind::Denied
-                    .because(format!("{who} is not among the identities that may break locks")))
-            }
-            _ => Ok(()),
+    fn accept(&mut self, request: &Request<'_>) -> Result<Message> {
+        let message = Message::parse(request.procedure, request.arguments)?;
+        if let Message::Hello { version } = message {
+            self.versions.agree(request.call.caller, version)?;
         }
+        if message.version() > FIRST_VERSION {
+            message.check_version(self.versions.of(request.call.caller))?;
+        }
+        self.access.check(&message, request.peer)?;
+        Ok(message)
     }
 
     fn refusal(&self) -> Error {
@@ -220,9 +225,8 @@ impl Service for LockService {
         messages::is_lock_procedure(procedure)
     }
 
-    fn call(&mut self, context: &mut Context, Request { call, procedure, arguments, peer }: Request<'_>) {
-        let message = Message::parse(procedure, arguments)
-            .and_then(|message| self.check_permission(&message, peer).map(|()| message));
+    fn call(&mut self, context: &mut Context, request: Request<'_>) {
+        let (message, Request { call, peer, .. }) = (self.accept(&request), request);
         match (message, self.manager(context)) {
             (Err(error), _) => context.fail(call, &error),
             (Ok(Message::Hello { .. }), _) => {
@@ -240,6 +244,9 @@ impl Service for LockService {
     }
 
     fn notice(&mut self, context: &mut Context, notice: Notice) {
+        if let Notice::Gone(caller) = notice {
+            self.versions.forget(caller);
+        }
         if let Some(manager) = self.manager(context) {
             manager.notice(context.now, notice);
         }

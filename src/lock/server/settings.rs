@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
+use crate::lock::server::access::Access;
 use crate::lock::server::store::Store;
 use crate::lock::server::store::directory::Directory;
 #[cfg(feature = "etcd")]
@@ -13,16 +14,12 @@ use crate::{Error, ErrorKind, Result, sys};
 
 pub struct Settings {
     pub storage: Storage,
-    pub breakers: Option<Vec<String>>,
+    pub access: Access,
 }
 
 impl Settings {
     pub fn from_options(options: &mut Options) -> Result<Self> {
-        let names = |list: &str| Some(list.split(',').map(String::from).collect());
-        Ok(Self {
-            storage: Storage::from_options(options)?,
-            breakers: options.parsed("breakers", "names", names)?,
-        })
+        Ok(Self { storage: Storage::from_options(options)?, access: Access::from_options(options)? })
     }
 }
 

@@ -212,7 +212,7 @@ impl Server {
 
     fn carry_out_effects(&mut self, env: &mut Env) {
         while let Some(serving) = &mut self.serving
-            && let Some(effect) = serving.manager.effects.pop_front()
+            && let Some(effect) = serving.manager.next_effect()
         {
             trace!(env, "p{}   {effect:?}", self.pid);
             match effect {

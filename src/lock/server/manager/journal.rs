@@ -81,6 +81,10 @@ impl Journal {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failure.is_some()
     }

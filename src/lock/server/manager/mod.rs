@@ -17,6 +17,7 @@ use self::sessions::Session;
 use super::store::{Change, Snapshot};
 use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
 use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
+use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{
     self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId, Term,
 };
@@ -59,6 +60,9 @@ pub enum Outcome {
     Granted(Granted),
     Recalls(Vec<Recall>),
     Page(Vec<LockStatus>),
+    Condition(Box<Condition>),
+    /// With the RETRY that ends an acquire: why the server grants nothing, if it does not.
+    Outage(Option<String>),
 }
 
 impl Encode for Outcome {
@@ -70,6 +74,8 @@ impl Encode for Outcome {
             Self::Granted(granted) => granted.encode(out),
             Self::Recalls(recalls) => recalls.encode(out),
             Self::Page(page) => page.encode(out),
+            Self::Condition(condition) => condition.encode(out),
+            Self::Outage(outage) => outage.encode(out),
         }
     }
 }
@@ -118,7 +124,7 @@ pub struct LockManager {
     breaks: Vec<PendingBreak>,
     journal: Journal,
     pub metrics: Metrics,
-    pub effects: VecDeque<Effect>,
+    effects: VecDeque<Effect>,
 }
 
 impl LockManager {
@@ -199,6 +205,10 @@ impl LockManager {
         self.settle(now);
     }
 
+    pub fn next_effect(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
     pub fn next_deadline(&self) -> Time {
         self.expiries.first().map_or(Time::NEVER, |&(at, _)| at).min(self.journal.next_deadline())
     }
@@ -271,7 +281,9 @@ impl LockManager {
                 (OK, Outcome::Int(self.metrics.grants.min(i32::MAX as u64) as u32))
             }
             Message::GrantCount => (OK, Outcome::Number(self.metrics.grants)),
-            Message::Hello { .. } | Message::Condition | Message::Evict { .. } => {
+            Message::Condition => (OK, Outcome::Condition(Box::new(self.condition(now, 1000)))),
+            Message::Evict { session } => return self.evict(now, call, peer, session),
+            Message::Hello { .. } => {
                 return Err(ErrorKind::NoProcedure.into());
             }
         };
@@ -364,7 +376,9 @@ impl LockManager {
 
     fn refuse(&mut self, now: Time, waiter: &Waiter) {
         self.dismiss(now, waiter);
-        self.reply(waiter.call, RETRY, Outcome::Nothing);
+        let condition = self.condition(now, 3);
+        let outage = (condition != Condition::default()).then(|| condition.to_string());
+        self.reply(waiter.call, RETRY, Outcome::Outage(outage));
     }
 
     /// Closes the books on a waiter that left the table without its locks.

@@ -9,6 +9,7 @@ use super::{Effect, LockManager, Outcome, Owner, OwnerKind};
 use crate::limits::{
     MAX_LABEL_BYTES, MAX_LEASE, MAX_LOCKS_PER_CLIENT, MAX_NAMES_PER_MESSAGE, MAX_SESSIONS, MIN_LEASE,
 };
+use crate::lock::protocol::condition::{AwaitedClient, Condition, Recovery};
 use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::server::store::{Change, SessionRecord};
@@ -170,6 +171,40 @@ impl LockManager {
         self.end_sessions(now, &[owner]);
         self.free_locks_of(now, &BTreeSet::from([owner]));
         Ok(OK)
+    }
+
+    pub(super) fn evict(&mut self, now: Time, call: CallId, peer: &Peer, id: SessionId) -> Result<()> {
+        let &owner = self.sessions.get(&id).ok_or(ErrorKind::NotFound)?;
+        if self.session_mut(owner).stage == Stage::Opening {
+            return Err(ErrorKind::NotFound.into());
+        }
+        self.journal.check_writable()?;
+        log::warn!("evicting client {id:016x}, as {} asks", peer.host);
+        self.end_sessions(now, &[owner]);
+        self.journal.once_stored(Then::Reply(call));
+        Ok(())
+    }
+
+    pub(super) fn condition(&self, now: Time, listed: usize) -> Condition {
+        let store_failure = self.journal.failure().map(ToString::to_string);
+        if !self.table.is_frozen() {
+            return Condition { recovery: None, store_failure };
+        }
+        let sessions = self.owners.iter().filter_map(|(_, owner)| owner.session());
+        let mut awaited: Vec<_> = sessions
+            .filter(|session| matches!(session.stage, Stage::Expected | Stage::Ending { was_expected: true }))
+            .map(|Session { id, record, expires, .. }| AwaitedClient {
+                client: *id,
+                host: record.profile.host.clone(),
+                pid: record.profile.pid,
+                label: record.profile.label.clone(),
+                remaining: *expires - now,
+            })
+            .collect();
+        let remaining = awaited.iter().map(|client| client.remaining).max().unwrap_or_default();
+        awaited.truncate(listed);
+        let recovery = Recovery { remaining, awaited, awaited_count: self.unreported as u64 };
+        Condition { recovery: Some(recovery), store_failure }
     }
 
     /// The kernel says that the session's process has ended.

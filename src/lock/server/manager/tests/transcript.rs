@@ -106,7 +106,7 @@ impl Theatre {
     fn answers(&mut self, now: Time) -> Vec<String> {
         let mut answers = Vec::new();
         loop {
-            let (call, answer) = match self.manager.effects.pop_front() {
+            let (call, answer) = match self.manager.next_effect() {
                 Some(Effect::Reply { call, status, result }) => (call, self.hear(call, status, result)),
                 Some(Effect::Fail { call, error }) => (call, format!("fails with {:?}", error.kind())),
                 Some(Effect::Store(change)) => {
