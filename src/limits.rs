@@ -46,6 +46,11 @@ pub const MAX_EARLY_CALL_BYTES: usize = 16 * MIB;
 /// The C API's text of an error, kept for each thread: room for a path and a sentence about it.
 pub const MAX_ERROR_TEXT_BYTES: usize = 1_023;
 
+/// Log lines that wait for a slow logger: some ten thousand. More are dropped, and counted.
+pub const MAX_WAITING_LOG_BYTES: usize = MIB;
+/// How long an exit, or the freeing of a handle, waits for the logger to take them.
+pub const LOG_FLUSH_TIME: Duration = Duration::from_secs(1);
+
 /// The longest lock name: room for a path or a URL.
 pub const MAX_NAME_BYTES: usize = 1_024;
 /// Each is checked against the others, and joins a queue, in one step of the server.

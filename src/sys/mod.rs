@@ -4,15 +4,19 @@
 mod cache;
 pub(crate) mod children;
 mod clock;
+pub(crate) mod deferred_log;
 mod event;
 pub(crate) mod files;
 mod fork;
+mod per_process;
 pub(crate) mod plugin;
 mod process;
 mod thread;
 
 pub use cache::prefetch;
 pub use clock::{RoughClock, Time};
+pub use deferred_log::LogThread;
+pub(crate) use deferred_log::log_later;
 pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;
 pub use process::{at_exit, host_name, peer_pid, random_u64, return_free_memory, watch_process};
