@@ -15,7 +15,7 @@ use crossbeam::channel::{Sender, bounded, unbounded};
 
 use self::service::{LockService, Order};
 use self::settings::Settings;
-use self::store::writer::Authority;
+use self::store::Reporter;
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::Ticker;
 use crate::rpc::transport::address::{self, Options};
@@ -34,7 +34,7 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Server {
     orders: Sender<Order>,
     ticker: Ticker,
-    authority: Authority,
+    reporter: Reporter,
     store_thread: Option<JoinHandle<()>>,
     address: String,
     port: Option<u16>,
@@ -69,15 +69,16 @@ impl Server {
         let mut server = None;
         rpc.attach(|ticker| {
             let (orders, inbox) = unbounded();
-            let (authority, news) = Authority::new(ticker.clone());
-            let mut service = LockService::new(news, inbox, settings.access);
-            let store_thread = settings.storage.start(&authority, &rpc.address())?;
+            let waker = ticker.clone();
+            let (reporter, store_events) = Reporter::new(move || waker.tick());
+            let mut service = LockService::new(store_events, inbox, settings.access);
+            let store_thread = settings.storage.start(&reporter, &rpc.address())?;
             if store_thread.is_none() {
                 service.serve_without_store();
             }
             let (address, port, origin) = (rpc.address(), rpc.port(), rpc.origin());
             server =
-                Some(Self { orders, ticker, authority, store_thread, address, port, origin, _own_rpc: None });
+                Some(Self { orders, ticker, reporter, store_thread, address, port, origin, _own_rpc: None });
             Ok(Box::new(service))
         })?;
         server.ok_or_else(|| ErrorKind::Internal.into())
@@ -120,7 +121,7 @@ impl Drop for Server {
             // The thread exists only in the parent.
             return std::mem::forget(self.store_thread.take());
         }
-        self.authority.stop();
+        self.reporter.stop();
         let (done, stopped) = bounded(0);
         self.order(Order::Stop(done));
         let _ = stopped.recv();

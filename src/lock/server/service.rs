@@ -11,8 +11,7 @@ use crate::lock::protocol::messages::{
 use crate::lock::protocol::report::Metrics;
 use crate::lock::server::access::Access;
 use crate::lock::server::manager::{Effect, LockManager, Outcome};
-use crate::lock::server::store::writer::News;
-use crate::lock::server::store::{Change, Snapshot};
+use crate::lock::server::store::{ChangeQueue, Snapshot, StoreEvent};
 use crate::lock::server::versions::Versions;
 use crate::rpc::server::reply_cache::Notice;
 use crate::rpc::server::service::{Context, Request, Service};
@@ -33,7 +32,7 @@ pub enum Order {
 struct Serving {
     term: Term,
     manager: LockManager,
-    store: Option<Sender<Change>>,
+    store: Option<ChangeQueue>,
 }
 
 pub struct LockService {
@@ -46,14 +45,14 @@ pub struct LockService {
     access: Access,
     versions: Versions,
     processes: Map<SessionId, OwnedFd>,
-    news: Receiver<News>,
+    store_events: Receiver<StoreEvent>,
     orders: Receiver<Order>,
     most_held: usize,
     trim_at: Time,
 }
 
 impl LockService {
-    pub fn new(news: Receiver<News>, orders: Receiver<Order>, access: Access) -> Self {
+    pub fn new(store_events: Receiver<StoreEvent>, orders: Receiver<Order>, access: Access) -> Self {
         Self {
             serving: None,
             serve_until: Time::ZERO,
@@ -63,7 +62,7 @@ impl LockService {
             access,
             versions: Versions::default(),
             processes: Map::default(),
-            news,
+            store_events,
             orders,
             most_held: 0,
             trim_at: Time::NEVER,
@@ -75,7 +74,7 @@ impl LockService {
         self.begin_term(Time::now(), None);
     }
 
-    fn begin_term(&mut self, now: Time, store: Option<(Snapshot, Sender<Change>)>) {
+    fn begin_term(&mut self, now: Time, store: Option<(Snapshot, ChangeQueue)>) {
         // With the date as a floor, tokens rise even when the state is lost, and stay below 2^53.
         let token_floor = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let (snapshot, store) = store.unzip();
@@ -102,27 +101,27 @@ impl LockService {
     /// Every input goes through here, so nothing is granted or renewed past the term's end.
     fn manager(&mut self, context: &mut Context) -> Option<&mut LockManager> {
         if self.serving.is_none() || context.now >= self.serve_until {
-            self.read_news(context);
+            self.read_store_events(context);
         }
         self.serving.as_mut().map(|serving| &mut serving.manager)
     }
 
-    fn read_news(&mut self, context: &mut Context) {
+    fn read_store_events(&mut self, context: &mut Context) {
         let (mut stored, mut failure) = (0, None);
-        while let Ok(news) = self.news.try_recv() {
-            match news {
-                News::ServeUntil(deadline) => self.serve_until = deadline,
-                News::Leader(leader) => self.leader = leader,
-                News::TermBegan(..) if self.stopped => {}
-                News::TermBegan(snapshot, store) => {
+        while let Ok(event) = self.store_events.try_recv() {
+            match event {
+                StoreEvent::ServeUntil(deadline) => self.serve_until = deadline,
+                StoreEvent::Leader(leader) => self.leader = leader,
+                StoreEvent::TermBegan(..) if self.stopped => {}
+                StoreEvent::TermBegan(snapshot, store) => {
                     // Leases of the last term count from a moment when its server had stopped.
                     context.now = Time::now();
                     self.begin_term(context.now, Some((snapshot, store)));
                     (stored, failure) = (0, None);
                 }
-                News::TermOver => self.serve_until = Time::ZERO,
-                News::Stored(count) => (stored, failure) = (stored + count, None),
-                News::WriteFailed(error) => failure = Some(error),
+                StoreEvent::TermOver => self.serve_until = Time::ZERO,
+                StoreEvent::Stored(count) => (stored, failure) = (stored + count, None),
+                StoreEvent::WriteFailed(error) => failure = Some(error),
             }
         }
         let Some(Serving { manager, .. }) = &mut self.serving else { return };
@@ -148,9 +147,8 @@ impl LockService {
                 Effect::Reply { call, status, result } => context.reply(call, status, &result),
                 Effect::Fail { call, error } => context.fail(call, &error),
                 Effect::Store(change) => {
-                    if store.as_ref().is_some_and(|store| store.send(change).is_err()) {
-                        // The store's thread has died, so nothing more can be promised.
-                        self.serve_until = Time::ZERO;
+                    if let Some(store) = store {
+                        store.push(change);
                     }
                 }
                 // If the process cannot be watched, its lease still covers it.
@@ -264,8 +262,8 @@ impl Service for LockService {
     }
 
     fn tick(&mut self, context: &mut Context, settled: Time) -> Time {
-        if !self.news.is_empty() {
-            self.read_news(context);
+        if !self.store_events.is_empty() {
+            self.read_store_events(context);
         }
         while !self.orders.is_empty()
             && let Ok(order) = self.orders.try_recv()

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::thread::JoinHandle;
 
 use crate::lock::server::access::Access;
-use crate::lock::server::store::Store;
+use crate::lock::server::store::Reporter;
 use crate::lock::server::store::directory::Directory;
 #[cfg(feature = "etcd")]
 use crate::lock::server::store::etcd::{self, Etcd};
-use crate::lock::server::store::writer::{self, Authority};
+use crate::lock::server::store::writer::{self, Store};
 use crate::rpc::transport::address::Options;
-use crate::{Error, ErrorKind, Result, sys};
+use crate::{ErrorKind, Result};
 
 pub struct Settings {
     pub storage: Storage,
@@ -57,21 +57,14 @@ impl Storage {
 
     /// Starts the store's thread, if there is a store. `listening` is the server's address.
     #[cfg_attr(not(feature = "etcd"), expect(unused_variables))]
-    pub fn start(&self, authority: &Authority, listening: &str) -> Result<Option<JoinHandle<()>>> {
-        let (store, first): (Box<dyn Store>, _) = match self {
+    pub fn start(&self, reporter: &Reporter, listening: &str) -> Result<Option<JoinHandle<()>>> {
+        let store: Box<dyn Store> = match self {
             Self::Memory => return Ok(None),
-            Self::Directory(path) => {
-                let mut store = Directory::open(path)?;
-                // Begun here, so that the first client does not meet a standby.
-                let first = authority.begin(store.begin_term(authority)?);
-                (Box::new(store), Some(first))
-            }
+            Self::Directory(path) => Box::new(Directory::open(path)?),
             #[cfg(feature = "etcd")]
-            Self::Etcd(settings) => (Box::new(Etcd::open(settings, listening, authority)?), None),
+            Self::Etcd(settings) => Box::new(Etcd::open(settings, listening, reporter)?),
         };
-        let authority = authority.clone();
-        let thread = sys::spawn("yfs-store", move || writer::run(store, &authority, first));
-        thread.map(Some).map_err(|cause| Error::system("start a thread", cause))
+        writer::start(store, reporter).map(Some)
     }
 }
 

@@ -115,7 +115,9 @@ impl Server {
             false => 0,
         };
         trace!(env, "p{} writes {written} of {:?}", self.pid, serving.unwritten);
-        serving.unwritten[..written].iter().for_each(|change| env.store.snapshot.apply(change));
+        for change in &serving.unwritten[..written] {
+            env.store.snapshot.apply(change);
+        }
         if crashes {
             env.coverage.reach(match written {
                 0 => Path::CrashBeforeWrite,

@@ -12,7 +12,7 @@ use crate::limits::{
 use crate::lock::protocol::condition::{AwaitedClient, Condition, Recovery};
 use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::server::store::{Change, SessionRecord};
+use crate::lock::server::store::{Change, SessionRecord, StoredProfile};
 use crate::lock::server::table::{Hold, Keeping, OwnerId};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::rpc::transport::stream::Peer;
@@ -74,7 +74,8 @@ impl LockManager {
         }
         self.journal.check_writable()?;
         let id = self.table.take_token();
-        let record = SessionRecord { profile, identity: peer.identity.clone(), broken: Vec::new() };
+        let record =
+            SessionRecord { profile: profile.into(), identity: peer.identity.clone(), broken: Vec::new() };
         let owner = self.add_session(id, record, Stage::Opening, peer.clone());
         self.session_mut(owner).caller = Some(call.caller);
         self.record_session(owner);
@@ -346,7 +347,7 @@ impl LockManager {
         let peer_pid = self.owners[owner as usize].peer.pid;
         let session = self.session_mut(owner);
         session.stage = Stage::Active;
-        let Profile { lease, pid, .. } = session.record.profile;
+        let StoredProfile { lease, pid, .. } = session.record.profile;
         // Through a proxy the kernel vouches for the proxy, whose death says nothing of the client.
         if lease.is_some() && peer_pid == Some(pid) {
             let session = session.id;

@@ -3,7 +3,7 @@
 //! ```text
 //! leader               who serves, and the epoch
 //! state/tokens         the token ceiling
-//! state/session/ID     a session of the roster
+//! state/session/ID     a session that may reclaim locks
 //! state/pinned/NAME    a lock that a client without a lease may hold
 //! ```
 //!
@@ -12,7 +12,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::lock::server::store::Change;
+use crate::lock::server::store::state::Change;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{Error, ErrorKind, Result};
 
@@ -37,6 +37,7 @@ impl Layout {
         Self { prefix: prefix.trim_end_matches('/').into() }
     }
 
+    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
     pub fn leader_key(&self) -> Vec<u8> {
         format!("{}/leader", self.prefix).into()
     }
@@ -47,9 +48,9 @@ impl Layout {
     }
 
     /// Splits the changes, in order, into runs that each fit a transaction.
-    pub fn transactions(&self, changes: &[Change]) -> Vec<Edits> {
+    pub fn transactions<'a>(&self, changes: impl IntoIterator<Item = &'a Change>) -> Vec<Edits> {
         let (mut runs, mut run_bytes) = (Vec::<Edits>::new(), 0);
-        for (key, value) in changes.iter().map(|change| self.edit_for(change)) {
+        for (key, value) in changes.into_iter().map(|change| self.edit_for(change)) {
             let bytes = key.len() + value.as_ref().map_or(0, Vec::len);
             run_bytes += bytes;
             match runs.last_mut().filter(|run| run.len() < MAX_EDITS && run_bytes <= MAX_EDIT_BYTES) {
@@ -121,16 +122,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::lock::protocol::messages::Profile;
     use crate::lock::protocol::name::Name;
-    use crate::lock::server::store::{SessionRecord, Snapshot};
+    use crate::lock::server::store::state::{SessionRecord, Snapshot};
 
     fn change() -> impl Strategy<Value = Change> {
         let name = || any::<[u8; 1]>().prop_map(|bytes| Name::from(&bytes[..]));
         let record = |broken| SessionRecord {
-            profile: Profile::default(),
-            identity: None,
             broken: vec![(Name::from(&[7; 1024][..]), 1); broken],
+            ..SessionRecord::default()
         };
         prop_oneof![
             1 => any::<u64>().prop_map(Change::TokenCeiling),
@@ -153,7 +152,7 @@ mod tests {
                 keys.extend(edits);
             }
             let (mut expected, mut read) = (Snapshot::default(), Snapshot::default());
-            changes.iter().for_each(|change| expected.apply(change));
+            for change in &changes { expected.apply(change); }
             let (first, end) = layout.state_range();
             for (key, value) in keys.range(first..end).filter_map(|(key, value)| Some((key, value.as_ref()?))) {
                 read.apply(&layout.change_from(key, value)?);

@@ -15,6 +15,8 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
 /// A page of sessions with many broken locks may pass the client's usual 4 MiB.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
+/// Enough that lookups which hang for some members leave room for the others.
+const MAX_LOOKUP_THREADS: usize = 64;
 
 pub struct Answer {
     /// The transaction's guard held.
@@ -50,20 +52,30 @@ pub struct Members {
 impl Members {
     pub fn new(urls: &[String], tls: Option<TlsOptions>) -> Result<Self> {
         // A member without a quorum then refuses at once.
-        let options = ConnectOptions::new().with_require_leader(true);
-        let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
+        let mut options = ConnectOptions::new().with_require_leader(true);
+        if let Some(tls) = tls {
+            options = options.with_tls(tls);
+        }
         let runtime = Builder::new_current_thread()
             .enable_all()
+            // Names are looked up on these threads. With one kept, no lookup fails for want of another.
+            .thread_keep_alive(Duration::MAX)
+            .max_blocking_threads(MAX_LOOKUP_THREADS)
             .build()
             .map_err(|cause| Error::system("start the etcd client", cause))?;
         let members =
             Self { urls: urls.into(), options, preferred: 0, connection: None, runtime: Some(runtime) };
         // On another thread, since the caller's may be running an async runtime of its own.
-        let checker = sys::spawn("yfs-store", move || members.check_urls().map(|()| members));
+        let checker = sys::spawn("yfs-store", move || {
+            members.runtime().spawn_blocking(|| {});
+            members.check_urls()?;
+            Ok(members)
+        });
         checker
             .map_err(|cause| Error::system("start a thread", cause))?
             .join()
-            .map_err(|_| ErrorKind::Internal)?
+            // tokio panics if it cannot start its first thread.
+            .map_err(|_| ErrorKind::Store.because("cannot start a thread for the etcd client"))?
     }
 
     /// Sends copies of `txn` to one member after another, until one answers or `deadline` passes.
@@ -84,7 +96,9 @@ impl Members {
                         causes[member] = describe(&error);
                         sleep(PAUSE_AFTER_REFUSAL).await;
                     }
-                    _ => {}
+                    // The attempt panicked.
+                    Ok(_) => sleep(PAUSE_AFTER_REFUSAL).await,
+                    Err(_) => {}
                 }
             }
             None
@@ -98,13 +112,22 @@ impl Members {
         Ok(response.into())
     }
 
+    /// Whether `txn` runs in time on the present connection. That is kept either way, since no
+    /// descriptor may be left for another.
+    pub fn ask_once(&self, txn: &Txn, patience: Duration) -> bool {
+        let Some(mut connection) = self.connection.clone() else { return false };
+        let answer = self.runtime().block_on(async { timeout(patience, connection.txn(txn.clone())).await });
+        matches!(answer, Ok(Ok(_)))
+    }
+
     fn check_urls(&self) -> Result<()> {
-        self.urls.iter().enumerate().try_for_each(|(member, url)| {
+        for (member, url) in self.urls.iter().enumerate() {
             let refusal = |error| {
                 ErrorKind::Invalid.because(format!("cannot use etcd at {url:?}: {}", describe(&error)))
             };
-            self.runtime().block_on(self.connect(member)).map(drop).map_err(refusal)
-        })
+            self.runtime().block_on(self.connect(member)).map_err(refusal)?;
+        }
+        Ok(())
     }
 
     /// Sends nothing: the connection is made by its first request.

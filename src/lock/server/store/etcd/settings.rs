@@ -6,6 +6,8 @@ use std::path::Path;
 use etcd_client::{Certificate, Identity, TlsOptions};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use super::layout::Layout;
+use super::members::Members;
 use crate::rpc::transport::address::{Endpoint, Options};
 use crate::rpc::transport::tls::read_pem;
 use crate::{Error, ErrorKind, Result};
@@ -13,9 +15,9 @@ use crate::{Error, ErrorKind, Result};
 const DEFAULT_PREFIX: &str = "/yfs";
 
 pub struct Settings {
-    pub(super) urls: Vec<String>,
-    pub(super) prefix: String,
-    pub(super) tls: Option<TlsOptions>,
+    urls: Vec<String>,
+    prefix: String,
+    tls: Option<TlsOptions>,
     advertise: Option<Endpoint>,
 }
 
@@ -43,6 +45,14 @@ impl Settings {
             )));
         }
         Ok(Some(Self { urls, prefix: prefix.unwrap_or_else(|| DEFAULT_PREFIX.into()), tls, advertise }))
+    }
+
+    pub(super) fn members(&self) -> Result<Members> {
+        Members::new(&self.urls, self.tls.clone())
+    }
+
+    pub(super) fn layout(&self) -> Layout {
+        Layout::new(&self.prefix)
     }
 
     /// The address that standbys give to clients while this server is the active one.
