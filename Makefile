@@ -1,7 +1,10 @@
 # A thin layer over cargo: it adds the soname link, the C programs and installation.
 
 CARGO ?= cargo
+# Cargo features: FEATURES adds to the default ones, and ONLY takes their place.
 FEATURES ?=
+ONLY ?=
+PROFILE ?= release
 CFLAGS ?= -O2 -g
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -9,9 +12,14 @@ LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
 
-OUT := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+OUT := $(TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
-CARGO_FLAGS = --locked $(if $(FEATURES),--features "$(FEATURES)")
+comma := ,
+NAMED_FEATURES = $(strip $(subst $(comma), ,$(ONLY) $(FEATURES)))
+CARGO_FLAGS = --locked $(if $(ONLY),--no-default-features) $(if $(NAMED_FEATURES),--features "$(NAMED_FEATURES)")
+# $(call with,FEATURE,TEXT) is TEXT if that default feature is on.
+with = $(if $(if $(ONLY),$(filter $(1),$(NAMED_FEATURES)),on),$(2))
 C_FLAGS := -Wall -Wextra -Iinclude $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
 MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
 PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
@@ -19,14 +27,24 @@ PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
 # What Rust's standard library needs. nodelete is for a plugin that holds the static library.
 STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
 
+ifeq ($(call with,capi,on),)
+$(error make builds the C library, so ONLY must name capi; cargo builds the rest alone)
+endif
+
 .PHONY: all cargo-build test test-tools tool-packages test-valgrind test-release demo lint header install clean
 .DELETE_ON_ERROR:
 
-all: $(OUT)/lock_tester mrapps
+all: $(OUT)/sealed/libyfs.a $(call with,cli,$(OUT)/lock_tester) $(call with,mapreduce,mrapps)
 
 cargo-build:
-	$(CARGO) build --release $(CARGO_FLAGS)
+	$(CARGO) build --profile $(PROFILE) $(CARGO_FLAGS) $(CARGO_TARGETS)
 	ln -sf libyfs.so $(OUT)/libyfs.so.0
+
+# The empty recipe has make look at the file again once cargo has run.
+$(OUT)/libyfs.a: cargo-build ;
+
+$(OUT)/sealed/libyfs.a: $(OUT)/libyfs.a packaging/seal-archive
+	packaging/seal-archive $(OUT)/libyfs.so $< $@
 
 # It finds the library beside itself, or from where `install` puts the two.
 $(OUT)/lock_tester: c_tests/lock_tester.c cargo-build
@@ -55,7 +73,7 @@ bench-mr: all $(OUT)/bench/count_lines.so
 .PHONY: bench bench-page test-bench
 BENCH = python3 benches/locks/run.py --built $(OUT) $(if $(findstring etcd,$(FEATURES)),--etcd)
 
-bench-page test-bench: FEATURES = etcd
+bench-page: FEATURES = etcd
 
 bench: all
 	$(BENCH) $(BENCH_FLAGS)
@@ -63,8 +81,10 @@ bench: all
 bench-page: all
 	$(BENCH) --page docs/performance.md --rounds 15 $(BENCH_FLAGS)
 
-test-bench: all
-	YFS_BUILT=$(OUT) python3 benches/locks/smoke_test.py
+# It times nothing, so it uses the debug build of test-failover. Naming that test keeps the features the same.
+test-bench:
+	$(MAKE) PROFILE=dev FEATURES=etcd CARGO_TARGETS='--lib --bins --test cluster' $(TARGET_DIR)/debug/lock_tester
+	YFS_BUILT=$(TARGET_DIR)/debug python3 benches/locks/smoke_test.py
 
 # Failover. Its tests make network namespaces, for which other users than root need a user namespace.
 .PHONY: test-cluster test-failover soak-failover
@@ -105,6 +125,27 @@ OLD ?= 54091a8
 test-compat:
 	CARGO="$(CARGO)" tests/compat/run "$(OLD)"
 
+# Builds with other features than the default ones.
+.PHONY: test-features test-small lint-features lint-oldest-rust oldest-rust
+OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+OLDEST_CARGO ?= rustup run --install $(OLDEST_RUST) cargo
+
+test-features:
+	$(CARGO) test --locked --no-default-features --features cli --lib --test features feature
+
+test-small:
+	MAKE="$(MAKE)" CARGO="$(CARGO)" c_tests/small/run
+
+lint-features:
+	for feature in '' capi cli mapreduce tls etcd; do \
+		$(CARGO) clippy --locked --no-default-features --features "$$feature" -- -D warnings || exit; done
+
+lint-oldest-rust:
+	$(OLDEST_CARGO) check --locked --all-features --target-dir $(TARGET_DIR)/oldest-rust
+
+oldest-rust:
+	@echo $(OLDEST_RUST)
+
 # One at a time, since valgrind is slow enough for a crowded machine to run out a lease.
 test-valgrind:
 	YFS_TEST_VALGRIND=1 $(CARGO) test $(CARGO_FLAGS) --test c_tests -- --test-threads 1 cases:: examples::
@@ -125,9 +166,11 @@ FIRST_SEED ?= 0
 simulate:
 	YFS_SEEDS=$(SEEDS) YFS_FIRST_SEED=$(FIRST_SEED) $(CARGO) test --profile simulation $(CARGO_FLAGS) --lib -- --nocapture simulation::locks
 
+# --all-targets leaves out the tests that have `test = false`.
 lint:
 	$(CARGO) fmt --check
-	$(CARGO) clippy --all-targets $(CARGO_FLAGS) -- -D warnings
+	$(CARGO) clippy --locked --all-features --all-targets -- -D warnings
+	$(CARGO) clippy --locked --all-features --test '*' -- -D warnings
 	ruff check --no-cache --line-length 110 .
 	mypy --disallow-untyped-defs --cache-dir target/mypy --ignore-missing-imports $(PYTHON_SOURCE)
 
@@ -141,21 +184,26 @@ configure = umask 022 && mkdir -p "$(DESTDIR)$(2)" && sed -e 's|@VERSION@|$(VERS
 
 # Under sudo there is often no cargo, and then it installs what `make` has built.
 install: $(if $(shell command -v $(firstword $(CARGO))),all)
-	install -D -t "$(DESTDIR)$(BINDIR)" $(OUT)/lock_server $(OUT)/lock_tester $(OUT)/yfs packaging/yfs-port
+	install -D -t "$(DESTDIR)$(BINDIR)" packaging/yfs-port
 	install -D $(OUT)/libyfs.so "$(DESTDIR)$(LIBDIR)/libyfs.so.$(VERSION)"
 	ln -sf libyfs.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/libyfs.so.0"
 	ln -sf libyfs.so.0 "$(DESTDIR)$(LIBDIR)/libyfs.so"
-	install -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/libyfs.a
-	install -D -t "$(DESTDIR)$(LIBDIR)/yfs/mrapps" $(MRAPPS)
+	install -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/sealed/libyfs.a
 	for header in $$(find include -type f -printf '%P\n'); do \
 		install -D -m 644 include/$$header "$(DESTDIR)$(INCLUDEDIR)/$$header" || exit; done
 	$(call configure,yfs.pc,$(LIBDIR)/pkgconfig)
 	$(call configure,yfs-compat.pc,$(LIBDIR)/pkgconfig)
 	$(call configure,yfs-config.cmake,$(LIBDIR)/cmake/yfs)
 	$(call configure,yfs-config-version.cmake,$(LIBDIR)/cmake/yfs)
+ifneq ($(call with,mapreduce,on),)
+	install -D -t "$(DESTDIR)$(LIBDIR)/yfs/mrapps" $(MRAPPS)
+endif
+ifneq ($(call with,cli,on),)
+	install -t "$(DESTDIR)$(BINDIR)" $(OUT)/lock_server $(OUT)/lock_tester $(OUT)/yfs
 	$(call configure,lock_server.service,$(PREFIX)/lib/systemd/system)
 	umask 022 && $(OUT)/lock_server --write-manuals "$(DESTDIR)$(DATADIR)"
 	umask 022 && $(OUT)/yfs write-manuals "$(DESTDIR)$(DATADIR)"
+endif
 
 clean:
 	$(CARGO) clean

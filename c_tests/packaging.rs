@@ -86,6 +86,42 @@ fn cmake_finds_the_package() {
 }
 
 #[test]
+fn the_static_library_exports_what_the_shared_one_does() {
+    let exports = |file| as_user(&format!("nm --defined-only --format=just-symbols {file} | sort"));
+    let shared = exports(r#"-D "$PREFIX/lib/libyfs.so""#);
+    assert!(shared.contains("lock_client_acquire\n"), "{shared}");
+    assert_eq!(exports(r#"-g "$PREFIX/lib/libyfs.a""#), shared);
+}
+
+#[test]
+fn the_static_library_links_beside_another_rust_library_and_each_catches_its_panics() {
+    let output = as_user(
+        r#"rustc --edition 2024 --crate-type staticlib -C lto "$SOURCE/c_tests/consumer/neighbour.rs"
+           cc -Wall -Wextra -Werror -I"$PREFIX/include" -c "$SOURCE/c_tests/consumer/neighbours.c"
+           cp "$PREFIX/lib/libyfs.a" .
+           for libraries in "libyfs.a libneighbour.a" "libneighbour.a libyfs.a"; do
+               cc neighbours.o $libraries -pthread -ldl -lm
+               ./a.out $ADDRESS 2>&1
+           done"#,
+    );
+    // The neighbour still prints its panics, and ours stay silent.
+    assert_eq!(output.matches("the neighbour's own panic").count(), 2, "{output}");
+    assert!(!output.contains("injected panic"), "{output}");
+    let injected = if cfg!(debug_assertions) { 2 } else { 0 };
+    assert_eq!(output.matches("yfs caught its panic").count(), injected, "{output}");
+}
+
+#[test]
+fn a_plugin_that_holds_the_static_library_survives_dlclose() {
+    as_user(
+        r#"cc -shared -o plugin.so -Wl,--whole-archive "$PREFIX/lib/libyfs.a" -Wl,--no-whole-archive \
+               $(sed -n 's/^Libs.private://p' "$PREFIX/lib/pkgconfig/yfs.pc")
+           cc "$SOURCE/c_tests/guest_dlopen.c" -I"$PREFIX/include" -ldl
+           ./a.out ./plugin.so"#,
+    );
+}
+
+#[test]
 fn dlopen_and_dlclose_leave_nothing_behind() {
     as_user(
         r#"cc -Wall -Wextra -Werror "$SOURCE/c_tests/guest_dlopen.c" -I"$PREFIX/include" -ldl
