@@ -26,6 +26,9 @@ pub(crate) mod transport;
 pub use client::{Client, Reply};
 pub use protocol::marshal::{Decode, Encode, Reader};
 pub use server::{Call, Server};
+/// For this package's programs; no part of the library's interface.
+#[doc(hidden)]
+pub use transport::address::Options;
 
 /// The same cases in every run, and no file of past failures.
 #[cfg(test)]

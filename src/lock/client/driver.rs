@@ -133,7 +133,7 @@ impl Driver {
                 }
             }
         }
-        self.session.set_down_since(connection.channel.trouble.as_ref().map(|trouble| trouble.since));
+        self.session.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
         if self.session.next_deadline() < self.lease_thread_due {
             self.lease_thread_due = Time::ZERO;
             connection.wake(LEASE_THREAD);
@@ -145,12 +145,12 @@ impl Driver {
         if let Err(error) = &mut result
             && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
         {
-            let trouble = connection.channel.trouble.as_ref().map(|trouble| &trouble.cause);
+            let trouble = connection.channel.trouble().map(|trouble| &trouble.cause);
             let cause = self
                 .search_failure
                 .as_ref()
                 .or(trouble)
-                .map_or(connection.channel.endpoint.to_string(), String::clone);
+                .map_or(connection.channel.endpoint().to_string(), String::clone);
             *error = error.kind().because(format!("{error}: {cause}"));
         }
         if let Some(slot) = self.awaited.get_mut(&id) {

@@ -60,7 +60,7 @@ fn keep_searching(shared: &Shared) -> Result<()> {
             (state.user.searching, state.user.search_failure) = (false, None);
             return Ok(());
         }
-        let suspect = state.connection.channel.endpoint.clone();
+        let suspect = state.connection.channel.endpoint().clone();
         drop(state);
 
         let found = search::search(&shared.settings, Some(&suspect));
@@ -81,7 +81,7 @@ fn keep_searching(shared: &Shared) -> Result<()> {
 fn adopt(state: &mut Locked<'_, Driver>, Found { channel, link, term }: Found) {
     let now = Time::now();
     if term != state.user.term || !state.user.session.is_linked() {
-        log::info!("now using the lock server at {}", channel.endpoint);
+        log::info!("now using the lock server at {}", channel.endpoint());
         state.user.term = term;
         state.connection.replace_channel(channel);
         state.drive(|session| session.connect(now, link));

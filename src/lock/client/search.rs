@@ -87,7 +87,7 @@ fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
     };
     let client = rpc::Client::to(endpoint.clone(), &settings.transport, true)?;
     client.bind_unless_down(timeout, REFUSAL_TIME).map_err(|error| match error.kind() {
-        ErrorKind::Unreachable => no_server(endpoint, &error),
+        ErrorKind::Unreachable => no_server(endpoint, &client.why_unreachable()),
         _ => error,
     })?;
     // A classic server would abort on a procedure that it does not know.
@@ -110,11 +110,7 @@ fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
     Ok(Probe::Active(Box::new(Found { channel: client.into_channel(), link, term })))
 }
 
-fn no_server(endpoint: &Endpoint, error: &Error) -> Error {
-    let text = error.to_string();
-    let cause =
-        text.split_once(&format!("{endpoint} (")).map_or(&*text, |(_, cause)| cause.trim_end_matches(')'));
-    let cause = cause.split(" (os error").next().unwrap_or(cause).to_lowercase();
+fn no_server(endpoint: &Endpoint, cause: &str) -> Error {
     let argument = match endpoint {
         Endpoint::Tcp { host, port } if host == "127.0.0.1" || host == "localhost" => port.to_string(),
         _ => endpoint.to_string(),

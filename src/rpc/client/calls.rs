@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use crate::limits::MAX_CALLS_PER_CLIENT;
+use crate::rpc::protocol::bind::{self, Version};
 use crate::rpc::protocol::marshal::Encode;
-use crate::rpc::protocol::wire::{self, Answer, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
+use crate::rpc::protocol::wire::{self, Answer, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::{ErrorKind, Result};
 
 /// The caller's own name for a call, which comes back with the reply.
@@ -44,6 +45,8 @@ enum Numbering {
 pub struct Calls {
     clt_nonce: Nonce,
     srv_nonce: Option<Nonce>,
+    /// The one agreed in bind.
+    version: Version,
     numbering: Numbering,
     slots: Vec<Slot>,
     free: Vec<Lane>,
@@ -57,6 +60,7 @@ impl Calls {
         Self {
             clt_nonce,
             srv_nonce: None,
+            version: bind::CLASSIC,
             numbering: Numbering::Classic { last_xid: 0, pending: BTreeMap::new() },
             slots: Vec::new(),
             free: Vec::new(),
@@ -66,20 +70,19 @@ impl Calls {
     }
 
     pub fn bind_argument(&self) -> u32 {
-        if self.clt_nonce == 0 { 0 } else { wire::OFFER }
+        if self.clt_nonce == 0 { 0 } else { bind::OFFER }
     }
 
     /// Takes bind's result. No other call may be pending.
     pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
         assert_eq!(self.pending, 0, "calls were made before bind");
-        if answer.body.len() <= size_of::<Nonce>() {
-            self.srv_nonce = Some(answer.decode()?);
-            return Ok(());
+        let (srv_nonce, extension) = bind::read_result(answer)?;
+        self.srv_nonce = Some(srv_nonce);
+        if let Some(extension) = extension {
+            (self.version, self.clt_nonce) = (extension.version, extension.clt_nonce);
+            // Slots keep their xids, so a late copy of bind's reply matches no later call.
+            self.numbering = Numbering::Lanes;
         }
-        let (srv_nonce, extension): (Nonce, Extension) = answer.decode()?;
-        (self.srv_nonce, self.clt_nonce) = (Some(srv_nonce), extension.clt_nonce);
-        // Slots keep their xids, so a late copy of bind's reply matches no later call.
-        self.numbering = Numbering::Lanes;
         Ok(())
     }
 
@@ -88,7 +91,7 @@ impl Calls {
     }
 
     pub fn is_extended(&self) -> bool {
-        matches!(self.numbering, Numbering::Lanes)
+        self.version != bind::CLASSIC
     }
 
     pub fn is_idle(&self) -> bool {
@@ -122,6 +125,7 @@ impl Calls {
             slot.frame = Vec::new();
             return Err(error);
         }
+        assert!(slot.pending.is_none(), "a lane carries one call at a time");
         self.free.pop();
         self.begun += 1;
         self.pending += 1;
@@ -136,7 +140,7 @@ impl Calls {
     /// The call's frame. From now on it may have run.
     pub fn send(&mut self, ticket: Ticket) -> &[u8] {
         let slot = &mut self.slots[ticket.0 as usize];
-        slot.pending.iter_mut().for_each(|pending| pending.sent = true);
+        slot.pending.as_mut().expect("only a pending call is sent").sent = true;
         &slot.frame
     }
 
@@ -170,6 +174,17 @@ impl Calls {
         };
         let slot = self.slots.get(lane as usize)?;
         (slot.pending.is_some() && slot.xid == reply.xid).then_some(Ticket(lane))
+    }
+
+    /// A classic handler may return any number. From an extended server, a status that the agreed
+    /// version lacks says nothing of whether the call ran.
+    pub fn read_answer<'a>(&self, status: i32, body: &'a [u8]) -> Result<Answer<'a>> {
+        if status < 0 && self.is_extended() && ErrorKind::from_code(status).is_none() {
+            let cause =
+                format!("the server answered with the unknown status {status}; the call may have run, once");
+            return Err(ErrorKind::BadReply.because(cause));
+        }
+        Answer::from_frame(status, body)
     }
 
     /// Ends a call, answered or not.

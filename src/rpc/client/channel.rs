@@ -1,93 +1,41 @@
 //! A client's pending calls, and the connection that it keeps for them.
+//!
+//! It runs under the client's mutex, so it never blocks and never writes to the log.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{io, mem};
 
 use socket2::SockAddr;
 
-use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL};
-use crate::rpc::client::calls::{BULKY_BYTES, Calls, Tag, Ticket};
+use super::calls::{BULKY_BYTES, Calls, Tag, Ticket};
+use super::dialled::{Dialled, NO_WELCOME, Reading, Stage};
+use super::redial::{Redial, Trouble};
+use crate::limits::MAX_OUTBOX_BYTES;
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader};
 use crate::rpc::transport::address::Endpoint;
-use crate::rpc::transport::buffer::{Inbox, Outbox};
 use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::Spinner;
 use crate::rpc::transport::stream::{Stream, Transport, refusal_in};
 use crate::rpc::transport::tls::Connector;
-use crate::sys::{self, Origin, Readiness, Time};
+use crate::sys::{self, Origin, Time};
 use crate::{Error, ErrorKind, Result};
 
-/// Breaks in a row that are answered by dialling again at once.
-const FREE_REDIALS: u32 = 4;
-const MAX_BACKOFF: Duration = Duration::from_millis(400);
-/// A connection that breaks sooner than this, with no reply, did not end the trouble before it.
-const PROBATION: Duration = Duration::from_secs(1);
-/// After this the host's next address gets its turn.
-const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
-/// Buffers up to this size are kept for the next call.
-pub(super) const KEPT_BUFFER_BYTES: usize = 2 << 20;
-
-pub(super) struct Link {
-    pub stream: Arc<Stream>,
-    /// The reading thread takes it away while it reads.
-    pub inbox: Inbox,
-    outbox: Outbox,
-    /// Set until the first byte goes out. Till then no call has been sent on this link.
-    dialling_until: Option<Time>,
-    handshake: Handshake,
-}
-
-/// No call is sent until the server has accepted our certificate, so a refused call did not run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Handshake {
-    HelloUnsent,
-    AwaitingWelcome,
-    /// Or the link is plain.
-    Done,
-}
-
-const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not speak TLS";
-
-impl Link {
-    /// Reading does the rest.
-    fn advance_handshake(&mut self, until: Time) -> std::io::Result<()> {
-        let connecting = self.handshake == Handshake::HelloUnsent;
-        if connecting && self.stream.send_hello()? {
-            // A server that all its clients dial at once needs longer than a host that is down.
-            (self.handshake, self.dialling_until) =
-                (Handshake::AwaitingWelcome, Some(Time::now() + MAX_STALL));
-        } else if Time::now() >= until {
-            return Err(std::io::Error::other(if connecting { "connecting timed out" } else { NO_WELCOME }));
-        }
-        Ok(())
-    }
-}
-
-/// Why calls are not getting through, and since when.
-pub struct Trouble {
-    pub since: Time,
-    pub cause: String,
-}
-
 pub struct Channel {
-    pub calls: Calls,
-    pub endpoint: Endpoint,
+    calls: Calls,
+    endpoint: Endpoint,
     targets: Vec<SockAddr>,
     tls: Option<Connector>,
-    pub(super) link: Option<Link>,
-    pub(super) spinner: Spinner,
+    dialled: Option<Dialled>,
+    redial: Redial,
+    spinner: Spinner,
     /// Calls that ended without a reply, for the shared connection to deliver.
-    pub(super) failed: VecDeque<(Tag, Error)>,
+    failed: VecDeque<(Tag, Error)>,
     /// The reading thread may be waiting for the wrong thing.
-    pub(super) disturbed: bool,
-    /// Only while there is no connection: a call that blocks is silent on a sound one too.
-    pub trouble: Option<Trouble>,
-    /// The trouble that a new connection seems to have ended, and when that was.
-    eased: Option<(Trouble, Time)>,
-    breaks: u32,
-    redial_at: Time,
+    disturbed: bool,
+    /// The system's number for the cause of the last break, if it has one.
+    os_error: Option<i32>,
+    log_line: Option<String>,
     retransmit: bool,
     reachable: bool,
     lossy: Lossy,
@@ -103,14 +51,13 @@ impl Channel {
             targets: endpoint.resolve()?,
             tls: transport.tls.as_ref().map(|tls| tls.connector(&endpoint)).transpose()?,
             endpoint,
-            link: None,
+            dialled: None,
+            redial: Redial::default(),
             spinner: Spinner::new(transport.poll),
             failed: VecDeque::new(),
             disturbed: false,
-            trouble: None,
-            eased: None,
-            breaks: 0,
-            redial_at: Time::ZERO,
+            os_error: None,
+            log_line: None,
             retransmit: nonce != 0,
             reachable: true,
             lossy: Lossy::new(transport.loss_percent),
@@ -119,27 +66,64 @@ impl Channel {
         })
     }
 
-    /// Starts a call. It never blocks.
+    pub fn calls(&self) -> &Calls {
+        &self.calls
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.redial.trouble()
+    }
+
+    /// The best guess at why a call has had no reply.
+    pub fn cause_of_silence(&self) -> &str {
+        match self.trouble() {
+            Some(trouble) => &trouble.cause,
+            None if self.stage() == Some(Stage::AwaitingWelcome) => NO_WELCOME,
+            None => "no answer",
+        }
+    }
+
+    /// The same for the middle of a sentence: `connection refused`, with no error number.
+    pub fn brief_cause_of_silence(&self) -> String {
+        match (self.trouble(), self.os_error) {
+            (Some(_), Some(number)) => sys::error_text(number).to_lowercase(),
+            _ => self.cause_of_silence().into(),
+        }
+    }
+
+    /// A debug line about the latest break, for a thread that can afford to wait for the log.
+    pub fn take_log_line(&mut self) -> Option<String> {
+        self.log_line.take()
+    }
+
+    /// Takes bind's result.
+    pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
+        self.calls.bound(answer)
+    }
+
+    /// Starts a call.
     pub fn begin(&mut self, tag: Tag, procedure: u32, arguments: &(impl Encode + ?Sized)) -> Result<Ticket> {
-        // A call that cannot be sent again must not be spent on finding that an idle link died.
-        if !self.retransmit
-            && self.calls.is_idle()
-            && self.link.as_ref().is_some_and(|link| link.stream.has_ended())
-        {
-            self.break_link("the connection was closed");
+        // A call that cannot be sent again must not be spent on finding that an idle connection died.
+        if !self.retransmit && self.calls.is_idle() && self.dialled.as_ref().is_some_and(Dialled::has_ended) {
+            self.disconnect("the connection was closed");
         }
         let ticket = self.calls.begin(tag, procedure, arguments)?;
         if let Some((frame, _)) = self.replay.take_if(|(_, due)| *due) {
             self.send_one_way(&frame);
         }
-        match &mut self.link {
-            Some(link) if link.dialling_until.is_none() => {
-                let sent = match self.lossy.strikes() {
-                    true => Err(std::io::Error::other("cut by RPC_LOSSY")),
-                    false => link.outbox.send(&link.stream, self.calls.send(ticket)),
-                };
-                self.disturbed |= link.outbox.unsent() > 0;
-                sent.unwrap_or_else(|cause| self.break_link(cause));
+        match &mut self.dialled {
+            Some(dialled) if dialled.stage() == Stage::InUse => {
+                if self.lossy.strikes() {
+                    self.disconnect("cut by RPC_LOSSY");
+                } else if let Err(cause) = dialled.send(self.calls.send(ticket)) {
+                    self.stream_failed(cause);
+                } else {
+                    self.disturbed |= dialled.unsent() > 0;
+                }
             }
             _ => self.disturbed = true,
         }
@@ -153,8 +137,8 @@ impl Channel {
     pub fn abandon(&mut self, ticket: Ticket) -> bool {
         let was_sent = self.calls.was_sent(ticket);
         self.calls.finish(ticket);
-        if self.link.as_ref().is_some_and(|link| link.outbox.unsent() > MAX_OUTBOX_BYTES) {
-            self.break_link("the server is not reading");
+        if self.dialled.as_ref().is_some_and(|dialled| dialled.unsent() > MAX_OUTBOX_BYTES) {
+            self.disconnect("the server is not reading");
         } else if was_sent {
             self.forget(ticket);
         }
@@ -169,18 +153,84 @@ impl Channel {
         }
     }
 
+    /// For a server that is known to answer: drops the connection, and dials with no backoff.
+    pub fn redial(&mut self, cause: &str) {
+        self.disconnect(cause);
+        self.redial.skip_backoff();
+    }
+
+    pub fn set_reachable(&mut self, reachable: bool) {
+        self.reachable = reachable;
+        self.disturbed = true;
+        if !reachable {
+            self.disconnect("the client is set unreachable");
+        }
+    }
+
+    /// Dials and sends as far as is possible without blocking.
+    pub(super) fn advance(&mut self) {
+        while self.dialled.is_none() && self.dial_time() <= Time::now() {
+            self.disturbed = true;
+            match Stream::dial(&self.targets[0], self.tls.as_ref()) {
+                Ok(stream) => {
+                    self.dialled = Some(Dialled::new(stream));
+                    self.flush();
+                }
+                // Waiting for a server that starts late would not cure these.
+                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::EACCES)) => {
+                    self.refused(&Error::system("connect", cause));
+                }
+                Err(cause) => self.stream_failed(cause),
+            }
+        }
+        self.flush();
+    }
+
+    /// When to dial, if there is no connection.
+    pub(super) fn dial_time(&self) -> Time {
+        if self.reachable && !self.calls.is_idle() { self.redial.at() } else { Time::NEVER }
+    }
+
+    /// `None` while there is no connection.
+    pub(super) fn start_reading(&mut self) -> Option<Reading> {
+        self.disturbed = false;
+        Some(self.dialled.as_mut()?.start_reading(self.spinner))
+    }
+
+    /// False once the connection that it reads has been dropped.
+    pub(super) fn is_read_by(&self, reading: &Reading) -> bool {
+        self.dialled.as_ref().is_some_and(|dialled| dialled.is_read_by(reading))
+    }
+
+    pub(super) fn finish_reading(&mut self, reading: Reading) {
+        self.spinner = reading.spinner();
+        if let Some(dialled) = &mut self.dialled {
+            dialled.finish_reading(reading);
+        }
+    }
+
+    /// Whether the reading thread must look again at what it waits for.
+    pub(super) fn take_disturbed(&mut self) -> bool {
+        mem::take(&mut self.disturbed)
+    }
+
+    pub(super) fn disturb(&mut self) {
+        self.disturbed = true;
+    }
+
+    pub(super) fn next_failure(&mut self) -> Option<(Tag, Error)> {
+        self.failed.pop_front()
+    }
+
     /// Matches a frame with its call.
     pub(super) fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<(Tag, Result<Answer<'a>>)> {
         let (header, body) = wire::split_frame::<ReplyHeader>(frame);
-        let answer = Answer::from_frame(header.status, body);
+        let answer = self.calls.read_answer(header.status, body);
         if header.xid == 0 {
-            match answer {
-                Ok(_) => self.welcomed(),
-                Err(refusal) => self.refused(&refusal),
-            }
+            self.receive_control(answer);
             return None;
         }
-        (self.breaks, self.trouble, self.eased) = (0, None, None);
+        self.redial.reset();
         let ticket = self.calls.find(&header)?;
         if self.lossy.is_on() && self.retransmit && self.calls.is_extended() {
             self.consider_replay(ticket);
@@ -192,9 +242,21 @@ impl Channel {
         Some((tag, answer))
     }
 
-    fn welcomed(&mut self) {
-        self.link.iter_mut().for_each(|link| link.handshake = Handshake::Done);
-        self.flush();
+    /// A frame about the connection itself.
+    fn receive_control(&mut self, answer: Result<Answer<'_>>) {
+        match (answer, &mut self.dialled) {
+            (Ok(Answer { status: 0, body: [] }), Some(dialled))
+                if dialled.stage() == Stage::AwaitingWelcome =>
+            {
+                dialled.welcomed();
+                self.flush();
+            }
+            (Ok(Answer { status, .. }), _) => {
+                let cause = format!("the server sent an unknown control message, with status {status}");
+                self.refused(&ErrorKind::BadReply.because(cause));
+            }
+            (Err(refusal), _) => self.refused(&refusal),
+        }
     }
 
     /// There will be no such connection. A client that has yet to bind gives up. A bound one
@@ -204,27 +266,23 @@ impl Channel {
         if !self.calls.is_bound() {
             self.fail_all(&error);
         }
-        self.break_link(refusal);
+        self.disconnect(refusal);
         // After the break, so that a caller that tries again at once meets the backoff.
         if refusal.kind() == ErrorKind::Denied {
             self.fail_where(|calls, ticket| !calls.was_sent(ticket), &error);
         }
     }
 
-    pub(super) fn read_failed(&mut self, cause: std::io::Error) {
-        match refusal_in(&cause) {
-            Some(refusal) => self.refused(refusal),
-            None => self.break_link(cause),
+    pub(super) fn stream_failed(&mut self, cause: io::Error) {
+        if let Some(refusal) = refusal_in(&cause) {
+            return self.refused(refusal);
         }
+        self.disconnect(&cause);
+        self.os_error = cause.raw_os_error();
     }
 
-    /// The best guess at why a call has had no reply.
-    pub fn cause_of_silence(&self) -> &str {
-        match (&self.trouble, &self.link) {
-            (Some(trouble), _) => &trouble.cause,
-            (None, Some(Link { handshake: Handshake::AwaitingWelcome, .. })) => NO_WELCOME,
-            (None, _) => "no answer",
-        }
+    fn stage(&self) -> Option<Stage> {
+        self.dialled.as_ref().map(Dialled::stage)
     }
 
     fn fail_where(&mut self, condition: impl Fn(&Calls, Ticket) -> bool, error: &Error) {
@@ -235,132 +293,61 @@ impl Channel {
         }
     }
 
-    /// Dials and sends as far as is possible without blocking.
-    pub(super) fn advance(&mut self) {
-        while self.link.is_none() && self.redial_time().is_some_and(|at| at <= Time::now()) {
-            self.disturbed = true;
-            match Stream::dial(&self.targets[0], self.tls.as_ref()) {
-                Ok(stream) => {
-                    let dialling_until = Some(Time::now() + DIAL_TIMEOUT);
-                    self.link = Some(Link {
-                        handshake: if stream.is_tls() { Handshake::HelloUnsent } else { Handshake::Done },
-                        stream: Arc::new(stream),
-                        inbox: Inbox::default(),
-                        outbox: Outbox::default(),
-                        dialling_until,
-                    });
-                    self.flush();
-                }
-                // Waiting for a server that starts late would not cure these.
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::EACCES)) => {
-                    self.refused(&Error::system("connect", cause));
-                }
-                Err(cause) => self.break_link(cause),
-            }
-        }
-        self.flush();
-    }
-
     fn flush(&mut self) {
-        let Some(link) = &mut self.link else { return };
-        let Some(dialling_until) = link.dialling_until else {
-            let flushed = link.outbox.flush(&link.stream);
-            link.outbox.release_above(KEPT_BUFFER_BYTES);
-            return flushed.map_or_else(|cause| self.break_link(cause), drop);
-        };
-        if link.handshake != Handshake::Done {
-            return match link.advance_handshake(dialling_until) {
-                Ok(()) if link.handshake == Handshake::AwaitingWelcome => self.connected(),
-                Ok(()) => {}
-                Err(cause) => self.break_link(cause),
-            };
-        }
-        // Built anew at each try, so that a call that gave up meanwhile truly did not run.
-        let pending = self.calls.pending();
-        link.outbox = Outbox::default();
-        for &ticket in &pending {
-            link.outbox.bytes.extend_from_slice(self.calls.frame(ticket));
-        }
-        if pending.is_empty() {
-            return self.break_link("no call needs it");
-        }
-        // One throw for the whole batch: with one each, a long batch would never get through.
-        if self.lossy.strikes() {
-            return self.break_link("cut by RPC_LOSSY");
-        }
-        match link.outbox.flush(&link.stream) {
-            Ok(0) if Time::now() >= dialling_until => self.break_link("connecting timed out"),
-            Ok(0) => {}
-            Ok(_) => {
-                link.dialling_until = None;
-                pending.into_iter().for_each(|ticket| _ = self.calls.send(ticket));
-                self.connected();
-            }
-            Err(cause) => self.break_link(cause),
+        if let Err(cause) = self.try_flush() {
+            self.stream_failed(cause);
         }
     }
 
-    fn connected(&mut self) {
-        if let Some(trouble) = self.trouble.take() {
-            self.eased = Some((trouble, Time::now()));
-        }
-    }
-
-    /// What the reading thread should sleep for, and until when at the latest.
-    pub(super) fn interest(&self) -> (Readiness, Time) {
-        match &self.link {
-            None => (Readiness::Read, self.redial_time().unwrap_or(Time::NEVER)),
-            Some(Link { handshake: Handshake::AwaitingWelcome, dialling_until: Some(until), .. }) => {
-                (Readiness::Read, *until)
+    fn try_flush(&mut self) -> io::Result<()> {
+        let Some(dialled) = &mut self.dialled else { return Ok(()) };
+        match dialled.stage() {
+            Stage::InUse => dialled.flush()?,
+            Stage::HelloUnsent | Stage::AwaitingWelcome => {
+                if dialled.advance_handshake()? {
+                    self.redial.connected(Time::now());
+                }
             }
-            Some(Link { dialling_until: Some(until), .. }) => (Readiness::ReadOrWrite, *until),
-            Some(link) if link.outbox.unsent() > 0 => (Readiness::ReadOrWrite, Time::NEVER),
-            Some(_) => (Readiness::Read, Time::NEVER),
+            Stage::Unused if self.calls.is_idle() => self.disconnect("no call needs it"),
+            // One throw for the whole batch: with one each, a long batch would never get through.
+            Stage::Unused if self.lossy.strikes() => self.disconnect("cut by RPC_LOSSY"),
+            Stage::Unused => {
+                let pending = self.calls.pending();
+                let frames: Vec<_> = pending.iter().map(|&ticket| self.calls.frame(ticket)).collect();
+                if dialled.send_first(&frames.concat())? {
+                    for ticket in pending {
+                        self.calls.send(ticket);
+                    }
+                    self.redial.connected(Time::now());
+                }
+            }
         }
+        Ok(())
     }
 
     /// Drops the connection. Pending calls go out again on the next one.
-    pub fn break_link(&mut self, cause: impl ToString) {
-        let link = self.link.take();
-        link.iter().for_each(|link| link.stream.shut_down());
-        if link.is_none_or(|link| link.dialling_until.is_some()) {
+    fn disconnect(&mut self, cause: impl ToString) {
+        if self.stage() != Some(Stage::InUse) {
             self.targets.rotate_left(1);
         }
-        self.disturbed = true;
-        let (now, cause) = (Time::now(), cause.to_string());
-        log::debug!("connection to {} ended: {cause}", self.endpoint);
+        if let Some(dialled) = self.dialled.take() {
+            dialled.shut_down();
+        }
+        (self.disturbed, self.os_error) = (true, None);
+        let cause = cause.to_string();
+        if log::max_level() >= log::Level::Debug {
+            self.log_line = Some(format!("connection to {} ended: {cause}", self.endpoint));
+        }
         if !self.retransmit {
             let lost = ErrorKind::Timeout
                 .because(format!("{}: {cause}; the call may have run, once", self.endpoint));
             self.fail_where(Calls::was_sent, &lost);
         }
-        let relapse = self.eased.take().filter(|&(_, at)| now - at < PROBATION).map(|(trouble, _)| trouble);
         if self.calls.is_idle() {
-            (self.breaks, self.redial_at, self.trouble) = (0, now, None);
-            return;
+            self.redial.reset();
+        } else {
+            self.redial.broke(Time::now(), cause, sys::random_u64() as u8);
         }
-        self.breaks = self.breaks.saturating_add(1);
-        self.redial_at = now + backoff(self.breaks);
-        let since = self.trouble.take().or(relapse).map_or(now, |trouble| trouble.since);
-        self.trouble = Some(Trouble { since, cause });
-    }
-
-    /// For a server that is known to answer: a backoff would only put the next dial off again.
-    pub fn redial(&mut self, cause: &str) {
-        self.break_link(cause);
-        self.redial_at = Time::now();
-    }
-
-    pub fn set_reachable(&mut self, reachable: bool) {
-        self.reachable = reachable;
-        self.disturbed = true;
-        if !reachable {
-            self.break_link("the client is set unreachable");
-        }
-    }
-
-    fn redial_time(&self) -> Option<Time> {
-        (self.reachable && !self.calls.is_idle()).then_some(self.redial_at)
     }
 
     fn forget(&mut self, ticket: Ticket) {
@@ -369,11 +356,13 @@ impl Channel {
         }
     }
 
-    /// Losing such a frame does no harm, and the next read or call finds a broken link.
+    /// Losing such a frame does no harm, and the next read or call finds a broken connection.
     fn send_one_way(&mut self, frame: &[u8]) {
-        if let Some(link) = self.link.as_mut().filter(|link| link.dialling_until.is_none()) {
-            let _ = link.outbox.send(&link.stream, frame);
-            self.disturbed |= link.outbox.unsent() > 0;
+        if let Some(dialled) = &mut self.dialled
+            && dialled.stage() == Stage::InUse
+        {
+            let _ = dialled.send(frame);
+            self.disturbed |= dialled.unsent() > 0;
         }
     }
 
@@ -396,15 +385,8 @@ impl Drop for Channel {
         if let Some(frame) = self.calls.goodbye_frame() {
             self.send_one_way(&frame);
         }
-        self.link.iter().for_each(|link| link.stream.shut_down());
+        if let Some(dialled) = &self.dialled {
+            dialled.shut_down();
+        }
     }
-}
-
-/// Nothing at first, then doubling, with jitter so that clients do not return in step.
-fn backoff(breaks: u32) -> Duration {
-    let Some(doublings) = breaks.checked_sub(FREE_REDIALS + 1) else {
-        return Duration::ZERO;
-    };
-    let ceiling = MAX_BACKOFF.min(Duration::from_millis(1 << doublings.min(16)));
-    ceiling / 2 + ceiling / 2 * (sys::random_u64() % 256) as u32 / 256
 }

@@ -2,13 +2,15 @@
 
 pub mod calls;
 pub mod channel;
+mod dialled;
+pub mod redial;
 pub mod shared_connection;
 
 use std::time::Duration;
 
+use self::calls::{Tag, Ticket};
 use self::channel::Channel;
 use self::shared_connection::{Connection, Key, Locked, Receiver, Role, SharedConnection};
-use crate::rpc::client::calls::{Tag, Ticket};
 use crate::rpc::protocol::marshal::{Decode, Encode, Raw};
 use crate::rpc::protocol::wire::{self, Answer};
 use crate::rpc::transport::address::{self, Endpoint};
@@ -31,30 +33,33 @@ pub struct Reply<T> {
 pub struct Client {
     id: u32,
     loss_percent: u32,
-    board: SharedConnection<Mailboxes>,
+    /// Off for a lock client's search, which a log that blocks must not hold up.
+    logs: bool,
+    shared: SharedConnection<Callers>,
 }
 
-/// One for each thread that is inside a call; empty until its call ends.
+/// The threads that are inside a call.
 #[derive(Default)]
-struct Mailboxes {
-    boxes: Map<Tag, Option<Result<Reply<Vec<u8>>>>>,
+struct Callers {
+    /// Each is empty until its call ends.
+    results: Map<Tag, Option<Result<Reply<Vec<u8>>>>>,
     last_key: Key,
     /// Threads in `cancel`, waiting for the others to leave.
     cancelling: Vec<Key>,
     binding: bool,
 }
 
-impl Mailboxes {
+impl Callers {
     fn next_key(&mut self) -> Key {
         self.last_key += 1;
         self.last_key
     }
 }
 
-impl Receiver for Mailboxes {
+impl Receiver for Callers {
     fn receive(&mut self, connection: &mut Connection, tag: Tag, answer: Result<Answer<'_>>) {
         let reply = answer.map(|Answer { status, body }| Reply { status, value: body.to_vec() });
-        self.boxes.insert(tag, Some(reply));
+        self.results.insert(tag, Some(reply));
         connection.wake(tag);
     }
 }
@@ -69,13 +74,13 @@ impl Client {
         let transport = Transport::from_options(&mut options)?;
         let retransmit = options.switch("retransmit")?.unwrap_or(true);
         options.finish()?;
-        Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)
+        Ok(Self { logs: true, ..Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)? })
     }
 
     pub(crate) fn to(endpoint: Endpoint, transport: &Transport, retransmit: bool) -> Result<Self> {
         let id = if retransmit { (sys::random_u64() as u32 >> 1).max(1) } else { 0 };
-        let board = SharedConnection::new(Channel::new(endpoint, transport, id)?, Mailboxes::default())?;
-        Ok(Self { id, loss_percent: transport.loss_percent, board })
+        let shared = SharedConnection::new(Channel::new(endpoint, transport, id)?, Callers::default())?;
+        Ok(Self { id, loss_percent: transport.loss_percent, logs: false, shared })
     }
 
     /// [`new`](Self::new), then [`bind`](Self::bind).
@@ -93,16 +98,28 @@ impl Client {
 
     /// Also gives up once the connection has been down for `patience`.
     pub(crate) fn bind_unless_down(&self, timeout: Duration, patience: Duration) -> Result<()> {
-        let mut state = self.board.lock()?;
-        if state.user.binding || state.connection.channel.calls.is_bound() {
+        let mut state = self.shared.lock()?;
+        if state.user.binding || state.connection.channel.calls().is_bound() {
             return Err(ErrorKind::Bind.because("the client is bound already"));
         }
         state.user.binding = true;
-        let argument = state.connection.channel.calls.bind_argument();
+        let argument = state.connection.channel.calls().bind_argument();
         let reply = exchange(&mut state, wire::BIND, &argument, timeout, patience);
         state.user.binding = false;
-        let Reply { status, value } = reply?;
-        state.connection.channel.calls.bound(Answer { status, body: &value })
+        let bound = match reply {
+            Ok(Reply { status, value }) => state.connection.channel.bound(Answer { status, body: &value }),
+            Err(error) => Err(error),
+        };
+        self.unlock_and_log(state);
+        bound
+    }
+
+    /// After a bind that could not reach the server, why: `connection refused`, say.
+    pub(crate) fn why_unreachable(&self) -> String {
+        match self.shared.lock() {
+            Ok(state) => state.connection.channel.brief_cause_of_silence(),
+            Err(error) => error.to_string(),
+        }
     }
 
     /// Calls a procedure. `Duration::MAX` waits for ever.
@@ -126,12 +143,14 @@ impl Client {
         if wire::is_reserved(procedure) {
             return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
         }
-        let mut state = self.board.lock()?;
+        let mut state = self.shared.lock()?;
         crate::fault::Site::RpcCall.pass();
-        if !state.connection.channel.calls.is_bound() {
+        if !state.connection.channel.calls().is_bound() {
             return Err(ErrorKind::Bind.because("the client is not bound; bind it first"));
         }
-        exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX)
+        let reply = exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX);
+        self.unlock_and_log(state);
+        reply
     }
 
     /// A random 31-bit number that stays the same for the client's life; 0 with `retransmit=off`.
@@ -142,14 +161,14 @@ impl Client {
     /// Fails the calls in progress with [`ErrorKind::Cancelled`], and waits until they have
     /// returned. Later calls work as usual.
     pub fn cancel(&self) -> Result<()> {
-        let mut state = self.board.lock()?;
+        let mut state = self.shared.lock()?;
         state
             .connection
             .channel
             .fail_all(&ErrorKind::Cancelled.because("the call was cancelled; it may have run, once"));
         let key = state.user.next_key();
         state.user.cancelling.push(key);
-        while state.user.boxes.keys().any(|&caller| caller < key) {
+        while state.user.results.keys().any(|&caller| caller < key) {
             state.wait(key, Role::Bystander, Time::NEVER)?;
         }
         state.user.cancelling.retain(|&other| other != key);
@@ -158,7 +177,7 @@ impl Client {
 
     /// While unreachable the client sends nothing, and its calls time out. For testing partitions.
     pub fn set_reachable(&self, reachable: bool) -> Result<()> {
-        self.board.lock()?.connection.channel.set_reachable(reachable);
+        self.shared.lock()?.connection.channel.set_reachable(reachable);
         Ok(())
     }
 
@@ -167,20 +186,31 @@ impl Client {
     }
 
     pub(crate) fn origin(&self) -> Origin {
-        self.board.origin
+        self.shared.origin
     }
 
     pub(crate) fn is_extended(&self) -> Result<bool> {
-        Ok(self.board.lock()?.connection.channel.calls.is_extended())
+        Ok(self.shared.lock()?.connection.channel.calls().is_extended())
     }
 
     pub(crate) fn into_channel(self) -> Channel {
-        self.board.into_channel()
+        self.shared.into_channel()
+    }
+
+    /// In that order: a log that blocks must not stop the threads that share the client.
+    fn unlock_and_log(&self, mut state: Locked<'_, Callers>) {
+        let line = state.connection.channel.take_log_line();
+        drop(state);
+        if self.logs
+            && let Some(line) = line
+        {
+            log::debug!("{line}");
+        }
     }
 }
 
 fn exchange(
-    state: &mut Locked<'_, Mailboxes>,
+    state: &mut Locked<'_, Callers>,
     procedure: u32,
     arguments: &impl Encode,
     timeout: Duration,
@@ -189,15 +219,15 @@ fn exchange(
     let started = Time::now();
     let key = state.user.next_key();
     let ticket = state.connection.channel.begin(key, procedure, arguments)?;
-    state.user.boxes.insert(key, None);
+    state.user.results.insert(key, None);
     // Trouble left over from an earlier call does not use up this one's patience.
-    let down_since = |channel: &Channel| channel.trouble.as_ref().map(|trouble| trouble.since.max(started));
+    let down_since = |channel: &Channel| channel.trouble().map(|trouble| trouble.since.max(started));
     let mut now = started;
     let reply = loop {
         let deadline =
             (started + timeout).min(down_since(&state.connection.channel).unwrap_or(now) + patience);
         state.wait(key, Role::Caller, deadline)?;
-        if let Some(reply) = state.user.boxes.get_mut(&key).and_then(Option::take) {
+        if let Some(reply) = state.user.results.get_mut(&key).and_then(Option::take) {
             break reply;
         }
         now = Time::now();
@@ -206,7 +236,7 @@ fn exchange(
             break Err(give_up(&mut state.connection.channel, ticket, now - started));
         }
     };
-    state.user.boxes.remove(&key);
+    state.user.results.remove(&key);
     for index in 0..state.user.cancelling.len() {
         let canceller = state.user.cancelling[index];
         state.connection.wake(canceller);
@@ -216,7 +246,7 @@ fn exchange(
 
 fn give_up(channel: &mut Channel, ticket: Ticket, waited: Duration) -> Error {
     let cause = channel.cause_of_silence().to_owned();
-    let (endpoint, waited) = (channel.endpoint.to_string(), waited.as_millis());
+    let (endpoint, waited) = (channel.endpoint().to_string(), waited.as_millis());
     match channel.abandon(ticket) {
         true => ErrorKind::Timeout.because(format!(
             "no reply from {endpoint} in {waited} ms ({cause}); the call may have run, once"

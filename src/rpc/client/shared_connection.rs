@@ -4,15 +4,13 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use super::channel::{Channel, KEPT_BUFFER_BYTES};
-use crate::rpc::client::calls::Tag;
+use super::calls::Tag;
+use super::channel::Channel;
 use crate::rpc::protocol::wire::Answer;
-use crate::rpc::transport::spin::FirstPoll;
-use crate::sys::{self, Event, Origin, Readiness, Time};
+use crate::sys::{self, Event, Origin, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// Names a waiting thread, so that it can be woken. Lower keys are asked to read first.
@@ -37,7 +35,7 @@ pub enum Role {
 }
 
 struct Sleeper {
-    bell: Arc<Condvar>,
+    condvar: Arc<Condvar>,
     role: Role,
     woken: bool,
 }
@@ -48,7 +46,7 @@ pub struct Connection {
     /// The reading thread, and whether it has been woken.
     reader: Option<(Key, bool)>,
     sleepers: BTreeMap<Key, Sleeper>,
-    spare_bells: Vec<Arc<Condvar>>,
+    spare_condvars: Vec<Arc<Condvar>>,
     broken: bool,
 }
 
@@ -58,7 +56,7 @@ impl Connection {
         match (&mut self.reader, self.sleepers.get_mut(&key)) {
             (Some((reader, woken)), _) if *reader == key => {
                 *woken = true;
-                self.channel.disturbed = true;
+                self.channel.disturb();
             }
             (_, Some(sleeper)) => sleeper.wake(),
             _ => {}
@@ -68,14 +66,14 @@ impl Connection {
     /// Puts another channel in place. The old one's calls are never answered.
     pub fn replace_channel(&mut self, channel: Channel) {
         self.channel = channel;
-        self.channel.disturbed = true;
+        self.channel.disturb();
     }
 }
 
 impl Sleeper {
     fn wake(&mut self) {
         if !mem::replace(&mut self.woken, true) {
-            self.bell.notify_one();
+            self.condvar.notify_one();
         }
     }
 }
@@ -87,9 +85,9 @@ pub struct State<T> {
 
 pub struct SharedConnection<T> {
     state: Mutex<State<T>>,
-    /// Two ways to fetch the reader back: the flag while it polls, the event while it sleeps.
-    recalled: AtomicBool,
-    recall: Event,
+    /// Two ways to interrupt the reader: the flag while it polls, the event while it sleeps.
+    interrupted: AtomicBool,
+    interrupt: Event,
     pub origin: Origin,
 }
 
@@ -99,13 +97,13 @@ impl<T: Receiver> SharedConnection<T> {
             channel,
             reader: None,
             sleepers: BTreeMap::new(),
-            spare_bells: Vec::new(),
+            spare_condvars: Vec::new(),
             broken: false,
         };
         Ok(Self {
             state: Mutex::new(State { connection, user }),
-            recalled: AtomicBool::new(false),
-            recall: Event::new().map_err(|cause| Error::system("make a client", cause))?,
+            interrupted: AtomicBool::new(false),
+            interrupt: Event::new().map_err(|cause| Error::system("make a client", cause))?,
             origin: Origin::here(),
         })
     }
@@ -113,15 +111,18 @@ impl<T: Receiver> SharedConnection<T> {
     pub fn lock(&self) -> Result<Locked<'_, T>> {
         self.origin.check()?;
         let locked =
-            Locked { board: self, guard: Some(self.lock_state()), unwinding: std::thread::panicking() };
+            Locked { shared: self, guard: Some(self.lock_state()), unwinding: std::thread::panicking() };
         locked.check()?;
         Ok(locked)
     }
 
-    /// A quicker way in, for a change that leaves the line nothing to do. `None` where `lock` fails.
+    /// A quicker way in, for a change that leaves the connection nothing to do. `None` where `lock` fails.
     #[inline]
     pub fn touch<R>(&self, change: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        let mut state = self.origin.is_here().then(|| self.lock_state())?;
+        if !self.origin.is_here() {
+            return None;
+        }
+        let mut state = self.lock_state();
         if state.connection.broken { None } else { change(&mut state.user) }
     }
 
@@ -137,7 +138,7 @@ impl<T: Receiver> SharedConnection<T> {
 
 /// Access to the state. Letting go of it passes on the duty of reading.
 pub struct Locked<'a, T: Receiver> {
-    board: &'a SharedConnection<T>,
+    shared: &'a SharedConnection<T>,
     /// Absent only inside `wait`.
     guard: Option<MutexGuard<'a, State<T>>>,
     /// The thread was already unwinding, from a panic that is not ours.
@@ -176,104 +177,86 @@ impl<T: Receiver> Locked<'_, T> {
 
     fn sleep(&mut self, key: Key, role: Role, until: Time) {
         self.hand_over();
-        let bell = self.connection.spare_bells.pop().unwrap_or_default();
-        self.connection.sleepers.insert(key, Sleeper { bell: bell.clone(), role, woken: false });
+        let condvar = self.connection.spare_condvars.pop().unwrap_or_default();
+        self.connection.sleepers.insert(key, Sleeper { condvar: condvar.clone(), role, woken: false });
         let guard = self.guard.take().expect("locked");
         self.guard = Some(match until.timeout() {
-            Some(timeout) => bell.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
-            None => bell.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(timeout) => condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
+            None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
         });
         self.connection.sleepers.remove(&key);
-        self.connection.spare_bells.push(bell);
+        self.connection.spare_condvars.push(condvar);
     }
 
     /// One round as the reader: send what is due, wait without the lock, deliver what came.
     fn read(&mut self, role: Role, until: Time) {
-        let board = self.board;
+        let shared = self.shared;
         self.connection.channel.advance();
-        if self.connection.channel.trouble.is_some() {
+        if self.connection.channel.trouble().is_some() {
             let State { connection, user } = &mut **self;
             user.connection_down(connection);
         }
         if self.deliver_failures() || self.connection.reader.is_some_and(|(_, woken)| woken) {
             return;
         }
-        let channel = &mut self.connection.channel;
-        let (readiness, channel_deadline) = channel.interest();
-        let until = until.min(channel_deadline);
-        let mut spinner = channel.spinner;
-        let link = channel.link.as_mut().map(|link| (link.stream.clone(), mem::take(&mut link.inbox)));
-        channel.disturbed = false;
-        board.recalled.store(false, Ordering::Relaxed);
+        let reading = self.connection.channel.start_reading();
+        let dial_time = self.connection.channel.dial_time();
+        shared.interrupted.store(false, Ordering::Relaxed);
         self.guard = None;
 
-        let Some((stream, mut inbox)) = link else {
-            sys::wait_for_socket(None, &board.recall, until);
-            self.guard = Some(board.lock_state());
+        let Some(mut reading) = reading else {
+            sys::wait_for_socket(None, &shared.interrupt, until.min(dial_time));
+            self.guard = Some(shared.lock_state());
             return;
         };
-        let mut poll = || match inbox.fill(&stream) {
-            Ok(0) if !board.recalled.load(Ordering::Relaxed) => None,
-            filled => Some(filled),
+        let polled = if role == Role::Caller { reading.poll(&shared.interrupted) } else { None };
+        let filled = match polled {
+            Some(filled) => filled,
+            None => reading.wait(&shared.interrupt, until),
         };
-        let polled = (role == Role::Caller && readiness == Readiness::Read)
-            .then(|| spinner.spin(FirstPoll::AfterYield, &mut poll));
-        let filled = polled.flatten().unwrap_or_else(|| {
-            if !stream.has_unread() {
-                sys::wait_for_socket(Some((stream.as_fd(), readiness)), &board.recall, until);
-            }
-            inbox.fill(&stream)
-        });
 
-        let State { connection, user } = &mut **self.guard.insert(board.lock_state());
-        let is_current =
-            |channel: &Channel| channel.link.as_ref().is_some_and(|link| Arc::ptr_eq(&link.stream, &stream));
-        if !is_current(&connection.channel) {
-            return;
+        let State { connection, user } = &mut **self.guard.insert(shared.lock_state());
+        if let Err(cause) = filled
+            && connection.channel.is_read_by(&reading)
+        {
+            return connection.channel.stream_failed(cause);
         }
-        connection.channel.spinner = spinner;
-        if let Err(cause) = filled {
-            return connection.channel.read_failed(cause);
-        }
-        while is_current(&connection.channel) {
-            match inbox.next_frame() {
+        while connection.channel.is_read_by(&reading) {
+            match reading.next_frame() {
                 Ok(Some(frame)) => {
                     if let Some((tag, answer)) = connection.channel.receive(frame) {
                         user.receive(connection, tag, answer);
                     }
                 }
-                Ok(None) => {
-                    inbox.release_above(KEPT_BUFFER_BYTES);
-                    connection.channel.link.iter_mut().for_each(|link| link.inbox = mem::take(&mut inbox));
-                    break;
-                }
+                Ok(None) => return connection.channel.finish_reading(reading),
                 Err(cause) => connection.channel.refused(&ErrorKind::BadReply.because(cause.to_string())),
             }
         }
     }
 
+    /// True if there were any.
     fn deliver_failures(&mut self) -> bool {
         let State { connection, user } = &mut **self;
-        let any = !connection.channel.failed.is_empty();
-        while let Some((tag, error)) = connection.channel.failed.pop_front() {
+        let mut any = false;
+        while let Some((tag, error)) = connection.channel.next_failure() {
             user.receive(connection, tag, Err(error));
+            any = true;
         }
         any
     }
 
     /// Before this thread turns away: sees to it that somebody reads, and reads the right thing.
     fn hand_over(&mut self) {
-        let board = self.board;
+        let shared = self.shared;
         let connection = &mut self.connection;
         if connection.reader.is_none() {
-            connection
-                .sleepers
-                .values_mut()
-                .find(|sleeper| sleeper.role != Role::Bystander)
-                .map(Sleeper::wake);
-        } else if mem::take(&mut connection.channel.disturbed) {
-            board.recalled.store(true, Ordering::Relaxed);
-            board.recall.set();
+            let next = connection.sleepers.values_mut().find(|sleeper| sleeper.role != Role::Bystander);
+            if let Some(sleeper) = next {
+                sleeper.wake();
+            }
+        } else if connection.channel.take_disturbed() {
+            shared.interrupted.store(true, Ordering::Relaxed);
+            shared.interrupt.set();
         }
     }
 }
@@ -282,11 +265,13 @@ impl<T: Receiver> Drop for Locked<'_, T> {
     fn drop(&mut self) {
         if std::thread::panicking() && !self.unwinding {
             // Fail closed: the state cannot be trusted, so every waiter gets an error.
-            let board = self.board;
-            let connection = &mut self.guard.get_or_insert_with(|| board.lock_state()).connection;
+            let shared = self.shared;
+            let connection = &mut self.guard.get_or_insert_with(|| shared.lock_state()).connection;
             connection.broken = true;
-            connection.sleepers.values_mut().for_each(Sleeper::wake);
-            return board.recall.set();
+            for sleeper in connection.sleepers.values_mut() {
+                sleeper.wake();
+            }
+            return shared.interrupt.set();
         }
         self.deliver_failures();
         self.hand_over();

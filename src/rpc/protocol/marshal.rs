@@ -15,7 +15,9 @@ pub trait Encode {
     where
         Self: Sized,
     {
-        items.iter().for_each(|item| item.encode(out));
+        for item in items {
+            item.encode(out);
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Frames: a 24-byte header, then the arguments or the result. `docs/protocol.md` has the layout.
 
-use super::marshal::{Encode, Raw, Reader, wire_struct};
+use super::marshal::{Decode, Encode, Raw, Reader, wire_struct};
 use crate::limits::MAX_FRAME_BYTES;
 use crate::{Error, ErrorKind, Result};
 
@@ -17,15 +17,6 @@ pub const GOODBYE: u32 = 0xffff_ff02;
 
 pub fn is_reserved(procedure: u32) -> bool {
     procedure == BIND || procedure >= 0xffff_ff00
-}
-
-/// Bind's argument when a client offers the extensions: "yfs", then its highest version.
-const OFFER_PREFIX: u32 = u32::from_be_bytes(*b"yfs\0");
-pub const VERSION: u8 = 1;
-pub const OFFER: u32 = OFFER_PREFIX | VERSION as u32;
-
-pub fn is_offer(bind_argument: u32) -> bool {
-    bind_argument & !0xff == OFFER_PREFIX && bind_argument as u8 >= VERSION
 }
 
 pub type Xid = u32;
@@ -61,14 +52,8 @@ wire_struct! {
     }
 }
 
-wire_struct! {
-    /// What follows the server's nonce in bind's result, for a client that made the offer.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Extension {
-        pub version: u8,
-        /// Chosen by the server, so that no two clients share one.
-        pub clt_nonce: Nonce,
-    }
+pub fn reply_header(xid: Xid, lane: Lane, status: i32) -> ReplyHeader {
+    ReplyHeader { xid, status, lane, padding: 0 }
 }
 
 /// Appends a whole frame, or nothing if it would be too large.
@@ -87,7 +72,7 @@ pub fn write_frame(out: &mut Vec<u8>, header: &impl Encode, body: &(impl Encode 
 /// A reply to xid 0, which no call has: it is about the connection. Classic clients ignore it.
 pub fn refusal_frame(error: &Error) -> Vec<u8> {
     let mut frame = Vec::new();
-    let header = ReplyHeader { xid: 0, status: error.kind().code(), lane: 0, padding: 0 };
+    let header = reply_header(0, 0, error.kind().code());
     write_frame(&mut frame, &header, &Raw(error.to_string().as_bytes())).expect("a reason is short");
     frame
 }
@@ -112,7 +97,7 @@ pub fn frame_length(bytes: &[u8]) -> Result<Option<usize>> {
 }
 
 /// Splits a frame whose length `frame_length` has accepted.
-pub fn split_frame<Header: crate::rpc::Decode>(frame: &[u8]) -> (Header, &[u8]) {
+pub fn split_frame<Header: Decode>(frame: &[u8]) -> (Header, &[u8]) {
     let header = Reader::new(&frame[4..HEADER_BYTES]).read_last();
     (header.expect("both headers are 20 bytes"), &frame[HEADER_BYTES..])
 }
@@ -136,7 +121,7 @@ impl<'a> Answer<'a> {
         })
     }
 
-    pub fn decode<T: crate::rpc::Decode>(self) -> Result<T> {
+    pub fn decode<T: Decode>(self) -> Result<T> {
         let value = Reader::new(self.body).read_last();
         value.map_err(|cause| ErrorKind::BadReply.because(format!("unexpected reply: {cause}")))
     }

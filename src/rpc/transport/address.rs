@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use socket2::SockAddr;
 
 use crate::{Error, ErrorKind, Result};
@@ -71,7 +71,9 @@ pub fn split(address: &str) -> Result<(&str, Options)> {
     Ok((endpoints.trim(), Options::parse(options)?))
 }
 
-/// Each layer takes the options it knows; `finish` refuses the rest.
+/// An address's options; nothing else reads or writes their syntax.
+///
+/// Each layer takes those that it knows, and `finish` refuses the rest.
 #[derive(Debug, Default)]
 pub struct Options {
     given: Vec<(String, Vec<u8>)>,
@@ -84,12 +86,38 @@ impl Options {
         for pair in text.trim().split('&').filter(|pair| !pair.is_empty()) {
             let (name, value) =
                 pair.split_once('=').ok_or_else(|| invalid(pair, "needs a value, as in name=value"))?;
-            if options.given.iter().any(|(other, _)| other == name) {
+            if options.has(name) {
                 return Err(invalid(name, "is given twice"));
             }
             options.given.push((name.into(), percent_decode_str(value).collect()));
         }
         Ok(options)
+    }
+
+    /// The options of a whole address.
+    pub fn of(address: &str) -> Result<Self> {
+        Ok(split(address)?.1)
+    }
+
+    /// Adds an option to an address, escaping its value.
+    pub fn append(address: &mut String, name: &str, value: &[u8]) {
+        let separator = if address.contains('?') { '&' } else { '?' };
+        *address = format!("{}{separator}{name}={}", address.trim(), percent_encode(value, NON_ALPHANUMERIC));
+    }
+
+    /// Whether the option is given, and has not been taken.
+    pub fn has(&self, name: &str) -> bool {
+        self.given.iter().any(|(given, _)| given == name)
+    }
+
+    /// For a build without a Cargo feature, whose options start with `prefix`.
+    pub fn refuse_without_feature(&self, feature: &str, prefix: &str) -> Result<()> {
+        match self.given.iter().find(|(name, _)| name.starts_with(prefix)) {
+            None => Ok(()),
+            Some((name, _)) => Err(ErrorKind::Unsupported.because(format!(
+                "option {name:?} needs the Cargo feature `{feature}`, which this build lacks"
+            ))),
+        }
     }
 
     pub fn bytes(&mut self, name: &'static str) -> Option<Vec<u8>> {

@@ -3,6 +3,8 @@
 pub mod address;
 pub mod buffer;
 pub mod lossy;
+mod socket;
 pub mod spin;
 pub mod stream;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
 pub mod tls;

@@ -94,7 +94,9 @@ mod tests {
     fn stalls_stop_polling_only_when_they_outweigh_it() {
         let (mut spinner, now) = (Spinner::new(true), Time::ZERO + Duration::from_secs(60));
         spinner.account(now, Duration::from_secs(1));
-        (0..4).for_each(|_| spinner.account(now, MAX_DEBT / 4));
+        for _ in 0..4 {
+            spinner.account(now, MAX_DEBT / 4);
+        }
         spinner.account(now, MAX_DEBT);
         assert!(spinner.paused_until < now);
         spinner.account(now, STARVED);

@@ -11,6 +11,7 @@ use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::address::Options;
 use super::lossy;
+use super::socket::{closed, zero_if_not_now};
 use super::tls::{Acceptor, Connector, Credentials, Session};
 use crate::{Error, Result, sys};
 
@@ -157,14 +158,6 @@ impl Stream {
 /// The reason, if a stream failed because one end will not have the other.
 pub fn refusal_in(error: &io::Error) -> Option<&Error> {
     error.get_ref()?.downcast_ref()
-}
-
-pub(super) fn closed() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
-}
-
-pub(super) fn zero_if_not_now(error: io::Error) -> io::Result<usize> {
-    if error.kind() == io::ErrorKind::WouldBlock { Ok(0) } else { Err(error) }
 }
 
 impl AsFd for Stream {

@@ -3,13 +3,14 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::rpc::server::reply_cache::reply_header;
+use crate::rpc::protocol::bind::Extension;
+use crate::rpc::protocol::wire::reply_header;
 
 fn bound(extended: bool) -> Calls {
     let mut result = Vec::new();
     5u32.encode(&mut result);
     if extended {
-        Extension { version: wire::VERSION, clt_nonce: 1 << 31 }.encode(&mut result);
+        Extension { version: bind::HIGHEST, clt_nonce: 1 << 31 }.encode(&mut result);
     }
     let mut calls = Calls::new(7);
     let bind = calls.begin(0, wire::BIND, &calls.bind_argument()).unwrap();

@@ -17,11 +17,6 @@ fn a_frame_that_is_too_large_leaves_the_queue_as_it_was() {
     assert_eq!((written, queue), (Err(too_large(MAX_BODY_BYTES + 1)), vec![1, 2]));
 }
 
-#[test]
-fn a_later_version_is_an_offer_and_the_labs_argument_is_not() {
-    assert_eq!([OFFER, OFFER + 1, OFFER - 1, 0, 1].map(is_offer), [true, true, false, false, false]);
-}
-
 proptest! {
     #![proptest_config(crate::rpc::seeded())]
 

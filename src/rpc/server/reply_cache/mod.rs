@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use self::window::{Body, Entry, SavedReply, Verdict, Window};
 use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_CLIENTS, MAX_SAVED_BYTES};
+use crate::rpc::protocol::bind::{self, Extension};
 use crate::rpc::protocol::marshal::{Encode, Reader};
-use crate::rpc::protocol::wire::{self, Extension, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
+use crate::rpc::protocol::wire::{self, Lane, Nonce, ReplyHeader, RequestHeader, Xid, reply_header};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Map};
 
@@ -143,7 +144,9 @@ impl ReplyCache {
             return self.admit(now, connection, request, out);
         }
         let argument = Reader::new(arguments).read_last::<u32>();
-        if request.clt_nonce != 0 && argument.as_ref().is_ok_and(|&offer| wire::is_offer(offer)) {
+        if request.clt_nonce != 0
+            && argument.as_ref().is_ok_and(|&offer| bind::agree(offer, bind::HIGHEST) != bind::CLASSIC)
+        {
             return self.bind_extended(now, connection, request.xid, out);
         }
         let call = self.admit(now, connection, request, out)?;
@@ -335,7 +338,7 @@ impl ReplyCache {
         };
         self.add_client(now, connection, clt_nonce, true, out);
         let mut result = Vec::new();
-        (self.srv_nonces.last(), Extension { version: wire::VERSION, clt_nonce }).encode(&mut result);
+        (self.srv_nonces.last(), Extension { version: bind::HIGHEST, clt_nonce }).encode(&mut result);
         out.transmit(connection, reply_header(xid, 0, 0), &result);
         Some(CallId { caller: Caller::Client(clt_nonce), lane: 0, xid })
     }
@@ -357,10 +360,6 @@ impl ReplyCache {
             Record { extended, identity, srv_nonce, lanes: Map::default(), connection: None, last_seen: now };
         self.clients.insert(nonce, record);
     }
-}
-
-pub fn reply_header(xid: Xid, lane: Lane, status: i32) -> ReplyHeader {
-    ReplyHeader { xid, status, lane, padding: 0 }
 }
 
 #[cfg(test)]

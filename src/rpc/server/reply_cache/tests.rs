@@ -57,7 +57,7 @@ impl Bench {
     /// `None` if the bind is refused. The connection has the nonce's number.
     fn bind(&mut self, clt_nonce: Nonce, extended: bool) -> Option<Client> {
         let mut client = Client { clt_nonce, srv_nonce: 0, connection: clt_nonce.into() };
-        self.receive(client, wire::BIND, 1, 0, &if extended { wire::OFFER } else { 0 }.to_be_bytes());
+        self.receive(client, wire::BIND, 1, 0, &if extended { bind::OFFER } else { 0 }.to_be_bytes());
         let mut result = Reader::new(&self.sent.0.last().unwrap().2);
         client.srv_nonce = result.read().ok()?;
         client.clt_nonce = result.read().map_or(clt_nonce, |extension: Extension| extension.clt_nonce);

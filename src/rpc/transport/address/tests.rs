@@ -1,4 +1,3 @@
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use proptest::prelude::*;
 
 use super::*;
@@ -51,7 +50,9 @@ proptest! {
 
     #[test]
     fn any_bytes_can_be_an_options_value(value: Vec<u8>) {
-        let address = format!("7749?label={}&poll=on", percent_encode(&value, NON_ALPHANUMERIC));
+        let mut address = String::from("7749\n");
+        Options::append(&mut address, "label", &value);
+        Options::append(&mut address, "poll", b"on");
         let (_, mut options) = split(&address)?;
         prop_assert_eq!((options.bytes("label"), options.switch("poll")?), (Some(value), Some(true)));
         options.finish()?;

@@ -19,6 +19,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, Server
 
 pub use self::refusal::BUSY_ALERT;
 pub use self::session::Session;
+use self::session::with_ample_stack;
 use super::address::{Endpoint, Options};
 use crate::limits::{MAX_CERTIFICATE_CHAIN_BYTES, MAX_PEM_FILE_BYTES};
 use crate::{Error, ErrorKind, Result};
@@ -136,11 +137,6 @@ impl Acceptor {
     pub fn session(&self) -> std::io::Result<Session> {
         Ok(Session::new(ServerConnection::new(self.0.clone()).map_err(std::io::Error::other)?.into()))
     }
-}
-
-/// Key and handshake code needs more than the 32 KiB stacks that lab programs call from.
-fn with_ample_stack<T>(work: impl FnOnce() -> T) -> T {
-    stacker::maybe_grow(256 << 10, 512 << 10, work)
 }
 
 /// A PEM file's text, and its sections of one kind, of which there is at least one.

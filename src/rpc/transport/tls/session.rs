@@ -6,11 +6,9 @@ use rustls::{Connection, Side};
 use socket2::Socket;
 
 use super::refusal::explain;
-use super::with_ample_stack;
 use crate::rpc::protocol::marshal::Reader;
-use crate::rpc::protocol::wire::{self, Xid};
-use crate::rpc::server::reply_cache::reply_header;
-use crate::rpc::transport::stream::{closed, zero_if_not_now};
+use crate::rpc::protocol::wire::{self, Xid, reply_header};
+use crate::rpc::transport::socket::{closed, zero_if_not_now};
 use crate::{ErrorKind, Result};
 
 #[derive(Debug)]
@@ -151,6 +149,11 @@ impl Session {
         }
         Ok(true)
     }
+}
+
+/// Key and handshake code needs more than the 32 KiB stacks that lab programs call from.
+pub(super) fn with_ample_stack<T>(work: impl FnOnce() -> T) -> T {
+    stacker::maybe_grow(256 << 10, 512 << 10, work)
 }
 
 /// The socket as rustls sees it.

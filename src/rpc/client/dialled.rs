@@ -1,0 +1,173 @@
+//! One connection of a client, from its dial until it breaks.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{io, mem};
+
+use crate::Result;
+use crate::limits::MAX_STALL;
+use crate::rpc::transport::buffer::{Inbox, Outbox};
+use crate::rpc::transport::spin::{FirstPoll, Spinner};
+use crate::rpc::transport::stream::Stream;
+use crate::sys::{self, Event, Readiness, Time};
+
+/// After this the host's next address gets its turn.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// Buffers up to this size are kept for the next call.
+const KEPT_BUFFER_BYTES: usize = 2 << 20;
+
+pub const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not speak TLS";
+const TIMED_OUT: &str = "connecting timed out";
+
+/// No call is sent until the server has accepted our certificate, so a refused call did not run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    HelloUnsent,
+    AwaitingWelcome,
+    /// Calls may go, and no byte of one has. A plain connection starts here.
+    Unused,
+    InUse,
+}
+
+pub struct Dialled {
+    stream: Arc<Stream>,
+    /// The reading thread takes it away while it reads.
+    inbox: Inbox,
+    outbox: Outbox,
+    stage: Stage,
+    /// When it is given up, unless it is in use by then.
+    deadline: Time,
+}
+
+impl Dialled {
+    pub fn new(stream: Stream) -> Self {
+        Self {
+            stage: if stream.is_tls() { Stage::HelloUnsent } else { Stage::Unused },
+            stream: Arc::new(stream),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+            deadline: Time::now() + DIAL_TIMEOUT,
+        }
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.outbox.unsent()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.stream.has_ended()
+    }
+
+    pub fn shut_down(&self) {
+        self.stream.shut_down();
+    }
+
+    /// Sends the TLS hello; reading does the rest. True once that has left.
+    pub fn advance_handshake(&mut self) -> io::Result<bool> {
+        let connecting = self.stage == Stage::HelloUnsent;
+        if connecting && self.stream.send_hello()? {
+            // A server that all its clients dial at once needs longer than a host that is down.
+            (self.stage, self.deadline) = (Stage::AwaitingWelcome, Time::now() + MAX_STALL);
+        } else if Time::now() >= self.deadline {
+            return Err(io::Error::other(if connecting { TIMED_OUT } else { NO_WELCOME }));
+        }
+        Ok(self.stage == Stage::AwaitingWelcome)
+    }
+
+    pub fn welcomed(&mut self) {
+        assert!(self.stage == Stage::AwaitingWelcome, "a welcome ends a handshake");
+        self.stage = Stage::Unused;
+    }
+
+    /// Offers the first calls. If that is false no byte has left, and none of them is kept:
+    /// so a call that gives up before the next try truly did not run.
+    pub fn send_first(&mut self, frames: &[u8]) -> io::Result<bool> {
+        assert!(self.stage == Stage::Unused, "calls were sent before or during a handshake");
+        self.outbox.send(&self.stream, frames)?;
+        if self.outbox.unsent() < frames.len() {
+            (self.stage, self.deadline) = (Stage::InUse, Time::NEVER);
+            return Ok(true);
+        }
+        self.outbox = Outbox::default();
+        if Time::now() >= self.deadline { Err(io::Error::other(TIMED_OUT)) } else { Ok(false) }
+    }
+
+    pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
+        self.outbox.send(&self.stream, frame)
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.outbox.flush(&self.stream)?;
+        self.outbox.release_above(KEPT_BUFFER_BYTES);
+        Ok(())
+    }
+
+    pub fn start_reading(&mut self, spinner: Spinner) -> Reading {
+        let only_reads = match self.stage {
+            Stage::AwaitingWelcome => true,
+            Stage::HelloUnsent | Stage::Unused => false,
+            Stage::InUse => self.outbox.unsent() == 0,
+        };
+        Reading {
+            stream: self.stream.clone(),
+            inbox: mem::take(&mut self.inbox),
+            spinner,
+            readiness: if only_reads { Readiness::Read } else { Readiness::ReadOrWrite },
+            deadline: self.deadline,
+        }
+    }
+
+    pub fn is_read_by(&self, reading: &Reading) -> bool {
+        Arc::ptr_eq(&self.stream, &reading.stream)
+    }
+
+    pub fn finish_reading(&mut self, reading: Reading) {
+        self.inbox = reading.inbox;
+        self.inbox.release_above(KEPT_BUFFER_BYTES);
+    }
+}
+
+/// What a thread needs in order to read without the client's mutex.
+pub struct Reading {
+    stream: Arc<Stream>,
+    inbox: Inbox,
+    spinner: Spinner,
+    readiness: Readiness,
+    deadline: Time,
+}
+
+impl Reading {
+    /// Polls for a short while. `None` if no byte came, and `interrupted` was not set either.
+    pub fn poll(&mut self, interrupted: &AtomicBool) -> Option<io::Result<usize>> {
+        if self.readiness != Readiness::Read {
+            return None;
+        }
+        self.spinner.spin(FirstPoll::AfterYield, || match self.inbox.fill(&self.stream) {
+            Ok(0) if !interrupted.load(Ordering::Relaxed) => None,
+            filled => Some(filled),
+        })
+    }
+
+    /// Sleeps until there is something to do, and reads what came.
+    pub fn wait(&mut self, interrupt: &Event, until: Time) -> io::Result<usize> {
+        if !self.stream.has_unread() {
+            let socket = (self.stream.as_fd(), self.readiness);
+            sys::wait_for_socket(Some(socket), interrupt, until.min(self.deadline));
+        }
+        self.inbox.fill(&self.stream)
+    }
+
+    pub fn next_frame(&mut self) -> Result<Option<&[u8]>> {
+        self.inbox.next_frame()
+    }
+
+    pub fn spinner(&self) -> Spinner {
+        self.spinner
+    }
+}

@@ -1,0 +1,58 @@
+//! Bind: how two ends agree on a version of the extensions, or on none.
+
+use super::marshal::wire_struct;
+use super::wire::{Answer, Nonce};
+use crate::{ErrorKind, Result};
+
+/// A version of the extensions. Each end speaks every one from 1 to its highest.
+pub type Version = u8;
+
+/// The lab's protocol, with no extensions.
+pub const CLASSIC: Version = 0;
+pub const HIGHEST: Version = 1;
+
+/// Bind's argument when a client offers the extensions: "yfs", then its highest version.
+const OFFER_PREFIX: u32 = u32::from_be_bytes(*b"yfs\0");
+pub const OFFER: u32 = OFFER_PREFIX | HIGHEST as u32;
+
+/// The version that a server whose highest is `highest` uses with a client that sent this argument.
+pub fn agree(argument: u32, highest: Version) -> Version {
+    if argument & !0xff == OFFER_PREFIX { highest.min(argument as Version) } else { CLASSIC }
+}
+
+wire_struct! {
+    /// What follows the server's nonce in bind's result, for a client that made the offer.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Extension {
+        pub version: Version,
+        /// Chosen by the server, so that no two clients share one.
+        pub clt_nonce: Nonce,
+    }
+}
+
+/// Reads bind's result: the server's nonce, and the extension with the version to use.
+pub fn read_result(answer: Answer<'_>) -> Result<(Nonce, Option<Extension>)> {
+    if answer.body.len() <= size_of::<Nonce>() {
+        return Ok((answer.decode()?, None));
+    }
+    let (srv_nonce, extension): (Nonce, Extension) = answer.decode()?;
+    if extension.version == CLASSIC {
+        return Err(ErrorKind::BadReply.because("the server chose version 0 of the RPC extensions"));
+    }
+    Ok((srv_nonce, Some(Extension { version: extension.version.min(HIGHEST), ..extension })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_older_or_newer_client_gets_the_lower_version() {
+        assert_eq!([1, 2, 3, 255].map(|version| agree(OFFER_PREFIX | version, 2)), [1, 2, 2, 2]);
+    }
+
+    #[test]
+    fn the_labs_argument_is_no_offer() {
+        assert_eq!([0, 1, OFFER_PREFIX].map(|argument| agree(argument, HIGHEST)), [CLASSIC; 3]);
+    }
+}
