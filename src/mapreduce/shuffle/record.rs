@@ -39,6 +39,22 @@ pub fn field_at(bytes: &[u8], mut at: usize) -> Range<usize> {
     }
 }
 
+/// The same in bytes from a file, which may be damaged.
+#[inline]
+pub fn checked_field_at(bytes: &[u8], mut at: usize) -> Option<Range<usize>> {
+    let (mut length, mut shift) = (0, 0);
+    while shift < u32::BITS {
+        let byte = *bytes.get(at)?;
+        at += 1;
+        length |= usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return (length <= bytes.len() - at).then(|| at..at + length);
+        }
+        shift += 7;
+    }
+    None
+}
+
 #[inline]
 pub fn check_size(bytes: usize) -> Result<()> {
     if bytes <= MAX_RECORD_BYTES {

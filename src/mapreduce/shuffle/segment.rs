@@ -15,10 +15,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::record::{field_at, prefix, put_record};
+use super::record::{checked_field_at, prefix, put_record};
 use crate::mapreduce::cannot;
 use crate::mapreduce::limits::BLOCK_BYTES;
-use crate::{Result, sys};
+use crate::{Error, Result, sys};
 
 const BLOCK_HEADER_BYTES: usize = 8;
 pub const INDEX_ENTRY_BYTES: usize = 20;
@@ -35,17 +35,19 @@ impl NamedFile {
 
     fn read_at(&self, bytes: &mut [u8], offset: u64) -> Result<()> {
         match self.file.read_exact_at(bytes, offset) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.check(false),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(self.damaged()),
             result => result.map_err(cannot("read", &self.path)),
         }
     }
 
     fn check(&self, intact: bool) -> Result<()> {
-        if intact {
-            return Ok(());
-        }
+        if intact { Ok(()) } else { Err(self.damaged()) }
+    }
+
+    #[cold]
+    fn damaged(&self) -> Error {
         let cause = io::Error::other("it is damaged; run the job again without --resume");
-        Err(cannot("read", &self.path)(cause))
+        cannot("read", &self.path)(cause)
     }
 }
 
@@ -58,12 +60,14 @@ pub struct Segment {
 impl Segment {
     pub fn of_map_output(path: PathBuf, partition: u32) -> Result<Self> {
         let file = File::open(&path).map_err(cannot("read", &path))?;
+        let file_bytes = file.metadata().map_err(cannot("read", &path))?.len();
         let source = NamedFile { file, path };
         let mut entry = [0; INDEX_ENTRY_BYTES];
         source.read_at(&mut entry, u64::from(partition) * INDEX_ENTRY_BYTES as u64)?;
         let number = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| entry[at + i]));
         let bytes = number(0)..number(8);
-        source.check(index_entry(&bytes) == entry)?;
+        // The file's size also bounds the memory that a block's length can claim.
+        source.check(index_entry(&bytes) == entry && bytes.start <= bytes.end && bytes.end <= file_bytes)?;
         Ok(Self { source: Arc::new(source), bytes })
     }
 }
@@ -166,8 +170,9 @@ impl Cursor {
             self.read_block()?;
             at = 0;
         }
-        self.key = field_at(&self.block, at);
-        self.value = field_at(&self.block, self.key.end);
+        let field_at = |at| checked_field_at(&self.block, at).ok_or_else(|| self.unread.source.damaged());
+        self.key = field_at(at)?;
+        self.value = field_at(self.key.end)?;
         Ok(Some(prefix(self.key())))
     }
 
