@@ -166,6 +166,14 @@ FIRST_SEED ?= 0
 simulate:
 	YFS_SEEDS=$(SEEDS) YFS_FIRST_SEED=$(FIRST_SEED) $(CARGO) test --profile simulation $(CARGO_FLAGS) --lib -- --nocapture simulation::locks
 
+# The parsers under libFuzzer: see fuzz/README.md.
+.PHONY: fuzz
+FUZZ_SECONDS ?= 600
+FUZZ_TARGETS ?= frames messages addresses state segments
+
+fuzz:
+	CARGO="$(CARGO)" fuzz/run $(FUZZ_SECONDS) $(FUZZ_TARGETS)
+
 # --all-targets leaves out the tests that have `test = false`.
 lint:
 	$(CARGO) fmt --check

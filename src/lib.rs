@@ -14,6 +14,8 @@ mod error;
 mod fault;
 #[cfg(feature = "capi")]
 mod ffi;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod limits;
 pub mod lock;
 #[cfg(feature = "mapreduce")]

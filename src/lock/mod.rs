@@ -23,6 +23,9 @@ mod simulation;
 mod client;
 mod server;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
+
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
 pub use client::{Client, Finished, Guard, RequestId};
 pub use protocol::condition::{AwaitedClient, Condition, Recovery};

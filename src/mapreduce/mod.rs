@@ -18,6 +18,8 @@
 
 mod activity;
 mod coordinator;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod input;
 mod job;
 mod limits;

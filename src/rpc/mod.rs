@@ -18,6 +18,8 @@
 //! ```
 
 pub(crate) mod client;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 pub(crate) mod pool;
 pub(crate) mod protocol;
 pub(crate) mod server;

@@ -9,7 +9,7 @@ mod lease_thread;
 mod operator;
 mod search;
 pub(super) mod session;
-mod settings;
+pub(super) mod settings;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
