@@ -52,7 +52,9 @@ impl Client {
     /// believe in its locks until its lease runs out; only tokens then protect the resource.
     pub fn evict(&self, client: u64) -> Result<()> {
         self.ask(Message::Evict { session: client }).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => ErrorKind::NotFound.because(format!("client {client} has no session")),
+            ErrorKind::NotFound => {
+                ErrorKind::NotFound.because(format!("client {client:016x} has no session"))
+            }
             _ => error,
         })
     }

@@ -84,7 +84,7 @@ impl fmt::Display for Recovery {
 
 impl fmt::Display for AwaitedClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "client {} (pid {} on {}", self.client, self.pid, escaped(&self.host))?;
+        write!(f, "client {:016x} (pid {} on {}", self.client, self.pid, escaped(&self.host))?;
         if !self.label.is_empty() {
             write!(f, ", label {}", escaped(&self.label))?;
         }
@@ -113,14 +113,14 @@ mod tests {
         let condition = Condition { recovery: Some(recovery(1)), store_failure: Some("disk full".into()) };
         assert_eq!(
             condition.to_string(),
-            "the server is recovering for up to 1h more, and waits for client 1 (pid 40 on db1, label a\\n); \
-             and its store is failing: disk full"
+            "the server is recovering for up to 1h more, and waits for client 0000000000000001 \
+             (pid 40 on db1, label a\\n); and its store is failing: disk full"
         );
     }
 
     #[test]
     fn a_crowd_is_counted() {
         let sentence = recovery(10).to_string();
-        assert!(sentence.ends_with("client 3 (pid 40 on db1, label a\\n) and 7 more"), "{sentence}");
+        assert!(sentence.ends_with("0003 (pid 40 on db1, label a\\n) and 7 more"), "{sentence}");
     }
 }
