@@ -93,12 +93,21 @@ fn background_processes_keep_the_lock_unless_told_not_to_as_with_flock() {
 }
 
 #[test]
+fn two_paths_to_one_file_are_two_names_unlike_with_flock() {
+    let scene = Scene::new();
+    scene.shell("flock L flock -n ./L true").exits_with(1);
+    scene.shell("yfs lock L yfs lock -n ./L true").exits_with(0);
+}
+
+#[test]
 fn forty_concurrent_shell_jobs_lose_no_increment() {
     let scene = Scene::new();
     fs::write(scene.path("count"), "0\n").unwrap();
     let increment = "read n < count; sleep 0.01; echo $((n + 1)) > count; echo $YFS_LOCK_TOKEN >> tokens";
     let jobs: Vec<_> = (0..40).map(|_| scene.yfs(&["lock", "count", "-c", increment])).collect();
-    jobs.into_iter().for_each(|job| drop(job.exits_with(0)));
+    for job in jobs {
+        job.exits_with(0);
+    }
     assert_eq!(scene.wait_for_line("count"), "40\n");
     let tokens: Vec<u64> =
         scene.wait_for_line("tokens").lines().map(|token| token.parse().unwrap()).collect();

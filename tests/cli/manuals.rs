@@ -36,6 +36,18 @@ fn the_server_examples_start_a_server() {
 }
 
 #[test]
+fn the_readmes_lock_example_runs() {
+    let section = include_str!("../../README.md").split_once("## Take a lock").unwrap().1;
+    let server = section.split_once("`lock_server ").unwrap().1.split_once('`').unwrap().0;
+    let scene = Scene::with(&[&server.replace("7749", "0")]);
+    let example = shell_examples(section)[0].replace("7749", &scene.address);
+    let script = format!("unset YFS_SERVER; echo 'yfs status --server {}' > report.sh", scene.address);
+    let job = scene.shell(&format!("set -e; {script}; chmod +x report.sh\n{example}")).exits_with(0);
+    assert_contains(&job.stdout(), "nightly-report  held");
+}
+
+#[test]
+#[ignore = "needs groff: make test-tools"]
 fn the_man_pages_format_without_a_warning() {
     let scene = scene_with_manuals();
     for (page, words) in [
@@ -44,6 +56,7 @@ fn the_man_pages_format_without_a_warning() {
         ("yfs-lock", "EXIT STATUS"),
         ("yfs-status", "EXAMPLES"),
         ("yfs-break", "stuck lock"),
+        ("yfs-evict", "guarantees"),
     ] {
         let groff =
             scene.shell(&format!("groff -man -ww -Tascii -P-cbou share/man/man1/{page}.1")).exits_with(0);
@@ -64,6 +77,7 @@ fn the_completions_complete() {
 }
 
 #[test]
+#[ignore = "needs systemd-analyze: make test-tools"]
 fn systemd_accepts_the_unit() {
     let scene = scene_with_manuals();
     let programs = Path::new(LOCK_SERVER).parent().unwrap().to_str().unwrap();

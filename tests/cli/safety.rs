@@ -19,22 +19,22 @@ const STUBBORN: &str = "
     trap '' HUP INT TERM; exec 9> witness; flock 9
     setsid sleep 200 &
     (setsid sh -c 'sleep 200 &' &)
-    echo $PPID > keeper; sleep 200";
+    echo $PPID > supervisor; sleep 200";
 
 struct Contest {
     holder: Process,
-    keeper: Pid,
+    supervisor: Pid,
     successor: Process,
 }
 
 impl Contest {
     fn new(scene: &Scene, address: &str) -> Self {
         let holder = scene.yfs(&["lock", "--server", address, "a", "-c", STUBBORN]);
-        let keeper = Pid::from_raw(scene.wait_for_line("keeper").trim().parse().unwrap());
+        let supervisor = Pid::from_raw(scene.wait_for_line("supervisor").trim().parse().unwrap());
         try_witness(scene).exits_with(9);
         let successor = scene.yfs(&["lock", "a", "flock", "-n", "-E9", "witness", "true"]);
         scene.wait_for_waiters("a", 1);
-        Self { holder, keeper, successor }
+        Self { holder, supervisor, successor }
     }
 }
 
@@ -43,10 +43,10 @@ fn try_witness(scene: &Scene) -> Process {
 }
 
 /// Relays to the server until the flag is set, and from then on drops everything silently.
-fn unreliable_link(scene: &Scene) -> (String, Arc<AtomicBool>) {
+fn unreliable_relay(scene: &Scene) -> (String, Arc<AtomicBool>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let link = (listener.local_addr().unwrap().to_string(), Arc::new(AtomicBool::new(false)));
-    let (server, cut) = (scene.address.clone(), link.1.clone());
+    let relay = (listener.local_addr().unwrap().to_string(), Arc::new(AtomicBool::new(false)));
+    let (server, cut) = (scene.address.clone(), relay.1.clone());
     thread::spawn(move || {
         for near in listener.incoming().flatten().take(100) {
             let Ok(far) = TcpStream::connect(&server) else { return };
@@ -63,13 +63,13 @@ fn unreliable_link(scene: &Scene) -> (String, Arc<AtomicBool>) {
             }
         }
     });
-    link
+    relay
 }
 
 #[test]
 fn a_lost_lease_stops_everything_before_the_next_grant() {
     let scene = Scene::new();
-    let (address, cut) = unreliable_link(&scene);
+    let (address, cut) = unreliable_relay(&scene);
     let contest = Contest::new(&scene, &format!("{address}?lease=6s"));
     cut.store(true, Ordering::SeqCst);
     contest.successor.exits_with(0);
@@ -105,12 +105,12 @@ fn killing_the_whole_job_stops_those_that_left_it_before_the_next_grant() {
 }
 
 #[test]
-fn killing_the_keeper_does_not_free_the_lock_ahead_of_the_wrapper() {
+fn killing_the_supervisor_does_not_free_the_lock_ahead_of_the_wrapper() {
     let scene = Scene::with(&["unix:socket"]);
     let contest = Contest::new(&scene, &format!("{}?lease=6s", scene.address));
     // Holds the wrapper back, so that a server which frees the lock at once is sure to show.
     contest.holder.signal(Signal::SIGSTOP);
-    kill(contest.keeper, Signal::SIGKILL).unwrap();
+    kill(contest.supervisor, Signal::SIGKILL).unwrap();
     scene.yfs(&["lock", "-w", "0.2", "a", "true"]).exits_with(1);
     contest.holder.signal(Signal::SIGCONT);
     contest.successor.exits_with(0);
@@ -118,13 +118,13 @@ fn killing_the_keeper_does_not_free_the_lock_ahead_of_the_wrapper() {
 }
 
 #[test]
-fn killing_both_the_wrapper_and_the_keeper_still_kills_the_command() {
+fn killing_both_the_wrapper_and_the_supervisor_still_kills_the_command() {
     let scene = Scene::new();
-    let script = "exec 9> witness; flock 9; echo $PPID > keeper; exec sleep 200";
+    let script = "exec 9> witness; flock 9; echo $PPID > supervisor; exec sleep 200";
     let holder = scene.yfs(&["lock", "a", "-c", script]);
-    let keeper = Pid::from_raw(scene.wait_for_line("keeper").trim().parse().unwrap());
+    let supervisor = Pid::from_raw(scene.wait_for_line("supervisor").trim().parse().unwrap());
     holder.signal(Signal::SIGSTOP);
-    kill(keeper, Signal::SIGKILL).unwrap();
+    kill(supervisor, Signal::SIGKILL).unwrap();
     holder.signal(Signal::SIGKILL);
     scene.shell("flock witness true").exits_with(0);
 }
@@ -143,10 +143,10 @@ fn a_suspended_job_keeps_its_lock_past_the_lease_and_a_break_still_ends_it() {
 }
 
 #[test]
-fn a_stopped_keeper_is_resumed() {
+fn a_stopped_supervisor_is_resumed() {
     let scene = Scene::new();
     let contest = Contest::new(&scene, &scene.address);
-    kill(contest.keeper, Signal::SIGSTOP).unwrap();
+    kill(contest.supervisor, Signal::SIGSTOP).unwrap();
     scene.yfs(&["break", "a"]).exits_with(0);
     contest.successor.exits_with(0);
 }

@@ -69,6 +69,16 @@ impl Process {
         fs::read_to_string(&self.stderr).unwrap()
     }
 
+    /// Its first line of output; `None` if it ends without one.
+    #[track_caller]
+    pub fn first_line(&mut self) -> Option<String> {
+        wait_for("a line of output", || {
+            let has_ended = self.child.try_wait().unwrap().is_some();
+            let line = self.stdout().split_once('\n').map(|(line, _)| line.to_owned());
+            if line.is_some() || has_ended { Some(line) } else { None }
+        })
+    }
+
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_for("a program to end", || self.child.try_wait().unwrap())
@@ -101,16 +111,25 @@ impl Scene {
     }
 
     pub fn with(arguments: &[&str]) -> Self {
+        Self::start(Command::new(LOCK_SERVER).args(arguments))
+            .unwrap_or_else(|server| panic!("{}", server.stderr()))
+    }
+
+    /// The error is a server that ended before it listened.
+    pub fn start(server: &mut Command) -> Result<Self, Process> {
         let directory = TempDir::new().unwrap();
-        let (server, address) = start_server(directory.path(), arguments);
-        Self { server, address, directory }
+        let (server, address) = start_server(directory.path(), server)?;
+        Ok(Self { server, address, directory })
     }
 
     /// Kills the server, and starts another at its address.
     pub fn restart(&mut self, flags: &[&str]) {
         self.server.signal(Signal::SIGKILL);
         self.server.wait();
-        self.server = start_server(self.directory.path(), &[&[&*self.address], flags].concat()).0;
+        match start_server(self.directory.path(), Command::new(LOCK_SERVER).arg(&self.address).args(flags)) {
+            Ok((server, _)) => self.server = server,
+            Err(server) => panic!("{}", server.stderr()),
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -167,14 +186,10 @@ impl Scene {
     }
 }
 
-fn start_server(directory: &Path, arguments: &[&str]) -> (Process, String) {
-    let mut server = Process::start(
-        Command::new(LOCK_SERVER).current_dir(directory).env_remove("YFS_LOG").args(arguments),
-    );
-    let line = wait_for("the server", || {
-        assert!(server.child.try_wait().unwrap().is_none(), "{}", server.stderr());
-        server.stdout().strip_suffix('\n').map(String::from)
-    });
-    let address = line.strip_prefix("lock_server: listening on ").unwrap().into();
-    (server, address)
+fn start_server(directory: &Path, command: &mut Command) -> Result<(Process, String), Process> {
+    let mut server = Process::start(command.current_dir(directory).env_remove("YFS_LOG"));
+    match server.first_line() {
+        Some(line) => Ok((server, line.strip_prefix("lock_server: listening on ").unwrap().into())),
+        None => Err(server),
+    }
 }

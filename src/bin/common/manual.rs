@@ -40,8 +40,10 @@ fn write_pages(command: &Command, directory: &Path) -> io::Result<()> {
     if let Some(text) = command.get_after_long_help().or(command.get_after_help()) {
         closing_sections(&text.to_string()).to_writer(file)?;
     }
-    let mut subcommands = command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set());
-    subcommands.try_for_each(|subcommand| write_pages(subcommand, directory))
+    for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
+        write_pages(subcommand, directory)?;
+    }
+    Ok(())
 }
 
 /// Turns the help's "Examples:" and the like into sections that keep their layout.
@@ -57,6 +59,8 @@ fn closing_sections(text: &str) -> Roff {
 }
 
 fn create(path: &Path) -> io::Result<File> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if let Some(directory) = path.parent() {
+        fs::create_dir_all(directory)?;
+    }
     File::create(path)
 }

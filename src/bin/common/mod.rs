@@ -1,8 +1,9 @@
-//! What both programs need: address options, usage errors, and their own documentation.
+//! What both programs need: usage errors, threads, and their own documentation.
 
 pub mod manual;
 
 use std::process::exit;
+use std::{io, thread};
 
 use clap::Parser;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
@@ -16,6 +17,13 @@ pub fn parse_arguments<T: Parser>() -> T {
         let _ = error.print();
         exit(if error.use_stderr() { USAGE_STATUS.into() } else { 0 })
     })
+}
+
+pub fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    match thread::Builder::new().name(name.into()).spawn(body) {
+        Ok(_) => Ok(()),
+        Err(cause) => Err(io::Error::new(cause.kind(), format!("cannot start a thread: {cause}"))),
+    }
 }
 
 /// Adds `name=value` to an address's options. The value may be any bytes.

@@ -7,14 +7,15 @@ use clap::Args;
 use yfs::ErrorKind;
 use yfs::lock::Client;
 
-use crate::connection::ServerFlag;
-use crate::failure::{Failure, Status};
-use crate::{status, text};
+use crate::connection::{self, ServerFlag};
+use crate::failure::{Failure, Status, say};
+use crate::text;
 
 const AFTER_HELP: &str = "\
 Examples:
   yfs status backup   # look first
   yfs break backup
+  yfs break --force backup   # its holder is known to be dead
 
 Exit status:
   0   the lock's holders no longer have it
@@ -35,6 +36,18 @@ pub struct Arguments {
     /// The lock
     name: OsString,
 
+    /// Do not wait for the lease of a holder that is known to be dead
+    ///
+    /// This evicts the holders, as `yfs evict` does, so they lose their other locks too. While the
+    /// server is recovering and knows no holder, it evicts the client that is awaited, or lists
+    /// them if there are several.
+    ///
+    /// It sets aside the guarantees that two clients never hold one lock, that a holder hears of a
+    /// loss first, and that a restart takes no lock from a holder. A holder that is alive may work
+    /// on beside the next one until its lease runs out.
+    #[arg(long)]
+    force: bool,
+
     #[command(flatten)]
     server: ServerFlag,
 }
@@ -43,8 +56,13 @@ impl Arguments {
     pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
         let name = text::lock_name(&self.name)?;
         let client = Client::connect(&self.server.address(outer)?)?;
-        let holders = status::of_lock(&client, &name)?.as_ref().and_then(text::held_by);
-        client.break_lock(&name).map_err(|error| match error.kind() {
+        let holders = connection::held_by(&client, &name)?;
+        let condition = connection::condition(&client)?;
+        if condition != Default::default() {
+            say(&condition);
+        }
+        let broken = if self.force { client.force_break(&name) } else { client.break_lock(&name) };
+        broken.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 Status::General.because(format!("nobody holds {name}; `yfs status` lists the held locks"))
             }

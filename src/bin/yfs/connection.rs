@@ -1,10 +1,13 @@
-//! Which server to talk to.
+//! Which server to talk to, and the questions that several commands ask it.
 
 use std::env::{self, VarError};
 
 use clap::Args;
+use yfs::ErrorKind;
+use yfs::lock::{Client, Condition, Name, Query};
 
 use crate::failure::{Failure, Status};
+use crate::text;
 
 const VARIABLE: &str = "YFS_SERVER";
 const DEFAULT: &str = "7749";
@@ -30,4 +33,17 @@ impl ServerFlag {
                 .because(format!("{VARIABLE} is empty or not text; set it to [HOST:]PORT or unix:PATH"))),
         }
     }
+}
+
+/// A server too old to be asked has nothing to report.
+pub fn condition(client: &Client) -> yfs::Result<Condition> {
+    match client.condition() {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Condition::default()),
+        answer => answer,
+    }
+}
+
+/// The lock's holders in words; `None` if it has none.
+pub fn held_by(client: &Client, name: &Name) -> yfs::Result<Option<String>> {
+    Ok(client.status(&Query::named(name.clone()))?.first().and_then(text::held_by))
 }

@@ -56,6 +56,7 @@ impl Display for Failure {
 impl From<yfs::Error> for Failure {
     fn from(error: yfs::Error) -> Self {
         let status = match error.kind() {
+            _ if error.is_outage() => Status::Unreachable,
             ErrorKind::Invalid => Status::Usage,
             ErrorKind::Unreachable | ErrorKind::Timeout | ErrorKind::Standby => Status::Unreachable,
             ErrorKind::System => Status::System,

@@ -4,10 +4,12 @@ mod break_lock;
 #[path = "../common/mod.rs"]
 mod common;
 mod connection;
+mod evict;
 mod failure;
 mod lock;
 #[cfg_attr(not(feature = "mapreduce"), path = "no_mr.rs")]
 mod mr;
+mod nesting;
 mod status;
 mod text;
 
@@ -18,6 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use self::connection::ServerFlag;
 use self::failure::{Failure, Status};
+use self::lock::Subprocess;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -42,6 +45,7 @@ enum Command {
     Lock(lock::Arguments),
     Status(status::Arguments),
     Break(break_lock::Arguments),
+    Evict(evict::Arguments),
     /// Run MapReduce jobs
     #[command(subcommand)]
     Mr(mr::Command),
@@ -53,8 +57,21 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = lock::run_as_helper().unwrap_or_else(|| run(common::parse_arguments()));
+    let outcome = match Subprocess::from_arguments() {
+        None => run(common::parse_arguments()),
+        Some(Ok(process)) => run_as(process),
+        Some(Err(cause)) => Err(cause.into()),
+    };
     ExitCode::from(outcome.unwrap_or_else(Failure::report))
+}
+
+/// Plays the part of `yfs lock` that this process was started for.
+fn run_as(process: Subprocess) -> Result<u8, Failure> {
+    match Arguments::try_parse_from(process.wrapper_arguments()) {
+        Ok(Arguments { server, command: Command::Lock(arguments) }) => arguments.run_as(process, &server),
+        // A dead wrapper has no arguments, and nobody waits for this status.
+        _ => Ok(Status::System as u8),
+    }
 }
 
 /// Returns the exit status.
@@ -63,6 +80,7 @@ fn run(Arguments { server, command }: Arguments) -> Result<u8, Failure> {
         Command::Lock(arguments) => return arguments.run(&server),
         Command::Status(arguments) => arguments.run(&server)?,
         Command::Break(arguments) => arguments.run(&server)?,
+        Command::Evict(arguments) => arguments.run(&server)?,
         Command::Mr(command) => command.run().map_err(|error| Status::General.because(error))?,
         Command::WriteManuals { share } => common::manual::write_all(Arguments::command(), &share)?,
     }

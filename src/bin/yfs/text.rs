@@ -2,9 +2,9 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use yfs::lock::{LockStatus, MAX_NAME_BYTES, Name, Party};
+use yfs::lock::{LockStatus, MAX_NAME_BYTES, Mode, Name, Party};
 
 use crate::failure::{Failure, Status};
 
@@ -19,6 +19,31 @@ pub fn lock_name(argument: &OsStr) -> Result<Name, Failure> {
 pub fn seconds(argument: &str) -> Result<Duration, &'static str> {
     let seconds = argument.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("give a number of seconds, such as 10 or 0.5")
+}
+
+pub fn client_id(id: u64) -> String {
+    format!("{id:016x}")
+}
+
+pub fn parse_client_id(argument: &str) -> Result<u64, &'static str> {
+    // All the digits, so that a pid or half an id does not pass for one.
+    let id =
+        u64::from_str_radix(argument, 16).ok().filter(|&id| client_id(id).eq_ignore_ascii_case(argument));
+    id.ok_or("give a client's id: the 16 hexadecimal digits that `yfs status --clients` shows")
+}
+
+pub fn mode(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Exclusive => "exclusive",
+        Mode::Shared => "shared",
+    }
+}
+
+/// When a wait ends, by this machine's clock, such as `2026-03-01T04:05:06Z`.
+pub fn time_after(remaining: Duration) -> String {
+    // The formatter panics past the year 9999, and the duration is a server's word.
+    let remaining = remaining.min(Duration::from_secs(u32::MAX.into()));
+    humantime::format_rfc3339_seconds(SystemTime::now() + remaining).to_string()
 }
 
 /// Any bytes, escaped as lock names are, so that they do nothing in a terminal.

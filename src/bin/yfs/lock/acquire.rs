@@ -1,8 +1,8 @@
-//! Getting the lock. It runs on a thread of its own, so that the keeper never waits on the server.
+//! Getting the lock. It runs on a thread of its own, so that the supervisor never waits on the server.
 
 use std::io::{self, IsTerminal};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,41 +10,70 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
 use yfs::ErrorKind;
 use yfs::lock::{Client, Token};
 
-use super::Job;
+use super::background::Background;
+use super::job::Job;
 use crate::failure::{Failure, say};
-use crate::{status, text};
+use crate::{connection, text};
 
 /// After this a wait is long enough to explain.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 const RESUME_POLL: Duration = Duration::from_millis(50);
+/// How often `-n` tries again while the server can grant nothing.
+const OUTAGE_POLL: Duration = Duration::from_millis(100);
 
 pub struct Request {
-    pub job: Job,
-    pub client: OnceLock<Client>,
+    job: Job,
+    client: OnceLock<Client>,
     /// Set while the job is suspended, as by Ctrl-Z.
-    pub suspended: AtomicBool,
+    suspended: AtomicBool,
 }
 
 impl Request {
-    pub fn new(job: Job) -> Arc<Self> {
-        Arc::new(Self { job, client: OnceLock::new(), suspended: AtomicBool::new(false) })
+    pub fn new(job: Job) -> Self {
+        Self { job, client: OnceLock::new(), suspended: AtomicBool::new(false) }
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// `None` until it has connected.
+    pub fn client(&self) -> Option<&Client> {
+        self.client.get()
+    }
+
+    pub fn set_suspended(&self, suspended: bool) {
+        self.suspended.store(suspended, Ordering::Relaxed);
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.suspended.load(Ordering::Relaxed)
+    }
+
+    pub fn holds_lock(&self) -> bool {
+        let Some(client) = self.client() else { return false };
+        match client.token(&self.job.name) {
+            Ok(_) => true,
+            // A classic server gives no token, and never takes a lock back.
+            Err(error) => error.kind() == ErrorKind::Unsupported,
+        }
     }
 
     /// `None` means that the lock stayed busy.
     pub fn obtain(
-        self: &Arc<Self>,
-        on_loss: impl Fn() + Send + Sync + 'static,
+        &'static self,
+        background: &Background,
+        on_loss: impl Fn(Token) + Send + Sync + 'static,
     ) -> Result<Option<Token>, Failure> {
         let job = &self.job;
         let started = Instant::now();
         let client = Client::connect(&job.address)?;
         let client = self.client.get_or_init(|| client);
-        client.on_loss(move |_, _| on_loss())?;
+        client.on_loss(move |_, token| on_loss(token))?;
 
         let (waiting, wait_ended) = bounded(0);
         if job.verbose || io::stderr().is_terminal() {
-            let request = self.clone();
-            thread::Builder::new().spawn(move || request.explain_long_wait(&wait_ended))?;
+            background.run(move || self.explain_long_wait(client, &wait_ended));
         }
         let token = self.wait_for_turn(client, started)?;
         drop(waiting);
@@ -53,45 +82,64 @@ impl Request {
             say(format!("getting lock took {:.6} seconds", started.elapsed().as_secs_f64()));
             say(format!("executing {}", text::inert(job.command[0].as_encoded_bytes())));
         } else if job.verbose {
-            let what = if job.patience.is_zero() { "failed" } else { "timeout while waiting" };
-            let holders = self.holders().map(|holders| format!(", {holders}")).unwrap_or_default();
+            let what = if job.max_wait.is_zero() { "failed" } else { "timeout while waiting" };
+            let holders = self.holders(client).map(|holders| format!(", {holders}")).unwrap_or_default();
             say(format!("{what} to get lock {}{holders}", job.name));
         }
         Ok(token)
     }
 
     fn wait_for_turn(&self, client: &Client, started: Instant) -> yfs::Result<Option<Token>> {
-        let Job { name, mode, patience, .. } = &self.job;
+        let Job { name, mode, max_wait, .. } = &self.job;
         loop {
-            let patience = if *patience == Duration::MAX {
-                *patience
-            } else {
-                patience.saturating_sub(started.elapsed())
+            let time_left = match *max_wait {
+                Duration::MAX => Duration::MAX,
+                _ => max_wait.saturating_sub(started.elapsed()),
             };
-            match client.acquire(&[(name.clone(), *mode)], patience) {
-                Ok(guard) if !self.suspended.load(Ordering::Relaxed) => return Ok(Some(guard.keep())),
+            match client.acquire(&[(name.clone(), *mode)], time_left) {
+                Ok(guard) if !self.is_suspended() => return Ok(Some(guard.keep())),
                 // A suspended job would keep everyone else waiting, so it gives up its turn.
                 Ok(guard) => drop(guard),
+                // Whether the lock is busy is not known, so this is never a conflict.
+                Err(error) if error.is_outage() => {
+                    if !max_wait.is_zero() || started.elapsed() >= client.timeout() {
+                        return Err(error);
+                    }
+                    thread::sleep(OUTAGE_POLL);
+                }
                 Err(error) if error.kind() == ErrorKind::Retry => return Ok(None),
                 // Nothing has run yet, so losing the session costs only the place in line.
                 Err(error) if error.kind() == ErrorKind::Lost => {}
                 Err(error) => return Err(error),
             }
-            while self.suspended.load(Ordering::Relaxed) {
+            while self.is_suspended() {
                 thread::sleep(RESUME_POLL);
             }
         }
     }
 
-    fn explain_long_wait(&self, wait_ended: &Receiver<()>) {
+    /// Tells of an outage once, and ends when it has named the holders.
+    fn explain_long_wait(&self, client: &Client, wait_ended: &Receiver<()>) {
+        let name = &self.job.name;
+        let mut told_of_outage = false;
         while wait_ended.recv_timeout(LONG_WAIT) == Err(RecvTimeoutError::Timeout) {
-            if let Some(holders) = self.holders().filter(|_| !self.suspended.load(Ordering::Relaxed)) {
-                return say(format!("waiting for {}, {holders}", self.job.name));
+            if self.is_suspended() {
+                continue;
+            }
+            if !told_of_outage
+                && let Ok(condition) = connection::condition(client)
+                && condition != Default::default()
+            {
+                say(format!("waiting for {name}: {condition}"));
+                told_of_outage = true;
+            }
+            if let Some(holders) = self.holders(client) {
+                return say(format!("waiting for {name}, {holders}"));
             }
         }
     }
 
-    fn holders(&self) -> Option<String> {
-        text::held_by(&status::of_lock(self.client.get()?, &self.job.name).ok()??)
+    fn holders(&self, client: &Client) -> Option<String> {
+        connection::held_by(client, &self.job.name).ok().flatten()
     }
 }

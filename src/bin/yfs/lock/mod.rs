@@ -1,22 +1,23 @@
 //! `yfs lock`, which runs as three processes:
 //!
 //! ```text
-//! wrapper        what the shell started; passes signals on, and returns the exit status
-//!  └ keeper      holds the lock, in a session of its own, and adopts every orphan below it
-//!     └ starter  waits in the wrapper's process group for the grant, then becomes the command
+//! wrapper         what the shell started; passes signals on, and returns the exit status
+//!  └ supervisor   holds the lock, in a session of its own, and adopts every orphan below it
+//!     └ command   waits in the wrapper's process group for the grant, then executes the program
 //! ```
 //!
-//! What the terminal or `kill` does to the job misses the keeper. So it renews the lease through
-//! Ctrl-Z, and it is there to stop the command when the wrapper is killed. If the keeper is
-//! killed, the wrapper stops the command instead.
+//! What the terminal or `kill` does to the job misses the supervisor. So it renews the lease
+//! through Ctrl-Z, and it is there to stop the command when the wrapper is killed. If the
+//! supervisor is killed, the wrapper stops the command instead.
 
 mod acquire;
-mod family;
-mod keeper;
-mod link;
-mod nesting;
+mod background;
+mod command;
+mod descendants;
+mod job;
 mod signals;
-mod starter;
+mod subprocess;
+mod supervisor;
 mod terminal;
 mod wrapper;
 
@@ -25,14 +26,16 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use clap::{Args, Parser, ValueHint};
-use yfs::lock::{Mode, Name};
+use clap::{Args, ValueHint};
+use yfs::lock::Mode;
+use yfs::rpc::Options;
 
-use self::link::{Helper, Role};
-pub use self::nesting::enclosing_pids;
+use self::job::Job;
+use self::subprocess::Role;
+pub use self::subprocess::Subprocess;
 use crate::connection::ServerFlag;
 use crate::failure::{Failure, Status};
-use crate::{common, text};
+use crate::{nesting, text};
 
 const USAGE: &str = "\
 yfs lock [OPTIONS] NAME COMMAND [ARGUMENT]...
@@ -54,7 +57,7 @@ Exit status:
   The command's own, 128+N if signal N ended it, or:
   1   the lock was not obtained under -n or -w (see -E)
   64  bad arguments
-  68  the server could not be reached
+  68  the server could not be reached, or under -n or -w could not grant yet
   69  the command could not be started
   71  the operating system refused something
   75  the lock was lost, and the command was stopped
@@ -65,6 +68,8 @@ Exit status:
 ///
 /// Like flock(1), across machines. The lock is held until the command and every process that it
 /// started have ended. If the lock is lost or yfs is killed, they are all stopped first.
+///
+/// NAME is not a file: unlike with flock(1), L and ./L are two different locks.
 #[derive(Args)]
 #[command(override_usage = USAGE, after_help = AFTER_HELP, args_override_self = true, infer_long_args = true)]
 pub struct Arguments {
@@ -77,6 +82,8 @@ pub struct Arguments {
     exclusive: bool,
 
     /// Fail rather than wait
+    ///
+    /// A recovering server is waited for, up to the address option "timeout" (10s by default).
     #[arg(short, long, aliases = ["nb", "nonblocking"])]
     nonblock: bool,
 
@@ -110,31 +117,26 @@ pub struct Arguments {
     words: Vec<OsString>,
 }
 
-/// The arguments, checked.
-struct Job {
-    address: String,
-    name: Name,
-    mode: Mode,
-    patience: Duration,
-    conflict_status: u8,
-    lets_leftovers_go: bool,
-    verbose: bool,
-    /// Never empty.
-    command: Vec<OsString>,
-}
-
 impl Arguments {
     pub fn run(&self, outer: &ServerFlag) -> Result<u8, Failure> {
         wrapper::run(&self.job(outer)?)
     }
 
+    pub fn run_as(&self, process: Subprocess, outer: &ServerFlag) -> Result<u8, Failure> {
+        let job = self.job(outer)?;
+        match process.role {
+            Role::Supervisor => supervisor::run(job, process),
+            Role::Command => command::run(&job, process),
+        }
+    }
+
     fn job(&self, outer: &ServerFlag) -> Result<Job, Failure> {
-        let command = command(&self.words[1..])?;
+        let command = command_line(&self.words[1..])?;
         Ok(Job {
-            address: self.labelled(self.server.address(outer)?, &command),
+            address: self.labelled(self.server.address(outer)?, &command)?,
             name: text::lock_name(&self.words[0])?,
             mode: if self.shared { Mode::Shared } else { Mode::Exclusive },
-            patience: if self.nonblock { Duration::ZERO } else { self.timeout.unwrap_or(Duration::MAX) },
+            max_wait: if self.nonblock { Duration::ZERO } else { self.timeout.unwrap_or(Duration::MAX) },
             conflict_status: self.conflict_exit_code,
             lets_leftovers_go: self.close,
             verbose: self.verbose,
@@ -142,12 +144,12 @@ impl Arguments {
         })
     }
 
-    fn labelled(&self, mut address: String, command: &[OsString]) -> String {
-        if self.label.is_some() || !common::has_option(&address, "label") {
+    fn labelled(&self, mut address: String, command: &[OsString]) -> Result<String, Failure> {
+        if self.label.is_some() || !Options::of(&address)?.has("label") {
             let label = self.label.as_ref().map_or_else(|| program_name(command), |label| label.as_bytes());
-            common::add_option(&mut address, "label", &nesting::marked(label));
+            Options::append(&mut address, "label", &nesting::marked(label));
         }
-        address
+        Ok(address)
     }
 }
 
@@ -168,7 +170,7 @@ fn program_name(command: &[OsString]) -> &[u8] {
 }
 
 /// What follows the lock's name, as a program and its arguments.
-fn command(words: &[OsString]) -> Result<Vec<OsString>, Failure> {
+fn command_line(words: &[OsString]) -> Result<Vec<OsString>, Failure> {
     let usage = |message| Err(Status::Usage.because(message));
     match (words.first().map(|word| word.as_bytes()), words) {
         (None, _) | (Some(b"--"), [_]) => usage("no command to run; write `yfs lock NAME COMMAND...`"),
@@ -181,22 +183,4 @@ fn command(words: &[OsString]) -> Result<Vec<OsString>, Failure> {
         (Some([b'-', ..]), _) => usage("options go before the lock's name: `yfs lock -n NAME COMMAND...`"),
         _ => Ok(words.to_vec()),
     }
-}
-
-/// Plays the keeper or the starter, if this process was started as one.
-pub fn run_as_helper() -> Option<Result<u8, Failure>> {
-    Helper::from_arguments().map(|helper| {
-        let helper = helper?;
-        let Ok(crate::Arguments { server, command: crate::Command::Lock(arguments) }) =
-            crate::Arguments::try_parse_from(helper.wrapper_arguments())
-        else {
-            // A dead wrapper has no arguments, and nobody waits for this status.
-            return Ok(Status::System as u8);
-        };
-        let job = arguments.job(&server)?;
-        match helper.role {
-            Role::Keeper => keeper::run(job, helper),
-            Role::Starter => starter::run(&job, helper),
-        }
-    })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use yfs::lock::{LockStatus, Name, Party};
 
-use crate::lock::enclosing_pids;
+use crate::nesting::enclosing_pids;
 
 /// Holders and waiters that are searched: about 100 MB.
 const MAX_PARTIES: usize = 400_000;
@@ -142,7 +142,9 @@ fn disjoint_cycles<E, I: Iterator<Item = E>>(
                     }
                 },
             };
-            path.drain(keep..).for_each(|(node, _)| visits[node] = Visit::Done);
+            for (node, _) in path.drain(keep..) {
+                visits[node] = Visit::Done;
+            }
             taken.truncate(keep.saturating_sub(1));
         }
     }

@@ -1,12 +1,13 @@
-//! The listing for programs: `{"locks":[...],"cycles":[...]}` on one line of printable ASCII.
+//! The listing for programs: one object with `locks` and `cycles`, on one line of printable ASCII.
 
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
-use yfs::lock::{LockStatus, Party, PartyKind};
+use yfs::lock::{AwaitedClient, Condition, LockStatus, Party, PartyKind, Recovery};
 
 use super::cycles::{Cycle, Step};
-use super::{Format, table};
+use super::format::Format;
+use crate::text;
 
 const OPENING: &str = r#"{"locks":["#;
 
@@ -24,10 +25,37 @@ impl Format for Json {
         Ok(())
     }
 
-    fn end(&mut self, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()> {
+    fn end(&mut self, condition: &Condition, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()> {
         let cycles = cycles.iter().map(|cycle| cycle.iter().map(step_object).collect::<Value>()).collect();
-        writeln!(out, r#"{}],"cycles":{}}}"#, if self.opened { "" } else { OPENING }, ascii(&cycles))
+        write!(out, r#"{}],"cycles":{}"#, if self.opened { "" } else { OPENING }, ascii(&cycles))?;
+        if let Some(recovery) = &condition.recovery {
+            write!(out, r#","recovery":{}"#, ascii(&recovery_object(recovery)))?;
+        }
+        if let Some(cause) = &condition.store_failure {
+            write!(out, r#","store_failure":{}"#, ascii(&json!(cause)))?;
+        }
+        writeln!(out, "}}")
     }
+}
+
+fn recovery_object(recovery: &Recovery) -> Value {
+    json!({
+        "remaining_seconds": recovery.remaining.as_secs_f64(),
+        "until": text::time_after(recovery.remaining),
+        "awaited": recovery.awaited.iter().map(awaited_object).collect::<Value>(),
+        "awaited_count": recovery.awaited_count,
+    })
+}
+
+fn awaited_object(awaited: &AwaitedClient) -> Value {
+    let mut object = json!({
+        "client": text::client_id(awaited.client),
+        "pid": (awaited.pid != 0).then_some(awaited.pid),
+        "remaining_seconds": awaited.remaining.as_secs_f64(),
+    });
+    set_bytes(&mut object, "host", &awaited.host);
+    set_bytes(&mut object, "label", &awaited.label);
+    object
 }
 
 fn lock_object(lock: &LockStatus) -> Value {
@@ -51,12 +79,12 @@ fn party_object(party: &Party) -> Value {
     };
     let mut object = json!({
         // Strings, because many readers of JSON round numbers past 2^53.
-        "client": format!("{:016x}", party.client),
+        "client": text::client_id(party.client),
         "token": (party.token != 0).then(|| party.token.to_string()),
         "kind": kind,
         "address": party.address,
         "pid": (party.pid != 0).then_some(party.pid),
-        "mode": table::mode(party.mode),
+        "mode": text::mode(party.mode),
         "age_seconds": party.age.as_secs_f64(),
         "cached": party.cached,
         "breaking": party.breaking,

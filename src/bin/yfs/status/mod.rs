@@ -1,6 +1,7 @@
 //! `yfs status`.
 
 mod cycles;
+mod format;
 mod json;
 mod table;
 
@@ -11,12 +12,13 @@ use std::time::Duration;
 
 use clap::Args;
 use console::{Term, truncate_str};
-use yfs::lock::{Client, LockStatus, Name, Query};
+use yfs::lock::{Client, LockStatus, Query};
 
 use self::cycles::{Cycle, WaitGraph};
+use self::format::Format;
 use self::json::Json;
 use self::table::Table;
-use crate::connection::ServerFlag;
+use crate::connection::{self, ServerFlag};
 use crate::failure::{Failure, say};
 use crate::text;
 
@@ -39,7 +41,8 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// Show who holds locks and who waits for them
 ///
 /// Prints a row for each holder and each waiter, in the order of the locks' names, and points
-/// out clients that wait for each other in a cycle.
+/// out clients that wait for each other in a cycle. It also says when the server is recovering
+/// from a restart, and for whom it waits, and when its store is failing.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {
@@ -49,6 +52,10 @@ pub struct Arguments {
     /// Show only locks that have waiters
     #[arg(long)]
     contended: bool,
+
+    /// Add a column with each client's id, which `yfs evict` takes
+    #[arg(long)]
+    clients: bool,
 
     /// Print one JSON object, on one line
     #[arg(long)]
@@ -61,12 +68,6 @@ pub struct Arguments {
 
     #[command(flatten)]
     server: ServerFlag,
-}
-
-/// Prints a listing as it arrives, so that only one page is ever in memory.
-trait Format {
-    fn page(&mut self, locks: &[LockStatus], out: &mut dyn Write) -> io::Result<()>;
-    fn end(&mut self, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()>;
 }
 
 enum Interruption {
@@ -94,7 +95,8 @@ impl Arguments {
         (query.name, query.contended) = (name, self.contended);
         let redraws = self.watch.is_some() && !self.json && io::stdout().is_terminal();
         loop {
-            let shown = if redraws { redraw(&client, &query) } else { self.print(&client, &query) };
+            let shown =
+                if redraws { redraw(&client, &query, self.clients) } else { self.print(&client, &query) };
             match shown {
                 Ok(()) => {}
                 Err(Interruption::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
@@ -117,17 +119,26 @@ impl Arguments {
     }
 
     fn print(&self, client: &Client, query: &Query) -> Result<(), Interruption> {
+        // Asked first, so that a list which recovery left incomplete never passes for the whole.
+        let condition = connection::condition(client)?;
         let mut out = BufWriter::new(io::stdout().lock());
-        let format: &mut dyn Format = if self.json { &mut Json::default() } else { &mut Table::new(query) };
+        let format: &mut dyn Format =
+            if self.json { &mut Json::default() } else { &mut Table::new(query, self.clients) };
         let mut contended = false;
         for (index, page) in pages(client, query).enumerate() {
             // Ends a line that the failure cuts short, for the sake of a watch's next one.
-            let page = page.inspect_err(|_| drop((index > 0).then(|| writeln!(out))))?;
+            if page.is_err() && index > 0 {
+                writeln!(out)?;
+            }
+            let page = page?;
             contended |= page.iter().any(|lock| lock.waiter_count > 0);
             format.page(&page, &mut out)?;
         }
         let cycles = if contended { find_cycles(client, query) } else { Ok(Vec::new()) };
-        format.end(&cycles.inspect_err(|_| drop(writeln!(out)))?, &mut out)?;
+        if cycles.is_err() {
+            writeln!(out)?;
+        }
+        format.end(&condition, &cycles?, &mut out)?;
         if self.watch.is_some() && !self.json {
             writeln!(out)?;
         }
@@ -136,10 +147,11 @@ impl Arguments {
 }
 
 /// Fills the terminal with as much as fits, fetching no more than that.
-fn redraw(client: &Client, query: &Query) -> Result<(), Interruption> {
+fn redraw(client: &Client, query: &Query, shows_clients: bool) -> Result<(), Interruption> {
     let (height, width) = Term::stdout().size();
     let height = usize::from(height).saturating_sub(2);
-    let mut table = Table::new(query);
+    let condition = connection::condition(client)?;
+    let mut table = Table::new(query, shows_clients);
     let (mut rows, mut notes) = (Vec::new(), Vec::new());
     let mut room = height;
     for page in pages(client, query) {
@@ -150,7 +162,7 @@ fn redraw(client: &Client, query: &Query) -> Result<(), Interruption> {
             break;
         }
     }
-    table.end(&find_cycles(client, query)?, &mut notes)?;
+    table.end(&condition, &find_cycles(client, query)?, &mut notes)?;
 
     let (rows, notes) = (String::from_utf8_lossy(&rows), String::from_utf8_lossy(&notes));
     let notes: Vec<_> = notes.lines().take(height / 2).collect();
@@ -195,9 +207,4 @@ fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
         }
     }
     Ok(graph.cycles(query.name.as_ref()))
-}
-
-/// `None` if nobody holds the lock or waits for it.
-pub fn of_lock(client: &Client, name: &Name) -> yfs::Result<Option<LockStatus>> {
-    Ok(client.status(&Query::named(name.clone()))?.pop())
 }

@@ -3,13 +3,15 @@
 use std::io::{self, Write};
 
 use console::measure_text_width;
-use yfs::lock::{LockStatus, Mode, Party, PartyKind, Query};
+use yfs::lock::{Condition, LockStatus, Party, PartyKind, Query, Recovery};
 
-use super::Format;
 use super::cycles::{Cycle, Step};
+use super::format::Format;
 use crate::text;
 
-const HEADINGS: [&str; 8] = ["LOCK", "STATE", "MODE", "AGE", "TOKEN", "HOST", "PID", "LABEL"];
+const HEADINGS: [&str; 9] = ["LOCK", "STATE", "MODE", "AGE", "TOKEN", "HOST", "PID", "CLIENT", "LABEL"];
+/// Shown only on request, since scripts count the columns.
+const CLIENT_COLUMN: usize = 7;
 /// A longer cell pushes its own row out of line, rather than widening every row.
 const MAX_COLUMN_WIDTH: usize = 48;
 
@@ -20,17 +22,18 @@ pub struct Table {
     widths: [usize; HEADINGS.len()],
     /// What to say if no row comes; `None` once one has.
     if_empty: Option<String>,
+    shows_clients: bool,
 }
 
 impl Table {
-    pub fn new(query: &Query) -> Self {
+    pub fn new(query: &Query, shows_clients: bool) -> Self {
         let if_empty = match (&query.name, query.contended) {
             (None, false) => "no locks are held".into(),
             (None, true) => "nobody is waiting".into(),
             (Some(name), false) => format!("{name} is free"),
             (Some(name), true) => format!("nobody is waiting for {name}"),
         };
-        Self { widths: Default::default(), if_empty: Some(if_empty) }
+        Self { widths: Default::default(), if_empty: Some(if_empty), shows_clients }
     }
 }
 
@@ -43,7 +46,10 @@ impl Format for Table {
         }
         for row in &rows {
             let mut line = String::new();
-            for (cell, width) in row.iter().zip(self.widths) {
+            for (column, (cell, width)) in row.iter().zip(self.widths).enumerate() {
+                if column == CLIENT_COLUMN && !self.shows_clients {
+                    continue;
+                }
                 line += cell;
                 line.extend(std::iter::repeat_n(' ', width.saturating_sub(measure_text_width(cell)) + 2));
             }
@@ -52,9 +58,18 @@ impl Format for Table {
         Ok(())
     }
 
-    fn end(&mut self, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()> {
-        if let Some(message) = &self.if_empty {
-            writeln!(out, "{message}")?;
+    fn end(&mut self, condition: &Condition, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()> {
+        match &self.if_empty {
+            // An awaited client may hold any lock, so none can be called free.
+            Some(_) if condition.recovery.is_some() => writeln!(out, "nothing to list yet")?,
+            Some(message) => writeln!(out, "{message}")?,
+            None => {}
+        }
+        if let Some(cause) = &condition.store_failure {
+            writeln!(out, "\nThe server's store is failing: {}", text::inert(cause.as_bytes()))?;
+        }
+        if let Some(recovery) = &condition.recovery {
+            write_recovery(recovery, out)?;
         }
         for cycle in cycles {
             writeln!(out, "\nDeadlock? These clients wait for each other in a cycle:")?;
@@ -64,6 +79,20 @@ impl Format for Table {
         }
         Ok(())
     }
+}
+
+fn write_recovery(recovery: &Recovery, out: &mut dyn Write) -> io::Result<()> {
+    let (until, remaining) = (text::time_after(recovery.remaining), text::age(recovery.remaining));
+    writeln!(out, "\nThe server is recovering, until {until} at the latest ({remaining} more).")?;
+    writeln!(out, "It grants nothing while it waits for these clients; `yfs evict` skips a dead one:")?;
+    for awaited in &recovery.awaited {
+        writeln!(out, "  {awaited}, for up to {}", text::age(awaited.remaining))?;
+    }
+    let unlisted = recovery.awaited_count.saturating_sub(recovery.awaited.len() as u64);
+    if unlisted > 0 {
+        writeln!(out, "  and {unlisted} more")?;
+    }
+    Ok(())
 }
 
 fn rows(lock: &LockStatus) -> Vec<Row> {
@@ -100,18 +129,12 @@ fn row(lock: &LockStatus, party: &Party, holds: bool) -> Row {
     [
         lock.name.to_string(),
         state.into(),
-        mode(party.mode).into(),
+        text::mode(party.mode).into(),
         text::age(party.age),
         or_dash(party.token.to_string()),
         or_dash(text::host(party)),
         or_dash(party.pid.to_string()),
+        text::client_id(party.client),
         (text::inert(&party.label) + note).trim_start().into(),
     ]
-}
-
-pub fn mode(mode: Mode) -> &'static str {
-    match mode {
-        Mode::Exclusive => "exclusive",
-        Mode::Shared => "shared",
-    }
 }

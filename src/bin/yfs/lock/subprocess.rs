@@ -1,7 +1,7 @@
-//! Starting this program again as a helper, joined to its parent by a pair of pipes.
+//! Starting this program again as a subprocess, joined to its parent by a pair of pipes.
 //!
-//! A helper has a name of its own and reads the job from the wrapper's command line, so that
-//! killing processes by the name of `yfs` or of the command leaves the keeper to clean up.
+//! A subprocess has a name of its own and reads the job from the wrapper's command line, so that
+//! killing processes by the name of `yfs` or of the command leaves the supervisor to clean up.
 
 use std::ffi::{CStr, OsStr, OsString};
 use std::fs::{self, File};
@@ -19,15 +19,17 @@ use crate::failure::{Failure, Status};
 
 #[derive(Clone, Copy)]
 pub enum Role {
-    Keeper,
-    Starter,
+    Supervisor,
+    /// The command's process, until the lock is granted.
+    Command,
 }
 
 impl Role {
+    /// What `ps` shows.
     fn name(self) -> &'static CStr {
         match self {
-            Self::Keeper => c"lock-keeper",
-            Self::Starter => c"lock-starter",
+            Self::Supervisor => c"lock-keeper",
+            Self::Command => c"lock-starter",
         }
     }
 
@@ -37,13 +39,13 @@ impl Role {
 }
 
 /// One process's ends of the pipes. `input` ends when the other process does.
-pub struct Link {
+pub struct Pipes {
     pub input: File,
     pub output: File,
 }
 
-/// Starts a helper for the job of `wrapper`. It inherits the standard streams.
-pub fn spawn(role: Role, wrapper: Pid) -> Result<(Pid, Link), Failure> {
+/// Starts a subprocess for the job of `wrapper`. It inherits the standard streams.
+pub fn spawn(role: Role, wrapper: Pid) -> Result<(Pid, Pipes), Failure> {
     let start = || -> io::Result<_> {
         let (its_input, output) = pipe2(OFlag::O_CLOEXEC)?;
         let (input, its_output) = pipe2(OFlag::O_CLOEXEC)?;
@@ -54,23 +56,23 @@ pub fn spawn(role: Role, wrapper: Pid) -> Result<(Pid, Link), Failure> {
             command.arg(end.as_raw_fd().to_string());
         }
         let pid = Pid::from_raw(command.spawn()?.id().cast_signed());
-        Ok((pid, Link { input: input.into(), output: output.into() }))
+        Ok((pid, Pipes { input: input.into(), output: output.into() }))
     };
-    start().map_err(|cause| Status::System.because(format!("cannot start a helper process: {cause}")))
+    start().map_err(|cause| Status::System.because(format!("cannot start a process: {cause}")))
 }
 
-/// A helper's view of how it was started.
-pub struct Helper {
+/// A subprocess's view of how it was started.
+pub struct Subprocess {
     pub role: Role,
     pub wrapper: Pid,
-    pub parent: Link,
+    pub parent: Pipes,
 }
 
-impl Helper {
+impl Subprocess {
     pub fn from_arguments() -> Option<io::Result<Self>> {
         let mut arguments = std::env::args_os();
         let program = arguments.next()?;
-        let role = [Role::Keeper, Role::Starter].into_iter().find(|role| role.program() == program)?;
+        let role = [Role::Supervisor, Role::Command].into_iter().find(|role| role.program() == program)?;
         let mut number = || arguments.next()?.to_str()?.parse().ok();
         Some(Self::new(role, Pid::from_raw(number()?), number()?, number()?))
     }
@@ -78,7 +80,7 @@ impl Helper {
     fn new(role: Role, wrapper: Pid, input: RawFd, output: RawFd) -> io::Result<Self> {
         prctl::set_name(role.name())?;
         // Opening them again is the safe way to own them, and marks them close-on-exec.
-        let parent = Link {
+        let parent = Pipes {
             input: File::open(format!("/proc/self/fd/{input}"))?,
             output: File::options().write(true).open(format!("/proc/self/fd/{output}"))?,
         };

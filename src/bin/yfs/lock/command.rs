@@ -11,25 +11,26 @@ use nix::sys::prctl;
 use nix::sys::signal::Signal;
 use yfs::lock::Token;
 
-use super::link::Helper;
-use super::{Job, nesting, signals};
+use super::job::Job;
+use super::signals;
+use super::subprocess::Subprocess;
 use crate::failure::{Failure, Status};
-use crate::text;
+use crate::{nesting, text};
 
-pub fn run(job: &Job, mut helper: Helper) -> Result<u8, Failure> {
-    // The last defence, for when the wrapper and the keeper are killed together.
-    let keeper = parent_id();
+pub fn run(job: &Job, mut process: Subprocess) -> Result<u8, Failure> {
+    // The last defence, for when the wrapper and the supervisor are killed together.
+    let supervisor = parent_id();
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     signals::watched().thread_unblock()?;
 
     let mut token = [0; size_of::<Token>()];
-    if helper.parent.input.read_exact(&mut token).is_err() || parent_id() != keeper {
+    if process.parent.input.read_exact(&mut token).is_err() || parent_id() != supervisor {
         return Ok(Status::System as u8);
     }
     let cause = Command::new(&job.command[0])
         .args(&job.command[1..])
         .env("YFS_LOCK_TOKEN", Token::from_ne_bytes(token).to_string())
-        .env(nesting::VARIABLE, nesting::variable_under(helper.wrapper.as_raw().cast_unsigned()))
+        .env(nesting::VARIABLE, nesting::variable_under(process.wrapper.as_raw().cast_unsigned()))
         .exec();
     let program = text::inert(job.command[0].as_bytes());
     Err(Status::CannotExecute.because(format!("cannot run {program}: {cause}; for a shell command, use -c")))

@@ -1,0 +1,20 @@
+//! What `yfs lock` was asked to do.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use yfs::lock::{Mode, Name};
+
+/// The arguments, checked.
+pub struct Job {
+    pub address: String,
+    pub name: Name,
+    pub mode: Mode,
+    /// Zero for `-n`, and `Duration::MAX` for no limit.
+    pub max_wait: Duration,
+    pub conflict_status: u8,
+    pub lets_leftovers_go: bool,
+    pub verbose: bool,
+    /// Never empty.
+    pub command: Vec<OsString>,
+}
