@@ -64,9 +64,10 @@ fn it_has_help_and_a_version() {
 fn it_says_why_it_cannot_start() {
     let scene = Scene::with(&["0", "--state", "state"]);
     let state = scene.path("state");
-    let cases: [(&[&str], _, _); 7] = [
+    let cases: [(&[&str], _, _); 8] = [
         (&[], 64, "ADDRESS"),
         (&["0", "--log-level", "loud"], 64, "loud"),
+        (&["0", "--max-lease", "soon"], 64, "max_lease"),
         (&["seven"], 64, "bad address"),
         (&["0?colour=red"], 64, "colour"),
         (&[&scene.address], 1, "in use"),
@@ -121,7 +122,7 @@ fn it_raises_its_limit_on_open_files() {
 }
 
 #[test]
-fn metrics_count_what_happened_and_satisfy_promtool() {
+fn metrics_count_what_happened() {
     let scene = Scene::with(&["0", "--metrics", "0"]);
     let (holder, waiter) = (scene.client(), scene.client());
     let guard = holder.lock("a\"}\nforged 1").unwrap();
@@ -136,6 +137,15 @@ fn metrics_count_what_happened_and_satisfy_promtool() {
         assert_contains(&text, &format!("\nyfs_{sample}\n"));
     }
     assert!(!text.contains("forged"));
+}
+
+#[test]
+#[ignore = "needs promtool: make test-tools"]
+fn metrics_satisfy_promtool() {
+    let scene = Scene::with(&["0", "--metrics", "0"]);
+    let _holder = scene.hold(&["a"]);
+    let (code, text) = get(&scene, "/metrics");
+    assert_eq!(code, 200);
     fs::write(scene.path("metrics"), text).unwrap();
     scene.shell("promtool check metrics < metrics").exits_with(0);
 }

@@ -3,6 +3,7 @@
 mod daemon;
 mod flock;
 mod manuals;
+mod recovery;
 mod safety;
 mod signals;
 mod status;

@@ -6,7 +6,6 @@ use std::process::exit;
 use std::{io, thread};
 
 use clap::Parser;
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 
 /// `EX_USAGE`, as flock(1) has it.
 pub const USAGE_STATUS: u8 = 64;
@@ -24,14 +23,4 @@ pub fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
         Ok(_) => Ok(()),
         Err(cause) => Err(io::Error::new(cause.kind(), format!("cannot start a thread: {cause}"))),
     }
-}
-
-/// Adds `name=value` to an address's options. The value may be any bytes.
-pub fn add_option(address: &mut String, name: &str, value: &[u8]) {
-    let separator = if address.contains('?') { '&' } else { '?' };
-    *address = format!("{}{separator}{name}={}", address.trim(), percent_encode(value, NON_ALPHANUMERIC));
-}
-
-pub fn has_option(address: &str, name: &str) -> bool {
-    address.split(['?', '&']).skip(1).any(|option| option.split('=').next() == Some(name))
 }

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::common::start_thread;
+
 /// Far more than scrapers and probes open at once. Others are closed unanswered.
 const MAX_CONNECTIONS: usize = 64;
 /// A browser's request with its cookies fits.
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 const MAX_HEADERS: usize = 100;
 /// How long a peer may take over its request, and over reading the answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Keeps a lack of descriptors from becoming a busy loop.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -35,24 +37,27 @@ pub fn serve(
     answer: impl Fn(&str) -> Response + Send + Sync + 'static,
 ) -> io::Result<()> {
     let answer = Arc::new(answer);
-    let accept = move || {
+    start_thread("metrics", move || {
         for connection in listener.incoming() {
             match connection {
                 // Each connection's thread holds one reference.
                 Ok(_) if Arc::strong_count(&answer) > MAX_CONNECTIONS => {}
                 Ok(stream) => {
-                    let answer = answer.clone();
-                    let _ = thread::Builder::new().spawn(move || converse(stream, &*answer));
+                    let (stream, answer) = (Arc::new(stream), answer.clone());
+                    let respond = move || drop(serve_connection(&stream, &*answer));
+                    // An unanswered probe would get a working server restarted.
+                    if start_thread("metrics", respond.clone()).is_err() {
+                        respond();
+                    }
                 }
                 Err(_) => thread::sleep(ACCEPT_RETRY),
             }
         }
-    };
-    thread::Builder::new().name("metrics".into()).spawn(accept).map(drop)
+    })
 }
 
-fn converse(mut stream: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
-    let request = read_request(&mut stream)?;
+fn serve_connection(mut stream: &TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {
+    let request = read_request(stream)?;
     let (status, body) = match &request {
         Some((method, path)) if method == "GET" || method == "HEAD" => answer(path),
         Some(_) => ("501 Not Implemented", "only GET and HEAD are served\n".into()),
@@ -66,13 +71,13 @@ fn converse(mut stream: TcpStream, answer: &impl Fn(&str) -> Response) -> io::Re
     if request.is_none_or(|(method, _)| method != "HEAD") {
         response += &body;
     }
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     stream.write_all(response.as_bytes())
 }
 
 /// The method, and the path without its query; `None` for a bad request.
-fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
-    let deadline = Instant::now() + PATIENCE;
+fn read_request(mut stream: &TcpStream) -> io::Result<Option<(String, String)>> {
+    let deadline = Instant::now() + TIMEOUT;
     let mut buffer = vec![0; MAX_REQUEST_BYTES];
     let mut filled = 0;
     loop {

@@ -3,16 +3,17 @@
 use std::error::Error;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
 use std::time::{Duration, SystemTime};
 
 use crossbeam::channel::{Sender, bounded};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::common::start_thread;
+
 /// Lines waiting to be written: room for a mass expiry. More are counted and dropped.
 const MAX_QUEUED_LINES: usize = 16_384;
 /// How long starting or stopping waits for a reader of the log.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
@@ -26,7 +27,11 @@ struct Logger(Sender<Entry>);
 
 pub fn install(level: LevelFilter) -> Result<(), Box<dyn Error>> {
     let (sender, entries) = bounded(MAX_QUEUED_LINES);
-    thread::Builder::new().name("log".into()).spawn(move || entries.iter().for_each(write))?;
+    start_thread("log", move || {
+        for entry in entries {
+            write(entry);
+        }
+    })?;
     log::set_logger(Box::leak(Box::new(Logger(sender)))).map_err(|error| error.to_string())?;
     log::set_max_level(level);
     Ok(())
@@ -37,9 +42,11 @@ fn write(entry: Entry) {
         Entry::Line(mut text) => {
             let dropped = DROPPED.swap(0, Ordering::Relaxed);
             if dropped > 0 {
-                text += &line(Level::Warn, &format!("dropped {dropped} lines: the log is read too slowly"));
+                text += &line(Level::Warn, &format!("dropped {dropped} lines that the log could not take"));
             }
-            let _ = io::stderr().write_all(text.as_bytes());
+            if io::stderr().write_all(text.as_bytes()).is_err() {
+                DROPPED.fetch_add(dropped + 1, Ordering::Relaxed);
+            }
         }
         Entry::Flush(done) => drop(done),
     }
@@ -67,8 +74,8 @@ impl Log for Logger {
 
     fn flush(&self) {
         let (done, written) = bounded(0);
-        if self.0.send_timeout(Entry::Flush(done), FLUSH_PATIENCE).is_ok() {
-            let _ = written.recv_timeout(FLUSH_PATIENCE);
+        if self.0.send_timeout(Entry::Flush(done), FLUSH_TIMEOUT).is_ok() {
+            let _ = written.recv_timeout(FLUSH_TIMEOUT);
         }
     }
 }

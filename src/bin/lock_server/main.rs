@@ -18,9 +18,11 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
 use log::LevelFilter;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use yfs::lock::Server;
+use yfs::rpc::Options;
 
 const FAILOVER: &str = "Failover (in a build made with `make FEATURES=etcd`)";
 
@@ -94,6 +96,14 @@ struct Arguments {
     #[arg(long, value_name = "NAME,NAME")]
     breakers: Option<String>,
 
+    /// Refuse clients that ask for a longer lease, or for none [default: no limit]
+    ///
+    /// It bounds how long a dead client keeps its locks, and how long recovery takes after a
+    /// restart. It sets aside no guarantee. Clients ask for 10s unless told otherwise. Classic
+    /// clients, which cannot have a lease, are still served.
+    #[arg(long, value_name = "TIME")]
+    max_lease: Option<OsString>,
+
     /// How much to log
     #[arg(long, value_name = "LEVEL", env = "YFS_LOG", default_value = "info", ignore_case = true)]
     #[arg(value_parser = level_parser())]
@@ -118,6 +128,7 @@ impl Arguments {
             ("tls_key", self.tls_key.as_ref().map(|path| path.as_os_str())),
             ("tls_ca", self.tls_ca.as_ref().map(|path| path.as_os_str())),
             ("breakers", self.breakers.as_ref().map(|names| names.as_ref())),
+            ("max_lease", self.max_lease.as_deref()),
             ("etcd", self.etcd.as_deref()),
             ("advertise", self.advertise.as_deref()),
             ("etcd_prefix", self.etcd_prefix.as_deref()),
@@ -128,7 +139,7 @@ impl Arguments {
         let mut address = self.address.clone().unwrap_or_default();
         for (option, value) in flags {
             if let Some(value) = value {
-                common::add_option(&mut address, option, value.as_bytes());
+                Options::append(&mut address, option, value.as_bytes());
             }
         }
         address
@@ -158,6 +169,8 @@ fn main() -> ExitCode {
 }
 
 fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+    // A log file at its size limit would kill the server, and a terminal with `tostop` suspend it.
+    SigSet::from_iter([Signal::SIGXFSZ, Signal::SIGTTOU]).thread_block()?;
     logger::install(arguments.log_level)?;
     if let Err(cause) = raise_descriptor_limit() {
         log::warn!("cannot raise the limit on open files: {cause}");
@@ -167,8 +180,10 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
 
     let address = arguments.full_address();
     let server = Arc::new(Server::listen(&address)?);
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
-    if !STORE_OPTIONS.iter().any(|option| common::has_option(&address, option)) {
+    let mut signals =
+        Signals::new([SIGINT, SIGTERM]).map_err(|cause| format!("cannot watch for signals: {cause}"))?;
+    let options = Options::of(&address)?;
+    if !STORE_OPTIONS.iter().any(|option| options.has(option)) {
         log::warn!("without --state DIR, a restart loses every held lock");
     }
     if let Some(listener) = metrics_listener {
@@ -176,9 +191,12 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
         let server = Arc::downgrade(&server);
         http::serve(listener, move |path| metrics::answer(path, || server.upgrade()?.metrics().ok()))?;
     }
-    log::logger().flush();
-    // A closed standard output is no reason not to serve.
-    let _ = writeln!(io::stdout(), "lock_server: listening on {}", server.address());
+    // A full or closed standard output is no reason not to serve, nor to miss a signal.
+    let listening = server.address();
+    common::start_thread("announce", move || {
+        log::logger().flush();
+        let _ = writeln!(io::stdout(), "lock_server: listening on {listening}");
+    })?;
 
     let signal = signals.forever().next().and_then(signal_hook::low_level::signal_name);
     log::info!("stopping on {}", signal.unwrap_or("a signal"));
