@@ -76,6 +76,10 @@ impl Directory {
                 step(|| file.sync_all())?;
             }
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                // Only at the very first start, when the shortage is the thing to report.
+                if !self.path.join(STATE).exists() {
+                    return Err(cause);
+                }
                 self.draft_in_spare(&bytes, &draft)?;
             }
             Err(cause) => return Err(cause),
