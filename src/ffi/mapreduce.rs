@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use super::arguments::{array, c_string};
 use super::guard::guard;
 use crate::Result;
-use crate::mapreduce::{Progress, Settings};
+use crate::mapreduce::Progress;
+use crate::mapreduce::settings::Settings;
 
 /// How far a MapReduce job has come. Later versions may add fields at the end.
 #[repr(C)]
@@ -47,14 +48,16 @@ pub unsafe extern "C" fn yfs_mr_run(
             (strings(settings, setting_count, "settings")?, strings(inputs, input_count, "inputs")?)
         };
         let observe = |now: &Progress| {
+            let Some(progress) = progress else { return ControlFlow::Continue(()) };
             let Progress { maps, reduces, finished, reused, retries, map_records, output_records } = *now;
             let now =
                 yfs_mr_progress { maps, reduces, finished, reused, retries, map_records, output_records };
             // SAFETY: the header's rules; `now` outlives the call.
-            let go_on = progress.is_none_or(|progress| unsafe { progress(user, &now) });
+            let go_on = unsafe { progress(user, &now) };
             if go_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
-        let totals = Settings::parse(&settings, &inputs)?.run(observe)?;
+        let inputs = inputs.into_iter().map(Into::into).collect();
+        let totals = Settings::parse(&settings)?.run(inputs, observe)?;
         let _ = observe(&totals);
         Ok(())
     })

@@ -1,4 +1,4 @@
-//! The link between a running attempt and the thread that reports on it.
+//! What a running attempt shares with the thread that reports on it: its progress, and its cancellation.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -8,30 +8,30 @@ use crate::sys::children::ProcessGroup;
 use crate::{ErrorKind, Result};
 
 #[derive(Default)]
-pub(super) struct Pulse {
-    beats: AtomicU64,
+pub(super) struct Activity {
+    steps: AtomicU64,
     cancelled: AtomicBool,
     command: Mutex<Weak<ProcessGroup>>,
 }
 
-impl Pulse {
+impl Activity {
     /// Records a step of progress, and fails once the attempt is cancelled.
     #[inline]
-    pub fn beat(&self) -> Result<()> {
+    pub fn record_step(&self) -> Result<()> {
         // Not an atomic increment, which would be slow: only a change matters, not the count.
-        self.beats.store(self.beats.load(Relaxed).wrapping_add(1), Relaxed);
+        self.steps.store(self.steps.load(Relaxed).wrapping_add(1), Relaxed);
         if self.cancelled.load(Relaxed) { Err(ErrorKind::Cancelled.into()) } else { Ok(()) }
     }
 
     /// A number that changes while the attempt makes progress.
     pub fn progress(&self) -> u64 {
-        self.beats.load(Relaxed)
+        self.steps.load(Relaxed)
     }
 
     /// Has `cancel` kill `group`.
     pub fn watch(&self, group: &Arc<ProcessGroup>) -> Result<()> {
         *self.command.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(group);
-        self.beat()
+        self.record_step()
     }
 
     pub fn cancel(&self) {

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use humantime::format_duration;
 
-use super::Program;
 use super::limits::{MAX_REDUCES, MEMORY, MIN_TIMEOUT};
+use super::program::Program;
 use crate::{Error, ErrorKind, Result};
 
 /// A MapReduce job. [`Job::new`] fills in the defaults.

@@ -39,10 +39,10 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 pub const MAX_HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// The longest wait for separate workers to hear of the job's end: ten heartbeats.
-pub const MAX_DISMISSAL: Duration = Duration::from_secs(10);
+pub const MAX_EXIT_WAIT: Duration = Duration::from_secs(10);
 
 /// How often deadlines and child processes are looked at.
 pub const TICK: Duration = Duration::from_millis(10);
 
 /// Workers in a row that may end before their first call. More means that none can start.
-pub const MAX_FALSE_STARTS: u32 = 20;
+pub const MAX_FAILED_STARTS: u32 = 20;

@@ -18,33 +18,26 @@
 
 mod activity;
 mod coordinator;
+mod errors;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod input;
 mod job;
 mod limits;
 mod program;
-mod settings;
+// For the `yfs` program of the same version; not part of the API.
+#[doc(hidden)]
+pub mod settings;
 mod shuffle;
 mod spark;
+#[cfg(test)]
+mod testing;
 mod worker;
 
 pub use coordinator::Coordinator;
 pub use job::{Job, Progress};
 pub use program::Program;
-pub(crate) use settings::Settings;
 // For the `yfs` program of the same version; not part of the API.
 #[doc(hidden)]
 pub use spark::executor::run_spark_task;
 pub use worker::work;
-
-/// Turns an I/O error into one that names the path.
-fn cannot(action: &str, path: &std::path::Path) -> impl Fn(std::io::Error) -> crate::Error {
-    move |cause| crate::Error::system(format_args!("{action} {path:?}"), cause)
-}
-
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(6824);
-    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
-}

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::cannot;
-use super::input::text::Reading;
+use super::errors::cannot;
+use super::input::split::Reading;
 use crate::sys::plugin::Plugin;
 use crate::{Error, ErrorKind, Result};
 

@@ -1,71 +1,280 @@
-//! A job given as `name=value` strings, which is how the C API takes one.
+//! A job's settings by name. `yfs mr` makes its flags from this table, and `yfs_mr_run` reads its
+//! `name=value` strings by it.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
 
 use bytesize::ByteSize;
-use humantime::parse_duration;
 
-use super::{Job, Program, Progress};
+use super::job::{Job, Progress};
+use super::program::Program;
 use crate::{Error, ErrorKind, Result};
 
-const NOT_ON_SPARK: [&str; 4] = ["workers", "resume", "worker-timeout", "backup-after"];
+/// One setting, which on a command line is one flag.
+pub struct Setting {
+    /// The flag without its dashes.
+    pub name: &'static str,
+    /// What follows the name.
+    pub takes: Takes,
+    /// Which commands have the flag.
+    pub scope: Scope,
+    /// Its line in `--help`.
+    pub help: &'static str,
+    apply: fn(&mut Settings, &OsStr) -> Result<(), String>,
+}
 
-pub(crate) struct Settings {
+/// A setting's value, with the word that stands for it in `--help`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Takes {
+    /// No value: the setting is a switch.
+    Nothing,
+    /// A file or folder.
+    Path(&'static str),
+    /// Anything else.
+    Value(&'static str),
+}
+
+/// What a setting describes. A command that has the flags of one scope has those before it too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// The user's code, which a worker needs too.
+    Program,
+    /// The job, however it is run.
+    Job,
+    /// How `yfs mr run` runs it.
+    Run,
+    /// What only a caller of the library has to say.
+    Library,
+}
+
+/// Every setting, in the order of `--help`.
+pub const SETTINGS: &[Setting] = &[
+    Setting {
+        name: "app",
+        takes: Takes::Path("PLUGIN"),
+        scope: Scope::Program,
+        help: "A shared object written against yfs_mr_plugin.h",
+        apply: |settings, value| set(&mut settings.app, Some(value.into())),
+    },
+    Setting {
+        name: "map",
+        takes: Takes::Value("COMMAND"),
+        scope: Scope::Program,
+        help: "A shell command that turns input lines into key<TAB>value lines",
+        apply: |settings, value| set(&mut settings.map, Some(value.into())),
+    },
+    Setting {
+        name: "reduce",
+        takes: Takes::Value("COMMAND"),
+        scope: Scope::Program,
+        help: "A shell command that turns those lines, sorted by key, into output",
+        apply: |settings, value| set(&mut settings.reduce, Some(value.into())),
+    },
+    Setting {
+        name: "output",
+        takes: Takes::Path("FOLDER"),
+        scope: Scope::Job,
+        help: "The folder of mr-out-N files, which appears when the whole job has succeeded",
+        apply: |settings, value| set(&mut settings.output, Some(value.into())),
+    },
+    Setting {
+        name: "reduces",
+        takes: Takes::Value("R"),
+        scope: Scope::Job,
+        help: "Reduce tasks and output files; 0 makes the job map-only [default: 10]",
+        apply: |settings, value| set(&mut settings.job.reduces, parse(value)?),
+    },
+    Setting {
+        name: "memory",
+        takes: Takes::Value("SIZE"),
+        scope: Scope::Job,
+        help: "What each worker may use to combine, sort and merge [default: 64MiB]",
+        apply: |settings, value| set(&mut settings.job.memory, size(value)?),
+    },
+    Setting {
+        name: "split-size",
+        takes: Takes::Value("SIZE"),
+        scope: Scope::Job,
+        help: "The most of a plain file that one map task takes [default: 32MiB]",
+        apply: |settings, value| set(&mut settings.job.split_size, size(value)?),
+    },
+    Setting {
+        name: "overwrite",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Replace an earlier job's output, once this job has succeeded",
+        apply: |settings, value| set(&mut settings.job.overwrite, switch(value)?),
+    },
+    Setting {
+        name: "resume",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Reuse an interrupted run's finished tasks, if inputs and program are unchanged",
+        apply: |settings, value| set(&mut settings.job.resume, switch(value)?),
+    },
+    Setting {
+        name: "attempts",
+        takes: Takes::Value("N"),
+        scope: Scope::Job,
+        help: "Failed attempts at one task that fail the job [default: 20]",
+        apply: |settings, value| set(&mut settings.job.attempts, parse(value)?),
+    },
+    Setting {
+        name: "worker-timeout",
+        takes: Takes::Value("TIME"),
+        scope: Scope::Job,
+        help: "Take a worker for dead after this much silence [default: 10s]",
+        apply: |settings, value| set(&mut settings.job.worker_timeout, time(value)?),
+    },
+    Setting {
+        name: "task-timeout",
+        takes: Takes::Value("TIME"),
+        scope: Scope::Job,
+        help: "Fail an attempt that reads and writes nothing for this long [default: 10m]",
+        apply: |settings, value| set(&mut settings.job.task_timeout, time(value)?),
+    },
+    Setting {
+        name: "backup-after",
+        takes: Takes::Value("TIME"),
+        scope: Scope::Job,
+        help: "Have an idle worker race such an attempt after this long [default: 30s]",
+        apply: |settings, value| set(&mut settings.job.backup_after, time(value)?),
+    },
+    Setting {
+        name: "workers",
+        takes: Takes::Value("N"),
+        scope: Scope::Run,
+        help: "Worker processes [default: one per core]",
+        apply: |settings, value| set(&mut settings.workers, Some(parse(value)?)),
+    },
+    Setting {
+        name: "spark",
+        takes: Takes::Value("MASTER"),
+        scope: Scope::Run,
+        help: "Run on this Spark cluster instead, through spark-submit",
+        apply: |settings, value| set(&mut settings.spark, Some(parse(value)?)),
+    },
+    Setting {
+        name: "yfs",
+        takes: Takes::Path("PATH"),
+        scope: Scope::Library,
+        help: "The executable that workers run",
+        apply: |settings, value| set(&mut settings.yfs, value.into()),
+    },
+];
+
+/// Spark does its own scheduling, so these mean nothing beside `spark`.
+pub const NOT_ON_SPARK: [&str; 4] = ["workers", "resume", "worker-timeout", "backup-after"];
+
+impl Setting {
+    /// Says what is wrong with `value`, if anything.
+    pub fn check(&self, value: &OsStr) -> Result<(), String> {
+        (self.apply)(&mut Settings::defaults(), value)
+    }
+}
+
+fn set<T>(field: &mut T, value: T) -> Result<(), String> {
+    *field = value;
+    Ok(())
+}
+
+fn parse<T: FromStr<Err: Display>>(value: &OsStr) -> Result<T, String> {
+    value.to_string_lossy().parse().map_err(|cause: T::Err| cause.to_string())
+}
+
+fn size(value: &OsStr) -> Result<u64, String> {
+    Ok(parse::<ByteSize>(value)?.as_u64())
+}
+
+fn time(value: &OsStr) -> Result<Duration, String> {
+    Ok(parse::<humantime::Duration>(value)?.into())
+}
+
+fn switch(value: &OsStr) -> Result<bool, String> {
+    if value.is_empty() { Ok(true) } else { Err("it takes no value".into()) }
+}
+
+/// The values of all settings.
+pub struct Settings {
+    app: Option<PathBuf>,
+    map: Option<OsString>,
+    reduce: Option<OsString>,
+    output: Option<PathBuf>,
+    /// Holds the settings that have a default. [`Settings::job`] fills in the rest.
     job: Job,
-    yfs: PathBuf,
     workers: Option<u32>,
     spark: Option<String>,
+    yfs: PathBuf,
 }
 
 impl Settings {
-    pub fn parse(settings: &[&OsStr], inputs: &[&OsStr]) -> Result<Self> {
-        let mut given = Given::new(settings);
-        let has = |name: &str| given.0.contains_key(name.as_bytes());
+    fn defaults() -> Self {
+        let job = Job::new(Program::Plugin(PathBuf::new()), Vec::new(), PathBuf::new());
+        let yfs = "yfs".into();
+        Self { app: None, map: None, reduce: None, output: None, job, workers: None, spark: None, yfs }
+    }
+
+    /// Reads `name=value` strings. Of two with one name, the later counts.
+    pub fn parse(strings: &[impl AsRef<OsStr>]) -> Result<Self> {
+        let mut given = BTreeMap::new();
+        for string in strings {
+            let mut parts = string.as_ref().as_bytes().splitn(2, |&byte| byte == b'=');
+            let name = parts.next().unwrap_or_default();
+            given.insert(name, OsStr::from_bytes(parts.next().unwrap_or_default()));
+        }
+        let has = |name: &str| given.contains_key(name.as_bytes());
         if let Some(other) = NOT_ON_SPARK.into_iter().find(|&other| has("spark") && has(other)) {
             return Err(invalid(format!("the setting {other} cannot be used with spark")));
         }
-        let program = match (given.take("app"), given.take("map"), given.take("reduce")) {
-            (Some(plugin), None, None) => Program::Plugin(plugin.into()),
-            (None, Some(map), reduce) => {
-                Program::Commands { map: map.into(), reduce: reduce.map(Into::into) }
+        let mut settings = Self::defaults();
+        for (name, value) in given {
+            let Some(setting) = SETTINGS.iter().find(|setting| setting.name.as_bytes() == name) else {
+                return Err(invalid(format!("unknown setting \"{}\"", name.escape_ascii())));
+            };
+            if let Err(cause) = (setting.apply)(&mut settings, value) {
+                return Err(invalid(format!("{} cannot be {value:?}: {cause}", setting.name)));
             }
-            _ => return Err(invalid("a job takes either the setting app, or map and reduce")),
-        };
-        let output = given.take("output").ok_or_else(|| invalid("the setting output is missing"))?;
-        let size = |text: &str| text.parse().map(|size: ByteSize| size.as_u64());
-        let flag = |text: &str| if text.is_empty() { Ok(true) } else { Err("it takes no value") };
+        }
+        Ok(settings)
+    }
 
-        let mut job = Job::new(program, inputs.iter().map(Into::into).collect(), output.into());
-        job.reduces = given.parse("reduces", str::parse)?.unwrap_or(job.reduces);
-        job.memory = given.parse("memory", size)?.unwrap_or(job.memory);
-        job.split_size = given.parse("split-size", size)?.unwrap_or(job.split_size);
-        job.overwrite = given.parse("overwrite", flag)?.is_some();
-        job.resume = given.parse("resume", flag)?.is_some();
-        job.attempts = given.parse("attempts", str::parse)?.unwrap_or(job.attempts);
-        job.worker_timeout = given.parse("worker-timeout", parse_duration)?.unwrap_or(job.worker_timeout);
-        job.task_timeout = given.parse("task-timeout", parse_duration)?.unwrap_or(job.task_timeout);
-        job.backup_after = given.parse("backup-after", parse_duration)?.unwrap_or(job.backup_after);
-        let settings = Self {
-            job,
-            yfs: given.take("yfs").unwrap_or("yfs".as_ref()).into(),
-            workers: given.parse("workers", str::parse)?,
-            spark: given.parse("spark", str::parse)?,
-        };
-        match given.0.keys().next() {
-            Some(unknown) => Err(invalid(format!("unknown setting \"{}\"", unknown.escape_ascii()))),
-            None => Ok(settings),
+    /// The program that they name.
+    pub fn program(&self) -> Result<Program> {
+        match (self.app.clone(), self.map.clone(), self.reduce.clone()) {
+            (Some(plugin), None, None) => Ok(Program::Plugin(plugin)),
+            (None, Some(map), reduce) => Ok(Program::Commands { map, reduce }),
+            _ => Err(invalid("a job takes either the setting app, or map and reduce")),
         }
     }
 
-    pub fn run(&self, observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
+    /// The job that they describe.
+    pub fn job(&self, inputs: Vec<PathBuf>) -> Result<Job> {
+        let program = self.program()?;
+        let output = self.output.clone().ok_or_else(|| invalid("the setting output is missing"))?;
+        Ok(Job { program, inputs, output, ..self.job.clone() })
+    }
+
+    /// Whether [`Settings::run`] hands the job to Spark.
+    pub fn is_on_spark(&self) -> bool {
+        self.spark.is_some()
+    }
+
+    /// Runs the job on worker processes, or on Spark.
+    pub fn run(
+        &self,
+        inputs: Vec<PathBuf>,
+        observe: impl FnMut(&Progress) -> ControlFlow<()>,
+    ) -> Result<Progress> {
+        let job = self.job(inputs)?;
         match &self.spark {
-            Some(master) => self.job.run_on_spark(&self.yfs, master, observe),
-            None => self.job.run(&self.yfs, self.workers, observe),
+            Some(master) => job.run_on_spark(&self.yfs, master, observe),
+            None => job.run(&self.yfs, self.workers, observe),
         }
     }
 }
@@ -74,31 +283,35 @@ fn invalid(reason: impl Into<String>) -> Error {
     ErrorKind::Invalid.because(reason)
 }
 
-/// The settings not yet taken. Of two with one name, the later counts.
-struct Given<'a>(BTreeMap<&'a [u8], &'a OsStr>);
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl<'a> Given<'a> {
-    fn new(settings: &[&'a OsStr]) -> Self {
-        let split = |setting: &&'a OsStr| {
-            let mut parts = setting.as_bytes().splitn(2, |&byte| byte == b'=');
-            (parts.next().unwrap_or_default(), OsStr::from_bytes(parts.next().unwrap_or_default()))
-        };
-        Self(settings.iter().map(split).collect())
+    fn job_with(strings: &[&str]) -> String {
+        format!("{:?}", Settings::parse(strings).unwrap().job)
     }
 
-    fn take(&mut self, name: &str) -> Option<&'a OsStr> {
-        self.0.remove(name.as_bytes())
+    #[test]
+    fn the_help_and_the_manual_state_the_real_defaults() {
+        let manual = include_str!("../../docs/mapreduce.md");
+        for setting in SETTINGS.iter().filter(|setting| setting.scope == Scope::Job) {
+            let Takes::Value(_) = setting.takes else { continue };
+            let default = setting.help.split_once("[default: ").unwrap().1.trim_end_matches(']');
+            assert_eq!(job_with(&[&format!("{}={default}", setting.name)]), job_with(&[]));
+            let row = manual.lines().find(|line| line.starts_with(&format!("| `--{} ", setting.name)));
+            assert_eq!(row.unwrap().split('|').nth(2).unwrap().trim_matches([' ', '`']), default);
+        }
     }
 
-    fn parse<T, E: Display>(
-        &mut self,
-        name: &str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<Option<T>> {
-        let parse = |value: &OsStr| {
-            parse(&value.to_string_lossy())
-                .map_err(|cause| invalid(format!("{name} cannot be {value:?}: {cause}")))
-        };
-        self.take(name).map(parse).transpose()
+    #[test]
+    fn each_setting_reaches_its_own_field() {
+        let strings = "app=a=b output=o reduces=x reduces=1 memory=2 split-size=3 overwrite attempts=4 \
+                       worker-timeout=5s task-timeout=6s backup-after=7s";
+        let job = Settings::parse(&Vec::from_iter(strings.split(' '))).unwrap().job(Vec::new()).unwrap();
+        assert_eq!((job.program, job.output), (Program::Plugin("a=b".into()), "o".into()));
+        assert_eq!((job.reduces, job.memory, job.split_size, job.attempts), (1, 2, 3, 4));
+        assert_eq!((job.overwrite, job.resume), (true, false));
+        let times = [job.worker_timeout, job.task_timeout, job.backup_after];
+        assert_eq!(times, [5, 6, 7].map(Duration::from_secs));
     }
 }

@@ -3,9 +3,13 @@
 mod commands;
 mod data;
 mod faults;
+mod flags;
 mod inputs;
 mod lab;
 mod manual;
 mod publishing;
+mod scarcity;
+#[path = "../scarcity/shim.rs"]
+mod shim;
 mod spark;
 mod support;

@@ -7,7 +7,13 @@ use crate::data::awkward_records;
 use crate::inputs::gzip;
 use crate::support::*;
 
+const MASTER: &str = "local-cluster[2,1,512]";
+
 fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
+    with_spark_settings(sandbox, sandbox.mr(&format!("run --spark {MASTER} {words}")))
+}
+
+fn with_spark_settings(sandbox: &Sandbox, job: Invocation) -> Invocation {
     let settings = "
         spark.ui.enabled false
         spark.driver.host 127.0.0.1
@@ -20,7 +26,6 @@ fn on_spark(sandbox: &Sandbox, words: &str) -> Invocation {
     sandbox.write("spark/spark-defaults.conf", settings);
     std::fs::create_dir(sandbox.path("events")).unwrap();
     let spark = sandbox.path("spark");
-    let job = sandbox.mr(&format!("run --spark local-cluster[2,1,512] {words}"));
     let job =
         job.env("SPARK_CONF_DIR", spark.to_str().unwrap()).env("SPARK_LOCAL_DIRS", spark.to_str().unwrap());
     // These virtual machines live for seconds, too short for the optimising compiler to pay.
@@ -82,6 +87,21 @@ fn a_killed_executor_and_a_mapper_that_crashes_once_change_nothing() {
     on_spark(&sandbox, "--reduces 2 --output out in").commands(map, reduce).succeeds();
     assert!(sandbox.has("crashed") && sandbox.has("hit"));
     assert_eq!(sandbox.output(), ["1a", "1d", "2b", "2c"]);
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn the_manuals_example_counts_words() {
+    let (_, section) = include_str!("../../docs/mapreduce.md").split_once("## Spark\n\n```sh\n").unwrap();
+    let example = section.split("```").next().unwrap();
+    let example =
+        example.replace("spark://master:7077", &format!("'{MASTER}'")).replace("/shared/", "shared/");
+    let sandbox = Sandbox::new();
+    sandbox.write("shared/books/a", "to be or not to be\n");
+    sandbox.write("wc.so", std::fs::read(plugin("wc")).unwrap());
+    let script = format!("PATH=${{0%/*}}:$PATH\n{example}mv shared/counts out");
+    with_spark_settings(&sandbox, sandbox.command("sh").args(["-ec", &script, YFS])).succeeds();
+    assert_eq!(sandbox.output(), ["be 2", "not 1", "or 1", "to 2"]);
 }
 
 fn assert_fails_loudly(input: &[u8], program: impl Fn(Invocation) -> Invocation, cause: &str) {

@@ -150,6 +150,12 @@ impl Invocation {
         self
     }
 
+    /// It and each process under it can start only this many threads.
+    pub fn allow_threads(mut self, count: u64) -> Self {
+        crate::shim::allow_threads(&mut self.0, count);
+        self
+    }
+
     pub fn app(self, name_and_flags: &str) -> Self {
         self.args(["--app", &plugin(name_and_flags)])
     }

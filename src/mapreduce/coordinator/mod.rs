@@ -14,12 +14,11 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, bounded};
 
 use self::plan::Plan;
-use self::pool::Crew;
-use self::scheduler::{Decision, Effect, Report, Scheduler, WorkerId};
-use crate::mapreduce::job::check_range;
-use crate::mapreduce::limits::{MAX_DISMISSAL, MAX_HEARTBEAT, MAX_WORKERS, TICK};
-use crate::mapreduce::worker::messages::{Assignment, Order, POLL, Poll};
-use crate::mapreduce::{Job, Progress};
+use self::pool::WorkerPool;
+use self::scheduler::{Decision, Effect, Scheduler};
+use crate::mapreduce::job::{Job, Progress, check_range};
+use crate::mapreduce::limits::{MAX_EXIT_WAIT, MAX_HEARTBEAT, MAX_WORKERS, TICK};
+use crate::mapreduce::worker::messages::{Assignment, Order, POLL, Poll, Report, WorkerId};
 use crate::rpc::{Call, Server};
 use crate::{ErrorKind, Result, sys};
 
@@ -40,7 +39,7 @@ impl Job {
         check_range("workers", workers, 1..=MAX_WORKERS)?;
         let mut coordinator = Coordinator::listen(self, "127.0.0.1:0")?;
         let size = coordinator.plan.tasks().min(workers as usize);
-        coordinator.crew = Some(Crew::new(yfs, &self.program, &coordinator.address(), size));
+        coordinator.pool = Some(WorkerPool::new(yfs, &self.program, &coordinator.address(), size));
         coordinator.run(observe)
     }
 }
@@ -49,7 +48,7 @@ impl Job {
 /// They must see the inputs and the output's parent folder under the same paths.
 pub struct Coordinator {
     // Dropped in this order: no worker outlives the server, or writes while the plan cleans up.
-    crew: Option<Crew>,
+    pool: Option<WorkerPool>,
     /// The calls of idle workers, held until there is work or a heartbeat has passed.
     waiting: BTreeMap<WorkerId, (Duration, Call)>,
     calls: Receiver<Call>,
@@ -75,7 +74,7 @@ impl Coordinator {
         })?;
         let shortest_timeout = job.worker_timeout.min(job.task_timeout).min(job.backup_after);
         Ok(Self {
-            crew: None,
+            pool: None,
             waiting: BTreeMap::new(),
             calls,
             server,
@@ -95,16 +94,19 @@ impl Coordinator {
 
     /// Runs the job to its end, and tells the workers to exit. `observe` is as for [`Job::run`].
     pub fn run(mut self, observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
-        let outcome = self.schedule(observe).and_then(|()| self.plan.workspace.publish());
-        self.dismiss(&Order::Exit { failure: outcome.as_ref().err().map(ToString::to_string) });
-        outcome.map(|()| self.scheduler.progress())
+        let outcome = self.complete(observe);
+        self.stop_workers(&Order::Exit { failure: outcome.as_ref().err().map(ToString::to_string) });
+        outcome
     }
 
-    fn schedule(&mut self, mut observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<()> {
+    /// Schedules every task, and publishes the output.
+    fn complete(&mut self, mut observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
         self.scheduler.progress().show(&mut observe)?;
         while !self.scheduler.is_done() {
-            while let Some(worker) = self.crew.as_mut().map_or(Ok(None), Crew::recruit)? {
-                self.scheduler.hear(self.now, worker);
+            if let Some(pool) = &mut self.pool {
+                while let Some(worker) = pool.start_missing()? {
+                    self.scheduler.hear(self.now, worker);
+                }
             }
             if let Some((call, Poll { worker, report, .. })) = self.next_call() {
                 let leaving = report == Report::Leaving;
@@ -124,24 +126,28 @@ impl Coordinator {
             }
             self.answer_waiting();
         }
-        Ok(())
+        self.plan.publish()?;
+        Ok(self.scheduler.progress())
     }
 
     /// Waits, until the next tick, for a call from a worker that may take part.
     fn next_call(&mut self) -> Option<(Call, Poll)> {
         let call = self.calls.recv_deadline(self.last_tick + TICK).ok()?;
-        match call.decode().and_then(|poll| self.admit(poll)) {
+        match self.admit(&call) {
             Ok(poll) => return Some((call, poll)),
             Err(refusal) => call.fail(refusal),
         }
         None
     }
 
-    fn admit(&mut self, poll: Poll) -> Result<Poll> {
+    fn admit(&mut self, call: &Call) -> Result<Poll> {
+        let poll: Poll = call.decode()?;
         let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
-        let refusal = if poll.program_digest != self.plan.program_digest {
+        let refusal = if poll.program_digest != self.plan.program_digest() {
             "this worker's plugin or commands differ from the coordinator's"
-        } else if self.crew.as_mut().is_some_and(|crew| !crew.admit(poll.worker)) {
+        } else if let Some(pool) = &mut self.pool
+            && !pool.admit(poll.worker)
+        {
             "this coordinator takes only the workers that it started"
         } else if is_full && !self.scheduler.workers().any(|known| known == poll.worker) {
             "this coordinator has as many workers as it can take"
@@ -160,8 +166,10 @@ impl Coordinator {
         self.last_tick += elapsed;
         // Time in which we were stopped or starved ourselves is not held against the workers.
         self.now += elapsed.min(self.heartbeat);
-        for (worker, ending) in self.crew.iter_mut().flat_map(Crew::reap) {
-            self.scheduler.remove_worker(worker, format!("its worker {ending}"));
+        if let Some(pool) = &mut self.pool {
+            for (worker, ending) in pool.reap() {
+                self.scheduler.remove_worker(worker, format!("its worker {ending}"));
+            }
         }
         self.scheduler.expire(self.now);
         true
@@ -172,10 +180,12 @@ impl Coordinator {
             match effect {
                 Effect::Accept { task, attempt } => self.plan.accept(task, attempt)?,
                 Effect::Discard(attempt) => self.plan.discard(attempt),
-                Effect::Evict(worker) => {
-                    self.crew.iter_mut().for_each(|crew| crew.remove(worker, "never called"));
+                Effect::Replace(worker) => {
+                    if let Some(pool) = &mut self.pool {
+                        pool.remove(worker, "never called");
+                    }
                 }
-                Effect::Setback { task, reason } => {
+                Effect::Retry { task, reason } => {
                     log::warn!("retrying {}: {reason}", self.plan.describe(task));
                 }
                 Effect::Fail { task, failures, reason } => {
@@ -192,7 +202,7 @@ impl Coordinator {
                 attempt,
                 task: self.plan.task(task, attempt),
                 heartbeat: self.heartbeat,
-                patience: self.plan.job.worker_timeout,
+                stop_timeout: self.plan.job().worker_timeout,
             })),
             Decision::Continue | Decision::Wait => Order::Continue,
             Decision::Abandon => Order::Abandon,
@@ -211,14 +221,14 @@ impl Coordinator {
     }
 
     /// Stays until each worker has acknowledged the end, since the order to exit can be lost.
-    fn dismiss(&mut self, exit: &Order) {
+    fn stop_workers(&mut self, exit: &Order) {
         for (_, call) in std::mem::take(&mut self.waiting).into_values() {
             call.reply(0, exit);
         }
         // Our own workers get less time, because any that remain are killed.
-        let patience = if self.crew.is_some() { MAX_HEARTBEAT } else { MAX_DISMISSAL };
+        let longest_wait = if self.pool.is_some() { MAX_HEARTBEAT } else { MAX_EXIT_WAIT };
         let start = self.now;
-        while self.now - start < patience && self.has_workers() {
+        while self.now - start < longest_wait && self.has_workers() {
             if let Some((call, Poll { worker, report, .. })) = self.next_call() {
                 match report {
                     Report::Leaving => self.scheduler.remove_worker(worker, String::new()),
@@ -231,6 +241,6 @@ impl Coordinator {
     }
 
     fn has_workers(&self) -> bool {
-        self.crew.as_ref().map_or(self.scheduler.workers().len() > 0, |crew| !crew.is_empty())
+        self.pool.as_ref().map_or(self.scheduler.workers().len() > 0, |pool| !pool.is_empty())
     }
 }

@@ -7,10 +7,11 @@ use std::path::PathBuf;
 use sha2::{Digest, Sha256};
 
 use super::workspace::{Destination, OUTPUT_PREFIX, Workspace};
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::input::split::{Split, find_splits};
+use crate::mapreduce::job::{Job, Progress};
 use crate::mapreduce::program::App;
 use crate::mapreduce::worker::task::Task;
-use crate::mapreduce::{Job, Progress, cannot};
 use crate::rpc::Encode;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,10 +19,10 @@ use crate::{Error, ErrorKind, Result};
 const FORMAT_VERSION: u32 = 1;
 
 pub struct Plan {
-    pub job: Job,
-    pub app: App,
-    pub program_digest: Vec<u8>,
-    pub workspace: Workspace,
+    job: Job,
+    app: App,
+    program_digest: Vec<u8>,
+    workspace: Workspace,
     splits: Vec<Split>,
 }
 
@@ -33,7 +34,7 @@ impl Plan {
         let app = job.program.load()?;
         app.check_reduces(job.reduces)?;
         let program_digest = job.program.digest()?;
-        let splits = find_splits(job, app.reading()?)?;
+        let splits = find_splits(&job.inputs, &job.output, job.split_size, app.reading()?)?;
 
         let mut hash = Sha256::new_with_prefix(&program_digest);
         hash.update(job.reduces.to_le_bytes());
@@ -48,6 +49,22 @@ impl Plan {
         let manifest = format!("yfs-mr {FORMAT_VERSION} {}\n", hex::encode(hash.finalize()));
         let workspace = Workspace::open(destination, &manifest, job.resume)?;
         Ok(Self { job: job.clone(), app, program_digest, workspace, splits })
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    pub fn app(&self) -> &App {
+        &self.app
+    }
+
+    pub fn program_digest(&self) -> &[u8] {
+        &self.program_digest
+    }
+
+    pub fn attempts_folder(&self) -> PathBuf {
+        self.workspace.attempts()
     }
 
     pub fn maps(&self) -> usize {
@@ -109,6 +126,11 @@ impl Plan {
     pub fn accept(&self, task: usize, attempt: u64) -> Result<()> {
         let file = self.attempt_file(attempt);
         fs::rename(&file, self.accepted(task)).map_err(cannot("accept", &file))
+    }
+
+    /// Makes the output appear, once every task has been accepted.
+    pub fn publish(&self) -> Result<()> {
+        self.workspace.publish()
     }
 
     /// Frees a dead attempt's space early. What this misses goes with the work folder.

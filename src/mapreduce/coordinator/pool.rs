@@ -4,19 +4,19 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use super::scheduler::WorkerId;
-use crate::mapreduce::limits::MAX_FALSE_STARTS;
+use crate::mapreduce::errors::cannot;
+use crate::mapreduce::limits::MAX_FAILED_STARTS;
+use crate::mapreduce::program::Program;
 use crate::mapreduce::worker::command::describe_exit;
-use crate::mapreduce::worker::messages::WORKER_ID_VARIABLE;
-use crate::mapreduce::{Program, cannot};
+use crate::mapreduce::worker::messages::{WORKER_ID_VARIABLE, WorkerId};
 use crate::{ErrorKind, Result, sys};
 
-struct Member {
+struct WorkerProcess {
     process: Child,
     has_called: bool,
 }
 
-impl Drop for Member {
+impl Drop for WorkerProcess {
     fn drop(&mut self) {
         // If the host has reaped it, its pid may be another process's by now.
         if let Ok(None) = self.process.try_wait() {
@@ -26,61 +26,65 @@ impl Drop for Member {
     }
 }
 
-pub struct Crew {
+pub struct WorkerPool {
     command: Command,
     size: usize,
-    members: BTreeMap<WorkerId, Member>,
-    false_starts: u32,
+    workers: BTreeMap<WorkerId, WorkerProcess>,
+    failed_starts: u32,
     last_ending: String,
 }
 
-impl Crew {
+impl WorkerPool {
     pub fn new(yfs: &Path, program: &Program, coordinator: &str, size: usize) -> Self {
         let mut command = Command::new(yfs);
         command.args(["mr", "worker"]).args(program.flags()).arg(coordinator).stdin(Stdio::null());
         sys::children::make_dependent(&mut command);
-        Self { command, size, members: BTreeMap::new(), false_starts: 0, last_ending: String::new() }
+        Self { command, size, workers: BTreeMap::new(), failed_starts: 0, last_ending: String::new() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.workers.is_empty()
     }
 
     /// Starts a worker, if one is missing.
-    pub fn recruit(&mut self) -> Result<Option<WorkerId>> {
-        if self.members.len() == self.size {
+    pub fn start_missing(&mut self) -> Result<Option<WorkerId>> {
+        if self.workers.len() == self.size {
             return Ok(None);
         }
-        if self.false_starts >= MAX_FALSE_STARTS {
+        if self.failed_starts >= MAX_FAILED_STARTS {
             let reason = format!("no worker can start: the last one {}", self.last_ending);
             return Err(ErrorKind::JobFailed.because(reason));
         }
         let id = sys::random_u64();
         let process = self.command.env(WORKER_ID_VARIABLE, id.to_string()).spawn();
         let process = process.map_err(cannot("run", self.command.get_program().as_ref()))?;
-        self.members.insert(id, Member { process, has_called: false });
+        self.workers.insert(id, WorkerProcess { process, has_called: false });
         Ok(Some(id))
     }
 
     /// Whether the caller is one of ours.
     pub fn admit(&mut self, id: WorkerId) -> bool {
-        let Some(member) = self.members.get_mut(&id) else {
+        let Some(worker) = self.workers.get_mut(&id) else {
             return false;
         };
-        if !std::mem::replace(&mut member.has_called, true) {
-            self.false_starts = 0;
+        if !worker.has_called {
+            worker.has_called = true;
+            self.failed_starts = 0;
         }
         true
     }
 
     /// Forgets the workers that have ended, and says how each did.
     pub fn reap(&mut self) -> Vec<(WorkerId, String)> {
-        let ending = |(&id, member): (&WorkerId, &mut Member)| match member.process.try_wait() {
-            Ok(status) => status.map(|status| (id, describe_exit(status))),
-            // The host ignores SIGCHLD, or has reaped it.
-            Err(_) => Some((id, "ended".to_owned())),
-        };
-        let ended = Vec::from_iter(self.members.iter_mut().filter_map(ending));
+        let mut ended = Vec::new();
+        for (&id, worker) in &mut self.workers {
+            match worker.process.try_wait() {
+                Ok(None) => {}
+                Ok(Some(status)) => ended.push((id, describe_exit(status))),
+                // The host ignores SIGCHLD, or has reaped it.
+                Err(_) => ended.push((id, "ended".to_owned())),
+            }
+        }
         for (id, ending) in &ended {
             self.remove(*id, ending);
         }
@@ -89,8 +93,10 @@ impl Crew {
 
     /// Kills the worker if it still runs.
     pub fn remove(&mut self, id: WorkerId, ending: &str) {
-        if self.members.remove(&id).is_some_and(|member| !member.has_called) {
-            self.false_starts += 1;
+        if let Some(worker) = self.workers.remove(&id)
+            && !worker.has_called
+        {
+            self.failed_starts += 1;
             ending.clone_into(&mut self.last_ending);
         }
     }

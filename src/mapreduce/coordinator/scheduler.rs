@@ -1,28 +1,16 @@
 //! Decides who runs what. A plain state machine: time is an argument, and effects are returned.
 //!
 //! A worker reports its whole state and is told what to do about it, so any message may be lost,
-//! repeated or late. Only an attempt that is still on the books can finish its task.
+//! repeated or late. Only an attempt that is still assigned can finish its task.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use crate::mapreduce::{Job, Progress};
+use crate::mapreduce::job::{Job, Progress};
+use crate::mapreduce::worker::messages::{AttemptId, Report, WorkerId};
 
 #[cfg(test)]
 mod simulation;
-
-pub type WorkerId = u64;
-pub type AttemptId = u64;
-
-/// What a worker says of itself.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Report {
-    Idle,
-    Running { attempt: AttemptId, progress: u64 },
-    Finished { attempt: AttemptId, records: u64 },
-    Failed { attempt: AttemptId, reason: String, fatal: bool },
-    Leaving,
-}
 
 /// What a worker is told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,8 +30,8 @@ pub enum Effect {
     },
     Discard(AttemptId),
     /// The worker is silent or stuck, and is best replaced.
-    Evict(WorkerId),
-    Setback {
+    Replace(WorkerId),
+    Retry {
         task: usize,
         reason: String,
     },
@@ -93,7 +81,9 @@ pub struct Scheduler {
 impl Scheduler {
     /// `finished` has an entry for each task. Attempts are numbered from `first_attempt`.
     pub fn new(job: &Job, finished: &[bool], progress: Progress, first_attempt: AttemptId) -> Self {
+        assert_eq!(finished.len() as u64, progress.maps + progress.reduces, "tasks are miscounted");
         let queue = VecDeque::from_iter((0..finished.len()).filter(|&task| !finished[task]));
+        assert_eq!((finished.len() - queue.len()) as u64, progress.finished, "finished tasks are miscounted");
         let state = |&finished| TaskState { finished, ..TaskState::default() };
         Self {
             max_failures: job.attempts,
@@ -175,14 +165,19 @@ impl Scheduler {
         let Some(task) = (if ready { self.queue.pop_front() } else { self.stalled_task(now) }) else {
             return Decision::Wait;
         };
+        assert!(self.is_map(task) || self.maps_left == 0, "a reduce task started before the maps ended");
         let state = &mut self.tasks[task];
-        self.progress.retries += u64::from(std::mem::replace(&mut state.started, true));
+        assert!(!state.finished, "a finished task was handed out");
+        assert_eq!(state.running, u8::from(!ready), "a queued task has no attempt, and a raced one has one");
+        if state.started {
+            self.progress.retries += 1;
+        }
+        state.started = true;
         state.running += 1;
         let attempt = self.next_attempt;
         self.next_attempt = attempt.wrapping_add(1);
-        self.workers.entry(id).and_modify(|worker| {
-            worker.attempt = Some(Attempt { id: attempt, task, progress: 0, progressed_at: now });
-        });
+        let worker = self.workers.get_mut(&id).expect("it was found above");
+        worker.attempt = Some(Attempt { id: attempt, task, progress: 0, progressed_at: now });
         Decision::Run { task, attempt }
     }
 
@@ -205,35 +200,41 @@ impl Scheduler {
     fn finish(&mut self, task: usize, attempt: AttemptId, records: u64) {
         assert!(!self.tasks[task].finished, "a task was accepted twice");
         self.tasks[task].finished = true;
-        self.maps_left -= usize::from(self.is_map(task));
+        if self.is_map(task) {
+            self.maps_left -= 1;
+        }
         self.progress.count_finished(task, records);
         self.effects.push_back(Effect::Accept { task, attempt });
         for worker in self.workers.values_mut() {
-            if let Some(ended) = worker.attempt.take_if(|other| other.task == task)
-                && ended.id != attempt
-            {
+            let Some(ended) = worker.attempt.take_if(|other| other.task == task) else { continue };
+            self.tasks[task].running -= 1;
+            if ended.id != attempt {
                 self.effects.push_back(Effect::Discard(ended.id));
             }
+        }
+        assert_eq!(self.tasks[task].running, 0, "an attempt at a finished task has no worker");
+        if self.is_done() {
+            assert!(self.queue.is_empty() && self.maps_left == 0, "the job ended with tasks left");
         }
     }
 
     fn fail_attempt(&mut self, worker: WorkerId, reason: String, fatal: bool) {
-        let attempt = self.workers.get_mut(&worker).and_then(|worker| worker.attempt.take());
-        let Some(Attempt { id, task, .. }) = attempt else {
-            return;
-        };
+        let Some(worker) = self.workers.get_mut(&worker) else { return };
+        let Some(Attempt { id, task, .. }) = worker.attempt.take() else { return };
         self.effects.push_back(Effect::Discard(id));
         let state = &mut self.tasks[task];
+        assert!(!state.finished && state.running > 0, "an attempt outlived its task");
         state.running -= 1;
         state.failures += 1;
         if fatal || state.failures >= self.max_failures {
-            return self.effects.push_back(Effect::Fail { task, failures: state.failures, reason });
+            self.effects.push_back(Effect::Fail { task, failures: state.failures, reason });
+            return;
         }
         if state.running == 0 {
             // At the front, so that a task that can never succeed ends the job soon.
             self.queue.push_front(task);
         }
-        self.effects.push_back(Effect::Setback { task, reason });
+        self.effects.push_back(Effect::Retry { task, reason });
     }
 
     /// Forgets a worker. Its attempt, if any, has failed for `reason`.
@@ -242,7 +243,7 @@ impl Scheduler {
         self.workers.remove(&worker);
     }
 
-    /// Gives up on silent workers, and on attempts that beat but do not advance.
+    /// Gives up on silent workers, and on attempts that are reported on but do not advance.
     pub fn expire(&mut self, now: Duration) {
         let overdue = |(&id, worker): (&WorkerId, &Worker)| {
             let stalled_for = worker.attempt.map(|attempt| now - attempt.progressed_at);
@@ -256,7 +257,7 @@ impl Scheduler {
             Some((id, format!("{what} for {} ({flag})", humantime::format_duration(limit))))
         };
         for (worker, reason) in Vec::from_iter(self.workers.iter().filter_map(overdue)) {
-            self.effects.push_back(Effect::Evict(worker));
+            self.effects.push_back(Effect::Replace(worker));
             self.remove_worker(worker, reason);
         }
     }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::plan::Plan;
-use crate::mapreduce::{Job, Progress};
+use crate::mapreduce::job::{Job, Progress};
 use crate::{Result, sys};
 
 impl Job {
@@ -15,12 +15,12 @@ impl Job {
         for task in (0..plan.tasks()).filter(|&task| !finished[task]) {
             progress.show(&mut observe)?;
             let attempt = sys::random_u64();
-            let records = plan.task(task, attempt).run(&plan.app, &Arc::default());
+            let records = plan.task(task, attempt).run(plan.app(), &Arc::default());
             let records = records.map_err(|error| plan.failure(task, 1, &error.to_string()))?;
             plan.accept(task, attempt)?;
             progress.count_finished(task, records);
         }
-        plan.workspace.publish()?;
+        plan.publish()?;
         Ok(progress)
     }
 }

@@ -18,7 +18,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::mapreduce::cannot;
+use crate::mapreduce::errors::cannot;
 use crate::{ErrorKind, Result, sys};
 
 pub const OUTPUT_PREFIX: &str = "mr-out-";
@@ -125,9 +125,9 @@ impl Workspace {
         let target = &self.destination.path;
         let sync = |folder: &Path| File::open(folder)?.sync_all();
         let occupied = self.destination.is_occupied()?;
-        sync(&self.output())
-            .and_then(|()| if occupied { self.replace(target) } else { fs::rename(self.output(), target) })
-            .map_err(cannot("publish", target))?;
+        sync(&self.output()).map_err(cannot("publish", target))?;
+        let moved = if occupied { self.replace(target) } else { fs::rename(self.output(), target) };
+        moved.map_err(cannot("publish", target))?;
         // The output is in place, so the job can no longer be said to have failed.
         if let Err(error) = sync(target.parent().unwrap_or(target)) {
             log::warn!("{}", cannot("sync the folder of", target)(error));
@@ -144,7 +144,11 @@ impl Workspace {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
                 let old = self.root.join("replaced");
                 fs::rename(target, &old)?;
-                fs::rename(&fresh, target).inspect_err(|_| drop(fs::rename(&old, target)))
+                let moved = fs::rename(&fresh, target);
+                if moved.is_err() {
+                    let _ = fs::rename(&old, target);
+                }
+                moved
             }
             exchanged => exchanged,
         }

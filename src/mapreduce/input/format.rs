@@ -6,7 +6,7 @@ use std::path::Path;
 
 use flate2::bufread::GzDecoder;
 
-use crate::mapreduce::cannot;
+use crate::mapreduce::errors::cannot;
 use crate::{ErrorKind, Result};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -73,8 +73,11 @@ impl<R: BufRead> Read for Gzip<R> {
             while rest.fill_buf()?.first() == Some(&0) {
                 rest.consume(1);
             }
-            let more = !rest.fill_buf()?.is_empty();
-            self.0 = self.0.take().filter(|_| more).map(|done| GzDecoder::new(done.into_inner()));
+            if rest.fill_buf()?.is_empty() {
+                self.0 = None;
+            } else if let Some(done) = self.0.take() {
+                self.0 = Some(GzDecoder::new(done.into_inner()));
+            }
         }
         Ok(0)
     }

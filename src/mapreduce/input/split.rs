@@ -10,11 +10,18 @@ use std::path::{Path, PathBuf};
 use walkdir::{DirEntry, WalkDir};
 
 use super::format::{Packing, check_text};
-use super::text::Reading;
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::{MAX_CONTENT_BYTES, MAX_MAP_TASKS};
-use crate::mapreduce::{Job, cannot};
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::{ErrorKind, Result};
+
+/// What a mapper is given at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    WholeText,
+    Lines,
+    WholeBytes,
+}
 
 wire_struct! {
     /// The lines of a file that start within `start..end`.
@@ -57,8 +64,13 @@ fn modified(file: &Metadata) -> u64 {
 }
 
 /// The splits in the order of the inputs, and within a folder by name. A name counts once.
-pub fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
-    let output = job.output.canonicalize().ok();
+pub fn find_splits(
+    inputs: &[PathBuf],
+    output: &Path,
+    split_size: u64,
+    reading: Reading,
+) -> Result<Vec<Split>> {
+    let output = output.canonicalize().ok();
     let is_input = |entry: &DirEntry| {
         let hidden = entry.file_name().as_bytes().starts_with(b".");
         let is_output = || entry.file_type().is_dir() && entry.path().canonicalize().ok() == output;
@@ -66,7 +78,7 @@ pub fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
     };
     let mut splits = Vec::new();
     let mut seen = HashSet::new();
-    for input in &job.inputs {
+    for input in inputs {
         let walk = WalkDir::new(input).follow_links(true).sort_by_file_name();
         for entry in walk.into_iter().filter_entry(is_input) {
             let entry = match entry {
@@ -86,7 +98,7 @@ pub fn find_splits(job: &Job, reading: Reading) -> Result<Vec<Split>> {
             // `in/a` and `./in/a` are one name. A link is another, as it is for `cat`.
             let full_name = std::path::absolute(entry.path()).map_err(cannot("read", entry.path()))?;
             if !entry.file_type().is_dir() && seen.insert(full_name) {
-                add_file(entry.path(), reading, job.split_size, &mut splits)?;
+                add_file(entry.path(), reading, split_size, &mut splits)?;
             }
         }
     }

@@ -6,18 +6,10 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use memchr::{memchr, memmem, memrchr};
 
 use super::format::gunzip;
-use super::split::Split;
+use super::split::{Reading, Split};
 use crate::Result;
-use crate::mapreduce::cannot;
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
-
-/// What a mapper is given at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    WholeText,
-    Lines,
-    WholeBytes,
-}
 
 /// Passes the split's content to `take`: once, or for `Lines` a block at a time.
 pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
@@ -99,7 +91,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::{Job, Program, input::split::find_splits, seeded};
+    use crate::mapreduce::input::split::find_splits;
+    use crate::mapreduce::testing::seeded;
 
     proptest! {
         #![proptest_config(seeded(200))]
@@ -114,14 +107,13 @@ mod tests {
             let text = "x".repeat(padding) + &body;
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, format!("{}{text}", if marked { "\u{feff}" } else { "" })).unwrap();
-            let inputs = vec![file.path().into()];
-            let mut job = Job::new(Program::Plugin("".into()), inputs, "".into());
-            job.split_size = split_size + padding as u64;
+            let inputs = [file.path().into()];
+            let split_size = split_size + padding as u64;
 
             let ended = if text.is_empty() || text.ends_with('\n') { text } else { text + "\n" };
             for reading in [Reading::Lines, Reading::WholeText] {
                 let mut read = Vec::new();
-                for split in find_splits(&job, reading).unwrap() {
+                for split in find_splits(&inputs, "".as_ref(), split_size, reading).unwrap() {
                     read_split(&split, reading, |lines| {
                         assert!(lines.last().is_none_or(|&last| last == b'\n'));
                         read.extend_from_slice(lines);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::segment::{Cursor, Segment, SegmentWriter};
 use crate::Result;
-use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::activity::Activity;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_MERGE_WIDTH};
 use crate::sys::plugin::Values;
 
@@ -13,7 +13,7 @@ use crate::sys::plugin::Values;
 pub struct Scratch<'a> {
     pub folder: &'a Path,
     pub memory: usize,
-    pub pulse: &'a Pulse,
+    pub activity: &'a Activity,
 }
 
 /// The current record of one cursor. Most comparisons end at the prefix.
@@ -27,7 +27,7 @@ pub struct Merge<'a> {
     cursors: Vec<Cursor>,
     /// A binary heap, least first. The standard one cannot compare through `cursors`.
     heap: Vec<Head>,
-    pulse: &'a Pulse,
+    activity: &'a Activity,
 }
 
 impl<'a> Merge<'a> {
@@ -39,12 +39,12 @@ impl<'a> Merge<'a> {
         let width = (scratch.memory / (2 * BLOCK_BYTES)).clamp(2, MAX_MERGE_WIDTH);
         let mut segments = segments;
         if segments.len() <= width {
-            return Self::open(segments, scratch.pulse);
+            return Self::open(segments, scratch.activity);
         }
         let mut spill = SegmentWriter::spill(scratch.folder)?;
         let mut merged = Vec::new();
         while segments.len() > 0 {
-            Self::open(segments.by_ref().take(width), scratch.pulse)?
+            Self::open(segments.by_ref().take(width), scratch.activity)?
                 .drain(|key, value| spill.push(key, value))?;
             merged.push(spill.end_segment());
         }
@@ -52,10 +52,10 @@ impl<'a> Merge<'a> {
         Self::new(merged.into_iter(), scratch)
     }
 
-    fn open(segments: impl Iterator<Item = Result<Segment>>, pulse: &'a Pulse) -> Result<Self> {
-        let mut merge = Self { cursors: Vec::new(), heap: Vec::new(), pulse };
+    fn open(segments: impl Iterator<Item = Result<Segment>>, activity: &'a Activity) -> Result<Self> {
+        let mut merge = Self { cursors: Vec::new(), heap: Vec::new(), activity };
         for segment in segments {
-            pulse.beat()?;
+            activity.record_step()?;
             let mut cursor = Cursor::new(segment?);
             if let Some(prefix) = cursor.advance()? {
                 merge.heap.push(Head { prefix, cursor: merge.cursors.len() });
@@ -103,7 +103,7 @@ impl<'a> Merge<'a> {
             None => drop(self.heap.swap_remove(0)),
         }
         self.sink(0);
-        self.pulse.beat()
+        self.activity.record_step()
     }
 
     /// Passes every record to `take`.

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::record::{checked_field_at, prefix, put_record};
-use crate::mapreduce::cannot;
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::{Error, Result, sys};
 

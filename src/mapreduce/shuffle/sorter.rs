@@ -116,12 +116,13 @@ impl<'a> Sorter<'a> {
             none => none.insert(SegmentWriter::spill(self.scratch.folder)?),
         };
         sort(&mut self.buffer.entries, &self.buffer.records, 0);
-        let segments = (0..self.reduces).map(|partition| {
-            self.scratch.pulse.beat()?;
+        let mut segments = Vec::with_capacity(self.reduces as usize);
+        for partition in 0..self.reduces {
+            self.scratch.activity.record_step()?;
             self.buffer.write(partition, writer)?;
-            writer.end_segment()
-        });
-        self.spills.push(segments.collect::<Result<_>>()?);
+            segments.push(writer.end_segment()?);
+        }
+        self.spills.push(segments);
         self.buffer.records.clear();
         self.buffer.entries.clear();
         Ok(())
@@ -132,7 +133,7 @@ impl<'a> Sorter<'a> {
         if self.spills.is_empty() {
             sort(&mut self.buffer.entries, &self.buffer.records, 0);
             return write_map_output(path, self.reduces, |partition, writer| {
-                self.scratch.pulse.beat()?;
+                self.scratch.activity.record_step()?;
                 self.buffer.write(partition, writer)
             });
         }
@@ -151,7 +152,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::{activity::Pulse, seeded};
+    use crate::mapreduce::activity::Activity;
+    use crate::mapreduce::testing::seeded;
 
     type Records = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -190,7 +192,7 @@ mod tests {
         #[test]
         fn any_budget_gives_a_stable_sort(mut records in records(), reduces in 1u32..4, memory in 1usize..9000) {
             let folder = tempfile::tempdir().unwrap();
-            let scratch = Scratch { folder: folder.path(), memory, pulse: &Pulse::default() };
+            let scratch = Scratch { folder: folder.path(), memory, activity: &Activity::default() };
             let path = write(&records, reduces, scratch);
             records.sort_by_key(|(key, _)| (partition(key, reduces), key.clone()));
             prop_assert_eq!(read(&path, reduces, scratch).unwrap(), records);
@@ -199,7 +201,7 @@ mod tests {
         #[test]
         fn any_damage_to_a_map_output_is_noticed(records in records(), place: prop::sample::Index, damage in 0..3) {
             let folder = tempfile::tempdir().unwrap();
-            let scratch = Scratch { folder: folder.path(), memory: 1 << 20, pulse: &Pulse::default() };
+            let scratch = Scratch { folder: folder.path(), memory: 1 << 20, activity: &Activity::default() };
             let path = write(&records, 2, scratch);
             let intact = std::fs::read(&path).unwrap();
             let (mut bytes, place) = (intact.clone(), place.index(intact.len()));

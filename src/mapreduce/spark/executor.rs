@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::MAX_HEARTBEAT;
-use crate::mapreduce::worker::Background;
+use crate::mapreduce::program::Program;
+use crate::mapreduce::worker::background::BackgroundTask;
 use crate::mapreduce::worker::task::Task;
-use crate::mapreduce::{Program, cannot};
 use crate::rpc::Reader;
 use crate::sys::children::die_with_parent;
 use crate::{Error, ErrorKind, Result};
@@ -31,14 +32,14 @@ fn run_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<u64>
     std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
     let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
     let task = Task { map_outputs: scratch.clone(), scratch, result, ..task };
-    let running = Background::start(&Arc::new(program.load()?), task)?;
+    let running = BackgroundTask::start(&Arc::new(program.load()?), task)?;
     let (mut progress, mut progressed_at) = (0, Instant::now());
     loop {
         if let Some(outcome) = running.wait(timeout.min(MAX_HEARTBEAT)) {
             return outcome;
         }
-        if running.pulse.progress() != progress {
-            (progress, progressed_at) = (running.pulse.progress(), Instant::now());
+        if running.progress() != progress {
+            (progress, progressed_at) = (running.progress(), Instant::now());
         } else if progressed_at.elapsed() >= timeout {
             let timeout = humantime::format_duration(timeout);
             let reason = format!("it made no progress for {timeout} (--task-timeout)");

@@ -12,10 +12,12 @@ use std::process::{Command, Stdio};
 use serde_json::json;
 
 use crate::mapreduce::coordinator::plan::Plan;
+use crate::mapreduce::errors::cannot;
+use crate::mapreduce::job::{Job, Progress};
 use crate::mapreduce::limits::TICK;
+use crate::mapreduce::program::Program;
 use crate::mapreduce::shuffle::segment::INDEX_ENTRY_BYTES;
 use crate::mapreduce::worker::command::describe_exit;
-use crate::mapreduce::{Job, Program, Progress, cannot};
 use crate::rpc::Encode;
 use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result};
@@ -57,7 +59,7 @@ impl Job {
             progress.count_finished(task, records);
             progress.retries += retries;
         }
-        plan.workspace.publish()?;
+        plan.publish()?;
         Ok(progress)
     }
 }
@@ -99,10 +101,10 @@ fn describe(plan: &Plan, yfs: &Path) -> Result<serde_json::Value> {
     let path = |path: &Path| hex::encode(path.as_os_str().as_bytes());
     let task = |task| {
         let mut bytes = Vec::new();
-        (plan.task(task, 0), plan.job.task_timeout).encode(&mut bytes);
+        (plan.task(task, 0), plan.job().task_timeout).encode(&mut bytes);
         hex::encode(bytes)
     };
-    let (plugin, flags) = match &plan.job.program {
+    let (plugin, flags) = match &plan.job().program {
         Program::Plugin(plugin) => (Some(path(plugin)), Vec::new()),
         commands => (None, commands.flags()),
     };
@@ -112,10 +114,10 @@ fn describe(plan: &Plan, yfs: &Path) -> Result<serde_json::Value> {
         "plugin": plugin,
         "flags": Vec::from_iter(flags.iter().map(|flag| hex::encode(flag.as_bytes()))),
         "current_folder": path(&current_folder),
-        "attempts_folder": path(&plan.workspace.attempts()),
+        "attempts_folder": path(&plan.attempts_folder()),
         "maps": Vec::from_iter((0..plan.maps()).map(task)),
         "reduces": Vec::from_iter((plan.maps()..plan.tasks()).map(task)),
-        "attempts": plan.job.attempts,
+        "attempts": plan.job().attempts,
         "index_entry_bytes": INDEX_ENTRY_BYTES,
     }))
 }

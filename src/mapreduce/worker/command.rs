@@ -6,7 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
-use crate::mapreduce::activity::Pulse;
+use crate::mapreduce::activity::Activity;
 use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::mapreduce::shuffle::record::check_size;
 use crate::sys::children::ProcessGroup;
@@ -25,12 +25,17 @@ impl Feed {
         self.check(written)
     }
 
+    fn fill(&mut self, feed: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        feed(self)?;
+        let flushed = self.pipe.flush();
+        self.check(flushed)
+    }
+
     #[inline]
     fn check(&mut self, written: io::Result<()>) -> Result<()> {
-        written.map_err(|error| {
-            self.closed = error.kind() == io::ErrorKind::BrokenPipe;
-            Error::system("write to the command", error)
-        })
+        let Err(error) = written else { return Ok(()) };
+        self.closed = error.kind() == io::ErrorKind::BrokenPipe;
+        Err(Error::system("write to the command", error))
     }
 }
 
@@ -44,7 +49,7 @@ pub fn shell(script: &OsStr) -> Command {
 /// Runs `command` on what `feed` writes, and passes its output to `take`.
 pub fn run(
     command: &mut Command,
-    pulse: &Pulse,
+    activity: &Activity,
     feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
     take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
@@ -58,10 +63,7 @@ pub fn run(
     // A library thread, where a closed pipe raises no SIGPIPE.
     let feeder = sys::spawn("yfs-mr-feed", move || {
         let mut input = Feed { pipe: BufWriter::with_capacity(BLOCK_BYTES, stdin), closed: false };
-        let fed = feed(&mut input).and_then(|()| {
-            let flushed = input.pipe.flush();
-            input.check(flushed)
-        });
+        let fed = input.fill(feed);
         // Like `head`, a command may stop reading. Its status tells whether that was meant.
         let fed = if input.closed { Ok(()) } else { fed };
         if fed.is_err() {
@@ -69,16 +71,22 @@ pub fn run(
         }
         fed
     });
-    let taken = pulse.watch(&group).and_then(|()| read_output(stdout, pulse, take));
+    let feeder = match feeder {
+        Ok(feeder) => feeder,
+        Err(error) => {
+            // The command has seen an empty input, and what it makes of that may never end.
+            group.kill();
+            let _ = child.wait();
+            return Err(Error::system("start a thread", error));
+        }
+    };
+    let taken = read_output(stdout, &group, activity, take);
     if taken.is_err() {
         group.kill();
     }
     let status = child.wait();
     group.kill();
-    feeder
-        .map_err(|error| Error::system("start a thread", error))?
-        .join()
-        .map_err(|_| ErrorKind::Internal)??;
+    feeder.join().map_err(|_| ErrorKind::Internal)??;
     taken?;
     let status = status.map_err(cannot_run)?;
     let kind = match status.code() {
@@ -92,9 +100,11 @@ pub fn run(
 
 fn read_output(
     mut stdout: ChildStdout,
-    pulse: &Pulse,
+    group: &Arc<ProcessGroup>,
+    activity: &Activity,
     mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
+    activity.watch(group)?;
     let mut block = vec![0; BLOCK_BYTES];
     loop {
         match stdout.read(&mut block) {
@@ -103,7 +113,7 @@ fn read_output(
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(Error::system("read from the command", error)),
         }
-        pulse.beat()?;
+        activity.record_step()?;
     }
 }
 

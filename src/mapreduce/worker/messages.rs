@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::task::Task;
 use crate::Result;
-use crate::mapreduce::coordinator::scheduler::{AttemptId, Report, WorkerId};
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
@@ -16,6 +15,19 @@ pub const POLL: u32 = 0x6d72_0001;
 
 /// Gives a worker the identity under which the coordinator that started it expects it.
 pub const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
+
+pub type WorkerId = u64;
+pub type AttemptId = u64;
+
+/// What a worker says of itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Report {
+    Idle,
+    Running { attempt: AttemptId, progress: u64 },
+    Finished { attempt: AttemptId, records: u64 },
+    Failed { attempt: AttemptId, reason: String, fatal: bool },
+    Leaving,
+}
 
 wire_struct! {
     pub struct Poll {
@@ -31,7 +43,7 @@ wire_struct! {
         pub task: Task,
         pub heartbeat: Duration,
         /// How long an abandoned attempt may take to stop.
-        pub patience: Duration,
+        pub stop_timeout: Duration,
     }
 }
 

@@ -1,5 +1,6 @@
 //! A worker: one thread runs an attempt, while another reports on it and shares no lock with it.
 
+pub(super) mod background;
 pub(super) mod command;
 pub(super) mod messages;
 mod output;
@@ -8,17 +9,12 @@ pub(super) mod task;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
-
-use self::messages::{Assignment, Order, POLL, Poll, WORKER_ID_VARIABLE};
-use self::task::Task;
-use crate::mapreduce::Program;
-use crate::mapreduce::activity::Pulse;
-use crate::mapreduce::coordinator::scheduler::{AttemptId, Report, WorkerId};
+use self::background::BackgroundTask;
+use self::messages::{Assignment, AttemptId, Order, POLL, Poll, Report, WORKER_ID_VARIABLE, WorkerId};
 use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
-use crate::mapreduce::program::App;
+use crate::mapreduce::program::{App, Program};
 use crate::rpc::Client;
-use crate::{Error, ErrorKind, Result, sys};
+use crate::{ErrorKind, Result, sys};
 
 /// Runs tasks for the coordinator at `address` until its job ends.
 ///
@@ -27,13 +23,13 @@ use crate::{Error, ErrorKind, Result, sys};
 pub fn work(program: &Program, address: &str) -> Result<()> {
     let app = Arc::new(program.load()?);
     let given_id = std::env::var(WORKER_ID_VARIABLE).ok().and_then(|id| id.parse().ok());
-    let link = Link {
+    let coordinator = CoordinatorClient {
         program_digest: program.digest()?,
         worker: given_id.unwrap_or_else(sys::random_u64),
         client: Client::connect(address, 2 * CALL_TIMEOUT)?,
     };
-    let outcome = obey(&link, &app);
-    let _ = link.call(Report::Leaving, MAX_HEARTBEAT);
+    let outcome = follow_orders(&coordinator, &app);
+    let _ = coordinator.call(Report::Leaving, MAX_HEARTBEAT);
     match outcome? {
         // The coordinator that started us reports the failure itself.
         Some(failure) if given_id.is_none() => Err(ErrorKind::JobFailed.because(failure)),
@@ -42,29 +38,36 @@ pub fn work(program: &Program, address: &str) -> Result<()> {
 }
 
 /// Gives the job's failure, if it ended in one.
-fn obey(link: &Link, app: &Arc<App>) -> Result<Option<String>> {
-    let mut running: Option<Running> = None;
+fn follow_orders(coordinator: &CoordinatorClient, app: &Arc<App>) -> Result<Option<String>> {
+    let mut running: Option<RunningAttempt> = None;
     loop {
-        let report = running.as_ref().map_or(Ok(Report::Idle), Running::next_report)?;
+        let report = match &running {
+            Some(running) => running.next_report()?,
+            None => Report::Idle,
+        };
         if !matches!(report, Report::Running { .. }) {
             running = None;
         }
-        match link.report(report)? {
-            Order::Run(assignment) => running = Some(Running::start(app, *assignment)?),
+        match coordinator.report(report)? {
+            Order::Run(assignment) => running = Some(RunningAttempt::start(app, *assignment)?),
             Order::Continue => {}
-            Order::Abandon => running.iter_mut().for_each(Running::abandon),
+            Order::Abandon => {
+                if let Some(running) = &mut running {
+                    running.abandon();
+                }
+            }
             Order::Exit { failure } => return Ok(failure),
         }
     }
 }
 
-struct Link {
+struct CoordinatorClient {
     client: Client,
     worker: WorkerId,
     program_digest: Vec<u8>,
 }
 
-impl Link {
+impl CoordinatorClient {
     fn call(&self, report: Report, timeout: Duration) -> Result<Order> {
         let poll = Poll { worker: self.worker, program_digest: self.program_digest.clone(), report };
         Ok(self.client.call(POLL, &poll, timeout)?.value)
@@ -72,59 +75,33 @@ impl Link {
 
     /// Tries twice, because a call also times out if this process is stopped during it.
     fn report(&self, report: Report) -> Result<Order> {
-        self.call(report.clone(), CALL_TIMEOUT).or_else(|_| self.call(report, CALL_TIMEOUT))
-    }
-}
-
-/// A task running on a thread of its own. Dropping this cancels it.
-pub struct Background {
-    pub pulse: Arc<Pulse>,
-    outcome: Receiver<Result<u64>>,
-}
-
-impl Background {
-    pub fn start(app: &Arc<App>, task: Task) -> Result<Self> {
-        let (sender, outcome) = bounded(1);
-        let pulse = Arc::<Pulse>::default();
-        let (app, task_pulse) = (app.clone(), pulse.clone());
-        sys::spawn("yfs-mr-task", move || drop(sender.send(task.run(&app, &task_pulse))))
-            .map_err(|error| Error::system("start a thread", error))?;
-        Ok(Self { pulse, outcome })
-    }
-
-    pub fn wait(&self, timeout: Duration) -> Option<Result<u64>> {
-        match self.outcome.recv_timeout(timeout) {
-            Ok(outcome) => Some(outcome),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(Err(ErrorKind::Internal.into())),
+        if let Ok(order) = self.call(report.clone(), CALL_TIMEOUT) {
+            return Ok(order);
         }
+        self.call(report, CALL_TIMEOUT)
     }
 }
 
-impl Drop for Background {
-    fn drop(&mut self) {
-        self.pulse.cancel();
-    }
-}
-
-struct Running {
+struct RunningAttempt {
     attempt: AttemptId,
-    task: Background,
+    task: BackgroundTask,
     heartbeat: Duration,
-    patience: Duration,
+    stop_timeout: Duration,
     abandoned_at: Option<Instant>,
 }
 
-impl Running {
+impl RunningAttempt {
     fn start(app: &Arc<App>, assignment: Assignment) -> Result<Self> {
-        let Assignment { attempt, task, heartbeat, patience } = assignment;
-        let task = Background::start(app, task)?;
-        Ok(Self { attempt, task, heartbeat, patience, abandoned_at: None })
+        let Assignment { attempt, task, heartbeat, stop_timeout } = assignment;
+        let task = BackgroundTask::start(app, task)?;
+        Ok(Self { attempt, task, heartbeat, stop_timeout, abandoned_at: None })
     }
 
     fn abandon(&mut self) {
-        self.task.pulse.cancel();
-        self.abandoned_at.get_or_insert_with(Instant::now);
+        self.task.cancel();
+        if self.abandoned_at.is_none() {
+            self.abandoned_at = Some(Instant::now());
+        }
     }
 
     /// Waits for the attempt to end, or for a heartbeat to be due.
@@ -138,10 +115,10 @@ impl Running {
                 fatal: error.kind() != ErrorKind::Handler,
                 reason: error.to_string(),
             },
-            None if self.abandoned_at.is_some_and(|at| at.elapsed() > self.patience) => {
+            None if self.abandoned_at.is_some_and(|at| at.elapsed() > self.stop_timeout) => {
                 return Err(ErrorKind::Handler.because("an abandoned attempt does not stop"));
             }
-            None => Report::Running { attempt, progress: self.task.pulse.progress() },
+            None => Report::Running { attempt, progress: self.task.progress() },
         })
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use crate::mapreduce::cannot;
+use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::{Result, sys};
 
@@ -50,8 +50,8 @@ impl<'a> OutputFile<'a> {
     /// Makes the file durable, and gives its number of lines.
     pub fn finish(mut self) -> Result<u64> {
         self.flush()?;
-        let closed = self.file.sync_data().and_then(|()| sys::files::close(self.file));
-        closed.map_err(cannot("write", self.path))?;
+        self.file.sync_data().map_err(cannot("write", self.path))?;
+        sys::files::close(self.file).map_err(cannot("write", self.path))?;
         Ok(self.lines + u64::from(self.in_line))
     }
 }
@@ -98,7 +98,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::seeded;
+    use crate::mapreduce::testing::seeded;
 
     fn unescape(text: &str) -> Vec<u8> {
         let (mut bytes, mut rest) = (Vec::new(), text.as_bytes());

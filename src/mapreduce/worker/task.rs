@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use super::command::{self, Feed, LineRecords};
 use super::output::OutputFile;
-use crate::mapreduce::activity::Pulse;
-use crate::mapreduce::input::split::Split;
-use crate::mapreduce::input::text::{Reading, read_split};
+use crate::mapreduce::activity::Activity;
+use crate::mapreduce::input::split::{Reading, Split};
+use crate::mapreduce::input::text::read_split;
 use crate::mapreduce::program::{App, no_reducer};
 use crate::mapreduce::shuffle::combiner::Combiner;
 use crate::mapreduce::shuffle::merge::{Merge, Scratch};
@@ -43,19 +43,21 @@ wire_struct! {
 
 impl Task {
     /// Gives the number of records written. An error of kind `Handler` is the program's own.
-    pub fn run(&self, app: &App, pulse: &Arc<Pulse>) -> Result<u64> {
+    pub fn run(&self, app: &App, activity: &Arc<Activity>) -> Result<u64> {
         match (app, &self.split) {
-            (App::Plugin(plugin), Some(split)) => self.map_with_plugin(plugin, app.reading()?, split, pulse),
-            (App::Plugin(plugin), None) => self.reduce_with_plugin(plugin, pulse),
-            (App::Commands { map, .. }, Some(split)) => self.map_with_command(map, split, pulse),
+            (App::Plugin(plugin), Some(split)) => {
+                self.map_with_plugin(plugin, app.reading()?, split, activity)
+            }
+            (App::Plugin(plugin), None) => self.reduce_with_plugin(plugin, activity),
+            (App::Commands { map, .. }, Some(split)) => self.map_with_command(map, split, activity),
             (App::Commands { reduce, .. }, None) => {
-                self.reduce_with_command(reduce.as_ref().ok_or_else(no_reducer)?, pulse)
+                self.reduce_with_command(reduce.as_ref().ok_or_else(no_reducer)?, activity)
             }
         }
     }
 
-    fn scratch<'a>(&'a self, pulse: &'a Pulse) -> Scratch<'a> {
-        Scratch { folder: &self.scratch, memory: self.memory as usize, pulse }
+    fn scratch<'a>(&'a self, activity: &'a Activity) -> Scratch<'a> {
+        Scratch { folder: &self.scratch, memory: self.memory as usize, activity }
     }
 
     fn map_with_plugin(
@@ -63,15 +65,15 @@ impl Task {
         plugin: &Plugin,
         reading: Reading,
         split: &Split,
-        pulse: &Pulse,
+        activity: &Activity,
     ) -> Result<u64> {
-        let mapping = Mapping { plugin, reading, split, pulse };
+        let mapping = Mapping { plugin, reading, split, activity };
         if self.reduces == 0 {
             let mut output = OutputFile::create(&self.result)?;
             mapping.run(|key, value| output.write_pair(key, value))?;
             return output.finish();
         }
-        let mut scratch = self.scratch(pulse);
+        let mut scratch = self.scratch(activity);
         let (mut sorter, records);
         if let Some(combine) = plugin.combiner() {
             scratch.memory /= 2;
@@ -87,59 +89,61 @@ impl Task {
         Ok(records)
     }
 
-    fn reduce_with_plugin(&self, plugin: &Plugin, pulse: &Pulse) -> Result<u64> {
+    fn reduce_with_plugin(&self, plugin: &Plugin, activity: &Activity) -> Result<u64> {
         let reduce = plugin.reducer().ok_or_else(no_reducer)?;
         let mut output = OutputFile::create(&self.result)?;
-        self.merge(pulse)?.drain_groups(|key, values| {
+        self.merge(activity)?.drain_groups(|key, values| {
             reduce.call(key, values, |value| {
-                pulse.beat()?;
+                activity.record_step()?;
                 output.write_pair(key, value)
             })
         })?;
         output.finish()
     }
 
-    fn merge<'a>(&'a self, pulse: &'a Pulse) -> Result<Merge<'a>> {
+    fn merge<'a>(&'a self, activity: &'a Activity) -> Result<Merge<'a>> {
         let open = |map: u32| Segment::of_map_output(self.map_outputs.join(map.to_string()), self.number);
-        Merge::new((0..self.maps).map(open), self.scratch(pulse))
+        Merge::new((0..self.maps).map(open), self.scratch(activity))
     }
 
     /// The variables have the names that Hadoop Streaming gives them.
     fn shell(&self, script: &OsStr) -> Command {
         let mut command = command::shell(script);
         command.env("mapreduce_task_partition", self.number.to_string());
-        command.envs(self.split.iter().map(|split| ("mapreduce_map_input_file", &split.name)));
+        if let Some(split) = &self.split {
+            command.env("mapreduce_map_input_file", &split.name);
+        }
         command
     }
 
-    fn map_with_command(&self, script: &OsStr, split: &Split, pulse: &Arc<Pulse>) -> Result<u64> {
-        let (split, feed_pulse) = (split.clone(), pulse.clone());
+    fn map_with_command(&self, script: &OsStr, split: &Split, activity: &Arc<Activity>) -> Result<u64> {
+        let (split, feed_activity) = (split.clone(), activity.clone());
         let feed = move |input: &mut Feed| {
             read_split(&split, Reading::Lines, |lines| {
-                feed_pulse.beat()?;
+                feed_activity.record_step()?;
                 input.write(lines)
             })
         };
         if self.reduces == 0 {
-            return self.command_to_output(script, pulse, feed);
+            return self.command_to_output(script, activity, feed);
         }
-        let mut sorter = Sorter::new(self.reduces, self.scratch(pulse));
+        let mut sorter = Sorter::new(self.reduces, self.scratch(activity));
         let mut records = 0;
         let mut push = |key: &[u8], value: &[u8]| {
             records += 1;
             sorter.push(key, value)
         };
         let mut lines = LineRecords::default();
-        command::run(&mut self.shell(script), pulse, feed, |bytes| lines.feed(bytes, &mut push))?;
+        command::run(&mut self.shell(script), activity, feed, |bytes| lines.feed(bytes, &mut push))?;
         lines.finish(push)?;
         sorter.finish(&self.result)?;
         Ok(records)
     }
 
-    fn reduce_with_command(&self, script: &OsStr, pulse: &Arc<Pulse>) -> Result<u64> {
-        let (task, feed_pulse) = (self.clone(), pulse.clone());
-        self.command_to_output(script, pulse, move |input| {
-            task.merge(&feed_pulse)?.drain(|key, value| {
+    fn reduce_with_command(&self, script: &OsStr, activity: &Arc<Activity>) -> Result<u64> {
+        let (task, feed_activity) = (self.clone(), activity.clone());
+        self.command_to_output(script, activity, move |input| {
+            task.merge(&feed_activity)?.drain(|key, value| {
                 input.write(key)?;
                 input.write(value)?;
                 input.write(b"\n")
@@ -150,11 +154,11 @@ impl Task {
     fn command_to_output(
         &self,
         script: &OsStr,
-        pulse: &Pulse,
+        activity: &Activity,
         feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
     ) -> Result<u64> {
         let mut output = OutputFile::create(&self.result)?;
-        command::run(&mut self.shell(script), pulse, feed, |bytes| output.write(bytes))?;
+        command::run(&mut self.shell(script), activity, feed, |bytes| output.write(bytes))?;
         output.finish()
     }
 }
@@ -164,7 +168,7 @@ struct Mapping<'a> {
     plugin: &'a Plugin,
     reading: Reading,
     split: &'a Split,
-    pulse: &'a Pulse,
+    activity: &'a Activity,
 }
 
 impl Mapping<'_> {
@@ -173,9 +177,9 @@ impl Mapping<'_> {
         let name = name.map_err(|_| ErrorKind::Invalid.because("an input's name holds a NUL"))?;
         let mut records = 0;
         read_split(self.split, self.reading, |content| {
-            self.pulse.beat()?;
+            self.activity.record_step()?;
             self.plugin.map(&name, content, |key, value| {
-                self.pulse.beat()?;
+                self.activity.record_step()?;
                 check_size(key.len().saturating_add(value.len()))?;
                 records += 1;
                 take(key, value)

@@ -40,7 +40,7 @@ impl Interrupt {
     }
 
     /// Dies of the signal, if one came, so that a calling script stops too.
-    pub fn obey(&self) {
+    pub fn raise_again(&self) {
         if let signal @ 1.. = self.signal.load(SeqCst) {
             let _ = signal_hook::low_level::emulate_default_handler(signal as i32);
         }

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
-use crate::mapreduce::Program;
+use crate::mapreduce::program::Program;
 
 const STEP: Duration = Duration::from_millis(100);
 const FAULTY_STEPS: u32 = 600;
@@ -20,6 +20,22 @@ fn scheduler(maps: u64, finished: &[bool], attempts: u32) -> Scheduler {
     let reduces = finished.len() as u64 - maps;
     let progress = Progress { maps, reduces, finished: reused, reused, ..Progress::default() };
     Scheduler::new(&job, finished, progress, 1)
+}
+
+/// The invariants that span every task, which are too slow to check at each report of a real job.
+fn assert_consistent(scheduler: &Scheduler) {
+    let attempts = Vec::from_iter(scheduler.workers.values().filter_map(|worker| worker.attempt));
+    let mut maps_left = 0;
+    for (task, state) in scheduler.tasks.iter().enumerate() {
+        let running = attempts.iter().filter(|attempt| attempt.task == task).count();
+        let queued = scheduler.queue.iter().filter(|&&other| other == task).count();
+        assert_eq!(usize::from(state.running), running);
+        let places = usize::from(state.finished) + usize::from(running > 0) + queued;
+        assert_eq!(places, 1, "a task is either finished, running or queued");
+        maps_left += usize::from(scheduler.is_map(task) && !state.finished);
+    }
+    assert_eq!(scheduler.maps_left, maps_left);
+    assert!(scheduler.queue.iter().is_sorted_by_key(|&task| !scheduler.is_map(task)), "maps come first");
 }
 
 struct SimulatedWorker {
@@ -89,6 +105,7 @@ impl World {
             }
             self.scheduler.expire(self.now);
             self.apply_effects();
+            assert_consistent(&self.scheduler);
             assert_eq!(self.scheduler.is_done(), !self.accepted.contains(&false));
             if self.scheduler.is_done() {
                 return;
@@ -113,7 +130,8 @@ impl World {
         let fails = self.fault(20);
         let worker = &mut self.workers[index];
         if worker.stopped_for > 0 {
-            return worker.stopped_for -= 1;
+            worker.stopped_for -= 1;
+            return;
         }
         if worker.hung_for > 0 {
             worker.hung_for -= 1;
@@ -175,8 +193,8 @@ impl World {
                 Effect::Discard(attempt) if self.complete_files.remove(&attempt) => {
                     self.reached.insert("second completion");
                 }
-                Effect::Discard(_) | Effect::Evict(_) => {}
-                Effect::Setback { reason, .. } => {
+                Effect::Discard(_) | Effect::Replace(_) => {}
+                Effect::Retry { reason, .. } => {
                     let causes = ["silent", "no progress", "crashed", "failed"];
                     self.reached.extend(causes.into_iter().filter(|cause| reason.contains(cause)));
                 }
