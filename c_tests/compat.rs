@@ -33,6 +33,12 @@ fn marshalling_and_utilities() {
 }
 
 #[test]
+fn value_classes_with_and_without_moves() {
+    run_cases(build("values.cc", "c++", "gnu++98"));
+    run_cases(build("values.cc", "c++", "c++17"));
+}
+
+#[test]
 fn calls_with_the_old_string_abi() {
     run_cases(build("calls.cc", "c++", "gnu++98").args([OLD_STRING_ABI]));
 }
@@ -113,11 +119,47 @@ fn the_manuals_commands_put_our_lock_classes_in_a_tree() {
     let tree = tree(&[("probe.cc", &uses_locks), ("lock_client_cache.h", own), ("lock_server.cc", own)]);
     succeed(port(tree.path()).arg("rpc/librpc.a"));
 
-    let manual = fs::read_to_string(source("docs/porting.md")).unwrap();
-    let (_, section) = manual.split_once("## Using our locks too").unwrap();
-    let commands = section.split("```").nth(1).unwrap().strip_prefix("sh").unwrap();
+    let commands = manuals_command("for class in");
     succeed(Command::new("sh").args(["-ec", commands]).current_dir(&tree));
     assert_eq!(succeed(&mut probe(&tree)), "grants=1");
+}
+
+/// The page's one piece of code that holds `words`.
+fn manuals_command(words: &str) -> &'static str {
+    let pieces = include_str!("../docs/porting.md").split('`').skip(1).step_by(2);
+    let [command] = Vec::from_iter(pieces.filter(|piece| piece.contains(words)))[..] else {
+        panic!("the manual has no one command with {words:?}");
+    };
+    command.strip_prefix("sh\n").unwrap_or(command)
+}
+
+#[test]
+fn the_manuals_commands_port_a_tree_and_take_it_back() {
+    let (tree, home) = (tree(&[("rpc/rpc.cc", "the old library")]), TempDir::new().unwrap());
+    std::os::unix::fs::symlink(tree.path(), home.path().join("lab")).unwrap();
+    let run = |words| {
+        let mut shell = Command::new("sh");
+        let script = format!("PATH=$0:$PATH\n{}", manuals_command(words));
+        shell.args(["-ec", &script]).arg(source("packaging")).current_dir(&tree);
+        succeed(shell.env("HOME", home.path()).env("YFS_LIBDIR", library_dir()))
+    };
+    run("# from a checkout");
+    assert!(succeed(&mut probe(&tree)).starts_with("result=42"));
+    run("mv rpc.orig rpc");
+    assert_eq!(fs::read_to_string(tree.path().join("rpc/rpc.cc")).unwrap(), "the old library");
+    assert!(!tree.path().join("rpc.orig").exists() && !tree.path().join("rpc/yfs_port.h").exists());
+}
+
+#[test]
+#[ignore = "needs g++ and pkg-config: make test-tools"]
+fn the_manuals_command_builds_a_server_without_porting() {
+    let command = manuals_command("--cflags yfs-compat");
+    let output = crate::packaging::as_user(&format!(
+        r#"cp "$SOURCE/c_tests/compat/uses_locks.cc" lock_smain.cc; touch lock_server.cc
+           {command}
+           LD_LIBRARY_PATH="$PREFIX/lib" YFS_LISTEN_HOST=127.0.0.1 ./a.out"#
+    ));
+    assert_eq!(output, "grants=1");
 }
 
 #[test]

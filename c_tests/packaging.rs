@@ -33,7 +33,7 @@ static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 /// Runs a script as a user would who has only the installation, and a server at `$ADDRESS`.
-fn as_user(script: &str) -> String {
+pub fn as_user(script: &str) -> String {
     let (dir, server) = (tempfile::tempdir().unwrap(), Server::listen("0").unwrap());
     let mut shell = Command::new("sh");
     shell.args(["-ec", script]).current_dir(&dir).env_remove("LD_LIBRARY_PATH").env_remove("MAKEFLAGS");

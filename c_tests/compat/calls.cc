@@ -149,6 +149,84 @@ CASE(a_new_server_on_the_same_port_refuses_old_clients) {
     EXPECT(rpc_const::oldsrv_failure, old.call(UNSET, result));
 }
 
+struct heartbeat {
+    explicit heartbeat(sockaddr_in peer) : client(peer), status(0) { MUST(client.bind()); }
+    void send(int timeout_ms) {
+        int result;
+        status = client.call(UNSET, result, rpcc::to(timeout_ms));
+    }
+    rpcc client;
+    int status;
+};
+
+static void restart_during_a_call(int timeout_ms, bool was_sent) {
+    reserved_port port;
+    service *first = new service(port.number);
+    heartbeat beat(address_of(first->server));
+    if (was_sent) first->server.set_reachable(false);
+    else delete first;
+    const pthread_t caller = method_thread(&beat, false, &heartbeat::send, timeout_ms);
+    EVENTUALLY(beat.client.count() == 1);
+    // The length of the outage is the input here. A longer one gives the same result.
+    sleep(1);
+    if (was_sent) delete first;
+    service second(port.number);
+    join(caller);
+    EXPECT(rpc_const::timeout_failure, beat.status);
+    for (int later = 0; later < 3; later++) {
+        beat.send(PATIENCE_MS);
+        EXPECT(rpc_const::oldsrv_failure, beat.status);
+    }
+}
+
+CASE(a_heartbeat_that_waits_for_a_restarting_peer_times_out) { restart_during_a_call(5000, false); }
+
+// Only the new server's refusal can end this call, so the test shows that it does not wait out its timeout.
+CASE(a_call_that_the_old_server_took_ends_as_a_timeout_at_the_restart) { restart_during_a_call(0x7fffffff, true); }
+
+static int after(yfs_compat::restart_filter &filter, int start, int end, int timeout, int status) {
+    return filter.end(filter.begin(start, timeout), end, status);
+}
+
+CASE(only_a_call_that_waited_for_its_refusal_counts_as_in_flight) {
+    const int OLD = YFS_SERVER_RESTARTED;
+    const int rows[][3] = {{1000, 99, OLD},     {1000, 100, YFS_TIMEOUT}, {5000, 3500, YFS_TIMEOUT},
+                           {120000, 999, OLD}, {120000, 1000, YFS_TIMEOUT}};
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++) {
+        yfs_compat::restart_filter filter;
+        EXPECT(rows[i][2], after(filter, 0, rows[i][1], rows[i][0], OLD));
+        // Once the restart is known, no wait hides it.
+        EXPECT(OLD, after(filter, 5000, 9000, 5000, OLD));
+    }
+
+    // This call waited only for the library's pause between two dials.
+    yfs_compat::restart_filter paused;
+    EXPECT(YFS_TIMEOUT, after(paused, 0, 1000, 1000, YFS_UNREACHABLE));
+    EXPECT(OLD, after(paused, 1000, 1400, 1000, OLD));
+
+    yfs_compat::restart_filter two_threads;
+    const yfs_compat::restart_filter::call waiting = two_threads.begin(0, 5000);
+    EXPECT(YFS_TIMEOUT, after(two_threads, 0, 2000, 5000, OLD));
+    EXPECT(YFS_TIMEOUT, two_threads.end(waiting, 2000, OLD));
+}
+
+CASE(a_copy_of_a_handlers_arguments_outlives_the_call) {
+    struct saver : handler {
+        explicit saver(unmarshall *place) : kept(place) {}
+        int fn(unmarshall &arguments, marshall &result) { return *kept = arguments, result << 0, 0; }
+        unmarshall *kept;
+    };
+    unmarshall kept;
+    {
+        service lab;
+        int result;
+        lab.server.reg1(MISSING, new saver(&kept));
+        MUST(lab.client.call(MISSING, "kept", result));
+    }
+    std::string text;
+    CHECK((kept >> text).okdone() && text == "kept");
+}
+
 CASE(cancel_ends_a_waiting_call) {
     service lab;
     const pthread_t caller = method_thread(&lab, false, &service::expect_from_hold, +rpc_const::cancel_failure);

@@ -69,6 +69,25 @@ inline marshall &operator<<(marshall &out, long long value) { return out << stat
 inline marshall &operator<<(marshall &out, const char *value) { return out << string(value); }
 inline unmarshall &operator>>(unmarshall &in, unsigned long &value) { return value = in.rawbyte(), in; }
 
+// As some solutions write their operators.
+struct vote {
+    int term;
+    bool granted;
+};
+inline marshall &operator<<(marshall &out, const vote &value) { return out = out << value.term; }
+inline unmarshall &operator>>(unmarshall &in, vote &value) { return in = in >> value.term; }
+
+void initialises_from_temporaries(sockaddr_in address) {
+    rpcc client = rpcc(address);
+    rpcs server = rpcs(0);
+    ThrPool pool = ThrPool(1);
+    lock_server locks = lock_server();
+    lock_client plain = lock_client("7749");
+    lock_client_cache caching = lock_client_cache("7749");
+    map<int, fifo<int> > queues;
+    queues[1] = fifo<int>();
+}
+
 struct base {
     int inherited(int, int &) { return 0; }
 };

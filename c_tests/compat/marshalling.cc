@@ -102,15 +102,6 @@ CASE(a_frame_built_by_hand_reads_back) {
     CHECK((in >> number).okdone() && number == 6);
 }
 
-CASE(a_copied_marshall_goes_its_own_way) {
-    marshall first, second;
-    first << 'a';
-    second = first;
-    second << 'b';
-    unmarshall in = second.str();
-    CHECK(first.str() == "a" && in.rawbyte() == 'a' && in.rawbyte() == 'b');
-}
-
 CASE(an_oversized_message_is_never_mistaken_for_a_short_one) {
     marshall out;
     out << std::string(11 << 20, 'x');

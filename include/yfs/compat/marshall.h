@@ -4,6 +4,7 @@
 #define YFS_COMPAT_MARSHALL_H
 
 #include "yfs_detail/library.h"
+#include "yfs_detail/shared.h"
 
 #if __has_include(<lang/algorithm.h>)
 #include <lang/algorithm.h>
@@ -28,23 +29,10 @@ struct reply_header {
 typedef int rpc_sz_t;
 enum { DEFAULT_RPC_SZ = 1024, RPC_HEADER_SZ = sizeof(rpc_sz_t) + sizeof(req_header) };
 
+// Copying takes constant time, as in the lab: copies share their bytes until one is written to.
 class marshall {
 public:
-    marshall() : body_(marshall_new()) {}
-
-    marshall(const marshall &other) : body_(NULL), header_(other.header_) {
-        const std::string body = other.str();
-        body_ = marshall_new();
-        marshall_raw(body_, body.data(), body.size());
-    }
-
-    marshall &operator=(marshall other) {
-        std::swap(body_, other.body_);
-        header_ = other.header_;
-        return *this;
-    }
-
-    ~marshall() { marshall_free(body_); }
+    marshall() {}
 
     // What has been written, without the header. Throws if that was more than a message holds.
     std::string str() const {
@@ -60,83 +48,104 @@ public:
         return static_cast<int>(RPC_HEADER_SZ + lend(&bytes));
     }
 
-    void rawbyte(unsigned char byte) { marshall_u8(body_, byte); }
-    void rawbytes(const char *bytes, int length) { marshall_raw(body_, bytes, static_cast<size_t>(length)); }
-    void pack(int value) { marshall_i32(body_, value); }
+    void rawbyte(unsigned char byte) { marshall_u8(native_handle(), byte); }
+    void rawbytes(const char *bytes, int length) {
+        marshall_raw(native_handle(), bytes, static_cast<size_t>(length));
+    }
+    void pack(int value) { marshall_i32(native_handle(), value); }
 
     void pack_req_header(const req_header &header) { header_ = header; }
     void pack_reply_header(const reply_header &header) { header_ = req_header(header.xid, header.ret); }
 
     // Header and body, lent until the next call.
     char *cstr() {
-        marshall head;
-        const int words[] = {size(), header_.xid, header_.proc, static_cast<int>(header_.clt_nonce),
-                             static_cast<int>(header_.srv_nonce), header_.xid_rep};
-        for (size_t i = 0; i < sizeof words / sizeof *words; i++) head.pack(words[i]);
-        frame_ = head.str() + str();
-        return &frame_[0];
+        frame_ = yfs_compat::shared<char>(new_frame(), free_frame);
+        return frame_.get();
     }
 
     // Header and body in memory from malloc, which the caller frees. Leaves the marshall empty.
     void take_buf(char **bytes, int *length) {
-        const char *frame = cstr();
-        *bytes = static_cast<char *>(malloc(frame_.size()));
-        if (!*bytes) throw std::bad_alloc();
-        memcpy(*bytes, frame, frame_.size());
+        *bytes = new_frame();
         *length = size();
-        marshall_clear(body_);
+        body_ = yfs_compat::shared<yfs_marshall>();
     }
 
-    yfs_marshall *native_handle() { return body_; }
+    // For writing with the C API, until the marshall is next copied or assigned to.
+    yfs_marshall *native_handle() {
+        if (body_.is_only_owner()) return body_.get();
+        const char *bytes = "";
+        size_t length = 0;
+        // One that has failed takes no more writes, so it can stay shared.
+        if (body_.get() && marshall_data(body_.get(), &bytes, &length) != YFS_OK) return body_.get();
+        const yfs_compat::shared<yfs_marshall> own(marshall_new(), marshall_free);
+        marshall_raw(own.get(), bytes, length);
+        body_ = own;
+        return body_.get();
+    }
+
+    // For sending with the C API, which takes NULL for an empty message.
+    const yfs_marshall *native_handle() const { return body_.get(); }
 
 private:
     size_t lend(const char **bytes) const {
         size_t length = 0;
-        yfs_compat::require(marshall_data(body_, bytes, &length), "marshall");
+        *bytes = "";
+        if (body_.get()) yfs_compat::require(marshall_data(body_.get(), bytes, &length), "marshall");
         return length;
     }
 
-    yfs_marshall *body_;
+    std::string head() const {
+        marshall head;
+        const int words[] = {size(), header_.xid, header_.proc, static_cast<int>(header_.clt_nonce),
+                             static_cast<int>(header_.srv_nonce), header_.xid_rep};
+        for (size_t i = 0; i < sizeof words / sizeof *words; i++) head.pack(words[i]);
+        return head.str();
+    }
+
+    char *new_frame() const {
+        const std::string whole = head() + str();
+        char *frame = static_cast<char *>(malloc(whole.size() + 1));
+        if (!frame) throw std::bad_alloc();
+        memcpy(frame, whole.c_str(), whole.size() + 1);
+        return frame;
+    }
+
+    static void free_frame(char *frame) { free(frame); }
+
+    yfs_compat::shared<yfs_marshall> body_;
     req_header header_;
-    std::string frame_;
+    yfs_compat::shared<char> frame_;
 };
 
+// Copying takes constant time, as in the lab: copies share their bytes, and each has its own place in them.
 class unmarshall {
 public:
-    unmarshall() : body_(NULL), owned_(NULL), size_(0), ok_(false) {}
+    unmarshall() : next_(NULL), end_(NULL), size_(0), ok_(false) {}
 
     // Reads what marshall::str() gave.
-    unmarshall(const std::string &body) : owned_(NULL) { take_content(body); }
+    unmarshall(const std::string &body) { take_content(body); }
 
     // Reads what marshall::take_buf() gave, from the header on, and frees it.
-    unmarshall(char *frame, int length) : owned_(NULL) {
-        copy(frame, static_cast<size_t>(length), length);
+    unmarshall(char *frame, int length) {
+        adopt(copy_of(frame, static_cast<size_t>(length)), 0);
         free(frame);
     }
 
-    // Not defined. C++98 asks for it even where it makes no copy, and a real copy crashed in the lab.
-    unmarshall(const unmarshall &);
-
-    ~unmarshall() { unmarshall_free(owned_); }
-
-    void take_content(const std::string &body) {
-        copy(body.data(), body.size(), static_cast<int>(RPC_HEADER_SZ + body.size()));
-    }
+    void take_content(const std::string &body) { adopt(copy_of(body.data(), body.size()), RPC_HEADER_SZ); }
 
     // Whether every read so far found its bytes; and whether none is left as well.
-    bool ok() const { return ok_; }
-    bool okdone() const { return ok_ && ind() == size_; }
+    bool ok() const { return ok_ && body_.get(); }
+    bool okdone() const { return ok() && next_ == end_; }
 
     // Both count the header.
     int size() const { return size_; }
-    int ind() const { return size_ - static_cast<int>(unmarshall_remaining(body_)); }
+    int ind() const { return size_ - static_cast<int>(remaining()); }
 
-    unsigned int rawbyte() { return read(unmarshall_u8); }
-    void unpack(int *value) { *value = read(unmarshall_i32); }
+    unsigned int rawbyte() { return read_number<uint8_t>(); }
+    void unpack(int *value) { *value = read_number<int32_t>(); }
 
     void rawbytes(std::string &value, unsigned int length) {
-        const char *bytes = NULL;
-        if (note(unmarshall_raw(body_, length, &bytes))) value.assign(bytes, length);
+        if (const char *bytes = take(length)) value.assign(bytes, length);
     }
 
     void unpack_req_header(req_header *header) {
@@ -151,36 +160,76 @@ public:
         *header = reply_header(words.xid, words.proc);
     }
 
-    // Reads from a message of the C API's, and frees it in the end if `owned`.
+    // Takes the unread part of a message of the C API's, and frees that in the end if `owned`.
     void reset(yfs_unmarshall *body, bool owned) {
-        unmarshall_free(owned_);
-        body_ = body;
-        owned_ = owned ? body : NULL;
-        size_ = static_cast<int>(RPC_HEADER_SZ + unmarshall_remaining(body));
-        ok_ = true;
+        if (!owned) {
+            const size_t length = unmarshall_remaining(body);
+            body = copy_of(take_all(body), length);
+        }
+        adopt(body, RPC_HEADER_SZ);
     }
 
-    // Reads with one of the C API's functions. A failure gives 0.
+    // Reads a big-endian number. A failure gives 0.
+    template <class T> T read_number() {
+        const char *bytes = take(sizeof(T));
+        uint64_t value = 0;
+        for (size_t i = 0; bytes && i < sizeof(T); i++) value = value << 8 | static_cast<unsigned char>(bytes[i]);
+        return static_cast<T>(value);
+    }
+
+    // Reads the count before a vector or a map, and refuses one that the bytes left cannot hold.
+    size_t read_count() {
+        const size_t count = read_number<uint32_t>();
+        if (count > remaining()) ok_ = false;
+        return ok_ ? count : 0;
+    }
+
+    // Reads with one of the C API's functions, which gets a copy of what is unread. A failure gives 0.
     template <class T> T read(int (*reader)(yfs_unmarshall *, T *)) {
+        if (!ok()) return 0;
+        const yfs_compat::shared<yfs_unmarshall> rest(copy_of(next_, remaining()), unmarshall_free);
         T value = 0;
-        note(reader(body_, &value));
+        ok_ = reader(rest.get(), &value) == YFS_OK;
+        next_ = end_ - unmarshall_remaining(rest.get());
         return value;
     }
 
 private:
-    unmarshall &operator=(const unmarshall &);
+    size_t remaining() const { return static_cast<size_t>(end_ - next_); }
 
-    bool note(int status) { return ok_ = ok_ && status == YFS_OK; }
-
-    void copy(const char *bytes, size_t length, int size_with_header) {
-        yfs_unmarshall *body = NULL;
-        yfs_compat::require(unmarshall_new(bytes, length, &body), "unmarshall");
-        reset(body, true);
-        size_ = size_with_header;
+    // The next bytes, or NULL if they are missing or an earlier read has failed.
+    const char *take(size_t length) {
+        ok_ = ok() && length <= remaining();
+        if (!ok_) return NULL;
+        next_ += length;
+        return next_ - length;
     }
 
-    yfs_unmarshall *body_;
-    yfs_unmarshall *owned_;
+    static yfs_unmarshall *copy_of(const char *bytes, size_t length) {
+        yfs_unmarshall *body = NULL;
+        yfs_compat::require(unmarshall_new(bytes, length, &body), "unmarshall");
+        return body;
+    }
+
+    static const char *take_all(yfs_unmarshall *body) {
+        const char *bytes = NULL;
+        yfs_compat::require(unmarshall_raw(body, unmarshall_remaining(body), &bytes), "unmarshall");
+        return bytes;
+    }
+
+    void adopt(yfs_unmarshall *body, size_t absent_header) {
+        const yfs_compat::shared<yfs_unmarshall> owned(body, unmarshall_free);
+        const size_t length = unmarshall_remaining(body);
+        next_ = take_all(body);
+        end_ = next_ + length;
+        body_ = owned;
+        size_ = static_cast<int>(absent_header + length);
+        ok_ = true;
+    }
+
+    // Keeps the bytes that the two pointers are in.
+    yfs_compat::shared<yfs_unmarshall> body_;
+    const char *next_, *end_;
     int size_;
     bool ok_;
 };

@@ -4,8 +4,9 @@
 
 #include "fifo.h"
 #include "yfs_detail/job.h"
+#include "yfs_detail/library.h"
 
-class ThrPool {
+class ThrPool : yfs_compat::noncopyable {
 public:
     // When the queue is full, addObjJob waits, or returns false if `blocking` is off.
     ThrPool(int threads, bool blocking = true)
@@ -43,9 +44,6 @@ public:
 private:
     // The lab's figure.
     enum { QUEUED_PER_THREAD = 100 };
-
-    ThrPool(const ThrPool &);
-    ThrPool &operator=(const ThrPool &);
 
     bool dropping() const { return __atomic_load_n(&dropping_, __ATOMIC_RELAXED); }
 

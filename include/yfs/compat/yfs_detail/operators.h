@@ -23,7 +23,8 @@ template <class T> struct if_same<T, T> {
         return stream;                                                       \
     }                                                                        \
     OPERATOR(unmarshall, >>, Type &value) {                                  \
-        value = static_cast<Type>(stream.read(unmarshall_##suffix));         \
+        unmarshall &in = stream;                                             \
+        value = static_cast<Type>(in.read_number<Wire>());                   \
         return stream;                                                       \
     }
 
@@ -40,7 +41,7 @@ YFS_NUMBER(YFS_SPARE_OPERATOR, long long, i64, int64_t)
 #ifdef YFS_COMPAT_BOOL_AS_INT
 YFS_NUMBER(YFS_SPARE_OPERATOR, bool, i32, int32_t)
 #else
-YFS_NUMBER(YFS_SPARE_OPERATOR, bool, bool, bool)
+YFS_NUMBER(YFS_SPARE_OPERATOR, bool, u8, uint8_t)
 #endif
 
 inline marshall &operator<<(marshall &stream, const std::string &value) {
@@ -52,7 +53,7 @@ inline marshall &operator<<(marshall &stream, const std::string &value) {
 YFS_SPARE_OPERATOR(marshall, <<, const char *value) { return stream << std::string(value); }
 
 inline unmarshall &operator>>(unmarshall &stream, std::string &value) {
-    stream.rawbytes(value, stream.read(unmarshall_u32));
+    stream.rawbytes(value, stream.read_number<uint32_t>());
     return stream;
 }
 
@@ -74,7 +75,7 @@ template <class T> unmarshall &operator>>(unmarshall &stream, std::vector<T> &it
 #ifdef YFS_COMPAT_VECTOR_CLEARS
     items.clear();
 #endif
-    for (size_t left = stream.read(unmarshall_count); left > 0 && stream.ok(); left--) {
+    for (size_t left = stream.read_count(); left > 0 && stream.ok(); left--) {
         T item = T();
         stream >> item;
         items.push_back(item);
@@ -93,7 +94,7 @@ template <class K, class V> marshall &operator<<(marshall &stream, const std::ma
 
 template <class K, class V> unmarshall &operator>>(unmarshall &stream, std::map<K, V> &entries) {
     entries.clear();
-    for (size_t left = stream.read(unmarshall_count); left > 0 && stream.ok(); left--) {
+    for (size_t left = stream.read_count(); left > 0 && stream.ok(); left--) {
         K key = K();
         V value = V();
         stream >> key;

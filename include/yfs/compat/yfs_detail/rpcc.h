@@ -4,6 +4,7 @@
 
 #include "../marshall.h"
 #include "arity.h"
+#include "restart.h"
 
 class rpc_const {
 public:
@@ -39,18 +40,6 @@ template <class Unused> struct timeouts {
 };
 template <class Unused> const timeout timeouts<Unused>::to_max = {DEFAULT_TIMEOUT_MS};
 template <class Unused> const timeout timeouts<Unused>::to_min = {1000};
-
-// A value that threads share without a mutex.
-template <class T> class relaxed {
-public:
-    explicit relaxed(T value) : value_(value) {}
-    T get() const { return __atomic_load_n(&value_, __ATOMIC_RELAXED); }
-    void set(T value) { __atomic_store_n(&value_, value, __ATOMIC_RELAXED); }
-    void increment() { __atomic_add_fetch(&value_, 1, __ATOMIC_RELAXED); }
-
-private:
-    T value_;
-};
 
 // The lab's constructors seed random(). A file system that leans on that would otherwise
 // choose the same inode numbers in every client.
@@ -126,12 +115,15 @@ public:
     }
 
     int call1(unsigned int procedure, marshall &request, unmarshall &reply, TO limit) {
+        const yfs_compat::restart_filter::call begun = restarts_.begin(yfs_compat::monotonic_ms(), limit.to);
         calls_.increment();
         if (refuses()) return rpc_const::unreachable_failure;
         yfs_unmarshall *result = NULL;
-        const int status = rpcc_call(client_, procedure, request.native_handle(), &result, milliseconds(limit));
-        if (status >= 0) reply.reset(result, true);
-        return yfs_compat::lab_status(status);
+        const yfs_marshall *arguments = static_cast<const marshall &>(request).native_handle();
+        const int status = rpcc_call(client_, procedure, arguments, &result, milliseconds(limit));
+        if (status < 0) return restarts_.end(begun, yfs_compat::monotonic_ms(), status);
+        reply.reset(result, true);
+        return status;
     }
 
     yfs_rpcc *native_handle() { return client_; }
@@ -143,6 +135,7 @@ private:
     yfs_rpcc *client_;
     yfs_compat::relaxed<bool> reachable_;
     yfs_compat::relaxed<int> calls_;
+    yfs_compat::restart_filter restarts_;
 };
 
 #endif
