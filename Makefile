@@ -4,7 +4,6 @@ CARGO ?= cargo
 # Cargo features: FEATURES adds to the default ones, and ONLY takes their place.
 FEATURES ?=
 ONLY ?=
-PROFILE ?= release
 CFLAGS ?= -O2 -g
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -12,14 +11,19 @@ LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
 
-TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
-OUT := $(TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 comma := ,
 NAMED_FEATURES = $(strip $(subst $(comma), ,$(ONLY) $(FEATURES)))
 CARGO_FLAGS = --locked $(if $(ONLY),--no-default-features) $(if $(NAMED_FEATURES),--features "$(NAMED_FEATURES)")
 # $(call with,FEATURE,TEXT) is TEXT if that default feature is on.
 with = $(if $(if $(ONLY),$(filter $(1),$(NAMED_FEATURES)),on),$(2))
+
+# Without the programs, size comes first. Cargo then needs to make no rlib, which would turn LTO off.
+PROFILE ?= $(or $(call with,cli,release),small)
+CARGO_BUILD = $(or $(call with,cli,build),rustc --lib --crate-type cdylib --crate-type staticlib)
+
+TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+OUT := $(TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 C_FLAGS := -Wall -Wextra -Iinclude $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
 MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
 PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
@@ -37,7 +41,7 @@ endif
 all: $(OUT)/sealed/libyfs.a $(call with,cli,$(OUT)/lock_tester) $(call with,mapreduce,mrapps)
 
 cargo-build:
-	$(CARGO) build --profile $(PROFILE) $(CARGO_FLAGS) $(CARGO_TARGETS)
+	$(CARGO) $(CARGO_BUILD) --profile $(PROFILE) $(CARGO_FLAGS) $(CARGO_TARGETS)
 	ln -sf libyfs.so $(OUT)/libyfs.so.0
 
 # The empty recipe has make look at the file again once cargo has run.

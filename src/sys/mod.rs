@@ -1,18 +1,23 @@
 //! The few libc calls, behind safe functions.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "mapreduce")]
 mod cache;
+#[cfg(feature = "mapreduce")]
 pub(crate) mod children;
 mod clock;
 pub(crate) mod deferred_log;
 mod event;
+#[cfg(feature = "mapreduce")]
 pub(crate) mod files;
 mod fork;
 mod per_process;
+#[cfg(feature = "mapreduce")]
 pub(crate) mod plugin;
 mod process;
 mod thread;
 
+#[cfg(feature = "mapreduce")]
 pub use cache::prefetch;
 pub use clock::{RoughClock, Time};
 pub use deferred_log::LogThread;
