@@ -10,6 +10,14 @@ pub const MAX_FRAME_BYTES: usize = 10 * MIB;
 pub const MAX_CALLS_PER_CLIENT: usize = 65_536;
 /// Clients that a server remembers; past it the longest idle are forgotten, and then refused.
 pub const MAX_CLIENTS: usize = 200_000;
+/// Clients without a connection for `MAX_RETRY_AGE`. Most have died, but some were only cut off.
+pub const MAX_DEPARTED_CLIENTS: usize = 10_000;
+/// A connection carries one client. Its end is reported for each, in one step of the server.
+pub const MAX_CLIENTS_PER_CONNECTION: usize = 1_024;
+/// Lanes of all clients, at about 150 bytes each: twice the waiters of a lock server.
+pub const MAX_LANES: usize = 2_000_000;
+/// A client with no more lanes than this is never forgotten for the sake of lanes.
+pub const UNCOUNTED_LANES: usize = 16;
 /// Saved replies for a classic client that does not acknowledge them.
 pub const MAX_SAVED_PER_WINDOW: usize = 4_096;
 /// Saved replies of all clients: room for six of the largest.
@@ -24,6 +32,10 @@ pub const MAX_RETRY_AGE: Duration = Duration::from_secs(300);
 pub const OUTBOX_BACKPRESSURE_BYTES: usize = MIB;
 /// Unsent bytes at which a connection is closed.
 pub const MAX_OUTBOX_BYTES: usize = 128 * MIB;
+/// Buffers of all a server's connections: room for fifty of the largest frames.
+pub const MAX_BUFFERED_BYTES: usize = 512 * MIB;
+/// A connection with no larger buffers than this is never closed to make room.
+pub const UNCOUNTED_BUFFER_BYTES: usize = 8 << 10;
 /// How long a peer may leave a frame half sent, or our replies unread.
 pub const MAX_STALL: Duration = Duration::from_secs(10);
 /// How long a stopping server waits for a peer to take more of its last replies.

@@ -41,7 +41,11 @@ fn write(marshall: Option<&mut yfs_marshall>, body: impl FnOnce(&mut yfs_marshal
     guard_pure(|| {
         let marshall = required(marshall, "marshall")?;
         yfs_marshall::bytes(Some(marshall))?;
-        body(marshall).inspect_err(|error| marshall.failure = Some(error.clone()))
+        let written = body(marshall);
+        if let Err(error) = &written {
+            marshall.failure = Some(error.clone());
+        }
+        written
     })
 }
 

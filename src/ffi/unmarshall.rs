@@ -31,7 +31,10 @@ fn read(unmarshall: Option<&mut yfs_unmarshall>, body: impl FnOnce(&mut Reader<'
         let yfs_unmarshall { bytes, position, failure } = required(unmarshall, "unmarshall")?;
         failure.clone().map_or(Ok(()), Err)?;
         let mut reader = Reader::new(&bytes[*position..]);
-        body(&mut reader).inspect_err(|error| *failure = Some(error.clone()))?;
+        if let Err(error) = body(&mut reader) {
+            *failure = Some(error.clone());
+            return Err(error);
+        }
         *position = bytes.len() - reader.rest().len();
         Ok(())
     })

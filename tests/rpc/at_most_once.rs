@@ -106,7 +106,9 @@ fn a_resend_after_its_reply_was_pushed_out_is_refused() {
     let batch: Vec<u8> = (3..5_000).flat_map(|xid| client.request(xid, 1, BIND, &[0])).collect();
     let mut writer = client.wire.0.try_clone().unwrap();
     let writing = thread::spawn(move || writer.write_all(&batch).unwrap());
-    (3..5_000).for_each(|xid| assert_eq!(word(&client.wire.receive(), 1), xid));
+    for xid in 3..5_000 {
+        assert_eq!(word(&client.wire.receive(), 1), xid);
+    }
     writing.join().unwrap();
     assert_eq!(client.call(2, 1, COUNT, &[]), reply(2, -4, &[]));
     assert_eq!(client.call(5_000, 1, COUNT, &[]), reply(5_000, 0, &[2]));

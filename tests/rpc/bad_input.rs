@@ -83,7 +83,9 @@ fn false_counts_and_lengths_cost_no_memory() {
         let mut client = ClassicClient::bind(&fixture.address(), 7);
         let before = resident_bytes();
         let mut boasters: Vec<_> = (0..50).map(|_| Wire::connect(&fixture.address())).collect();
-        boasters.iter_mut().for_each(|wire| wire.send(&words(&[10_000_000; 200])));
+        for wire in &mut boasters {
+            wire.send(&words(&[10_000_000; 200]));
+        }
         assert_eq!(client.call(2, 1, 40, &[20_000_000]), reply(2, -2, &[]));
         fixture.assert_serves();
         assert!(resident_bytes() < before + (20 << 20));
@@ -97,7 +99,9 @@ fn peers_that_never_read_or_never_finish_are_closed_while_others_are_served() {
     let mut unfinished = ClassicClient::bind(&fixture.address(), 7);
     unfinished.wire.send(&words(&[100, 2]));
     let mut deaf = ClassicClient::bind(&fixture.address(), 8);
-    (2..5).for_each(|xid| deaf.send(xid, 1, FILL, &[8 << 20]));
+    for xid in 2..5 {
+        deaf.send(xid, 1, FILL, &[8 << 20]);
+    }
     deaf.wire.0.peek(&mut [0]).unwrap();
     fixture.assert_serves();
 
@@ -181,7 +185,9 @@ fn many_clients_at_once_are_served_and_leave_no_descriptor_behind() {
         let fixture = Fixture::new();
         let before = descriptors();
         let crowd: Vec<_> = (0..200).map(|_| fixture.client()).collect();
-        crowd.iter().for_each(assert_works);
+        for client in &crowd {
+            assert_works(client);
+        }
         drop(crowd);
         for nonce in 1..200 {
             drop(Wire::connect(&fixture.address()));

@@ -205,7 +205,9 @@ fn a_lossy_client_replays_nothing_to_a_classic_server() {
         let (listener, address) = listen();
         let client = thread::spawn(move || {
             let client = Client::connect(&address, LONG).unwrap();
-            (0..CALLS).for_each(|_| assert_eq!(call::<u32>(&client, 9, &()), Ok(SERVER_NONCE)));
+            for _ in 0..CALLS {
+                assert_eq!(call::<u32>(&client, 9, &()), Ok(SERVER_NONCE));
+            }
         });
         let mut stream = listener.accept().unwrap().0;
         for xid in 1..=CALLS + 1 {

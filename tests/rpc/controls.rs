@@ -34,8 +34,12 @@ fn cancel_ends_the_calls_in_progress_and_no_later_one() {
         let callers: Vec<_> = (0..5).map(|_| scope.spawn(|| call::<()>(&client, HOLD, &()))).collect();
         let held: Vec<_> = callers.iter().map(|_| fixture.next_held()).collect();
         client.cancel().unwrap();
-        held.into_iter().for_each(|call| call.reply(0, &()));
-        callers.into_iter().for_each(|caller| assert_fails(caller.join().unwrap(), ErrorKind::Cancelled, ""));
+        for call in held {
+            call.reply(0, &());
+        }
+        for caller in callers {
+            assert_fails(caller.join().unwrap(), ErrorKind::Cancelled, "");
+        }
     });
     assert_works(&client);
 }
@@ -78,7 +82,9 @@ fn rpc_count_prints_totals_of_new_requests() {
         client.call(5, 4, INCREMENT, &[0]);
         client.call(6, 5, INCREMENT, &[0]);
         let quiet = Fixture::at("0?count=0");
-        (0..3).for_each(|_| quiet.assert_serves());
+        for _ in 0..3 {
+            quiet.assert_serves();
+        }
     });
     let Some(printed) = printed else { return };
     let reports: Vec<_> =
@@ -128,7 +134,9 @@ fn stop_gives_up_on_a_stuck_handler_and_frees_the_port_at_once() {
     assert_fails(client.call::<bool>(40, &(), SHORT), ErrorKind::Timeout, "");
     running.recv().unwrap();
     assert_fails(fixture.server.stop(SHORT), ErrorKind::Timeout, "some handlers still run");
-    (0..20).for_each(|_| Fixture::at(&fixture.address()).assert_serves());
+    for _ in 0..20 {
+        Fixture::at(&fixture.address()).assert_serves();
+    }
 }
 
 #[test]

@@ -5,7 +5,11 @@ mod bad_input;
 mod classic_server;
 mod controls;
 mod lab_bytes;
+mod pressure;
 mod raw;
 mod serving;
+#[path = "../scarcity/shim.rs"]
+mod shim;
 mod support;
+#[cfg(feature = "tls")]
 mod tls;

@@ -102,6 +102,12 @@ fn two_handlers_can_stop_their_server_at_once() {
     server.register(22, stop).unwrap();
     let patience = std::time::Duration::from_secs(60);
     let client = yfs::rpc::Client::connect(&server.address(), patience).unwrap();
-    std::thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(|| client.call::<()>(22, &(), patience))));
-    (0..2).for_each(|_| assert_eq!(stops.recv_timeout(patience), Ok(Ok(()))));
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| client.call::<()>(22, &(), patience));
+        }
+    });
+    for _ in 0..2 {
+        assert_eq!(stops.recv_timeout(patience), Ok(Ok(())));
+    }
 }

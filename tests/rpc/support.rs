@@ -121,17 +121,25 @@ pub fn dead_address() -> (socket2::Socket, String) {
 /// Runs the current test's `body` in a process of its own, after a line of shell that sets its
 /// environment or limits. Returns what it printed, or `None` inside that process.
 pub fn in_own_process(setup: &str, body: impl FnOnce()) -> Option<String> {
+    run_in(own_process(setup), body)
+}
+
+pub fn own_process(setup: &str) -> Command {
+    let mut command = Command::new("sh");
+    command
+        .args(["-c", &format!("{setup}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\"")])
+        .arg(env::current_exe().unwrap())
+        .arg(thread::current().name().unwrap())
+        .env("YFS_TEST_CHILD", "1");
+    command
+}
+
+pub fn run_in(mut own_process: Command, body: impl FnOnce()) -> Option<String> {
     if env::var_os("YFS_TEST_CHILD").is_some() {
         body();
         return None;
     }
-    let output = Command::new("sh")
-        .args(["-c", &format!("{setup}\nexec \"$0\" --exact --include-ignored --nocapture \"$1\"")])
-        .arg(env::current_exe().unwrap())
-        .arg(thread::current().name().unwrap())
-        .env("YFS_TEST_CHILD", "1")
-        .output()
-        .unwrap();
+    let output = own_process.output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout).into_owned();
     let complaints = String::from_utf8_lossy(&output.stderr);
     assert!(printed.contains("ok. 1 passed"), "{}\n{printed}\n{complaints}", output.status);

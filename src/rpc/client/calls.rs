@@ -163,17 +163,20 @@ impl Calls {
 
     /// The pending call that a reply answers. A late or repeated reply answers none.
     pub fn find(&self, reply: &ReplyHeader) -> Option<Ticket> {
+        let is_answered = |slot: &Slot| slot.pending.is_some() && slot.xid == reply.xid;
         let lane = match &self.numbering {
             // A classic server in our server's place leaves noise where the lane should be.
             // Every pending call gets this same answer, so any with the xid will do.
             Numbering::Lanes if reply.status == ErrorKind::ServerRestarted.code() => {
-                self.slots.iter().position(|slot| slot.pending.is_some() && slot.xid == reply.xid)? as Lane
+                match self.slots.get(reply.lane as usize) {
+                    Some(slot) if is_answered(slot) => reply.lane,
+                    _ => self.slots.iter().position(is_answered)? as Lane,
+                }
             }
             Numbering::Lanes => reply.lane,
             Numbering::Classic { pending, .. } => *pending.get(&reply.xid)?,
         };
-        let slot = self.slots.get(lane as usize)?;
-        (slot.pending.is_some() && slot.xid == reply.xid).then_some(Ticket(lane))
+        is_answered(self.slots.get(lane as usize)?).then_some(Ticket(lane))
     }
 
     /// A classic handler may return any number. From an extended server, a status that the agreed

@@ -1,6 +1,6 @@
 //! A client's pending calls, and the connection that it keeps for them.
 //!
-//! It runs under the client's mutex, so it never blocks and never writes to the log.
+//! It runs under the client's mutex, so it never blocks, not even on the log.
 
 use std::collections::VecDeque;
 use std::{io, mem};
@@ -18,7 +18,7 @@ use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::Spinner;
 use crate::rpc::transport::stream::{Stream, Transport, refusal_in};
 use crate::rpc::transport::tls::Connector;
-use crate::sys::{self, Origin, Time};
+use crate::sys::{self, Origin, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
 pub struct Channel {
@@ -35,7 +35,6 @@ pub struct Channel {
     disturbed: bool,
     /// The system's number for the cause of the last break, if it has one.
     os_error: Option<i32>,
-    log_line: Option<String>,
     retransmit: bool,
     reachable: bool,
     lossy: Lossy,
@@ -57,7 +56,6 @@ impl Channel {
             failed: VecDeque::new(),
             disturbed: false,
             os_error: None,
-            log_line: None,
             retransmit: nonce != 0,
             reachable: true,
             lossy: Lossy::new(transport.loss_percent),
@@ -93,11 +91,6 @@ impl Channel {
             (Some(_), Some(number)) => sys::error_text(number).to_lowercase(),
             _ => self.cause_of_silence().into(),
         }
-    }
-
-    /// A debug line about the latest break, for a thread that can afford to wait for the log.
-    pub fn take_log_line(&mut self) -> Option<String> {
-        self.log_line.take()
     }
 
     /// Takes bind's result.
@@ -335,9 +328,7 @@ impl Channel {
         }
         (self.disturbed, self.os_error) = (true, None);
         let cause = cause.to_string();
-        if log::max_level() >= log::Level::Debug {
-            self.log_line = Some(format!("connection to {} ended: {cause}", self.endpoint));
-        }
+        log_later!(Debug, "connection to {} ended: {cause}", self.endpoint);
         if !self.retransmit {
             let lost = ErrorKind::Timeout
                 .because(format!("{}: {cause}; the call may have run, once", self.endpoint));

@@ -33,8 +33,6 @@ pub struct Reply<T> {
 pub struct Client {
     id: u32,
     loss_percent: u32,
-    /// Off for a lock client's search, which a log that blocks must not hold up.
-    logs: bool,
     shared: SharedConnection<Callers>,
 }
 
@@ -74,13 +72,13 @@ impl Client {
         let transport = Transport::from_options(&mut options)?;
         let retransmit = options.switch("retransmit")?.unwrap_or(true);
         options.finish()?;
-        Ok(Self { logs: true, ..Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)? })
+        Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)
     }
 
     pub(crate) fn to(endpoint: Endpoint, transport: &Transport, retransmit: bool) -> Result<Self> {
         let id = if retransmit { (sys::random_u64() as u32 >> 1).max(1) } else { 0 };
         let shared = SharedConnection::new(Channel::new(endpoint, transport, id)?, Callers::default())?;
-        Ok(Self { id, loss_percent: transport.loss_percent, logs: false, shared })
+        Ok(Self { id, loss_percent: transport.loss_percent, shared })
     }
 
     /// [`new`](Self::new), then [`bind`](Self::bind).
@@ -106,12 +104,8 @@ impl Client {
         let argument = state.connection.channel.calls().bind_argument();
         let reply = exchange(&mut state, wire::BIND, &argument, timeout, patience);
         state.user.binding = false;
-        let bound = match reply {
-            Ok(Reply { status, value }) => state.connection.channel.bound(Answer { status, body: &value }),
-            Err(error) => Err(error),
-        };
-        self.unlock_and_log(state);
-        bound
+        let Reply { status, value } = reply?;
+        state.connection.channel.bound(Answer { status, body: &value })
     }
 
     /// After a bind that could not reach the server, why: `connection refused`, say.
@@ -148,9 +142,7 @@ impl Client {
         if !state.connection.channel.calls().is_bound() {
             return Err(ErrorKind::Bind.because("the client is not bound; bind it first"));
         }
-        let reply = exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX);
-        self.unlock_and_log(state);
-        reply
+        exchange(&mut state, procedure, &Raw(arguments), timeout, Duration::MAX)
     }
 
     /// A random 31-bit number that stays the same for the client's life; 0 with `retransmit=off`.
@@ -195,17 +187,6 @@ impl Client {
 
     pub(crate) fn into_channel(self) -> Channel {
         self.shared.into_channel()
-    }
-
-    /// In that order: a log that blocks must not stop the threads that share the client.
-    fn unlock_and_log(&self, mut state: Locked<'_, Callers>) {
-        let line = state.connection.channel.take_log_line();
-        drop(state);
-        if self.logs
-            && let Some(line) = line
-        {
-            log::debug!("{line}");
-        }
     }
 }
 

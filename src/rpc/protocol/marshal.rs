@@ -204,7 +204,9 @@ impl Decode for String {
 impl<K: Encode, V: Encode> Encode for BTreeMap<K, V> {
     fn encode(&self, out: &mut Vec<u8>) {
         (self.len() as u32).encode(out);
-        self.iter().for_each(|pair| pair.encode(out));
+        for pair in self {
+            pair.encode(out);
+        }
     }
 }
 
@@ -224,7 +226,7 @@ impl<T: Encode> Encode for Option<T> {
 
 impl<T: Decode> Decode for Option<T> {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        input.read::<bool>()?.then(|| input.read()).transpose()
+        if input.read()? { input.read().map(Some) } else { Ok(None) }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Command, Shared};
+use super::commands::{Command, CommandSender};
 use crate::rpc::protocol::marshal::{Decode, Encode, Reader};
 use crate::rpc::server::reply_cache::CallId;
 use crate::{Error, ErrorKind, Result};
@@ -11,13 +11,17 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// Dropping it unanswered fails it with [`ErrorKind::Handler`].
 pub struct Call {
-    pub(super) server: Arc<Shared>,
+    server: Arc<CommandSender>,
     /// Taken by the reply.
-    pub(super) id: Option<CallId>,
-    pub(super) arguments: Vec<u8>,
+    id: Option<CallId>,
+    arguments: Vec<u8>,
 }
 
 impl Call {
+    pub(super) fn new(server: Arc<CommandSender>, id: CallId, arguments: Vec<u8>) -> Self {
+        Self { server, id: Some(id), arguments }
+    }
+
     /// The marshalled arguments.
     pub fn arguments(&self) -> &[u8] {
         &self.arguments
@@ -60,7 +64,7 @@ impl Call {
 
     fn finish(&mut self, outcome: Result<(i32, Vec<u8>)>) {
         if let Some(call) = self.id.take() {
-            self.server.command(Command::Reply(call, outcome));
+            self.server.send(Command::Reply(call, outcome));
         }
     }
 }

@@ -1,213 +1,302 @@
-//! A server's open connections, and the replies queued on them.
+//! A server's open connections, and the queues in which they wait to be read or written.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
+use std::{io, mem};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Registry, Token};
 
-use crate::limits::{MAX_OUTBOX_BYTES, MAX_STALL, OUTBOX_BACKPRESSURE_BYTES};
-use crate::rpc::client::calls::BULKY_BYTES;
-use crate::rpc::protocol::marshal::Raw;
-use crate::rpc::protocol::wire::{self, ReplyHeader};
-use crate::rpc::server::reply_cache::{ConnectionId, Transmit};
-use crate::rpc::transport::buffer::{Inbox, Outbox};
+use super::buffer_budget::BufferBudget;
+use super::connection::{Connection, Requests};
+use super::read_queue::{Class, ReadQueue};
+use super::reply_cache::{ConnectionId, Transmit};
+use super::slice::Slice;
+use crate::limits::{MAX_BUFFERED_BYTES, MAX_OUTBOX_BYTES, MAX_STALL};
+use crate::rpc::protocol::wire::ReplyHeader;
 use crate::rpc::transport::lossy::Lossy;
-use crate::rpc::transport::stream::{Peer, Stream};
-use crate::sys::Time;
-use crate::{Error, Map, Result};
+use crate::rpc::transport::stream::{Peer, Stream, refusal_in};
+use crate::sys::{Time, log_later};
+use crate::{Error, ErrorKind};
 
-pub struct Connection {
-    pub stream: Stream,
-    pub peer: Arc<Peer>,
-    pub inbox: Inbox,
-    pub outbox: Outbox,
-    /// Reading stopped because the peer is behind with its replies.
-    pub throttled: bool,
-    /// The peer has closed its side, so reading goes on until the end.
-    pub hung_up: bool,
-    pub last_progress: Time,
-    /// Under TLS, the peer has yet to prove who it is.
-    pub unidentified: bool,
-    watching_writes: bool,
+/// A connection, and what the tables below know of it.
+struct Entry {
+    connection: Connection,
+    awaits_read: bool,
+    awaits_flush: bool,
+    budgeted_bytes: usize,
 }
 
 pub struct Connections {
-    pub registry: Registry,
-    open: Map<ConnectionId, Connection>,
+    registry: Registry,
+    open: BTreeMap<ConnectionId, Box<Entry>>,
     last_id: ConnectionId,
     lossy: Lossy,
-    /// Have replies that were queued since the last flush.
-    unflushed: Vec<ConnectionId>,
-    /// May have requests to read. Readiness is reported once, so it is remembered here.
-    pub readable: Vec<ConnectionId>,
+    budget: BufferBudget,
+    read_queue: ReadQueue,
+    unflushed: VecDeque<ConnectionId>,
+    /// Read since the last flush. Their replies do not wait behind those of a crowd.
+    just_read: Vec<ConnectionId>,
     /// Closed, and the reply cache has yet to hear of it.
-    pub closed: Vec<ConnectionId>,
+    closed: Vec<ConnectionId>,
+    /// Where the sweep goes on, and whether it has met anything unfinished since it began.
+    sweep: (ConnectionId, bool),
+}
+
+/// What is left for sweeping to do.
+pub enum Swept {
+    Partly,
+    /// A later sweep may find that a connection has stalled.
+    ForNow,
+    Wholly,
 }
 
 impl Connections {
     pub fn new(registry: Registry, lossy: Lossy) -> Self {
         Self {
             registry,
-            open: Map::default(),
+            open: BTreeMap::new(),
             last_id: 0,
             lossy,
-            unflushed: Vec::new(),
-            readable: Vec::new(),
+            budget: BufferBudget::default(),
+            read_queue: ReadQueue::default(),
+            unflushed: VecDeque::new(),
+            just_read: Vec::new(),
             closed: Vec::new(),
+            sweep: (0, false),
         }
+    }
+
+    pub fn registry(&self) -> &Registry {
+        &self.registry
     }
 
     pub fn count(&self) -> usize {
         self.open.len()
     }
 
-    pub fn get(&mut self, id: ConnectionId) -> Option<&mut Connection> {
-        self.open.get_mut(&id)
+    /// Whether a turn is needed although no event comes.
+    pub fn have_work(&self) -> bool {
+        !(self.read_queue.is_empty() && self.unflushed.is_empty() && self.closed.is_empty())
     }
 
     pub fn add(&mut self, now: Time, stream: Stream, peer: Peer) -> io::Result<()> {
         self.last_id += 1;
-        let token = Token(self.last_id as usize);
-        self.registry.register(&mut SourceFd(&stream.as_fd().as_raw_fd()), token, Interest::READABLE)?;
-        let connection = Connection {
-            unidentified: stream.is_tls(),
-            stream,
-            peer: Arc::new(peer),
-            inbox: Inbox::default(),
-            outbox: Outbox::default(),
-            throttled: false,
-            hung_up: false,
-            last_progress: now,
-            watching_writes: false,
-        };
-        self.open.insert(self.last_id, connection);
-        self.readable.push(self.last_id);
+        let connection = Connection::new(now, stream, peer, Token(self.last_id as usize), &self.registry)?;
+        let mut entry = Entry { connection, awaits_read: false, awaits_flush: false, budgeted_bytes: 0 };
+        entry.queue_for_reading(self.last_id, &mut self.read_queue);
+        self.open.insert(self.last_id, Box::new(entry));
         Ok(())
     }
 
-    /// Sends what it can of the queued replies first.
-    pub fn close(&mut self, id: ConnectionId, cause: impl std::fmt::Display) {
-        let Some(mut connection) = self.open.remove(&id) else { return };
-        log::debug!("connection from {} ended: {cause}", connection.peer.host);
-        let _ = connection.outbox.flush(&connection.stream);
-        // Closing alone would leave it registered if a forked child has a copy.
-        let _ = self.registry.deregister(&mut SourceFd(&connection.stream.as_fd().as_raw_fd()));
-        connection.stream.shut_down();
-        self.closed.push(id);
+    pub fn became_readable(&mut self, id: ConnectionId, hung_up: bool) {
+        if let Some(entry) = self.open.get_mut(&id) {
+            entry.connection.became_readable(hung_up);
+            entry.queue_for_reading(id, &mut self.read_queue);
+        }
+    }
+
+    pub fn became_writable(&mut self, id: ConnectionId) {
+        if let Some(entry) = self.open.get_mut(&id) {
+            entry.queue_for_flushing(id, &mut self.unflushed);
+        }
+    }
+
+    /// Every event that had happened by this moment has been passed on.
+    pub fn polled(&mut self, moment: Time) {
+        self.read_queue.polled(moment);
+    }
+
+    /// Every connection that was readable at this moment has been read since.
+    pub fn settled(&self) -> Time {
+        self.read_queue.settled()
+    }
+
+    pub fn waiting(&self, class: Class) -> usize {
+        self.read_queue.len(class)
+    }
+
+    /// Reads the first connection of this class. What it returns goes back through `finish_reading`.
+    pub fn start_reading(&mut self, class: Class) -> Option<(ConnectionId, Requests)> {
+        let id = self.read_queue.pop(class)?;
+        let entry = self.open.get_mut(&id)?;
+        entry.awaits_read = false;
+        if entry.connection.is_throttled() {
+            return None;
+        }
+        match entry.connection.take_requests() {
+            Ok(requests) => return Some((id, requests)),
+            Err(cause) => match refusal_in(&cause) {
+                Some(refusal) => self.refuse(id, refusal),
+                None => self.close(id, cause),
+            },
+        }
+        None
+    }
+
+    pub fn takes_requests(&self, id: ConnectionId) -> bool {
+        self.open.get(&id).is_some_and(|entry| !entry.connection.is_throttled())
+    }
+
+    pub fn finish_reading(&mut self, id: ConnectionId, requests: Requests, served_until: Option<Time>) {
+        let Some(entry) = self.open.get_mut(&id) else { return };
+        entry.connection.return_requests(requests, served_until);
+        entry.queue_for_reading(id, &mut self.read_queue);
+        entry.update_budget(id, &mut self.budget);
+        if entry.awaits_flush {
+            self.just_read.push(id);
+        }
+        self.keep_within_budget();
+    }
+
+    pub fn next_closed(&mut self) -> Option<ConnectionId> {
+        self.closed.pop()
     }
 
     /// Closes a connection, and tells both ends why.
     pub fn refuse(&mut self, id: ConnectionId, reason: &Error) {
-        let Some(connection) = self.open.get_mut(&id) else { return };
-        log::warn!("refused a connection from {}: {reason}", connection.peer.host);
-        // In the middle of a handshake the stream has said what can be said.
-        if !connection.unidentified {
-            connection.outbox.bytes.extend(wire::refusal_frame(reason));
-        }
+        let Some(entry) = self.open.get_mut(&id) else { return };
+        log_later!(Warn, "refused a connection from {}: {reason}", entry.connection.host());
+        entry.connection.queue_refusal(reason);
         self.close(id, reason);
     }
 
-    /// Replies that became ready together leave in one write.
-    pub fn flush_all(&mut self, now: Time) {
-        for index in 0..self.unflushed.len() {
-            self.flush(now, self.unflushed[index]);
-        }
-        self.unflushed.clear();
-    }
-
-    /// Writes to every connection that has something queued. True if some of it is left.
-    pub fn flush_remaining(&mut self, now: Time) -> bool {
-        let behind = self.open.iter().filter(|(_, connection)| connection.outbox.unsent() > 0);
-        self.unflushed = behind.map(|(&id, _)| id).collect();
-        self.flush_all(now);
-        self.open.values().any(|connection| connection.outbox.unsent() > 0)
-    }
-
-    pub fn flush(&mut self, now: Time, id: ConnectionId) {
-        let Some(connection) = self.open.get_mut(&id) else { return };
-        match connection.flush(now, id, &self.registry) {
-            Ok(()) if connection.throttled && connection.outbox.unsent() < OUTBOX_BACKPRESSURE_BYTES => {
-                connection.throttled = false;
-                self.readable.push(id);
+    /// Writes for one slice. Replies that became ready together leave in one write.
+    pub fn flush(&mut self, now: Time, slice: Slice) {
+        while let Some(id) = self.unflushed.pop_front() {
+            if let Some(entry) = self.open.get_mut(&id) {
+                entry.awaits_flush = false;
             }
-            Ok(()) => {}
+            self.flush_one(now, id);
+            if !self.unflushed.is_empty() && slice.is_over() {
+                for index in 0..self.just_read.len() {
+                    self.flush_one(now, self.just_read[index]);
+                }
+                break;
+            }
+        }
+        self.just_read.clear();
+    }
+
+    /// For a server that is stopping: writes to every connection. True if something is left.
+    pub fn flush_remaining(&mut self, now: Time) -> bool {
+        let behind = self.open.iter().filter(|(_, entry)| entry.connection.unsent() > 0);
+        for id in Vec::from_iter(behind.map(|(&id, _)| id)) {
+            self.flush_one(now, id);
+        }
+        self.open.values().any(|entry| entry.connection.unsent() > 0)
+    }
+
+    /// For one slice, closes the connections that had stalled by `settled`, and frees large buffers.
+    pub fn sweep(&mut self, settled: Time, slice: Slice) -> Swept {
+        while let Some((&id, entry)) = self.open.range_mut(self.sweep.0..).next() {
+            self.sweep.0 = id + 1;
+            entry.connection.release_buffers();
+            entry.update_budget(id, &mut self.budget);
+            match entry.connection.stalls_at() {
+                Some(deadline) if deadline <= settled => {
+                    log_later!(
+                        Warn,
+                        "closed a connection that left a frame or handshake unfinished, or replies unread, for {MAX_STALL:?}"
+                    );
+                    self.close(id, "it stalled");
+                }
+                Some(_) => self.sweep.1 = true,
+                None => {}
+            }
+            if slice.is_over() {
+                return Swept::Partly;
+            }
+        }
+        if mem::take(&mut self.sweep).1 { Swept::ForNow } else { Swept::Wholly }
+    }
+
+    fn flush_one(&mut self, now: Time, id: ConnectionId) {
+        let Some(entry) = self.open.get_mut(&id) else { return };
+        match entry.connection.flush(now, &self.registry) {
+            Ok(()) => entry.queue_for_reading(id, &mut self.read_queue),
             Err(cause) => self.close(id, cause),
         }
     }
 
-    /// Closes stalled connections and frees large buffers. True while a later sweep may find more.
-    pub fn sweep(&mut self, now: Time) -> bool {
-        let mut unfinished = Vec::new();
-        for (&id, connection) in &mut self.open {
-            connection.inbox.release_above(BULKY_BYTES / 16);
-            connection.outbox.release_above(BULKY_BYTES / 16);
-            if connection.unidentified || !connection.inbox.is_empty() || connection.outbox.unsent() > 0 {
-                unfinished.push((id, now - connection.last_progress));
+    fn keep_within_budget(&mut self) {
+        while let Some(id) = self.budget.over_the_limit() {
+            let entry = self.open.get_mut(&id).expect("only open connections are budgeted");
+            entry.connection.release_buffers();
+            if !entry.update_budget(id, &mut self.budget) {
+                let cause = format!("the server's buffers are full, at {} MiB", MAX_BUFFERED_BYTES >> 20);
+                self.refuse(id, &ErrorKind::Limit.because(cause));
             }
         }
-        for &(id, _) in unfinished.iter().filter(|&&(_, idle)| idle >= MAX_STALL) {
-            log::warn!(
-                "closed a connection that left a frame or handshake unfinished, or replies unread, for {MAX_STALL:?}"
-            );
-            self.close(id, "it stalled");
-        }
-        !unfinished.is_empty()
+    }
+
+    fn close(&mut self, id: ConnectionId, cause: impl Display) {
+        let Some(entry) = self.open.remove(&id) else { return };
+        log_later!(Debug, "connection from {} ended: {cause}", entry.connection.host());
+        self.budget.resize(id, entry.budgeted_bytes, 0);
+        entry.connection.close(&self.registry);
+        self.closed.push(id);
     }
 }
 
-impl Connection {
-    /// Once the handshake is done, notes who the peer is.
-    pub fn identify(&mut self) -> Option<Result<String>> {
-        let identity = self.stream.identity()?;
-        self.unidentified = false;
-        Arc::make_mut(&mut self.peer).identity = identity.clone().ok();
-        Some(identity)
+impl Entry {
+    fn queue_for_reading(&mut self, id: ConnectionId, queue: &mut ReadQueue) {
+        if !self.awaits_read
+            && let Some(class) = self.connection.class_for_reading()
+        {
+            self.awaits_read = true;
+            queue.push(class, id);
+        }
     }
 
-    fn flush(&mut self, now: Time, id: ConnectionId, registry: &Registry) -> io::Result<()> {
-        // A reply to a long wait starts the stall clock afresh.
-        if self.outbox.flush(&self.stream)? > 0 || !self.watching_writes {
-            self.last_progress = now;
+    fn queue_for_flushing(&mut self, id: ConnectionId, queue: &mut VecDeque<ConnectionId>) {
+        if !mem::replace(&mut self.awaits_flush, true) {
+            queue.push_back(id);
         }
-        let blocked = self.outbox.unsent() > 0;
-        if blocked != self.watching_writes {
-            self.watching_writes = blocked;
-            let interest = if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-            registry.reregister(
-                &mut SourceFd(&self.stream.as_fd().as_raw_fd()),
-                Token(id as usize),
-                interest,
-            )?;
+    }
+
+    /// True if the size has changed.
+    fn update_budget(&mut self, id: ConnectionId, budget: &mut BufferBudget) -> bool {
+        let before = mem::replace(&mut self.budgeted_bytes, self.connection.buffer_bytes());
+        let changed = before != self.budgeted_bytes;
+        if changed {
+            budget.resize(id, before, self.budgeted_bytes);
         }
-        Ok(())
+        changed
     }
 }
 
 impl Transmit for Connections {
     fn transmit(&mut self, id: ConnectionId, header: ReplyHeader, body: &[u8]) {
-        let Some(connection) = self.open.get_mut(&id) else { return };
-        let queued = connection.outbox.unsent();
+        let Some(entry) = self.open.get_mut(&id) else { return };
+        let queued = entry.connection.unsent();
         if self.lossy.strikes() {
             return self.close(id, "cut by RPC_LOSSY");
         }
         if queued + body.len() > MAX_OUTBOX_BYTES {
-            log::warn!("closed a connection from {} that does not read its replies", connection.peer.host);
+            log_later!(
+                Warn,
+                "closed a connection from {} that does not read its replies",
+                entry.connection.host()
+            );
             return self.close(id, "it does not read");
         }
-        wire::write_frame(&mut connection.outbox.bytes, &header, &Raw(body))
-            .expect("the reply_cache checked the size");
+        entry.connection.queue_reply(header, body);
         if queued == 0 {
-            self.unflushed.push(id);
+            entry.queue_for_flushing(id, &mut self.unflushed);
+        }
+        if entry.update_budget(id, &mut self.budget) {
+            self.keep_within_budget();
         }
     }
 }
 
 impl Drop for Connections {
     fn drop(&mut self) {
-        for id in self.open.keys().copied().collect::<Vec<_>>() {
+        while let Some((&id, _)) = self.open.first_key_value() {
             self.close(id, "the server stopped");
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,32 +1,37 @@
 //! The server's one network thread: it accepts, reads, dispatches and writes.
+//!
+//! It works in turns. Each kind of work gets one slice of a turn, and what is left waits for the next.
 
+use std::collections::VecDeque;
+use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 use std::time::Duration;
-use std::{io, mem};
 
-use crossbeam::channel::Receiver;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::connections::Connections;
+use super::commands::{Command, CommandReceiver, WAKER};
+use super::connections::{Connections, Swept};
 use super::dispatch::Dispatcher;
-use super::listener::Listener;
+use super::listener::{Accepted, Listener};
+use super::read_queue::CLASSES;
+use super::reply_cache::{ConnectionId, ReplyCache};
 use super::service::{Context, SERVICE_TOKEN_BIT};
-use super::{Command, Shared};
-use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, STOP_GRACE};
-use crate::rpc::server::reply_cache::{ConnectionId, ReplyCache};
+use super::shared::Shared;
+use super::slice::Slice;
+use crate::limits::{MAX_STALL, STOP_GRACE};
 use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
-use crate::rpc::transport::stream::{Transport, refusal_in};
-use crate::sys::{self, Time};
+use crate::rpc::transport::stream::Transport;
+use crate::sys::{self, Time, log_later};
 
-pub const WAKER: Token = Token(usize::MAX);
-const LISTENER: Token = Token(usize::MAX - 1);
+const LISTENER: Token = Token(WAKER.0 - 1);
 
-const EVENTS_PER_TURN: usize = 1024;
-/// Under load that never lets up, this many full turns have read every connection.
+const EVENTS_PER_POLL: usize = 1024;
+/// An event costs little to note, and a renewal may be behind those of a crowd that has died.
+const POLLS_PER_TURN: usize = 16;
+/// Under load that never lets up, this many turns have seen every connection.
 const TURNS_TO_SETTLE: u32 = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -36,12 +41,15 @@ pub struct EventLoop {
     events: Events,
     listener: Listener,
     dispatcher: Dispatcher,
-    shared: Arc<Shared>,
-    commands: Receiver<Command>,
+    commands: CommandReceiver,
     spinner: Spinner,
-    reading: Vec<ConnectionId>,
+    /// The service's descriptors that are readable.
+    ready: VecDeque<usize>,
     accept_at: Time,
-    sweep_at: Time,
+    /// The last try failed, and the log has been told.
+    accept_failing: bool,
+    sweep_connections_at: Time,
+    sweep_replies_at: Time,
 }
 
 impl EventLoop {
@@ -50,7 +58,8 @@ impl EventLoop {
         listener: Listener,
         transport: &Transport,
         shared: Arc<Shared>,
-        commands: Receiver<Command>,
+        commands: CommandReceiver,
+        report_every: u32,
     ) -> io::Result<Self> {
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
         let context = Context {
@@ -61,40 +70,49 @@ impl EventLoop {
         };
         Ok(Self {
             poll,
-            events: Events::with_capacity(EVENTS_PER_TURN),
+            events: Events::with_capacity(EVENTS_PER_POLL),
             listener,
-            dispatcher: Dispatcher::new(context, shared.clone()),
-            shared,
+            dispatcher: Dispatcher::new(context, shared, report_every),
             commands,
             spinner: Spinner::new(transport.poll),
-            reading: Vec::new(),
+            ready: VecDeque::new(),
             accept_at: Time::NEVER,
-            sweep_at: Time::NEVER,
+            accept_failing: false,
+            sweep_connections_at: Time::NEVER,
+            sweep_replies_at: Time::NEVER,
         })
     }
 
     pub fn run(mut self) {
         let mut due = Time::NEVER;
         // A server that was paused must read its sockets before it times anyone out.
-        let (mut settled, mut settling, mut full_turns) = (Time::ZERO, Time::ZERO, 0);
+        let (mut polling_since, mut full_turns) = (Time::ZERO, 0);
         loop {
             if full_turns == 0 {
-                settling = self.dispatcher.context.now;
+                polling_since = self.dispatcher.context.now;
             }
             if !self.wait(due) {
                 continue;
             }
             self.dispatcher.context.now = Time::now();
             crate::fault::Site::ServerThread.pass();
-            full_turns += 1;
-            if self.handle_events() < EVENTS_PER_TURN || full_turns == TURNS_TO_SETTLE {
-                (settled, full_turns) = (settling, 0);
+            if !self.events.is_empty() || self.dispatcher.context.connections.have_work() {
+                self.plan_sweeps();
             }
+            self.dispatcher.report_closed_connections();
+            let seen_every_event = self.note_events();
+            let seen_every_newcomer = self.accept();
+            full_turns += 1;
+            if (seen_every_event && seen_every_newcomer) || full_turns == TURNS_TO_SETTLE {
+                self.dispatcher.context.connections.polled(polling_since);
+                full_turns = 0;
+            }
+            self.tell_service();
             if !self.obey_commands() {
                 return self.send_last_replies();
             }
             self.read_connections();
-            due = self.finish_turn(settled);
+            due = self.finish_turn();
         }
     }
 
@@ -102,7 +120,7 @@ impl EventLoop {
     fn wait(&mut self, due: Time) -> bool {
         let Self { poll, events, commands, .. } = self;
         let context = &self.dispatcher.context;
-        if due <= context.now || !context.connections.readable.is_empty() {
+        if due <= context.now || context.connections.have_work() || !self.ready.is_empty() {
             return poll.poll(events, Some(Duration::ZERO)).is_ok();
         }
         let found = self.spinner.spin(FirstPoll::AtOnce, || {
@@ -112,82 +130,115 @@ impl EventLoop {
         if found.is_some() {
             return true;
         }
-        // Pairs with the fence in `Shared::command`: one of us sees the other's write.
-        self.shared.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        let timeout = if commands.is_empty() { due.timeout() } else { Some(Duration::ZERO) };
-        let polled = poll.poll(events, timeout).is_ok();
-        self.shared.asleep.store(false, Ordering::Relaxed);
-        polled
+        commands.while_asleep(|| {
+            let timeout = if commands.is_empty() { due.timeout() } else { Some(Duration::ZERO) };
+            poll.poll(events, timeout).is_ok()
+        })
     }
 
-    fn handle_events(&mut self) -> usize {
-        let Dispatcher { context, service, .. } = &mut self.dispatcher;
-        let mut count = 0;
-        for event in &self.events {
-            count += 1;
-            match event.token() {
-                WAKER => {}
-                LISTENER => self.accept_at = context.now,
-                Token(key) if key & SERVICE_TOKEN_BIT != 0 => {
-                    service.iter_mut().for_each(|service| service.ready(context, key ^ SERVICE_TOKEN_BIT));
-                }
-                Token(id) => {
-                    let (id, connections) = (id as ConnectionId, &mut context.connections);
-                    if event.is_writable() {
-                        connections.flush(context.now, id);
-                    }
-                    if event.is_read_closed() || event.is_error() {
-                        // First, so that a release in this turn is not handed to a waiter that left.
-                        connections.get(id).into_iter().for_each(|connection| connection.hung_up = true);
-                        connections.readable.insert(0, id);
-                    } else if event.is_readable() {
-                        connections.readable.push(id);
-                    }
-                }
-            }
-        }
-        if count > 0 {
-            self.sweep_at = self.sweep_at.min(context.now + SWEEP_INTERVAL);
-        }
-        if self.accept_at <= context.now {
-            self.accept();
-        }
-        count
-    }
-
-    fn accept(&mut self) {
+    /// Queues the work that events call for. False if more events may be waiting.
+    fn note_events(&mut self) -> bool {
         let context = &mut self.dispatcher.context;
-        self.accept_at = Time::NEVER;
-        while let Some(accepted) = self.listener.accept().transpose() {
-            if let Err(cause) =
-                accepted.and_then(|(stream, peer)| context.connections.add(context.now, stream, peer))
-            {
-                log::warn!("cannot accept a connection: {cause}");
-                self.accept_at = context.now + ACCEPT_RETRY;
-                return;
+        let mut polls = 1;
+        loop {
+            let mut count = 0;
+            for event in &self.events {
+                count += 1;
+                match event.token() {
+                    WAKER => {}
+                    LISTENER => self.accept_at = context.now,
+                    Token(key) if key & SERVICE_TOKEN_BIT != 0 => {
+                        self.ready.push_back(key ^ SERVICE_TOKEN_BIT)
+                    }
+                    Token(id) => {
+                        let hung_up = event.is_read_closed() || event.is_error();
+                        if hung_up || event.is_readable() {
+                            context.connections.became_readable(id as ConnectionId, hung_up);
+                        }
+                        if event.is_writable() {
+                            context.connections.became_writable(id as ConnectionId);
+                        }
+                    }
+                }
             }
+            if count < EVENTS_PER_POLL {
+                return true;
+            }
+            if polls == POLLS_PER_TURN || self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_err() {
+                return false;
+            }
+            polls += 1;
+        }
+    }
+
+    /// False if the slice ended before the backlog did.
+    fn accept(&mut self) -> bool {
+        let context = &mut self.dispatcher.context;
+        let slice = Slice::from(context.now);
+        while self.accept_at <= context.now {
+            let outcome = match self.listener.accept() {
+                Ok(Accepted::Connection(stream, peer)) => context.connections.add(context.now, stream, peer),
+                Ok(Accepted::Nothing) => Ok(()),
+                Ok(Accepted::NoMore) => {
+                    self.accept_at = Time::NEVER;
+                    Ok(())
+                }
+                Err(cause) => Err(cause),
+            };
+            if let Err(cause) = &outcome {
+                if !self.accept_failing {
+                    log_later!(Warn, "cannot accept a connection: {cause}");
+                }
+                self.accept_at = context.now + ACCEPT_RETRY;
+            }
+            self.accept_failing = outcome.is_err();
+            let now = Time::now();
+            if slice.is_over_at(now) {
+                context.now = now;
+                break;
+            }
+        }
+        self.accept_at > context.now
+    }
+
+    fn tell_service(&mut self) {
+        let Dispatcher { context, service: Some(service), .. } = &mut self.dispatcher else { return };
+        let slice = Slice::from(context.now);
+        while !slice.is_over_at(context.now)
+            && let Some(key) = self.ready.pop_front()
+        {
+            service.ready(context, key);
+            context.now = Time::now();
         }
     }
 
     /// False once told to stop.
     fn obey_commands(&mut self) -> bool {
-        let Dispatcher { context, service, .. } = &mut self.dispatcher;
-        for command in self.commands.try_iter().take(EVENTS_PER_TURN) {
-            self.sweep_at = self.sweep_at.min(context.now + SWEEP_INTERVAL);
+        let slice = Slice::from(self.dispatcher.context.now);
+        while !slice.is_over_at(self.dispatcher.context.now)
+            && let Some(command) = self.commands.next()
+        {
+            let Dispatcher { context, service, .. } = &mut self.dispatcher;
             match command {
-                Command::Reply(call, Ok((status, body))) => context.reply_cache.reply(
-                    context.now,
-                    call,
-                    status,
-                    body.into(),
-                    &mut context.connections,
-                ),
+                Command::Reply(call, Ok((status, body))) => {
+                    context.reply_cache.reply(
+                        context.now,
+                        call,
+                        status,
+                        body.into(),
+                        &mut context.connections,
+                    );
+                }
                 Command::Reply(call, Err(error)) => context.fail(call, &error),
-                Command::Attach(attached) => *service = Some(attached),
-                Command::Tick => {}
+                Command::Attach(attached) => {
+                    *service = Some(attached);
+                    self.dispatcher.procedures_changed();
+                }
+                Command::Tick => self.dispatcher.procedures_changed(),
                 Command::Stop => return false,
             }
+            self.dispatcher.context.now = Time::now();
+            self.plan_sweeps();
         }
         true
     }
@@ -203,78 +254,66 @@ impl EventLoop {
         }
     }
 
+    /// One read for each connection in a turn keeps a busy one from starving the rest of its class.
     fn read_connections(&mut self) {
-        mem::swap(&mut self.reading, &mut self.dispatcher.context.connections.readable);
-        for index in 0..self.reading.len() {
-            self.read(self.reading[index]);
-            self.dispatcher.report_closed_connections();
-        }
-        self.reading.clear();
-    }
-
-    /// One read for each connection in each turn keeps a busy one from starving the rest.
-    fn read(&mut self, id: ConnectionId) {
         let dispatcher = &mut self.dispatcher;
-        let Some(connection) = dispatcher.context.connections.get(id) else { return };
-        if connection.outbox.unsent() >= OUTBOX_BACKPRESSURE_BYTES && !connection.hung_up {
-            connection.throttled = true;
-            return;
-        }
-        let filled = connection.inbox.fill(&connection.stream);
-        // A lease must count from a moment after its renewal was sent.
-        let now = Time::now();
-        match filled {
-            Ok(0) => {}
-            Ok(_) => connection.last_progress = now,
-            Err(cause) => {
-                return match refusal_in(&cause) {
-                    Some(refusal) => dispatcher.context.connections.refuse(id, refusal),
-                    None => dispatcher.context.connections.close(id, cause),
-                };
-            }
-        }
-        let mut inbox = mem::take(&mut connection.inbox);
-        let more = inbox.is_full() || connection.hung_up;
-        // No request can come before the handshake ends, but one may come with its end.
-        let identity = if connection.unidentified { connection.identify() } else { None };
-        let peer = connection.peer.clone();
-        if let Some(identity) = identity {
-            dispatcher.admit(id, identity);
-        }
-        dispatcher.context.now = now;
-        // Closing can happen in the middle, and then the client sends the rest again.
-        while let Some(connection) = dispatcher.context.connections.get(id) {
-            match inbox.next_frame() {
-                Ok(Some(frame)) => dispatcher.frame(id, &peer, frame),
-                Ok(None) => {
-                    connection.inbox = inbox;
-                    return dispatcher.context.connections.readable.extend(more.then_some(id));
+        for class in CLASSES {
+            let slice = Slice::from(dispatcher.context.now);
+            for _ in 0..dispatcher.context.connections.waiting(class) {
+                match dispatcher.context.connections.start_reading(class) {
+                    Some((id, requests)) => dispatcher.serve(id, requests),
+                    None => dispatcher.context.now = Time::now(),
                 }
-                Err(error) => dispatcher.context.connections.refuse(id, &error),
+                dispatcher.report_closed_connections();
+                if slice.is_over_at(dispatcher.context.now) {
+                    break;
+                }
             }
         }
     }
 
     /// Runs what is due, sends the replies, and returns when the next turn is due.
-    fn finish_turn(&mut self, settled: Time) -> Time {
+    fn finish_turn(&mut self) -> Time {
+        let settled = self.dispatcher.context.connections.settled();
+        self.sweep(settled);
         let dispatcher = &mut self.dispatcher;
-        let now = dispatcher.context.now;
-        if self.sweep_at <= settled {
-            let more =
-                dispatcher.context.connections.sweep(settled) | dispatcher.context.reply_cache.sweep(now);
-            self.sweep_at = if more { now + SWEEP_INTERVAL } else { Time::NEVER };
-            dispatcher.pass_on_notices();
+        let mut due = dispatcher.retry_early_calls();
+        dispatcher.report_closed_connections();
+        if let Some(service) = &mut dispatcher.service {
+            due = due.min(service.tick(&mut dispatcher.context, settled));
         }
-        let mut due = dispatcher.retry_early_calls().min(self.sweep_at).min(self.accept_at);
-        loop {
-            dispatcher.report_closed_connections();
-            if let Some(service) = &mut dispatcher.service {
-                due = due.min(service.tick(&mut dispatcher.context, settled));
-            }
-            dispatcher.context.connections.flush_all(now);
-            if dispatcher.context.connections.closed.is_empty() {
-                return due;
-            }
+        let now = Time::now();
+        dispatcher.context.connections.flush(now, Slice::from(now));
+        due.min(self.sweep_connections_at).min(self.sweep_replies_at).min(self.accept_at)
+    }
+
+    /// Whatever happens may leave something to clear up.
+    fn plan_sweeps(&mut self) {
+        let soon = self.dispatcher.context.now + SWEEP_INTERVAL;
+        self.sweep_connections_at = self.sweep_connections_at.min(soon);
+        self.sweep_replies_at = self.sweep_replies_at.min(soon);
+    }
+
+    fn sweep(&mut self, settled: Time) {
+        let context = &mut self.dispatcher.context;
+        if self.sweep_connections_at <= settled {
+            let now = context.now;
+            self.sweep_connections_at = match context.connections.sweep(settled, Slice::from(now)) {
+                Swept::Partly => settled,
+                Swept::ForNow => now + SWEEP_INTERVAL,
+                Swept::Wholly => Time::NEVER,
+            };
+            // The clients of a connection that it closed have no event to their name.
+            self.sweep_replies_at = self.sweep_replies_at.min(now + SWEEP_INTERVAL);
+        }
+        if self.sweep_replies_at <= settled {
+            let next = context.reply_cache.sweep(context.now);
+            self.sweep_replies_at =
+                if next <= context.now { next } else { next.max(context.now + SWEEP_INTERVAL) };
+            self.dispatcher.pass_on_notices();
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

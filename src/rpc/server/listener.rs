@@ -13,12 +13,20 @@ use crate::rpc::protocol::wire::refusal_frame;
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::stream::{Peer, Stream};
 use crate::rpc::transport::tls::{self, Acceptor};
+use crate::sys::log_later;
 use crate::{Error, ErrorKind, Result};
+
+pub enum Accepted {
+    Connection(Stream, Peer),
+    /// It was turned away, or had ended already. More may wait.
+    Nothing,
+    NoMore,
+}
 
 pub struct Listener {
     socket: Socket,
     /// With the port that the kernel chose.
-    pub endpoint: Endpoint,
+    endpoint: Endpoint,
     /// Given up when descriptors run out, to accept a client just long enough to tell it so.
     spare: Option<File>,
     tls: Option<Acceptor>,
@@ -51,36 +59,42 @@ impl Listener {
         Ok(Self { socket, endpoint, spare: File::open("/dev/null").ok(), tls })
     }
 
-    /// The next connection; `None` when no more wait. After an error, try again later.
-    pub fn accept(&mut self) -> io::Result<Option<(Stream, Peer)>> {
-        loop {
-            let accepted = match self.socket.accept() {
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    self.turn_away(&error).map(|()| None)
-                }
-                other => other.map(|(socket, from)| Stream::accepted(socket, &from, self.tls.as_ref()).ok()),
-            };
-            match accepted {
-                Ok(None) => {}
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-                other => return other,
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// After an error, try again later.
+    pub fn accept(&mut self) -> io::Result<Accepted> {
+        let accepted = match self.socket.accept() {
+            Ok((socket, from)) => Ok(match Stream::accepted(socket, &from, self.tls.as_ref()) {
+                Ok((stream, peer)) => Accepted::Connection(stream, peer),
+                Err(_) => Accepted::Nothing,
+            }),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                self.turn_away(&error).map(|()| Accepted::Nothing)
             }
+            Err(error) => Err(error),
+        };
+        if self.spare.is_none() {
+            self.spare = File::open("/dev/null").ok();
+        }
+        match accepted {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => Ok(Accepted::Nothing),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Accepted::NoMore),
+            other => other,
         }
     }
 
     fn turn_away(&mut self, cause: &io::Error) -> io::Result<()> {
         self.spare = None;
-        let refused = self.socket.accept().map(|(socket, _)| {
-            log::warn!("refused a connection: {cause}");
-            let frame = refusal_frame(
-                &ErrorKind::Limit.because(format!("the server cannot take more connections: {cause}")),
-            );
-            let refusal = if self.tls.is_some() { &tls::BUSY_ALERT } else { &frame[..] };
-            let _ = socket.send_with_flags(refusal, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
-        });
-        self.spare = File::open("/dev/null").ok();
-        refused
+        let (socket, _) = self.socket.accept()?;
+        log_later!(Warn, "refused a connection: {cause}");
+        let frame = refusal_frame(
+            &ErrorKind::Limit.because(format!("the server cannot take more connections: {cause}")),
+        );
+        let refusal = if self.tls.is_some() { &tls::BUSY_ALERT } else { &frame[..] };
+        let _ = socket.send_with_flags(refusal, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        Ok(())
     }
 }
 

@@ -1,90 +1,48 @@
 //! The lab's `rpcs`.
 
+mod buffer_budget;
 mod call;
+mod commands;
+mod connection;
 mod connections;
 mod dispatch;
 mod event_loop;
 mod listener;
+mod read_queue;
 pub mod reply_cache;
 pub mod service;
+mod shared;
+mod slice;
 
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crossbeam::channel::{Sender, unbounded};
-use mio::{Poll, Waker};
+use mio::Poll;
 
 pub use self::call::Call;
+use self::commands::Command;
+pub(crate) use self::commands::Ticker;
 use self::event_loop::EventLoop;
 use self::listener::Listener;
 use self::service::Service;
-use super::pool::Pool;
-use crate::limits::{MAX_POOL_QUEUE, MAX_POOL_THREADS};
+use self::shared::Shared;
 use crate::rpc::protocol::wire;
-use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::transport::address::{self, Endpoint, Options};
 use crate::rpc::transport::lossy;
 use crate::rpc::transport::stream::Transport;
 use crate::rpc::transport::tls::Credentials;
-use crate::sys::{self, Origin};
-use crate::{Error, ErrorKind, Map, Result};
-
-type Handlers = Map<u32, Arc<dyn Fn(Call) + Send + Sync>>;
-
-enum Command {
-    Reply(CallId, Result<(i32, Vec<u8>)>),
-    Attach(Box<dyn Service>),
-    Tick,
-    Stop,
-}
-
-/// What other threads share with the network thread.
-struct Shared {
-    commands: Sender<Command>,
-    waker: Waker,
-    asleep: AtomicBool,
-    handlers: Mutex<Handlers>,
-    pool: Pool,
-    reachable: AtomicBool,
-    /// Set from the moment that a service is being made.
-    has_service: AtomicBool,
-    report_every: AtomicU32,
-    origin: Origin,
-}
-
-impl Shared {
-    /// Does nothing once the server has stopped, or in a forked child.
-    fn command(&self, command: Command) {
-        if self.origin.is_here() && self.commands.send(command).is_ok() {
-            fence(Ordering::SeqCst);
-            if self.asleep.swap(false, Ordering::Relaxed) {
-                let _ = self.waker.wake();
-            }
-        }
-    }
-
-    fn handlers(&self) -> MutexGuard<'_, Handlers> {
-        self.handlers.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Lets another thread ask for a [`Service::tick`].
-#[derive(Clone)]
-pub(crate) struct Ticker(Arc<Shared>);
-
-impl Ticker {
-    pub fn tick(&self) {
-        self.0.command(Command::Tick);
-    }
-}
+use crate::sys::{self, LogThread, Origin};
+use crate::{Error, ErrorKind, Result};
 
 /// An RPC server. It serves from its own threads until it is stopped or dropped.
 pub struct Server {
     shared: Arc<Shared>,
     endpoint: Endpoint,
     thread: Mutex<Option<JoinHandle<()>>>,
+    origin: Origin,
+    _log: LogThread,
 }
 
 impl Server {
@@ -105,28 +63,21 @@ impl Server {
         let tls = transport.tls.as_ref().map(Credentials::acceptor).transpose()?;
         let listener = Listener::open(&Endpoint::parse(endpoint)?, tls)?;
         Self::start(listener, &transport, report_every)
-            .map_err(|cause| Error::system("start a server", cause))
     }
 
-    fn start(listener: Listener, transport: &Transport, report_every: u32) -> std::io::Result<Self> {
-        let poll = Poll::new()?;
-        let (commands, inbox) = unbounded();
-        let shared = Arc::new(Shared {
-            commands,
-            waker: Waker::new(poll.registry(), event_loop::WAKER)?,
-            asleep: AtomicBool::new(false),
-            handlers: Mutex::default(),
-            pool: Pool::new("yfs-handler", MAX_POOL_THREADS, MAX_POOL_QUEUE),
-            reachable: AtomicBool::new(true),
-            has_service: AtomicBool::new(false),
-            report_every: AtomicU32::new(report_every),
-            origin: Origin::here(),
-        });
-        let endpoint = listener.endpoint.clone();
-        let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), inbox)?;
+    fn start(listener: Listener, transport: &Transport, report_every: u32) -> Result<Self> {
+        let no_descriptor = |cause| Error::system("start a server", cause);
+        let poll = Poll::new().map_err(no_descriptor)?;
+        let (sender, receiver) = commands::channel(poll.registry()).map_err(no_descriptor)?;
+        let shared = Arc::new(Shared::new(sender));
+        let _log = LogThread::keep();
+        let endpoint = listener.endpoint().clone();
+        let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), receiver, report_every)
+            .map_err(no_descriptor)?;
         // A panic there drops the loop, which closes the port and every connection.
-        let thread = sys::spawn("yfs-server", move || event_loop.run())?;
-        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)) })
+        let thread = sys::spawn("yfs-server", move || event_loop.run())
+            .map_err(|cause| Error::system("start a server's thread", cause))?;
+        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)), origin: Origin::here(), _log })
     }
 
     /// Where it listens, in a form that a client takes.
@@ -147,19 +98,19 @@ impl Server {
     /// Handlers run on pool threads, several at once. They may block and make calls.
     /// Procedure 1 and those from `0xffffff00` up are reserved.
     pub fn register(&self, procedure: u32, handler: impl Fn(Call) + Send + Sync + 'static) -> Result<()> {
-        self.shared.origin.check()?;
+        self.origin.check()?;
         if wire::is_reserved(procedure) {
             return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
         }
         // Dropped after the lock, since that runs user code.
         let _replaced = self.shared.handlers().insert(procedure, Arc::new(handler));
-        self.shared.command(Command::Tick);
+        self.shared.commands.send(Command::Tick);
         Ok(())
     }
 
     /// Removes a procedure's handler. Calls that have started run on.
     pub fn unregister(&self, procedure: u32) -> Result<()> {
-        self.shared.origin.check()?;
+        self.origin.check()?;
         let removed = self.shared.handlers().remove(&procedure);
         removed
             .map(drop)
@@ -168,7 +119,7 @@ impl Server {
 
     /// While unreachable the server discards requests. For testing partitions.
     pub fn set_reachable(&self, reachable: bool) -> Result<()> {
-        self.shared.origin.check()?;
+        self.origin.check()?;
         self.shared.reachable.store(reachable, Ordering::Relaxed);
         Ok(())
     }
@@ -179,9 +130,9 @@ impl Server {
     /// Dropping a server that was not stopped waits for them as long as it takes.
     /// A handler may stop its own server.
     pub fn stop(&self, patience: Duration) -> Result<()> {
-        self.shared.origin.check()?;
+        self.origin.check()?;
         let handlers_ended = self.shared.pool.stop(patience);
-        self.shared.command(Command::Stop);
+        self.shared.commands.send(Command::Stop);
         if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
             let _ = thread.join();
         }
@@ -194,27 +145,30 @@ impl Server {
 
     /// A server takes one service in its life: a second would not know what the first granted.
     pub(crate) fn attach(&self, make: impl FnOnce(Ticker) -> Result<Box<dyn Service>>) -> Result<()> {
-        self.shared.origin.check()?;
+        self.origin.check()?;
         if self.shared.has_service.swap(true, Ordering::Relaxed) {
             return Err(ErrorKind::Invalid.because("this server has had a lock server attached already"));
         }
-        let service = make(Ticker(self.shared.clone())).inspect_err(|_| {
-            self.shared.has_service.store(false, Ordering::Relaxed);
-            self.shared.command(Command::Tick);
-        })?;
-        self.shared.command(Command::Attach(service));
+        match make(Ticker::new(self.shared.commands.clone())) {
+            Ok(service) => self.shared.commands.send(Command::Attach(service)),
+            Err(error) => {
+                self.shared.has_service.store(false, Ordering::Relaxed);
+                self.shared.commands.send(Command::Tick);
+                return Err(error);
+            }
+        }
         Ok(())
     }
 
     pub(crate) fn origin(&self) -> Origin {
-        self.shared.origin
+        self.origin
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         let thread = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if !self.shared.origin.is_here() {
+        if !self.origin.is_here() {
             // The thread exists only in the parent.
             std::mem::forget(thread.take());
         } else if thread.is_some() {

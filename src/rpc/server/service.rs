@@ -63,11 +63,15 @@ impl Context {
 
     pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {
         let token = Token(key | SERVICE_TOKEN_BIT);
-        self.connections.registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)
+        self.connections.registry().register(
+            &mut SourceFd(&descriptor.as_raw_fd()),
+            token,
+            Interest::READABLE,
+        )
     }
 
     pub fn unwatch(&mut self, descriptor: BorrowedFd<'_>) {
-        let _ = self.connections.registry.deregister(&mut SourceFd(&descriptor.as_raw_fd()));
+        let _ = self.connections.registry().deregister(&mut SourceFd(&descriptor.as_raw_fd()));
     }
 
     pub fn connection_count(&self) -> usize {

@@ -81,6 +81,7 @@ pub struct Options {
 }
 
 impl Options {
+    /// Reads what follows the `?`.
     pub fn parse(text: &str) -> Result<Self> {
         let mut options = Self::default();
         for pair in text.trim().split('&').filter(|pair| !pair.is_empty()) {
@@ -120,12 +121,14 @@ impl Options {
         }
     }
 
+    /// Takes an option, with its escapes undone.
     pub fn bytes(&mut self, name: &'static str) -> Option<Vec<u8>> {
         self.known.push(name);
         let index = self.given.iter().position(|(given, _)| given == name)?;
         Some(self.given.remove(index).1)
     }
 
+    /// Takes a path, which need not be UTF-8.
     pub fn path(&mut self, name: &'static str) -> Option<PathBuf> {
         self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
     }
@@ -142,6 +145,7 @@ impl Options {
         parse(&value).map(Some).ok_or_else(|| invalid(name, &format!("takes {expected}, not {value:?}")))
     }
 
+    /// Takes `on` or `off`.
     pub fn switch(&mut self, name: &'static str) -> Result<Option<bool>> {
         self.parsed(name, "on or off", |value| match value {
             "on" => Some(true),
@@ -150,10 +154,12 @@ impl Options {
         })
     }
 
+    /// Takes a time with its unit.
     pub fn duration(&mut self, name: &'static str) -> Result<Option<Duration>> {
         self.parsed(name, "a time such as 500ms or 2s", |value| humantime::parse_duration(value).ok())
     }
 
+    /// Refuses an option that nobody has taken.
     pub fn finish(self) -> Result<()> {
         match self.given.first() {
             None => Ok(()),

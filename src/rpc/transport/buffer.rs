@@ -30,7 +30,9 @@ impl Inbox {
             // Grow with the bytes that arrive, not with the length that the peer claims.
             let claimed = wire::frame_length(&self.bytes[..self.end]).ok().flatten().unwrap_or(0);
             let wanted = (self.bytes.len() * 4).clamp(SMALL_BYTES, claimed.max(BATCH_BYTES));
-            self.bytes.resize(wanted.max(self.bytes.len()), 0);
+            let added = wanted.saturating_sub(self.bytes.len());
+            self.bytes.reserve_exact(added);
+            self.bytes.resize(self.bytes.len() + added, 0);
         }
         if self.is_full() {
             return Ok(0);
@@ -47,6 +49,16 @@ impl Inbox {
 
     pub fn is_empty(&self) -> bool {
         self.start == self.end
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether `next_frame` has a frame, or an error, to give.
+    pub fn has_frame(&self) -> bool {
+        let unread = &self.bytes[self.start..self.end];
+        wire::frame_length(unread).map_or(true, |length| length.is_some_and(|length| length <= unread.len()))
     }
 
     pub fn next_frame(&mut self) -> Result<Option<&[u8]>> {

@@ -39,7 +39,11 @@ fn messages_of_any_size_cross_in_both_directions_at_once() {
         assert!(call::<Vec<u8>>(&client, 40, bytes).unwrap() == bytes, "{length}");
     };
     // Around the sizes of our buffers, of rustls's reads, and of a record.
-    [512, 2048, 4096, 16_384, 65_536].into_iter().flat_map(|size| size - 52..size - 26).for_each(echo);
+    for size in [512, 2048, 4096, 16_384, 65_536] {
+        for length in size - 52..size - 26 {
+            echo(length);
+        }
+    }
     thread::scope(|scope| [10_000_000, 7_000_000, 3].map(|length| scope.spawn(move || echo(length))).len());
 }
 

@@ -1,112 +1,33 @@
-//! What a server knows of its clients: their windows and connections, in bounded memory.
+//! Whether a request may run: a server's clients, their windows and their connections.
 //!
 //! A state machine: requests and replies go in; frames to send and notices come out.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
-
-use self::window::{Body, Entry, SavedReply, Verdict, Window};
-use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_CLIENTS, MAX_SAVED_BYTES};
-use crate::rpc::protocol::bind::{self, Extension};
-use crate::rpc::protocol::marshal::{Encode, Reader};
-use crate::rpc::protocol::wire::{self, Lane, Nonce, ReplyHeader, RequestHeader, Xid, reply_header};
-use crate::sys::Time;
-use crate::{Error, ErrorKind, Map};
-
-mod forgetting;
+mod call_id;
+mod clients;
+mod nonces;
+mod records;
+mod saved;
 pub mod window;
 
-/// Rises with each accepted connection, and is never reused.
-pub type ConnectionId = u64;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Caller {
-    Client(Nonce),
-    /// A client with nonce 0 never resends, so it lasts as long as its connection.
-    Anonymous(ConnectionId),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct CallId {
-    pub caller: Caller,
-    pub lane: Lane,
-    pub xid: Xid,
-}
-
-/// News for a service that keeps calls waiting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
-    /// The caller's connection closed. It may well come back.
-    Absent(Caller),
-    Present(Caller),
-    /// Nobody will read the replies to any of this caller's calls.
-    Gone(Caller),
-    GaveUp(CallId),
-}
-
-/// Where the reply cache puts the frames it wants sent.
-pub trait Transmit {
-    fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]);
-}
-
-struct Record {
-    extended: bool,
-    /// Under TLS, who bound it. Nobody else may use it: nonces are easy to guess.
-    identity: Option<Arc<str>>,
-    /// The server nonce that this client was told.
-    srv_nonce: Nonce,
-    /// A classic client has lane 0 alone.
-    lanes: Map<Lane, Window>,
-    connection: Option<ConnectionId>,
-    last_seen: Time,
-}
-
-/// The effects of entries leaving windows.
-#[derive(Default)]
-struct Books {
-    saved_bytes: usize,
-    notices: VecDeque<Notice>,
-}
-
-impl Books {
-    fn write_off(&mut self, nonce: Nonce, lane: Lane) -> impl FnMut(Entry) {
-        let caller = Caller::Client(nonce);
-        move |Entry { xid, reply }| match reply {
-            Some(reply) => self.saved_bytes -= reply.cost(),
-            None => self.notices.push_back(Notice::GaveUp(CallId { caller, lane, xid })),
-        }
-    }
-}
-
-/// A run of numbers from a random start.
-#[derive(Clone, Copy)]
-struct Series {
-    first: u32,
-    count: u32,
-}
-
-impl Series {
-    fn contains(self, number: u32) -> bool {
-        number.wrapping_sub(self.first) < self.count
-    }
-
-    fn last(self) -> u32 {
-        self.first + (self.count - 1)
-    }
-}
+pub use self::call_id::{CallId, Caller, Notice, Transmit};
+pub use self::clients::ConnectionId;
+use self::clients::Record;
+use self::records::Records;
+use self::window::{Body, SavedReply, Verdict};
+use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_CLIENTS};
+use crate::rpc::protocol::bind::{self, Extension, Version};
+use crate::rpc::protocol::marshal::{Encode, Reader};
+use crate::rpc::protocol::wire::{self, Lane, Nonce, RequestHeader, Xid, reply_header};
+use crate::sys::Time;
+use crate::{Error, ErrorKind};
 
 pub struct ReplyCache {
-    /// A new one is issued whenever classic clients are forgotten. An unknown client that
-    /// carries an older one may be among them, so it is refused.
-    srv_nonces: Series,
-    /// Issued to extended clients, above the lab's 31 bits. One without a record was forgotten.
-    clt_nonces: Series,
-    clients: Map<Nonce, Record>,
-    by_connection: BTreeSet<(ConnectionId, Nonce)>,
-    identities: Map<ConnectionId, Arc<str>>,
+    records: Records,
+    identities: BTreeMap<ConnectionId, Arc<str>>,
     anonymous_calls: Lane,
-    books: Books,
-    max_clients: usize,
     /// Retries answered from a window, or recognised as still running.
     pub duplicates: u64,
 }
@@ -118,14 +39,9 @@ impl ReplyCache {
 
     pub fn with_client_limit(random: u64, max_clients: usize) -> Self {
         Self {
-            srv_nonces: Series { first: (random as u32 >> 1).max(1), count: 1 },
-            clt_nonces: Series { first: (1 << 31) + ((random >> 32) as u32 >> 4), count: 0 },
-            clients: Map::default(),
-            by_connection: BTreeSet::new(),
-            identities: Map::default(),
+            records: Records::new(random, max_clients),
+            identities: BTreeMap::new(),
             anonymous_calls: 0,
-            books: Books::default(),
-            max_clients,
             duplicates: 0,
         }
     }
@@ -144,14 +60,15 @@ impl ReplyCache {
             return self.admit(now, connection, request, out);
         }
         let argument = Reader::new(arguments).read_last::<u32>();
-        if request.clt_nonce != 0
-            && argument.as_ref().is_ok_and(|&offer| bind::agree(offer, bind::HIGHEST) != bind::CLASSIC)
-        {
-            return self.bind_extended(now, connection, request.xid, out);
+        let version = argument.as_ref().map_or(bind::CLASSIC, |&offer| bind::agree(offer, bind::HIGHEST));
+        if request.clt_nonce != 0 && version != bind::CLASSIC {
+            return self.bind_extended(now, connection, request.xid, version, out);
         }
         let call = self.admit(now, connection, request, out)?;
-        let record = self.clients.get(&request.clt_nonce);
-        let srv_nonce = record.map_or(self.srv_nonces.last(), |record| record.srv_nonce);
+        let srv_nonce = match self.record(request.clt_nonce) {
+            Some(record) => record.binding().srv_nonce,
+            None => self.records.nonces().latest_of_server(),
+        };
         match argument {
             Ok(_) => self.reply(now, call, 0, Body::from_slice(&srv_nonce.to_be_bytes()), out),
             Err(error) => self.fail(now, call, &error, out),
@@ -165,25 +82,14 @@ impl ReplyCache {
             let cause = format!("the handler ran, but {}", wire::too_large(body.len()));
             return self.fail(now, call, &ErrorKind::Handler.because(cause), out);
         }
-        let nonce = match call.caller {
+        match call.caller {
             Caller::Anonymous(connection) => {
-                return out.transmit(connection, reply_header(call.xid, 0, status), &body);
+                out.transmit(connection, reply_header(call.xid, 0, status), &body)
             }
-            Caller::Client(nonce) => nonce,
-        };
-        let Some(record) = self.clients.get_mut(&nonce) else { return };
-        let Some(window) = record.lanes.get_mut(&call.lane) else { return };
-        let reply = SavedReply { status, body, saved_at: now };
-        let Some(reply) = window.save(call.xid, reply, self.books.write_off(nonce, call.lane)) else {
-            return;
-        };
-        self.books.saved_bytes += reply.cost();
-        if let Some(connection) = record.connection {
-            out.transmit(connection, reply_header(call.xid, call.lane, status), &reply.body);
-        }
-        if self.books.saved_bytes > MAX_SAVED_BYTES {
-            // Going well under the limit spreads the cost of the scan.
-            self.shed_replies(|_| true, MAX_SAVED_BYTES / 4 * 3);
+            Caller::Client(nonce) => {
+                let reply = SavedReply { status, body, saved_at: now };
+                self.records.save_and_send((nonce, call.lane, call.xid), reply, out);
+            }
         }
     }
 
@@ -202,24 +108,25 @@ impl ReplyCache {
 
     pub fn disconnected(&mut self, now: Time, connection: ConnectionId) {
         self.identities.remove(&connection);
-        let attached = (connection, 0)..=(connection, Nonce::MAX);
-        while let Some(&(_, nonce)) = self.by_connection.range(attached.clone()).next() {
-            self.by_connection.remove(&(connection, nonce));
-            if let Some(record) = self.clients.get_mut(&nonce) {
-                (record.connection, record.last_seen) = (None, now);
-                self.books.notices.push_back(Notice::Absent(Caller::Client(nonce)));
-            }
-        }
-        self.books.notices.push_back(Notice::Gone(Caller::Anonymous(connection)));
+        self.records.disconnected(now, connection);
+    }
+
+    /// Drops a slice of what nobody can still be waiting for, and returns when there is more to drop.
+    pub fn sweep(&mut self, now: Time) -> Time {
+        self.records.sweep(now)
     }
 
     /// Notices must reach the service before the call that `receive` returned with them.
     pub fn next_notice(&mut self) -> Option<Notice> {
-        self.books.notices.pop_front()
+        self.records.next_notice()
     }
 
-    pub fn is_extended(&self, caller: Caller) -> bool {
-        matches!(caller, Caller::Client(nonce) if self.clients.get(&nonce).is_some_and(|r| r.extended))
+    fn is_extended(&self, caller: Caller) -> bool {
+        matches!(caller, Caller::Client(nonce) if self.record(nonce).is_some_and(Record::is_extended))
+    }
+
+    fn record(&self, nonce: Nonce) -> Option<&Record> {
+        self.records.clients().get(nonce)
     }
 
     fn admit(
@@ -229,57 +136,60 @@ impl ReplyCache {
         request: RequestHeader,
         out: &mut impl Transmit,
     ) -> Option<CallId> {
-        let RequestHeader { xid, clt_nonce: nonce, .. } = request;
+        let RequestHeader { xid, procedure, clt_nonce: nonce, .. } = request;
         let refuse = |kind: ErrorKind, out: &mut dyn Transmit| {
             // Of a stranger we know only what its nonce suggests; a classic one ignores the lane.
-            let extended = nonce >> 31 == 1 && request.procedure != wire::BIND;
+            let extended = nonce >> 31 == 1 && procedure != wire::BIND;
             let lane = if extended { wire::swap_lane_and_xid_rep(xid, request.xid_rep) } else { 0 };
             out.transmit(connection, reply_header(xid, lane, kind.code()), &[]);
             None
         };
-        if request.srv_nonce != 0 && !self.srv_nonces.contains(request.srv_nonce) {
+        let Some(told) = self.records.nonces().told(request.srv_nonce) else {
             return refuse(ErrorKind::ServerRestarted, out);
-        }
+        };
         if nonce == 0 {
             // Its xids may repeat, so a count keeps its calls apart.
             self.anonymous_calls = self.anonymous_calls.wrapping_add(1);
             return Some(CallId { caller: Caller::Anonymous(connection), lane: self.anonymous_calls, xid });
         }
-        if !self.recognise(now, connection, request, out) {
+        let binding = procedure == wire::BIND;
+        let record = match self.record(nonce) {
+            Some(record) => Some(record),
+            None => self.meet_classic(now, connection, nonce, (!binding).then_some(told), out),
+        };
+        let Some(record) =
+            record.filter(
+                |record| if binding { !record.is_extended() } else { record.binding().srv_nonce == told },
+            )
+        else {
             return refuse(ErrorKind::Forgotten, out);
-        }
-        let record = self.clients.get_mut(&nonce)?;
-        if record.connection != Some(connection)
-            && record.identity.as_ref() != self.identities.get(&connection)
-        {
-            return refuse(ErrorKind::Denied, out);
-        }
-        let (lane, xid_rep) = match record.extended {
+        };
+        let (extended, attached_to) = (record.is_extended(), record.connection());
+        let (lane, xid_rep) = match extended {
             true => (wire::swap_lane_and_xid_rep(xid, request.xid_rep), xid.saturating_sub(1)),
             false => (0, request.xid_rep),
         };
+        let is_current = record.is_current(now, connection, lane);
+        if attached_to != Some(connection) && !self.is_bound_by(nonce, connection) {
+            return refuse(ErrorKind::Denied, out);
+        }
         if lane as usize >= MAX_CALLS_PER_CLIENT {
             return refuse(ErrorKind::Limit, out);
         }
-        if record.extended && request.procedure == wire::GOODBYE {
-            self.forget_client(nonce);
+        if extended && procedure == wire::GOODBYE {
+            self.records.forget_client(nonce);
             return None;
         }
-        record.last_seen = now;
-        // A late frame on an old connection must not draw replies away from the new one.
-        let returned = record.connection.is_none();
-        if record.connection < Some(connection) {
-            if let Some(old) = record.connection.replace(connection) {
-                self.by_connection.remove(&(old, nonce));
-            }
-            self.by_connection.insert((connection, nonce));
+        let mut returned = false;
+        if !is_current {
+            returned = self.records.attach(now, nonce, connection, out);
+            self.records.add_lanes(nonce, lane, out);
         }
-        let window = record.lanes.entry(lane).or_default();
         let mut call = None;
-        if record.extended && request.procedure == wire::FORGET {
-            window.acknowledge(xid, self.books.write_off(nonce, lane));
+        if extended && procedure == wire::FORGET {
+            self.records.acknowledge((nonce, lane, xid));
         } else {
-            match window.check_and_record(xid, xid_rep, self.books.write_off(nonce, lane)) {
+            match self.records.check_and_record((nonce, lane, xid), xid_rep) {
                 Verdict::New => call = Some(CallId { caller: Caller::Client(nonce), lane, xid }),
                 Verdict::InProgress => self.duplicates += 1,
                 Verdict::Done(reply) => {
@@ -292,30 +202,33 @@ impl ReplyCache {
             }
         }
         // After the calls it gave up, so that none of those is served on its return.
-        if returned {
-            self.books.notices.push_back(Notice::Present(Caller::Client(nonce)));
+        if returned && self.record(nonce).is_some() {
+            self.records.notify(Notice::Present(Caller::Client(nonce)));
         }
         call
     }
 
-    /// Finds or makes the client's record; false if an earlier one may have been dropped.
-    fn recognise(
+    fn is_bound_by(&self, nonce: Nonce, connection: ConnectionId) -> bool {
+        let identity = self.identities.get(&connection);
+        self.record(nonce).is_some_and(|record| record.binding().identity.as_ref() == identity)
+    }
+
+    /// Makes a record for an unknown client, unless an earlier one may have been dropped.
+    /// Only a bind comes with no server nonce `told`.
+    fn meet_classic(
         &mut self,
         now: Time,
         connection: ConnectionId,
-        request: RequestHeader,
+        nonce: Nonce,
+        told: Option<Nonce>,
         out: &mut impl Transmit,
-    ) -> bool {
-        let binding = request.procedure == wire::BIND;
-        let told = if request.srv_nonce == 0 { self.srv_nonces.first } else { request.srv_nonce };
-        if let Some(record) = self.clients.get(&request.clt_nonce) {
-            return if binding { !record.extended } else { record.srv_nonce == told };
+    ) -> Option<&Record> {
+        let nonces = self.records.nonces();
+        if nonces.was_issued_to_client(nonce) || told.is_some_and(|told| told != nonces.latest_of_server()) {
+            return None;
         }
-        if self.clt_nonces.contains(request.clt_nonce) || (!binding && told != self.srv_nonces.last()) {
-            return false;
-        }
-        self.add_client(now, connection, request.clt_nonce, false, out);
-        binding || told == self.srv_nonces.last()
+        self.records.add_client(now, nonce, bind::CLASSIC, self.identities.get(&connection).cloned(), out);
+        self.record(nonce)
     }
 
     /// Not saved: a resent bind just draws another nonce, and the unused one ages out.
@@ -324,41 +237,23 @@ impl ReplyCache {
         now: Time,
         connection: ConnectionId,
         xid: Xid,
+        version: Version,
         out: &mut impl Transmit,
     ) -> Option<CallId> {
-        let clt_nonce = loop {
-            let Some(next) = self.clt_nonces.first.checked_add(self.clt_nonces.count) else {
-                out.transmit(connection, reply_header(xid, 0, ErrorKind::Limit.code()), &[]);
-                return None;
-            };
-            self.clt_nonces.count += 1;
-            if !self.clients.contains_key(&next) {
-                break next;
-            }
+        let Some(clt_nonce) = self.records.unused_client_nonce() else {
+            out.transmit(connection, reply_header(xid, 0, ErrorKind::Limit.code()), &[]);
+            return None;
         };
-        self.add_client(now, connection, clt_nonce, true, out);
+        let caller = Caller::Client(clt_nonce);
+        self.records.add_client(now, clt_nonce, version, self.identities.get(&connection).cloned(), out);
+        let srv_nonce = self.records.nonces().latest_of_server();
+        // Else the next bind into a full table would forget this client before its first call.
+        self.records.attach(now, clt_nonce, connection, out);
+        self.records.notify(Notice::Present(caller));
         let mut result = Vec::new();
-        (self.srv_nonces.last(), Extension { version: bind::HIGHEST, clt_nonce }).encode(&mut result);
+        (srv_nonce, Extension { version, clt_nonce }).encode(&mut result);
         out.transmit(connection, reply_header(xid, 0, 0), &result);
-        Some(CallId { caller: Caller::Client(clt_nonce), lane: 0, xid })
-    }
-
-    fn add_client(
-        &mut self,
-        now: Time,
-        connection: ConnectionId,
-        nonce: Nonce,
-        extended: bool,
-        out: &mut impl Transmit,
-    ) {
-        if self.clients.len() >= self.max_clients {
-            self.forget_idle_clients(out);
-        }
-        let srv_nonce = self.srv_nonces.last();
-        let identity = self.identities.get(&connection).cloned();
-        let record =
-            Record { extended, identity, srv_nonce, lanes: Map::default(), connection: None, last_seen: now };
-        self.clients.insert(nonce, record);
+        Some(CallId { caller, lane: 0, xid })
     }
 }
 

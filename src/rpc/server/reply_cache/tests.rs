@@ -3,8 +3,11 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
+use super::records::STEPS_PER_SLICE;
+use super::window::Entry;
 use super::*;
-use crate::limits::{FRESH_REPLY_AGE, MAX_RETRY_AGE, MAX_STALE_SAVED_BYTES};
+use crate::limits::*;
+use crate::rpc::protocol::wire::ReplyHeader;
 
 const FORGOTTEN: i32 = ErrorKind::Forgotten as i32;
 
@@ -81,7 +84,20 @@ impl Bench {
 
     fn sweep_after(&mut self, span: Duration) -> bool {
         self.now = self.now + span;
-        self.reply_cache.sweep(self.now)
+        while self.reply_cache.sweep(self.now) <= self.now {}
+        self.reply_cache.sweep(self.now) != Time::NEVER
+    }
+
+    fn call_on(&mut self, client: Client, lane: Lane, xid: Xid) -> Option<CallId> {
+        self.receive(client, 9, xid, wire::swap_lane_and_xid_rep(xid, lane), &[])
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.reply_cache.records.clients().iter().flat_map(Record::lanes).flat_map(|window| window.entries())
+    }
+
+    fn client_count(&self) -> usize {
+        self.reply_cache.records.clients().count()
     }
 
     fn notices(&mut self) -> Vec<Notice> {
@@ -118,7 +134,7 @@ fn a_classic_client_may_idle_for_days_and_loses_only_its_replies() {
     assert!(bench.sweep_after(MAX_RETRY_AGE / 2));
     assert_eq!(bench.repeat(client, 2), 0);
     assert!(!bench.sweep_after(Duration::from_secs(500_000)));
-    assert_eq!((bench.reply_cache.books.saved_bytes, bench.repeat(client, 2)), (0, FORGOTTEN));
+    assert_eq!((bench.reply_cache.records.saved_bytes(), bench.repeat(client, 2)), (0, FORGOTTEN));
     assert!(bench.call(client, 3).is_some());
 }
 
@@ -131,7 +147,7 @@ fn a_saved_reply_outlasts_a_million_calls_of_others() {
         bench.reply(call, Vec::new());
     }
     assert_eq!([bench.repeat(patient, 2), bench.repeat(busy, 2)], [0, FORGOTTEN]);
-    assert_eq!(bench.reply_cache.entries().count(), 2);
+    assert_eq!(bench.entries().count(), 2);
 }
 
 #[test]
@@ -141,10 +157,10 @@ fn saved_replies_stay_within_their_limits() {
         let client = bench.bind(nonce, false).unwrap();
         let call = bench.call(client, 2).unwrap();
         bench.reply(call, vec![0; 5 << 20]);
-        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.books.saved_bytes));
+        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.records.saved_bytes()));
     }
     bench.sweep_after(FRESH_REPLY_AGE);
-    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.books.saved_bytes));
+    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.records.saved_bytes()));
 }
 
 #[test]
@@ -200,6 +216,122 @@ fn a_late_frame_on_an_old_connection_does_not_draw_the_reply() {
     assert_eq!(bench.sent.0, [(8, reply_header(2, 0, 0), vec![1])]);
 }
 
+#[test]
+fn a_newer_client_is_served_in_our_version() {
+    let mut bench = Bench::new(9);
+    let client = Client { clt_nonce: 7, srv_nonce: 0, connection: 7 };
+    bench.receive(client, wire::BIND, 1, 0, &(bind::OFFER + 1).to_be_bytes());
+    let (_, extension): (Nonce, Extension) = Reader::new(&bench.sent.0[0].2).read_last().unwrap();
+    assert_eq!(extension.version, bind::HIGHEST);
+}
+
+#[test]
+fn departed_clients_are_forgotten_in_slices_and_their_calls_never_run_again() {
+    for extended in [false, true] {
+        let mut bench = Bench::new(MAX_CLIENTS);
+        let mut clients = Vec::new();
+        for nonce in 1..=3 * MAX_DEPARTED_CLIENTS as Nonce {
+            let client = bench.bind(nonce, extended).unwrap();
+            let call = bench.call(client, 2).unwrap();
+            bench.reply(call, Vec::new());
+            bench.reply_cache.disconnected(bench.now, client.connection);
+            clients.push(client);
+        }
+        bench.sweep_after(MAX_RETRY_AGE / 2);
+        assert_eq!(bench.client_count(), clients.len());
+        bench.now = bench.now + MAX_RETRY_AGE;
+        let (mut before, mut slices) = (bench.client_count(), 0);
+        while bench.reply_cache.sweep(bench.now) <= bench.now {
+            assert!(before - bench.client_count() <= STEPS_PER_SLICE);
+            (before, slices) = (bench.client_count(), slices + 1);
+        }
+        assert!(slices * STEPS_PER_SLICE <= 4 * clients.len());
+        assert_eq!((bench.client_count(), bench.entries().count()), (MAX_DEPARTED_CLIENTS, 0));
+        // One that was only cut off carries on, however long that lasted.
+        assert!(bench.call(*clients.last().unwrap(), 3).is_some());
+        assert!(clients.iter().all(|&client| bench.repeat(client, 2) == FORGOTTEN));
+    }
+}
+
+#[test]
+fn the_calls_of_a_client_that_stays_away_are_given_up_in_slices() {
+    let mut bench = Bench::new(9);
+    let [absent, present] = [7, 8].map(|nonce| bench.bind(nonce, true).unwrap());
+    bench.call(present, 2).unwrap();
+    let calls =
+        Vec::from_iter((0..5_000).map(|lane| Notice::GaveUp(bench.call_on(absent, lane, 2).unwrap())));
+    bench.reply_cache.disconnected(bench.now, absent.connection);
+    bench.notices();
+    let (mut given_up, mut due) = (Vec::new(), bench.reply_cache.sweep(bench.now));
+    assert_eq!(due, bench.now + MAX_RETRY_AGE);
+    while due != Time::NEVER {
+        due = bench.reply_cache.sweep(due);
+        let slice = bench.notices();
+        assert!(slice.len() <= STEPS_PER_SLICE);
+        given_up.extend(slice);
+    }
+    assert_eq!((given_up, bench.entries().count()), (calls, 1));
+}
+
+#[test]
+fn a_full_table_forgets_one_client_for_each_new_one() {
+    let mut bench = Bench::new(100);
+    let clients = Vec::from_iter((1..=100).map(|nonce| bench.bind(nonce, true).unwrap()));
+    bench.now = bench.now + Duration::from_secs(2);
+    bench.call(clients[0], 2).unwrap();
+    bench.notices();
+    let new = bench.bind(101, true).unwrap();
+    let [idle, new] = [clients[1], new].map(|client| Caller::Client(client.clt_nonce));
+    assert_eq!(bench.notices(), [Notice::Gone(idle), Notice::Present(new)]);
+}
+
+#[test]
+fn a_connection_that_keeps_binding_pushes_out_only_its_own_clients() {
+    let mut bench = Bench::new(2 * MAX_CLIENTS_PER_CONNECTION);
+    let bystander = bench.bind(7, true).unwrap();
+    bench.reply_cache.disconnected(bench.now, bystander.connection);
+    for _ in 0..3 * MAX_CLIENTS_PER_CONNECTION {
+        bench.bind(8, true).unwrap();
+    }
+    assert_eq!(bench.client_count(), MAX_CLIENTS_PER_CONNECTION + 1);
+    assert!(bench.call(bystander, 2).is_some());
+}
+
+#[test]
+fn too_many_lanes_cost_the_absent_and_then_the_widest_their_records() {
+    let mut bench = Bench::new(99);
+    let [bystander, absent] = [1, 2].map(|nonce| bench.bind(nonce, true).unwrap());
+    for client in [bystander, absent] {
+        bench.call_on(client, 1_000, 2).unwrap();
+    }
+    bench.reply_cache.disconnected(bench.now, absent.connection);
+    let (last_lane, mut refused) = (MAX_CALLS_PER_CLIENT as Lane - 1, 0);
+    for nonce in 0..(MAX_LANES / MAX_CALLS_PER_CLIENT + 2) as Nonce {
+        let hog = bench.bind(nonce + 3, true).unwrap();
+        bench.call_on(hog, last_lane, 2);
+        refused += bench.sent.0.iter().filter(|(_, header, _)| header.status == FORGOTTEN).count();
+        assert!(bench.reply_cache.records.clients().counted_lanes() <= MAX_LANES);
+    }
+    assert!(refused >= 2);
+    assert_eq!(bench.repeat(absent, 2), FORGOTTEN);
+    assert!(bench.call_on(bystander, 2_000, 2).is_some());
+}
+
+#[test]
+fn a_bulky_reply_that_would_push_out_very_many_is_sent_and_not_saved() {
+    let mut bench = Bench::new(9);
+    let [many, bulky] = [7, 8].map(|nonce| bench.bind(nonce, true).unwrap());
+    for lane in 0..MAX_CALLS_PER_CLIENT as Lane {
+        let call = bench.call_on(many, lane, 2).unwrap();
+        bench.reply(call, vec![0; 1 << 10]);
+    }
+    let before = bench.entries().count();
+    let call = bench.call(bulky, 2).unwrap();
+    bench.reply(call, vec![0; 8 << 20]);
+    assert_eq!(bench.sent.0[0].2.len(), 8 << 20);
+    assert_eq!((bench.entries().count(), bench.repeat(bulky, 2)), (before - STEPS_PER_SLICE, FORGOTTEN));
+}
+
 proptest! {
     #![proptest_config(crate::rpc::seeded())]
 
@@ -238,9 +370,9 @@ proptest! {
                     }
                 }
             }
-            let saved = bench.reply_cache.entries().flat_map(|(.., entry)| &entry.reply).map(SavedReply::cost);
-            prop_assert_eq!(bench.reply_cache.books.saved_bytes, saved.sum::<usize>());
-            prop_assert!(bench.reply_cache.clients.len() <= 3 && bench.reply_cache.by_connection.len() <= 3);
+            let saved = bench.entries().flat_map(|entry| &entry.reply).map(SavedReply::cost);
+            prop_assert_eq!(bench.reply_cache.records.saved_bytes(), saved.sum::<usize>());
+            prop_assert!(bench.client_count() <= 3);
         }
     }
 }

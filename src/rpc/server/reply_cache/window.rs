@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 
-use crate::limits::MAX_SAVED_PER_WINDOW;
+use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_SAVED_PER_WINDOW};
 use crate::rpc::protocol::wire::Xid;
 use crate::sys::Time;
 
@@ -46,7 +46,7 @@ pub struct Window {
     floor: Xid,
     /// In xid order.
     entries: VecDeque<Entry>,
-    saved: usize,
+    saved: u32,
 }
 
 impl Window {
@@ -56,7 +56,15 @@ impl Window {
         match self.position(xid) {
             Ok(index) => self.entries[index].reply.as_ref().map_or(Verdict::InProgress, Verdict::Done),
             Err(_) if xid <= self.floor => Verdict::Forgotten,
+            Err(_) if self.entries.len() >= MAX_CALLS_PER_CLIENT + MAX_SAVED_PER_WINDOW => {
+                self.floor = xid;
+                Verdict::Forgotten
+            }
             Err(index) => {
+                // An extended client's lane never holds a second entry.
+                if self.entries.capacity() == 0 {
+                    self.entries.reserve_exact(1);
+                }
                 self.entries.insert(index, Entry { xid, reply: None });
                 Verdict::New
             }
@@ -67,17 +75,19 @@ impl Window {
     pub fn acknowledge(&mut self, xid_rep: Xid, mut removed: impl FnMut(Entry)) {
         self.floor = self.floor.max(xid_rep);
         while self.entries.front().is_some_and(|entry| entry.xid <= xid_rep) {
-            self.remove_at(0).map(&mut removed);
+            removed(self.remove_at(0));
         }
     }
 
     /// Saves the reply to a running call, unless the client has given up on it.
-    pub fn save(&mut self, xid: Xid, reply: SavedReply, removed: impl FnMut(Entry)) -> Option<&SavedReply> {
-        if self.saved >= MAX_SAVED_PER_WINDOW {
+    pub fn save(&mut self, xid: Xid, reply: SavedReply, removed: impl FnOnce(Entry)) -> Option<&SavedReply> {
+        if self.saved as usize >= MAX_SAVED_PER_WINDOW {
             // Entries below the floor are long calls that finished lately, so they are spared.
             let first = self.entries.partition_point(|entry| entry.xid <= self.floor);
             let oldest = self.entries.range(first..).find(|entry| entry.reply.is_some());
-            oldest.map(|entry| entry.xid).and_then(|xid| self.forget(xid)).map(removed);
+            if let Some(entry) = oldest.map(|entry| entry.xid).and_then(|xid| self.forget(xid)) {
+                removed(entry);
+            }
         }
         let index = self.position(xid).ok()?;
         let slot = &mut self.entries[index].reply;
@@ -95,7 +105,11 @@ impl Window {
         if self.entries.is_empty() {
             self.entries.shrink_to_fit();
         }
-        entry
+        Some(entry)
+    }
+
+    pub fn first_running(&self) -> Option<Xid> {
+        self.entries.iter().find(|entry| entry.reply.is_none()).map(|entry| entry.xid)
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -106,10 +120,11 @@ impl Window {
         self.entries.binary_search_by_key(&xid, |entry| entry.xid)
     }
 
-    fn remove_at(&mut self, index: usize) -> Option<Entry> {
-        let entry = self.entries.remove(index)?;
-        self.saved -= usize::from(entry.reply.is_some());
-        Some(entry)
+    fn remove_at(&mut self, index: usize) -> Entry {
+        let entry = self.entries.remove(index).expect("the index was found just now");
+        assert!(entry.xid <= self.floor, "a call that left the window could run again");
+        self.saved -= u32::from(entry.reply.is_some());
+        entry
     }
 }
 

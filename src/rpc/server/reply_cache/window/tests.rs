@@ -27,6 +27,15 @@ fn a_full_window_drops_its_oldest_reply_and_spares_a_long_call() {
     assert_eq!(window.check_and_record(last, 0, drop), Verdict::Done(&reply_to(last)));
 }
 
+#[test]
+fn a_window_full_of_running_calls_refuses_one_more_for_good() {
+    let (mut window, most) = (Window::default(), (MAX_CALLS_PER_CLIENT + MAX_SAVED_PER_WINDOW) as Xid);
+    assert!((1..=most).all(|xid| window.check_and_record(xid, 0, drop) == Verdict::New));
+    assert_eq!(window.check_and_record(most + 1, 0, drop), Verdict::Forgotten);
+    assert_eq!(window.check_and_record(most + 1, 9, drop), Verdict::Forgotten);
+    assert_eq!(window.check_and_record(most + 2, 9, drop), Verdict::New);
+}
+
 proptest! {
     #![proptest_config(crate::rpc::seeded())]
 
@@ -63,7 +72,7 @@ proptest! {
                     }
                 }
             }
-            prop_assert_eq!(window.saved, known.values().filter(|&&done| done).count());
+            prop_assert_eq!(window.saved as usize, known.values().filter(|&&done| done).count());
         }
     }
 }
