@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::env::{Env, Pid};
-use super::network::{Address, Frame, Wire};
+use super::env::Env;
+use super::event::{Address, Frame, Pid, Wire};
+use super::sockets;
 use crate::Result;
 use crate::rpc::Encode;
 use crate::rpc::client::calls::{Calls, Tag, Ticket};
@@ -52,20 +53,22 @@ impl Channel {
         let serial = env.oracle.new_call();
         self.pending.push((ticket, tag, serial));
         match self.wire {
-            Some(wire) => env.send(self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial }),
+            Some(wire) => {
+                sockets::send(env, self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial })
+            }
             None if self.redial_at == Time::NEVER => self.dial(env),
             None => {}
         }
     }
 
     pub fn dial(&mut self, env: &mut Env) {
-        let wire = env.dial(self.pid, self.address);
+        let wire = sockets::dial(env, self.pid, self.address);
         (self.wire, self.redial_at) = (Some(wire), Time::NEVER);
-        if env.connects_at_once(wire) {
+        if sockets::connects_at_once(env, wire) {
             self.eased = self.down_since.take().map(|since| (since, env.clock(self.pid)));
         }
         for &(ticket, _, serial) in &self.pending {
-            env.send(self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial });
+            sockets::send(env, self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial });
         }
     }
 
@@ -84,7 +87,7 @@ impl Channel {
     }
 
     pub fn break_link(&mut self, env: &mut Env) {
-        self.wire.take().into_iter().for_each(|wire| env.hang_up(self.pid, wire));
+        self.wire.take().into_iter().for_each(|wire| sockets::hang_up(env, self.pid, wire));
         if self.calls.is_idle() {
             (self.breaks, self.down_since, self.redial_at) = (0, None, Time::NEVER);
             return;
@@ -107,8 +110,8 @@ impl Channel {
         let Some(wire) = self.wire else { return };
         if let Some(bytes) = self.calls.goodbye_frame() {
             let serial = env.oracle.new_call();
-            env.send(self.pid, wire, Frame { bytes, serial });
+            sockets::send(env, self.pid, wire, Frame { bytes, serial });
         }
-        env.hang_up(self.pid, wire);
+        sockets::hang_up(env, self.pid, wire);
     }
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::channel::Channel;
 use super::coverage::Path;
-use super::env::{Env, Event, MS, Pid};
-use super::network::Wire;
+use super::env::Env;
+use super::event::{Event, Job, MS, Pid, Wire};
+use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
-use super::program::{Job, Program};
+use super::program::Program;
 use crate::lock::client::session::{Binding, Output, Session};
 use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
 use crate::rpc::client::calls::Tag;
@@ -44,7 +45,7 @@ pub struct Client {
 
 impl Client {
     pub fn start(env: &mut Env, kind: Kind) -> Self {
-        let pid = env.add_host();
+        let pid = env.add_host(CLIENT_DRIFT);
         let caches = matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.cache_rate);
         let lease = (kind == Kind::Leased).then(|| Duration::from_millis(env.rng.u64(500..2500)));
         let profile = Profile { lease, cache: caches, pid: pid as u32, ..Profile::default() };
@@ -77,7 +78,7 @@ impl Client {
             }
             Event::Alarm => self.session.tick(now),
             Event::Job(job) => self.run_job(env, job),
-            Event::Store(_) | Event::ProcessDied(_) => unreachable!("those are for servers"),
+            Event::Store(_) | Event::Etcd(_) | Event::ProcessDied(_) => unreachable!("those are for servers"),
         }
         self.finish_turn(env);
     }
@@ -145,11 +146,12 @@ impl Client {
             assert!(!forgotten || env.plan.forgetful, "a reply was forgotten while its call was pending");
             env.coverage.reach_if(forgotten, Path::CallerForgotten);
             let was_valid = self.kind == Kind::Leased && self.session.has_valid_lease(env.clock(self.pid));
+            let evicted = self.session.id().is_some_and(|id| env.oracle.is_evicted(id));
             self.session.receive(env.clock(self.pid), tag, answer);
             let lost = self.session.outputs.iter().any(|output| matches!(output, Output::Lost { .. }));
             let disowned = was_valid && lost && self.session.id().is_none();
             assert!(
-                !disowned || forgotten || env.plan.store == StoreKind::None,
+                !disowned || forgotten || evicted || env.plan.store == StoreKind::None,
                 "a valid lease was disowned"
             );
             // A program can do no better with a classic server that has forgotten it.

@@ -34,6 +34,10 @@ paths! {
     UnleasedHolderOverruled,
     BreakFinished,
     OrphanBroken,
+    Evicted,
+    EvictedDuringRecovery,
+    EvictedHolderOverruled,
+    EvictedReclaimRefused,
     ClosedWhileBusy,
     DuplicateRecognised,
     CallGivenUp,
@@ -44,12 +48,16 @@ paths! {
     LeaseRanOut,
     ProcessDeathSeen,
     PinSurvivedRestart,
-    CrashDuringGrace,
+    CrashDuringRecovery,
     CrashBeforeWrite,
     CrashDuringWrite,
     CrashAfterWrite,
     WriteFailed,
     Failover,
+    HandOver,
+    GuardFailed,
+    EarlierCopyLanded,
+    DeposedWriteRefused,
     LeaderLapsed,
     SecondTermOfOneProcess,
 }
@@ -72,7 +80,9 @@ impl Coverage {
     }
 
     pub fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(total, count)| *total += count);
+        for (total, count) in self.0.iter_mut().zip(other.0) {
+            *total += count;
+        }
     }
 
     pub fn missed(&self) -> Vec<Path> {
@@ -82,6 +92,9 @@ impl Coverage {
 
 impl fmt::Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        PATHS.iter().zip(self.0).try_for_each(|(path, count)| writeln!(f, "{count:>12} {path:?}"))
+        for (path, count) in PATHS.iter().zip(self.0) {
+            writeln!(f, "{count:>12} {path:?}")?;
+        }
+        Ok(())
     }
 }

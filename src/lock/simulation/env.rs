@@ -2,48 +2,21 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::time::Duration;
 
 use fastrand::Rng;
 use slab::Slab;
 
 use super::coverage::Coverage;
-use super::network::{Frame, Network, Wire};
-use super::oracle::Oracle;
-use super::plan::Plan;
-use super::program::Job;
-use super::store::{Store, StoreStep};
+use super::event::{Event, MS, Micros, Pid};
+use super::host::Host;
+use super::network::Network;
+use super::oracle::{Claim, Moment, Oracle};
+use super::plan::{Plan, StoreKind};
+use super::store::Store;
 use crate::sys::Time;
 
-/// True time, which no process can read.
-pub type Micros = u64;
-pub const MS: Micros = 1000;
-
-/// A process. One that starts again gets a new number.
-pub type Pid = usize;
-
-/// A clock's error, in parts per thousand.
-const MAX_DRIFT: u64 = 50;
-
-pub enum Event {
-    Frame(Wire, Frame),
-    Closed(Wire),
-    Alarm,
-    Job(Job),
-    Store(StoreStep),
-    ProcessDied(Pid),
-}
-
-pub struct Host {
-    pub alive: bool,
-    pub paused_until: Micros,
-    pub cut_off_until: Micros,
-    /// It talks over a Unix socket, so servers hear of its death.
-    pub local: bool,
-    boot_nanos: u64,
-    nanos_per_micro: u64,
-    alarm: Micros,
-}
+/// The first process.
+pub const ETCD: Pid = 0;
 
 pub struct Env {
     pub now: Micros,
@@ -54,9 +27,12 @@ pub struct Env {
     pub hosts: Vec<Host>,
     pub network: Network,
     pub store: Store,
+    pub store_down_until: Micros,
     pub oracle: Oracle,
     pub coverage: Coverage,
     pub tracing: bool,
+    /// For each process, when its next alarm goes off.
+    alarms: Vec<Micros>,
     /// By time, then in order of scheduling.
     queue: BinaryHeap<Reverse<(Micros, u32, u32)>>,
     events: Slab<(Pid, Event)>,
@@ -66,14 +42,17 @@ pub struct Env {
 impl Env {
     pub fn new(seed: u64, tracing: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
+        let plan = Plan::draw(&mut rng);
         Self {
             now: 1,
-            plan: Plan::draw(&mut rng),
-            rng,
             calm: false,
-            hosts: Vec::new(),
+            hosts: vec![Host::new(&mut rng, 0)],
+            alarms: vec![Micros::MAX],
             network: Network::default(),
-            store: Store::default(),
+            store: Store::new(plan.store == StoreKind::Replicated, rng.u8(..4) > 0),
+            store_down_until: 0,
+            plan,
+            rng,
             oracle: Oracle::default(),
             coverage: Coverage::default(),
             tracing,
@@ -83,32 +62,33 @@ impl Env {
         }
     }
 
-    pub fn add_host(&mut self) -> Pid {
-        self.hosts.push(Host {
-            alive: true,
-            paused_until: 0,
-            cut_off_until: 0,
-            local: self.rng.u8(..4) == 0,
-            boot_nanos: self.rng.u64(..1 << 40),
-            nanos_per_micro: 1000 - MAX_DRIFT + MAX_DRIFT * self.rng.u64(0..=2),
-            alarm: Micros::MAX,
-        });
+    pub fn add_host(&mut self, drift: u64) -> Pid {
+        self.hosts.push(Host::new(&mut self.rng, drift));
+        self.alarms.push(Micros::MAX);
         self.hosts.len() - 1
     }
 
-    pub fn exit(&mut self, pid: Pid) {
-        trace!(self, "p{pid} ends");
-        self.hosts[pid].alive = false;
-        self.oracle.forget_process(pid);
-        self.close_wires_of(pid);
-        for server in self.network.listeners.into_iter().flatten() {
-            self.schedule(MS, server, Event::ProcessDied(pid));
-        }
+    pub fn clock(&self, pid: Pid) -> Time {
+        self.hosts[pid].clock(self.now)
     }
 
-    pub fn clock(&self, pid: Pid) -> Time {
-        let host = &self.hosts[pid];
-        Time::ZERO + Duration::from_nanos(host.boot_nanos + self.now * host.nanos_per_micro)
+    /// The oracle, with what it judges by.
+    pub fn judge(&mut self) -> (&mut Oracle, Moment<'_>) {
+        (&mut self.oracle, Moment { now: self.now, hosts: &self.hosts, stored: self.store.snapshot() })
+    }
+
+    pub fn claim(&mut self, claim: Claim) {
+        let (oracle, moment) = self.judge();
+        oracle.claim(moment, claim);
+    }
+
+    pub fn reaches_store(&self, pid: Pid) -> bool {
+        self.store_down_until.max(self.hosts[pid].cut_off_until) <= self.now
+    }
+
+    pub fn store_delay(&mut self) -> Micros {
+        let longest = if self.mishap(self.plan.delay_rate * 4) { 1000 * MS } else { 30 * MS };
+        self.span(longest)
     }
 
     /// The process gets an [`Event::Alarm`] at this time on its own clock, or sooner.
@@ -116,10 +96,9 @@ impl Env {
         if at == Time::NEVER {
             return;
         }
-        let wait =
-            ((at - self.clock(pid)).as_nanos() as u64).div_ceil(self.hosts[pid].nanos_per_micro).max(1);
-        if self.now + wait < self.hosts[pid].alarm {
-            self.hosts[pid].alarm = self.now + wait;
+        let wait = self.hosts[pid].wait_for(self.now, at).max(1);
+        if self.now + wait < self.alarms[pid] {
+            self.alarms[pid] = self.now + wait;
             self.schedule(wait, pid, Event::Alarm);
         }
     }
@@ -135,9 +114,9 @@ impl Env {
             self.queue.pop();
             self.now = at;
             let (pid, event) = self.events.remove(key as usize);
-            let host = &mut self.hosts[pid];
+            let host = &self.hosts[pid];
             let is_alarm = matches!(event, Event::Alarm);
-            if !host.alive || (is_alarm && host.alarm > at) {
+            if !host.alive || (is_alarm && self.alarms[pid] > at) {
                 continue;
             }
             if host.paused_until > at {
@@ -147,7 +126,7 @@ impl Env {
                 continue;
             }
             if is_alarm {
-                host.alarm = Micros::MAX;
+                self.alarms[pid] = Micros::MAX;
             }
             return Some((pid, event));
         }

@@ -16,20 +16,25 @@ mod channel;
 mod client;
 mod coverage;
 mod env;
+mod etcd;
+mod event;
 mod faults;
+mod host;
 mod network;
 mod oracle;
 mod plan;
 mod program;
+mod run;
 mod server;
+mod sockets;
 mod store;
+mod store_thread;
 mod world;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::coverage::Coverage;
-use self::world::World;
 
 /// Enough to reach every rare path, and a few seconds without optimisation.
 const USUAL_SEEDS: u64 = 1000;
@@ -48,7 +53,7 @@ fn run_seeds(seeds: Range<u64>, tracing: bool) -> Coverage {
             if seed >= seeds.end {
                 return coverage;
             }
-            let Ok(env) = std::panic::catch_unwind(|| World::new(seed, tracing).run()) else {
+            let Ok(env) = std::panic::catch_unwind(|| run::run(seed, tracing)) else {
                 next.store(seeds.end, Ordering::Relaxed);
                 panic!("seed {seed} failed; watch it with `make simulate SEEDS=1 FIRST_SEED={seed}`");
             };
@@ -59,7 +64,9 @@ fn run_seeds(seeds: Range<u64>, tracing: bool) -> Coverage {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
         let mut total = Coverage::default();
-        workers.into_iter().for_each(|worker| total.add(&worker.join().expect("a seed failed")));
+        for worker in workers {
+            total.add(&worker.join().expect("a seed failed"));
+        }
         total
     })
 }
@@ -77,7 +84,7 @@ fn locks_stay_safe_under_faults_and_work_again_after_them() {
 
 #[test]
 fn a_seed_decides_the_whole_run() {
-    let digest = |seed| World::new(seed, false).run().network.digest();
+    let digest = |seed| run::run(seed, false).network.digest();
     for seed in 0..10 {
         assert_eq!(digest(seed), digest(seed));
         assert_ne!(digest(seed), digest(seed + 1));

@@ -1,13 +1,24 @@
 //! The safety rules, judged from what servers answer and what programs are told.
 
-use super::coverage::Path;
-use super::env::{Env, Micros, Pid};
+use std::collections::BTreeSet;
+
+use super::event::{Micros, Pid};
+use super::host::Host;
 use crate::Map;
-use crate::lock::protocol::messages::{Message, NOENT, OK};
+use crate::lock::protocol::messages::{Message, OK, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::server::manager::Outcome;
+use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Nonce, Xid};
 use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::sys::Time;
+
+#[derive(Clone, Copy)]
+pub struct Moment<'a> {
+    pub now: Micros,
+    pub hosts: &'a [Host],
+    pub stored: &'a Snapshot,
+}
 
 /// A program counts on a grant: it is using the lock, or has yet to flush.
 #[derive(Clone, Debug)]
@@ -44,6 +55,15 @@ pub struct Oracle {
     classic_tokens: Map<(Nonce, Xid), Token>,
     /// By `clt` and lock id: the last grant, and how many releases are still to come.
     classic_holds: Map<(u32, u64), (Token, u32)>,
+    grantees: Map<Token, SessionId>,
+    /// Sessions that an operator wants to evict, and that were in the store when last looked for.
+    to_evict: BTreeSet<SessionId>,
+    /// Those that were not. Only then may their locks pass on.
+    evicted: BTreeSet<SessionId>,
+    /// Those whose eviction a server has confirmed.
+    confirmed: BTreeSet<SessionId>,
+    /// The last server that had the right to serve, and until when by its own clock.
+    active: Option<(Pid, Time)>,
 }
 
 impl Oracle {
@@ -61,10 +81,39 @@ impl Oracle {
                 history.broken_below = history.broken_below.max(*below).max(self.first_token_of_term);
             }
             Message::ClassicRelease { clt, lid } => {
-                self.classic_holds.entry((*clt, *lid)).and_modify(|(_, owed)| *owed = owed.saturating_sub(1));
+                if let Some((_, owed)) = self.classic_holds.get_mut(&(*clt, *lid)) {
+                    *owed = owed.saturating_sub(1);
+                }
             }
+            Message::Evict { session } => _ = self.to_evict.insert(*session),
             _ => {}
         }
+    }
+
+    /// To be called after a call begins or the store changes, and before any answer.
+    pub fn note_evictions(&mut self, stored: &Snapshot) {
+        self.evicted.extend(self.to_evict.iter().filter(|session| !stored.sessions.contains_key(session)));
+        self.to_evict.retain(|session| stored.sessions.contains_key(session));
+    }
+
+    pub fn is_evicted(&self, session: SessionId) -> bool {
+        self.evicted.contains(&session) || self.to_evict.contains(&session)
+    }
+
+    pub fn is_of_evicted(&self, token: Token) -> bool {
+        self.grantees.get(&token).is_some_and(|session| self.evicted.contains(session))
+    }
+
+    /// A time in the past gives up the right.
+    pub fn may_serve(&mut self, Moment { now, hosts, .. }: Moment<'_>, pid: Pid, until: Time) {
+        if let Some((other, other_until)) = self.active.filter(|&(other, _)| other != pid) {
+            if until <= hosts[pid].clock(now) {
+                return;
+            }
+            let other_serves = hosts[other].alive && hosts[other].clock(now) < other_until;
+            assert!(!other_serves, "p{pid} and p{other} may both serve");
+        }
+        self.active = Some((pid, until));
     }
 
     pub fn term_began(&mut self, durable: bool) {
@@ -81,6 +130,7 @@ impl Oracle {
     /// Whether the service promises nothing about this grant.
     pub fn is_void(&self, name: &Name, token: Token, leased: bool) -> bool {
         token < self.forgotten_below
+            || self.is_of_evicted(token)
             || (!leased && self.histories.get(name).is_some_and(|history| token < history.broken_below))
     }
 
@@ -102,45 +152,61 @@ impl Oracle {
         self.next_token += 1;
         self.next_token - 1
     }
-}
 
-impl Env {
-    pub fn server_answers(&mut self, call: CallId, message: &Message, status: i32, result: &Outcome) {
-        match (message, status, result) {
-            (Message::Acquire { locks, .. }, OK, Outcome::Granted(granted)) => {
+    pub fn server_answers(
+        &mut self,
+        moment: Moment<'_>,
+        call: CallId,
+        message: &Message,
+        status: i32,
+        result: &Outcome,
+    ) {
+        if status != OK {
+            return;
+        }
+        if let Message::Reclaim { session, .. }
+        | Message::Renew { session }
+        | Message::Acquire { session, .. } = message
+        {
+            assert!(!self.confirmed.contains(session), "a session outlived its eviction: {message:?}");
+        }
+        match (message, result) {
+            (Message::Acquire { session, locks, .. }, Outcome::Granted(granted)) => {
                 let token = granted.token;
-                assert!(token >= self.oracle.next_token, "token {token} is not above all before it");
-                self.oracle.next_token = token + 1;
-                self.coverage.reach(Path::Grant);
-                self.coverage.reach_if(locks.len() > 1, Path::SeveralLocksGranted);
-                locks.iter().for_each(|(name, mode)| self.check_unclaimed(name, *mode, token));
+                assert!(token >= self.next_token, "token {token} is not above all before it");
+                self.next_token = token + 1;
+                self.grantees.insert(token, *session);
+                for (name, mode) in locks {
+                    self.check_unclaimed(moment, name, *mode, token);
+                }
             }
-            (&Message::ClassicAcquire { clt, lid }, OK, _) => {
-                let token = self.oracle.grant_classic(call, clt, lid);
-                self.coverage.reach(Path::ClassicGrant);
-                self.check_unclaimed(&lid.into(), Mode::Exclusive, token);
+            (&Message::ClassicAcquire { clt, lid }, _) => {
+                let token = self.grant_classic(call, clt, lid);
+                self.check_unclaimed(moment, &lid.into(), Mode::Exclusive, token);
             }
-            (Message::Break { .. }, OK, &Outcome::Number(below)) => self.oracle.next_token = below,
-            (Message::Break { name, below: Some(below) }, OK, _) => {
-                self.coverage.reach(Path::BreakFinished);
-                self.oracle.histories.entry(name.clone()).or_default().ended_below(*below);
-                let survivor = self.standing_claims(name).find(|claim| claim.token < *below);
+            (Message::Break { .. }, &Outcome::Number(below)) => self.next_token = below,
+            (Message::Break { name, below: Some(below) }, _) => {
+                self.histories.entry(name.clone()).or_default().ended_below(*below);
+                let survivor = self.standing_claims(moment, name).find(|claim| claim.token < *below);
                 assert!(survivor.is_none(), "a break left {survivor:?}");
             }
-            (Message::Reclaim { claims, .. }, OK, _) => {
-                self.coverage.reach_if(!claims.is_empty(), Path::LockReclaimed)
+            (Message::Evict { session }, _) => {
+                assert!(
+                    !moment.stored.sessions.contains_key(session),
+                    "{message:?} was confirmed before it was stored"
+                );
+                self.confirmed.insert(*session);
             }
-            (Message::Reclaim { .. }, NOENT, _) => self.coverage.reach(Path::ReclaimRefused),
             _ => {}
         }
     }
 
     /// A program starts to work under a lock, as a store that checks tokens would see it.
-    pub fn claim(&mut self, claim: Claim) {
+    pub fn claim(&mut self, moment: Moment<'_>, claim: Claim) {
         let Claim { ref name, mode, token, .. } = claim;
-        if !self.oracle.is_void(name, token, claim.leased) {
-            self.check_unclaimed(name, mode, token);
-            let history = self.oracle.histories.entry(name.clone()).or_default();
+        if !self.is_void(name, token, claim.leased) {
+            self.check_unclaimed(moment, name, mode, token);
+            let history = self.histories.entry(name.clone()).or_default();
             let lowest = if mode == Mode::Exclusive { history.used } else { history.used_exclusively };
             assert!(token >= lowest, "tokens went backwards: {claim:?} comes after {lowest}");
             history.used = history.used.max(token);
@@ -148,12 +214,13 @@ impl Env {
                 history.used_exclusively = token;
             }
         }
-        self.oracle.claims.push(claim);
+        self.claims.push(claim);
     }
 
-    fn check_unclaimed(&self, name: &Name, mode: Mode, token: Token) {
-        let rival =
-            self.standing_claims(name).find(|claim| claim.token != token && claim.mode.conflicts_with(mode));
+    fn check_unclaimed(&self, moment: Moment<'_>, name: &Name, mode: Mode, token: Token) {
+        let rival = self
+            .standing_claims(moment, name)
+            .find(|claim| claim.token != token && claim.mode.conflicts_with(mode));
         assert!(
             rival.is_none(),
             "token {token} was granted before a flush or news of a loss, against {rival:?}"
@@ -161,12 +228,12 @@ impl Env {
     }
 
     /// A paused process cannot be told in time; its own token check must save it.
-    fn standing_claims(&self, name: &Name) -> impl Iterator<Item = &Claim> {
-        self.oracle.claims.iter().filter(move |claim| {
+    fn standing_claims(&self, moment: Moment<'_>, name: &Name) -> impl Iterator<Item = &Claim> {
+        self.claims.iter().filter(move |claim| {
             claim.name == *name
-                && claim.until > self.now
-                && !(claim.leased && self.hosts[claim.pid].paused_until + 1 >= self.now)
-                && !self.oracle.is_void(name, claim.token, claim.leased)
+                && claim.until > moment.now
+                && !(claim.leased && moment.hosts[claim.pid].paused_until + 1 >= moment.now)
+                && !self.is_void(name, claim.token, claim.leased)
         })
     }
 }

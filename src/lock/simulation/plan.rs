@@ -3,14 +3,46 @@
 
 use fastrand::Rng;
 
-use super::env::{MS, Micros};
-use super::faults::Fault;
+use super::event::{MS, Micros};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    PauseClient,
+    CutOffClient,
+    KillClient,
+    CloseClient,
+    PauseServer,
+    CutOffServer,
+    KillServer,
+    /// The leader gives up its place, and may be the next to take it.
+    StandDown,
+    StoreOutage,
+    BreakLock,
+    /// Of any session, also one whose client lives.
+    Evict,
+}
+
+impl Fault {
+    pub const ALL: [Self; 11] = [
+        Self::PauseClient,
+        Self::CutOffClient,
+        Self::KillClient,
+        Self::CloseClient,
+        Self::PauseServer,
+        Self::CutOffServer,
+        Self::KillServer,
+        Self::StandDown,
+        Self::StoreOutage,
+        Self::BreakLock,
+        Self::Evict,
+    ];
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StoreKind {
     None,
     Directory,
-    /// Two servers, and a leader lease.
+    /// Two servers, and an election on etcd.
     Replicated,
 }
 

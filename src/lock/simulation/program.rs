@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use super::client::{Client, Kind};
 use super::coverage::Path;
-use super::env::{Env, Event, MS, Micros};
+use super::env::Env;
+use super::event::{Event, Job, MS, Micros};
 use super::oracle::Claim;
+use super::sockets;
 use crate::lock::client::session::{Acquired, Done, OpId, Release};
-use crate::lock::protocol::messages::{Message, OK};
+use crate::lock::protocol::messages::{Message, OK, SessionId};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
-use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::ThreadId;
 use crate::{ErrorKind, Result};
@@ -17,19 +18,6 @@ use crate::{ErrorKind, Result};
 /// For a try to reach the server, and then a cancel, on a slow clock.
 const OVERTIME: Duration = Duration::from_millis(2200);
 const CLOSE_TIME: Micros = 2000 * MS;
-
-pub enum Job {
-    /// A thread's rest, work or flush is over.
-    Resume(usize),
-    Cancel(OpId),
-    GiveUp(Tag),
-    CallbackReturns {
-        name: Name,
-        token: Token,
-        gives_back: bool,
-    },
-    StopClosing,
-}
 
 /// One acquire that has not been released.
 #[derive(Clone, Debug)]
@@ -109,7 +97,7 @@ impl Client {
                     self.session.give_back(now, [(name, token)].into());
                 }
             }
-            Job::StopClosing => env.exit(self.pid),
+            Job::StopClosing => sockets::end_process(env, self.pid),
         }
     }
 
@@ -123,6 +111,12 @@ impl Client {
             self.session.query(env.clock(self.pid), Message::Break { name: name.clone(), below: None });
         self.program.threads.retain(|thread| !matches!(thread, Thread::Finished));
         self.program.threads.extend(asked.map(|op| Thread::Breaking(op, Some(name))));
+        self.finish_turn(env);
+    }
+
+    pub fn evict(&mut self, env: &mut Env, session: SessionId) {
+        let asked = self.session.query(env.clock(self.pid), Message::Evict { session });
+        self.program.threads.extend(asked.map(|op| Thread::Breaking(op, None)));
         self.finish_turn(env);
     }
 
@@ -220,7 +214,7 @@ impl Client {
             let waiting = self.program.threads.iter().filter_map(Thread::op).next();
             assert!(waiting.is_none() || self.kind == Kind::Classic, "closing left op {waiting:?} waiting");
             self.channel.take().into_iter().for_each(|channel| channel.close(env));
-            env.exit(self.pid);
+            sockets::end_process(env, self.pid);
         }
     }
 

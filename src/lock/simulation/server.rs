@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::coverage::Path;
-use super::env::{Env, Event, Pid};
-use super::network::{Address, Frame, Wire};
+use super::env::Env;
+use super::event::{Address, Event, Frame, Pid, StoreReport, Wire};
+use super::host::SERVER_DRIFT;
 use super::plan::StoreKind;
-use super::store::StoreStep;
+use super::sockets;
+use super::store_thread::StoreThread;
 use crate::limits::MAX_CLIENTS;
-use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
+use crate::lock::protocol::messages::{self, Greeting, Message, NOENT, OK, SessionId, Term};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::server::manager::{Effect, LockManager};
-use crate::lock::server::store::Change;
+use crate::lock::server::manager::{Effect, LockManager, Outcome};
 use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, ReplyHeader, RequestHeader};
@@ -24,11 +25,9 @@ use crate::{ErrorKind, Map};
 
 const SWEEP_PAUSE: Duration = Duration::from_secs(100);
 
-pub struct Serving {
-    pub term: Term,
-    pub manager: LockManager,
-    pub unwritten: Vec<Change>,
-    pub writing: bool,
+struct Serving {
+    term: Term,
+    manager: LockManager,
     /// Each is owed one answer, unless its caller gives up.
     unanswered: BTreeMap<CallId, Message>,
     watched: BTreeMap<SessionId, Pid>,
@@ -36,8 +35,11 @@ pub struct Serving {
 
 pub struct Server {
     pub pid: Pid,
-    pub serving: Option<Serving>,
-    pub serve_until: Time,
+    serving: Option<Serving>,
+    serve_until: Time,
+    /// Where a standby sends clients.
+    leader: Option<String>,
+    store: StoreThread,
     reply_cache: ReplyCache,
     peers: Map<Wire, Arc<Peer>>,
     sweep_at: Time,
@@ -49,77 +51,139 @@ impl Transmit for Sockets<'_> {
     fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]) {
         let mut bytes = Vec::with_capacity(wire::HEADER_BYTES + body.len());
         wire::write_frame(&mut bytes, &header, &Raw(body)).expect("replies are small");
-        self.0.send(self.1, connection as Wire, Frame { bytes, serial: 0 });
+        sockets::send(self.0, self.1, connection as Wire, Frame { bytes, serial: 0 });
     }
 }
 
 impl Server {
     pub fn start(env: &mut Env, address: Address) -> Self {
-        let pid = env.add_host();
+        let pid = env.add_host(SERVER_DRIFT);
         trace!(env, "p{pid} is a server at address {address}");
-        env.network.listeners[address] = Some(pid);
-        env.schedule(0, pid, Event::Store(StoreStep::Campaign));
+        env.network.listen(address, pid);
+        env.set_alarm(pid, Time::ZERO);
         // Server nonces differ, but the client nonces that two servers issue are the same.
         let reply_cache = ReplyCache::with_client_limit(
             (pid as u64 + 1) << 16,
             if env.plan.forgetful { env.plan.client_count + 2 } else { MAX_CLIENTS },
         );
         let sweep_at = env.clock(pid) + SWEEP_PAUSE;
-        Self { pid, serving: None, serve_until: Time::ZERO, reply_cache, peers: Map::default(), sweep_at }
+        Self {
+            pid,
+            serving: None,
+            serve_until: Time::ZERO,
+            leader: None,
+            store: StoreThread::new(env, pid, address),
+            reply_cache,
+            peers: Map::default(),
+            sweep_at,
+        }
     }
 
     pub fn on_event(&mut self, env: &mut Env, event: Event) {
         let now = env.clock(self.pid);
-        if self.serving.is_some() && now >= self.serve_until {
-            env.coverage.reach(Path::LeaderLapsed);
-            self.end_term(env);
+        if let Event::Store(step) = event {
+            self.store.on_step(env, step);
+            return self.finish_turn(env);
         }
+        self.read_reports(env);
         match event {
             Event::Frame(wire, frame) if env.network.is_open(wire, self.pid) => {
                 self.on_frame(env, wire, &frame)
             }
             Event::Closed(wire) if env.network.is_open(wire, self.pid) => {
                 trace!(env, "p{} sees wire {wire} close", self.pid);
-                env.hang_up(self.pid, wire);
+                sockets::hang_up(env, self.pid, wire);
                 self.reply_cache.disconnected(now, wire as ConnectionId);
             }
-            Event::Store(step) => self.on_store_step(env, step),
             Event::ProcessDied(pid) => self.on_process_died(env, pid),
             _ => {}
         }
-        if env.hosts[self.pid].alive {
-            self.finish_turn(env);
+        self.finish_turn(env);
+    }
+
+    /// If it serves in this term.
+    pub fn manager(&self, term: Term) -> Option<&LockManager> {
+        self.serving.as_ref().filter(|serving| serving.term == term).map(|serving| &serving.manager)
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.serving.is_some()
+    }
+
+    /// If it leads and has no change under way, it does so for good.
+    pub fn lead_for_good(&mut self, env: &mut Env) {
+        if self.is_serving() && self.store.is_settled_leader(env) {
+            env.store.stop_elections();
+            self.serve_until = Time::NEVER;
         }
     }
 
-    pub fn begin_term(&mut self, env: &mut Env) {
-        let (term, durable) = (env.store.term, env.plan.store != StoreKind::None);
-        trace!(env, "p{} begins term {term} from {:?}", self.pid, env.store.snapshot);
+    /// As at a SIGTERM, but the process stays and may be the next to lead.
+    pub fn stand_down(&mut self, env: &mut Env) {
+        self.end_term(env);
+        env.set_alarm(self.pid, Time::ZERO);
+    }
+
+    /// As in the service, an extension counts if it is read before the end of the term is noticed.
+    fn read_reports(&mut self, env: &mut Env) {
+        let (now, mut stored, mut failed) = (env.clock(self.pid), 0, false);
+        for report in self.store.take_reports() {
+            match report {
+                StoreReport::ServeUntil(until) => self.serve_until = until,
+                StoreReport::Leader(leader) => self.leader = leader,
+                StoreReport::TermBegan => self.begin_term(env),
+                StoreReport::Stored(count) => stored += count,
+                StoreReport::WriteFailed => failed = true,
+                StoreReport::Crash => return self.crash(env),
+            }
+        }
+        let Some(Serving { manager, .. }) = &mut self.serving else { return };
+        if now >= self.serve_until {
+            env.coverage.reach(Path::LeaderLapsed);
+            return self.end_term(env);
+        }
+        let (oracle, moment) = env.judge();
+        oracle.may_serve(moment, self.pid, self.serve_until);
+        if stored > 0 {
+            manager.stored(now, stored);
+        }
+        if failed {
+            manager.store_failed(now, &ErrorKind::Store.into());
+        }
+    }
+
+    fn begin_term(&mut self, env: &mut Env) {
+        assert!(self.serving.is_none(), "a term began within another");
+        let (term, durable) = (env.store.begin_term(), env.plan.store != StoreKind::None);
+        self.store.begin_term(term);
+        trace!(env, "p{} begins term {term} from {:?}", self.pid, env.store.snapshot());
         env.oracle.term_began(durable);
         // With a store, tokens must rise even if the date is of no help.
-        let (floor, snapshot) = if durable { (0, Some(env.store.snapshot.clone())) } else { (env.now, None) };
+        let (floor, snapshot) =
+            if durable { (0, Some(env.store.snapshot().clone())) } else { (env.now, None) };
         self.serving = Some(Serving {
             term,
             manager: LockManager::new(env.clock(self.pid), term, floor, snapshot, Metrics::default()),
-            unwritten: Vec::new(),
-            writing: false,
             unanswered: BTreeMap::new(),
             watched: BTreeMap::new(),
         });
     }
 
-    pub fn end_term(&mut self, env: &mut Env) {
+    fn end_term(&mut self, env: &mut Env) {
         trace!(env, "p{} stands down", self.pid);
         self.serving.iter_mut().for_each(|serving| serving.manager.resign(&ErrorKind::Standby.into()));
         self.carry_out_effects(env);
         self.check_all_answered();
         self.serving = None;
+        self.store.end_term(env);
+        let (oracle, moment) = env.judge();
+        oracle.may_serve(moment, self.pid, Time::ZERO);
     }
 
     pub fn crash(&mut self, env: &mut Env) {
-        let in_grace = self.serving.take().is_some_and(|serving| serving.manager.report().recovering);
-        env.coverage.reach_if(in_grace, Path::CrashDuringGrace);
-        env.exit(self.pid);
+        let recovering = self.serving.take().is_some_and(|serving| serving.manager.report().recovering);
+        env.coverage.reach_if(recovering, Path::CrashDuringRecovery);
+        sockets::end_process(env, self.pid);
     }
 
     pub fn check_all_answered(&self) {
@@ -142,13 +206,19 @@ impl Server {
         self.pass_on_notices(env);
         let Some(call) = call.filter(|_| header.procedure != wire::BIND) else { return };
         let message = Message::parse(header.procedure, arguments).expect("our own messages parse");
-        let client = env.network.client_of(wire);
+        let client = env.network.peer_of(wire, self.pid);
         trace!(env, "p{} runs {message:?} of p{client}, wire {wire}, {call:?}", self.pid);
         env.oracle.call_runs(frame.serial, &message);
+        env.oracle.note_evictions(env.store.snapshot());
         match (&message, &mut self.serving) {
             (Message::Hello { .. }, serving) => {
                 let term = serving.as_ref().map(|serving| serving.term);
-                self.reply(env, call, OK, &Greeting { version: messages::VERSION, term, leader: None });
+                self.reply(
+                    env,
+                    call,
+                    OK,
+                    &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
+                );
             }
             (_, Some(serving)) => {
                 let pid = env.hosts[client].local.then_some(client as u32);
@@ -172,7 +242,21 @@ impl Server {
         }
     }
 
-    pub fn finish_turn(&mut self, env: &mut Env) {
+    fn finish_turn(&mut self, env: &mut Env) {
+        loop {
+            self.read_reports(env);
+            if !env.hosts[self.pid].alive {
+                return;
+            }
+            let due = self.tick(env).min(self.store.advance(env));
+            if !self.store.has_reports() {
+                return env.set_alarm(self.pid, due);
+            }
+        }
+    }
+
+    /// Returns when the next is due.
+    fn tick(&mut self, env: &mut Env) -> Time {
         let now = env.clock(self.pid);
         if self.sweep_at <= now {
             self.sweep_at = now + SWEEP_PAUSE;
@@ -190,8 +274,7 @@ impl Server {
             due = due.min(manager.next_deadline()).min(self.serve_until);
         }
         self.carry_out_effects(env);
-        self.start_writing(env);
-        env.set_alarm(self.pid, due);
+        due
     }
 
     fn pass_on_notices(&mut self, env: &mut Env) {
@@ -218,7 +301,9 @@ impl Server {
             match effect {
                 Effect::Reply { call, status, result } => {
                     if let Some(message) = serving.unanswered.remove(&call) {
-                        env.server_answers(call, &message, status, &result);
+                        count_answer(env, &serving.manager, &message, status, &result);
+                        let (oracle, moment) = env.judge();
+                        oracle.server_answers(moment, call, &message, status, &result);
                     }
                     self.reply(env, call, status, &result);
                 }
@@ -226,7 +311,7 @@ impl Server {
                     serving.unanswered.remove(&call);
                     self.reply_cache.fail(env.clock(self.pid), call, &error, &mut Sockets(env, self.pid));
                 }
-                Effect::Store(change) => serving.unwritten.push(change),
+                Effect::Store(change) => self.store.push(change),
                 Effect::WatchProcess { session, pid } => _ = serving.watched.insert(session, pid as Pid),
                 Effect::SessionEnded(session) => _ = serving.watched.remove(&session),
             }
@@ -237,5 +322,29 @@ impl Server {
         let mut body = Vec::new();
         result.encode(&mut body);
         self.reply_cache.reply(env.clock(self.pid), call, status, body.into(), &mut Sockets(env, self.pid));
+    }
+}
+
+fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status: i32, result: &Outcome) {
+    let coverage = &mut env.coverage;
+    match (message, status, result) {
+        (Message::Acquire { locks, .. }, OK, Outcome::Granted(_)) => {
+            coverage.reach(Path::Grant);
+            coverage.reach_if(locks.len() > 1, Path::SeveralLocksGranted);
+        }
+        (Message::ClassicAcquire { .. }, OK, _) => coverage.reach(Path::ClassicGrant),
+        (Message::Break { below: Some(_), .. }, OK, _) => coverage.reach(Path::BreakFinished),
+        (Message::Evict { .. }, OK, _) => {
+            coverage.reach(Path::Evicted);
+            coverage.reach_if(manager.report().recovering, Path::EvictedDuringRecovery);
+        }
+        (Message::Reclaim { claims, .. }, OK, _) => {
+            coverage.reach_if(!claims.is_empty(), Path::LockReclaimed)
+        }
+        (Message::Reclaim { session, .. }, NOENT, _) => {
+            coverage.reach(Path::ReclaimRefused);
+            coverage.reach_if(env.oracle.is_evicted(*session), Path::EvictedReclaimRefused);
+        }
+        _ => {}
     }
 }

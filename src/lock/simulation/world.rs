@@ -1,21 +1,17 @@
-//! One run: faults, then healing, then the demand for progress and for empty tables.
+//! The processes of one run, and the operator who clears up after those without a lease.
 
 use super::client::{Client, Kind};
 use super::coverage::Path;
-use super::env::{Env, MS, Micros};
+use super::env::Env;
+use super::etcd;
+use super::event::{Event, Micros};
 use super::plan::StoreKind;
 use super::program::{Thread, Use};
 use super::server::Server;
 use crate::lock::protocol::name::Name;
-use crate::lock::protocol::report::{Party, Query};
+use crate::lock::protocol::report::{Party, PartyKind, Query};
 use crate::lock::server::manager::LockManager;
 use crate::sys::Time;
-
-/// Many times the longest fault and the longest lease.
-const PROGRESS_TIME: Micros = 60_000 * MS;
-/// Past every timer of the server, the reply cache's included.
-const FORGETTING_TIME: Micros = 600_000 * MS;
-const ROUND: Micros = 100 * MS;
 
 pub struct World {
     pub env: Env,
@@ -34,37 +30,6 @@ impl World {
         Self { env, servers, clients: Vec::new(), operator }
     }
 
-    pub fn run(mut self) -> Env {
-        self.storm();
-        trace!(self.env, "calm");
-        self.env.calm = true;
-        self.restart_dead_servers();
-        self.replace_dead_clients();
-        self.run_until("every thread to get a lock", |world| world.live_clients().all(Client::is_finished));
-        self.run_until("the clients' tables to empty", |world| {
-            world.live_clients().all(|it| it.session.is_at_rest())
-        });
-        self.check_nothing_stranded();
-
-        for client in
-            self.clients.iter_mut().filter(|client| self.env.hosts[client.pid].alive).collect::<Vec<_>>()
-        {
-            client.program.closing = true;
-            client.finish_turn(&mut self.env);
-        }
-        self.run_until("every lock to come free", |world| {
-            world.live_clients().count() == 0
-                && world.manager().is_some_and(|it| !it.report().recovering)
-                && world.holders().is_empty()
-        });
-        self.run_for(FORGETTING_TIME);
-        // Frames that were long on their way may have won a lock for the dead.
-        self.run_until("the last locks to come free", |world| world.holders().is_empty());
-        self.run_for(FORGETTING_TIME / 4);
-        self.check_nothing_left();
-        self.env
-    }
-
     pub fn live_clients(&self) -> impl Iterator<Item = &Client> {
         self.clients.iter().filter(|client| self.env.hosts[client.pid].alive)
     }
@@ -75,43 +40,68 @@ impl World {
         locks.flat_map(|lock| lock.holders.into_iter().map(move |party| (lock.name.clone(), party))).collect()
     }
 
-    fn storm(&mut self) {
-        while self.env.now < self.env.plan.storm {
-            self.replace_dead_clients();
-            self.inject_fault();
-            let downtime = self.env.span(600 * MS);
-            self.run_for(downtime);
-            self.restart_dead_servers();
-            let lull = self.env.rng.u64(..self.env.plan.fault_interval);
-            self.run_for(lull);
-            self.restart_dead_servers();
-            if self.env.rng.bool() {
-                self.break_orphans();
+    /// That of the latest term; a paused server may still have an older one.
+    pub fn manager(&self) -> Option<&LockManager> {
+        self.servers.iter().find_map(|server| server.manager(self.env.store.latest_term()))
+    }
+
+    pub fn restart_dead_servers(&mut self) {
+        for (address, server) in self.servers.iter_mut().enumerate() {
+            if !self.env.hosts[server.pid].alive {
+                *server = Server::start(&mut self.env, address);
             }
         }
     }
 
-    fn run_until(&mut self, goal: &str, reached: impl Fn(&Self) -> bool) {
-        let deadline = self.env.now + PROGRESS_TIME;
-        while !reached(self) {
-            let threads =
-                || Vec::from_iter(self.live_clients().map(|client| (client.pid, &client.program.threads)));
-            assert!(
-                self.env.now < deadline,
-                "waited in vain for {goal}: {:?} {:?}",
-                threads(),
-                self.holders()
-            );
-            self.break_orphans();
-            self.run_for(ROUND);
+    pub fn replace_dead_clients(&mut self) {
+        let env = &mut self.env;
+        self.clients.retain(|client| env.hosts[client.pid].alive);
+        while self.clients.len() < env.plan.client_count {
+            let unleased = [Kind::Unleased, Kind::Classic][env.rng.usize(..2)];
+            let kind = if env.chance(env.plan.unleased_rate) { unleased } else { Kind::Leased };
+            self.clients.push(Client::start(env, kind));
         }
     }
 
-    fn run_for(&mut self, span: Micros) {
+    /// Breaks only what the manual says needs an operator, so any other stranded lock stays so.
+    pub fn break_orphans(&mut self) {
+        let holders = self.holders();
+        let mut names: Vec<Name> =
+            holders.iter().filter(|it| self.is_orphan(&it.1)).map(|it| it.0.clone()).collect();
+        names.dedup();
+        let pinned = holders.iter().any(|(_, party)| party.kind == PartyKind::BeforeRestart);
+        self.env.coverage.reach_if(pinned, Path::PinSurvivedRestart);
+        if self.operator.is_finished() {
+            for name in names {
+                self.env.coverage.reach(Path::OrphanBroken);
+                self.operator.break_lock(&mut self.env, name);
+            }
+        }
+    }
+
+    pub fn is_orphan(&self, party: &Party) -> bool {
+        match party.kind {
+            PartyKind::Leased => false,
+            PartyKind::BeforeRestart => true,
+            PartyKind::Unleased if !self.env.plan.forgetful => !self.env.hosts[party.pid as usize].alive,
+            _ => self.client_behind(party).is_none_or(|client| client.program.careless),
+        }
+    }
+
+    pub fn client_behind(&self, party: &Party) -> Option<&Client> {
+        self.live_clients().find(|client| {
+            client.party() == Some(party.client)
+                && (client.kind == Kind::Classic) == (party.kind == PartyKind::Classic)
+        })
+    }
+
+    pub fn run_for(&mut self, span: Micros) {
         let limit = self.env.now + span;
         while let Some((pid, event)) = self.env.next_event(limit) {
             self.env.coverage.reach(Path::Event);
-            if let Some(server) = self.servers.iter_mut().find(|server| server.pid == pid) {
+            if let Event::Etcd(request) = &event {
+                etcd::run_request(&mut self.env, request);
+            } else if let Some(server) = self.servers.iter_mut().find(|server| server.pid == pid) {
                 server.on_event(&mut self.env, event);
             } else if let Some(index) = self.clients.iter().position(|client| client.pid == pid) {
                 self.clients[index].on_event(&mut self.env, event);
@@ -147,6 +137,8 @@ impl World {
                 if !mode.conflicts_with(*other_mode) {
                     env.coverage.reach(Path::SharedTogether);
                 } else if env.oracle.is_void(name, other.true_token, rival.kind == Kind::Leased) {
+                    env.coverage
+                        .reach_if(env.oracle.is_of_evicted(other.true_token), Path::EvictedHolderOverruled);
                     env.coverage.reach_if(rival.kind != Kind::Leased, Path::UnleasedHolderOverruled);
                 } else if !env.oracle.is_void(name, new.true_token, new_is_leased) {
                     let believes = rival.believes(env, *other_thread, name, other.token);
@@ -159,30 +151,5 @@ impl World {
                 }
             }
         }
-    }
-
-    /// That of the latest term; a paused server may still have an older one.
-    fn manager(&self) -> Option<&LockManager> {
-        let mut serving = self.servers.iter().flat_map(|server| &server.serving);
-        serving.find(|serving| serving.term == self.env.store.term).map(|serving| &serving.manager)
-    }
-
-    /// Checked while the clients live, since the end of a session would free a lock that it had mislaid.
-    fn check_nothing_stranded(&self) {
-        for (name, party) in self.holders().iter().filter(|(_, party)| !self.is_orphan(party)) {
-            let Some(client) = self.client_behind(party) else { continue };
-            let known = client.session.has_grant(name, party.token);
-            assert!(known, "lock {name} is stranded with p{}: {party:?}", client.pid);
-        }
-    }
-
-    fn check_nothing_left(&self) {
-        self.servers.iter().for_each(Server::check_all_answered);
-        assert!(self.manager().is_some_and(LockManager::is_empty), "the server's tables are not empty");
-        let snapshot = &self.env.store.snapshot;
-        assert!(
-            snapshot.sessions.is_empty() && snapshot.pinned.is_empty(),
-            "the store still has {snapshot:?}"
-        );
     }
 }
