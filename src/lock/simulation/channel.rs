@@ -1,31 +1,25 @@
-//! Drives [`Calls`], as `rpc::client::channel` does: redials, and sends the pending calls again.
+//! Drives [`Calls`] and [`Redial`], as `rpc::client::channel` does: redials, and sends the pending calls again.
 
-use std::time::Duration;
-
+use super::coverage::Path;
 use super::env::Env;
 use super::event::{Address, Frame, Pid, Wire};
 use super::sockets;
 use crate::Result;
 use crate::rpc::Encode;
 use crate::rpc::client::calls::{Calls, Tag, Ticket};
+use crate::rpc::client::redial::Redial;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader, Xid};
 use crate::sys::Time;
-
-const PROBATION: Duration = Duration::from_secs(1);
 
 pub struct Channel {
     pub calls: Calls,
     address: Address,
     pub nonce: Nonce,
     pub wire: Option<Wire>,
-    pub down_since: Option<Time>,
-    pub redial_at: Time,
+    redial: Redial,
     /// Of the last reply.
     pub xid: Xid,
     pid: Pid,
-    breaks: u32,
-    /// The start of the last trouble, and when a new connection seemed to end it.
-    eased: Option<(Time, Time)>,
     /// Oldest first, each with the oracle's serial number.
     pending: Vec<(Ticket, Tag, usize)>,
 }
@@ -38,12 +32,9 @@ impl Channel {
             address,
             nonce,
             wire: None,
-            down_since: None,
-            redial_at: Time::NEVER,
+            redial: Redial::default(),
             xid: 0,
             pid,
-            breaks: 0,
-            eased: None,
             pending: Vec::new(),
         }
     }
@@ -56,16 +47,32 @@ impl Channel {
             Some(wire) => {
                 sockets::send(env, self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial })
             }
-            None if self.redial_at == Time::NEVER => self.dial(env),
-            None => {}
+            None => _ = self.advance(env),
         }
     }
 
-    pub fn dial(&mut self, env: &mut Env) {
+    /// Dials if it is time to. Returns when to call it again.
+    pub fn advance(&mut self, env: &mut Env) -> Time {
+        if self.wire.is_some() || self.calls.is_idle() {
+            return Time::NEVER;
+        }
+        if env.clock(self.pid) < self.redial.at() {
+            env.coverage.reach(Path::BackedOff);
+            return self.redial.at();
+        }
+        self.dial(env);
+        Time::NEVER
+    }
+
+    pub fn down_since(&self) -> Option<Time> {
+        self.redial.trouble().map(|trouble| trouble.since)
+    }
+
+    fn dial(&mut self, env: &mut Env) {
         let wire = sockets::dial(env, self.pid, self.address);
-        (self.wire, self.redial_at) = (Some(wire), Time::NEVER);
+        self.wire = Some(wire);
         if sockets::connects_at_once(env, wire) {
-            self.eased = self.down_since.take().map(|since| (since, env.clock(self.pid)));
+            self.redial.connected(env.clock(self.pid));
         }
         for &(ticket, _, serial) in &self.pending {
             sockets::send(env, self.pid, wire, Frame { bytes: self.calls.send(ticket).into(), serial });
@@ -74,7 +81,8 @@ impl Channel {
 
     pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<(Tag, Result<Answer<'a>>)> {
         let (header, body) = wire::split_frame::<ReplyHeader>(frame);
-        (self.breaks, self.down_since, self.eased, self.xid) = (0, None, None, header.xid);
+        self.redial.reset();
+        self.xid = header.xid;
         let ticket = self.calls.find(&header)?;
         self.pending.retain(|&(pending, ..)| pending != ticket);
         Some((self.calls.finish(ticket), Answer::from_frame(header.status, body)))
@@ -82,28 +90,27 @@ impl Channel {
 
     /// False if the call has ended already.
     pub fn abandon(&mut self, tag: Tag) -> bool {
-        let index = self.pending.iter().position(|&(_, pending, _)| pending == tag);
-        index.map(|index| self.calls.finish(self.pending.remove(index).0)).is_some()
+        let Some(index) = self.pending.iter().position(|&(_, pending, _)| pending == tag) else {
+            return false;
+        };
+        self.calls.finish(self.pending.remove(index).0);
+        true
     }
 
-    pub fn break_link(&mut self, env: &mut Env) {
-        self.wire.take().into_iter().for_each(|wire| sockets::hang_up(env, self.pid, wire));
-        if self.calls.is_idle() {
-            (self.breaks, self.down_since, self.redial_at) = (0, None, Time::NEVER);
-            return;
+    pub fn disconnect(&mut self, env: &mut Env) {
+        if let Some(wire) = self.wire.take() {
+            sockets::hang_up(env, self.pid, wire);
         }
-        let now = env.clock(self.pid);
-        self.redial_at = now + Duration::from_millis([0, 0, 30, 100, 300][self.breaks.min(4) as usize]);
-        self.breaks += 1;
-        let relapse = self.eased.take().filter(|&(_, at)| now - at < PROBATION);
-        self.down_since.get_or_insert(relapse.map_or(now, |(since, _)| since));
+        if self.calls.is_idle() {
+            self.redial.reset();
+        } else {
+            self.redial.broke(env.clock(self.pid), String::new(), env.rng.u8(..));
+        }
     }
 
     pub fn redial(&mut self, env: &mut Env) {
-        self.break_link(env);
-        if !self.calls.is_idle() {
-            self.dial(env);
-        }
+        self.disconnect(env);
+        self.redial.skip_backoff();
     }
 
     pub fn close(self, env: &mut Env) {

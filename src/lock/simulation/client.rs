@@ -74,7 +74,7 @@ impl Client {
                 let channels = self.channel.iter_mut().chain(&mut self.probe);
                 channels
                     .filter(|channel| channel.wire == Some(wire))
-                    .for_each(|channel| channel.break_link(env));
+                    .for_each(|channel| channel.disconnect(env));
             }
             Event::Alarm => self.session.tick(now),
             Event::Job(job) => self.run_job(env, job),
@@ -84,7 +84,6 @@ impl Client {
     }
 
     pub fn finish_turn(&mut self, env: &mut Env) {
-        let now = env.clock(self.pid);
         self.pump(env);
         self.advance_close(env);
         if !env.hosts[self.pid].alive {
@@ -93,10 +92,7 @@ impl Client {
         let searching = self.search(env);
         let mut due = self.session.next_deadline().min(if searching { self.search_at } else { Time::NEVER });
         for channel in self.channel.iter_mut().chain(&mut self.probe) {
-            if channel.redial_at <= now {
-                channel.dial(env);
-            }
-            due = due.min(channel.redial_at);
+            due = due.min(channel.advance(env));
         }
         env.set_alarm(self.pid, due);
     }
@@ -118,7 +114,7 @@ impl Client {
                 Output::Returning { name, token } => self.on_return(env, name, token),
             }
         }
-        self.session.set_down_since(self.channel.as_ref().and_then(|channel| channel.down_since));
+        self.session.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
     }
 
     /// The lab's client times out in silence, and so may strand a lock.
@@ -166,7 +162,7 @@ impl Client {
     /// Asks one server after another. False if there is no need.
     fn search(&mut self, env: &mut Env) -> bool {
         let now = env.clock(self.pid);
-        if self.probe.as_ref().is_some_and(|probe| self.search_at <= now || probe.down_since.is_some()) {
+        if self.probe.as_ref().is_some_and(|probe| self.search_at <= now || probe.down_since().is_some()) {
             self.end_probe(env);
         }
         let on_classic_server = self.kind == Kind::Classic && self.session.is_linked();

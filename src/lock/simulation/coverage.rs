@@ -42,6 +42,7 @@ paths! {
     DuplicateRecognised,
     CallGivenUp,
     CallerForgotten,
+    BackedOff,
     SilentConnectionCut,
     LockReclaimed,
     ReclaimRefused,
@@ -57,7 +58,7 @@ paths! {
     HandOver,
     GuardFailed,
     EarlierCopyLanded,
-    DeposedWriteRefused,
+    LateWriteRefused,
     LeaderLapsed,
     SecondTermOfOneProcess,
 }

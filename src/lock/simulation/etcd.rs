@@ -26,10 +26,8 @@ pub fn run_request(env: &mut Env, request: &EtcdRequest) {
     if let Some(write) = write {
         env.oracle.note_evictions(env.store.snapshot());
         trace!(env, "etcd gets {:?} with {changes:?} from p{from}; applied: {applied}", write.next);
-        env.coverage.reach_if(
-            !applied && *term < env.store.latest_term() && !changes.is_empty(),
-            Path::DeposedWriteRefused,
-        );
+        let is_late = !applied && env.store.leader() != Some(&write.next);
+        env.coverage.reach_if(is_late && !changes.is_empty(), Path::LateWriteRefused);
     }
     if env.reaches_store(*from) && !env.mishap(env.plan.write_failure_rate) {
         let answer = StoreStep::Answered { id: *id, applied, leader: env.store.leader().cloned() };

@@ -96,8 +96,9 @@ impl StoreThread {
         }
         let changes = Vec::from_iter(batch.changes().cloned());
         let is_up = env.reaches_store(self.pid);
-        let (crashes, fails) =
-            (env.mishap(env.plan.write_crash_rate), env.mishap(env.plan.write_failure_rate));
+        // Batches of several changes are rare, and have the most to show.
+        let crashes = env.mishap(env.plan.write_crash_rate * if changes.len() > 1 { 5 } else { 1 });
+        let fails = env.mishap(env.plan.write_failure_rate);
         let written = match is_up {
             true if crashes || fails => env.rng.usize(..=changes.len()),
             true => changes.len(),
