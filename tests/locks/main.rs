@@ -2,6 +2,8 @@
 
 mod actor;
 mod proxy;
+#[path = "../scarcity/shim.rs"]
+mod shim;
 mod support;
 
 mod bad_input;
@@ -13,4 +15,5 @@ mod classic;
 mod leases;
 mod restarts;
 mod state_directory;
+mod store_failures;
 mod waiting;

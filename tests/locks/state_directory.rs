@@ -110,7 +110,9 @@ fn lock_operations_write_nothing() {
     classic.acquire(1);
     client.lock("first").unwrap().release().unwrap();
     let before = version();
-    (100..400).for_each(|id| client.lock(id).unwrap().release().unwrap());
+    for id in 100..400 {
+        client.lock(id).unwrap().release().unwrap();
+    }
     assert_eq!(version(), before);
 }
 
