@@ -85,3 +85,67 @@ CASE(idle_cached_locks_go_back_at_exit) {
     // Well inside the child's lease.
     MUST(lock_client_acquire_timeout(onlooker, 1, PATIENCE_MS / 4));
 }
+
+static void connect_for_an_hour() { client = lock_client_at(lock_server_address(server), "lease=1h"); }
+
+static void use_lock_2() { CHECK(!lock_client_acquire(client, 2) && !lock_client_release(client, 2)); }
+
+// Runs the program in a child. If that left a session, the restarted server would wait an hour for it.
+static void expect_no_session_after(void (*program)()) {
+    server = start_lock_server("0?state=state");
+    onlooker = lock_client_of(server);
+    share_lock_1(onlooker);
+    pid_t child = fork_child();
+    if (child == 0) {
+        program();
+        exit(0);
+    }
+    expect_clean_exit(child);
+    // The child's exit has left alone the client that it inherited.
+    uint64_t token;
+    MUST(lock_client_token(onlooker, 1, &token));
+    lock_client_free(onlooker);
+    lock_server_free(server);
+    MUST(lock_client_acquire_timeout(lock_client_of(start_lock_server("0?state=state")), 2, PATIENCE_MS));
+}
+
+CASE(exit_ends_a_session_that_holds_nothing) {
+    expect_no_session_after([] {
+        connect_for_an_hour();
+        use_lock_2();
+    });
+}
+
+CASE(a_release_from_a_static_destructor_ends_the_session) {
+    expect_no_session_after([] {
+        static struct holder {
+            ~holder() { MUST(lock_client_release(client, 2)); }
+        } made_before_the_client;
+        connect_for_an_hour();
+        MUST(lock_client_acquire(client, 2));
+    });
+}
+
+CASE(a_client_that_an_exit_handler_makes_leaves_no_session) {
+    expect_no_session_after([] {
+        atexit([] {
+            connect_for_an_hour();
+            use_lock_2();
+        });
+        connect_for_an_hour();
+    });
+}
+
+CASE(an_exit_handler_can_wait_for_a_thread_that_waits_for_a_lock) {
+    static pthread_t waiter;
+    atexit([] {
+        MUST(lock_client_release(onlooker, 1));
+        MUST(join_status(waiter));
+        _exit(0);
+    });
+    server = start_lock_server("0");
+    client = lock_client_of(server), onlooker = lock_client_of(server);
+    share_lock_1(onlooker);
+    waiter = start_blocked_acquire(client, onlooker);
+    exit(1);
+}

@@ -2,6 +2,8 @@
 #include "lock_fixture.h"
 #include "rpc_fixture.h"
 
+#include <poll.h>
+
 enum { IN_RPC_CALL = 1, IN_ACQUIRE, IN_LEASE_THREAD, IN_SERVER_THREAD };
 void yfs_test_panic_at(uint8_t site);
 
@@ -10,6 +12,11 @@ static int panics_logged;
 static void count_panics(void *user, int level, const char *message) {
     (void)user;
     if (level == YFS_LOG_ERROR && strstr(message, "injected panic")) bump(&panics_logged);
+}
+
+static void count_loss(void *losses, const char *name, size_t length, uint64_t token) {
+    (void)name, (void)length, (void)token;
+    bump((int *)losses);
 }
 
 CASE(a_panic_in_a_call_fails_it_and_wakes_the_others_in_silence) {
@@ -39,6 +46,8 @@ CASE(a_panic_in_an_acquire_fails_the_client_closed) {
     yfs_lock_client *victim = lock_client_of(server), *other = lock_client_of(server);
     uint64_t token;
     MUST(yfs_set_log(YFS_LOG_ERROR, count_panics, NULL, NULL));
+    int losses = 0;
+    MUST(lock_client_on_loss(victim, count_loss, &losses, NULL));
     MUST(lock_client_acquire(victim, 2));
     share_lock_1(other);
     pthread_t waiter = start_blocked_acquire(victim, other);
@@ -46,7 +55,7 @@ CASE(a_panic_in_an_acquire_fails_the_client_closed) {
     EXPECT(YFS_INTERNAL, lock_client_acquire(victim, 3));
     EXPECT(YFS_INTERNAL, join_status(waiter));
     EXPECT(YFS_INTERNAL, lock_client_token(victim, 2, &token));
-    CHECK(peek(&panics_logged) == 1);
+    EVENTUALLY(peek(&panics_logged) == 1 && peek(&losses) == 1);
     lock_client_free(victim);
     MUST(lock_client_acquire(other, 4));
     lock_client_free(other);
@@ -56,16 +65,26 @@ CASE(a_panic_in_an_acquire_fails_the_client_closed) {
 CASE(a_panic_in_the_clients_thread_fails_it_closed) {
     yfs_lock_server *server = start_lock_server("0");
     yfs_lock_client *victim = lock_client_of(server);
-    yfs_lock unrelated = named("3", YFS_EXCLUSIVE);
+    yfs_lock taken = named("1", YFS_EXCLUSIVE);
     uint64_t token, request;
+    int losses = 0;
+    struct pollfd ready = {.events = POLLIN};
+    yfs_finished finished;
+    MUST(lock_client_on_loss(victim, count_loss, &losses, count_destruction));
+    MUST(lock_client_fd(victim, &ready.fd));
     share_lock_1(victim);
     pthread_t waiter = start_blocked_acquire(victim, victim);
     yfs_test_panic_at(IN_LEASE_THREAD);
     /* Only to wake that thread, which may have panicked already. */
-    lock_client_start(victim, &unrelated, 1, 0, &request);
+    lock_client_start(victim, &taken, 1, YFS_FOREVER, &request);
     EXPECT(YFS_INTERNAL, join_status(waiter));
     EXPECT(YFS_INTERNAL, lock_client_token(victim, 1, &token));
+    EVENTUALLY(peek(&losses) == 1);
+    CHECK(poll(&ready, 1, PATIENCE_MS) == 1);
+    EXPECT(YFS_INTERNAL, lock_client_next(victim, &finished));
     lock_client_free(victim);
+    /* The destructor counts too. */
+    CHECK(peek(&losses) == 2);
     lock_server_free(server);
 }
 

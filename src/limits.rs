@@ -51,6 +51,8 @@ pub const MAX_POOL_THREADS: usize = 4_096;
 /// Calls waiting for a thread, and the bytes of their arguments.
 pub const MAX_POOL_QUEUE: usize = 16_384;
 pub const MAX_POOL_QUEUE_BYTES: usize = 256 * MIB;
+/// While no thread can start and no handler ends, queued calls wait this long: the handlers may be waiting for them.
+pub const MAX_WAIT_FOR_A_THREAD: Duration = Duration::from_secs(2);
 /// Lab code listens first and registers afterwards, so a young server holds early calls.
 pub const REGISTRATION_GRACE: Duration = Duration::from_millis(500);
 pub const MAX_EARLY_CALL_BYTES: usize = 16 * MIB;
@@ -87,6 +89,8 @@ pub const MAX_LABEL_BYTES: usize = 256;
 pub const MAX_CACHED_LOCKS: usize = 16_384;
 /// Callbacks of one kind that a client runs at once; losing a million locks starts no more.
 pub const MAX_CALLBACK_THREADS: usize = 64;
+/// Callbacks of one kind that wait for a thread. None is dropped, so past this it is acquires that fail.
+pub const MAX_WAITING_CALLBACKS: usize = 65_536;
 /// Keeps a reclaim, or a list of recalls, well inside one frame.
 pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
 /// Each is looked at after every request.

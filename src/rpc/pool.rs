@@ -1,21 +1,26 @@
 //! Threads for users' code, which may block. A job never waits while the pool can still grow.
+//!
+//! When the system refuses a thread, jobs wait for those that there are, and the pool's owner calls
+//! [`Pool::catch_up`] until more can start. A job that is accepted always runs, or is told why not.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
-use crate::limits::MAX_POOL_QUEUE_BYTES;
-use crate::sys::{self, ThreadId};
+use crate::limits::{MAX_POOL_QUEUE_BYTES, MAX_WAIT_FOR_A_THREAD};
+use crate::sys::{self, ThreadId, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);
+const PAUSE_BETWEEN_STARTS: Duration = Duration::from_millis(20);
 
 struct Job {
     bytes: usize,
-    work: Box<dyn FnOnce() + Send>,
+    work: Box<dyn FnOnce(Result<()>) + Send>,
 }
 
 #[derive(Clone)]
@@ -26,15 +31,20 @@ struct Shared {
     max_threads: usize,
     max_queued: usize,
     queue: Receiver<Job>,
-    census: Mutex<Census>,
+    state: Mutex<State>,
     thread_ended: Condvar,
+    /// Whether `State::shortage` has one, to read without the mutex.
+    is_short: AtomicBool,
 }
 
 #[derive(Default)]
-struct Census {
+struct State {
     /// Dropped to stop the pool.
     intake: Option<Sender<Job>>,
     threads: usize,
+    /// The last thread stays until the pool stops, and no job is ever turned away.
+    reserved: bool,
+    shortage: Option<Shortage>,
     /// Jobs queued or running.
     jobs: usize,
     queued_bytes: usize,
@@ -44,93 +54,206 @@ struct Census {
     handles: Vec<JoinHandle<()>>,
 }
 
+/// A thread could not start.
+#[derive(Default)]
+struct Shortage {
+    retry_at: Time,
+    /// Since when no job has left the queue, once `catch_up` has seen that.
+    stuck_since: Option<Time>,
+}
+
 impl Pool {
     /// Has no thread until it has a job.
     pub fn new(name: &'static str, max_threads: usize, max_queued: usize) -> Self {
         let (intake, queue) = unbounded();
-        let census = Mutex::new(Census { intake: Some(intake), ..Census::default() });
-        Self(Arc::new(Shared { name, max_threads, max_queued, queue, census, thread_ended: Condvar::new() }))
+        let state = Mutex::new(State { intake: Some(intake), ..State::default() });
+        let (thread_ended, is_short) = (Condvar::new(), AtomicBool::new(false));
+        Self(Arc::new(Shared { name, max_threads, max_queued, queue, state, thread_ended, is_short }))
     }
 
-    /// Queues a job that holds `bytes` of memory. On an error the job does not run.
-    pub fn run(&self, bytes: usize, work: impl FnOnce() + Send + 'static) -> Result<()> {
-        let mut census = self.0.census();
-        let Some(intake) = census.intake.clone() else {
-            return Err(ErrorKind::Unreachable.because("the server is stopping; the call did not run"));
-        };
-        if census.jobs >= census.threads + self.0.max_queued
-            || census.queued_bytes + bytes > MAX_POOL_QUEUE_BYTES
-        {
+    /// Queues a job that holds `bytes` of memory. On an error the job is not called. It is called
+    /// with an error, from `catch_up`, if it turns out that no thread can be had for it.
+    pub fn run(&self, bytes: usize, work: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
+        let state = self.0.state();
+        if self.0.is_full(&state) || state.queued_bytes + bytes > MAX_POOL_QUEUE_BYTES {
             return Err(ErrorKind::Limit.because("the server's queue of calls is full; the call did not run"));
         }
-        if census.jobs >= census.threads && census.threads < self.0.max_threads {
-            let shared = self.0.clone();
-            let handle = sys::spawn(self.0.name, move || shared.work());
-            census.handles.retain(|handle| !handle.is_finished());
-            census.handles.push(handle.map_err(|cause| Error::system("start a thread", cause))?);
-            census.threads += 1;
+        self.enqueue(state, Job { bytes, work: Box::new(work) })
+    }
+
+    /// Keeps one thread until `stop`, for `run_reserved`.
+    pub fn reserve_thread(&self) -> Result<()> {
+        let mut state = self.0.state();
+        if state.threads == 0 && state.intake.is_some() {
+            self.start_thread(&mut state)?;
         }
-        census.jobs += 1;
-        census.queued_bytes += bytes;
-        drop(census);
-        intake.send(Job { bytes, work: Box::new(work) }).map_err(|_| ErrorKind::Internal.into())
+        state.reserved = true;
+        Ok(())
+    }
+
+    /// Queues a job that is certain to run, unless the pool has stopped. The caller bounds the queue.
+    pub fn run_reserved(&self, work: impl FnOnce() + Send + 'static) -> bool {
+        let state = self.0.state();
+        assert!(state.reserved, "no thread was reserved");
+        self.enqueue(state, Job { bytes: 0, work: Box::new(|_| work()) }).is_ok()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.0.is_full(&self.0.state())
+    }
+
+    pub fn is_short_of_threads(&self) -> bool {
+        self.0.is_short.load(Ordering::Relaxed)
+    }
+
+    /// Starts the threads that could not start earlier, and returns when to call it again.
+    pub fn catch_up(&self, now: Time) -> Time {
+        if !self.is_short_of_threads() {
+            return Time::NEVER;
+        }
+        let mut state = self.0.state();
+        if let Some(shortage) = state.shortage.as_ref().filter(|shortage| now < shortage.retry_at) {
+            return shortage.retry_at;
+        }
+        while state.jobs > state.threads && state.threads < self.0.max_threads {
+            if let Err(error) = self.start_thread(&mut state) {
+                return self.wait_or_refuse(state, now, &error);
+            }
+        }
+        state.shortage = None;
+        self.0.is_short.store(false, Ordering::Relaxed);
+        Time::NEVER
     }
 
     /// Refuses new jobs and waits for the others, but not for one that is calling this.
     /// False if some still run when the time is up.
     pub fn stop(&self, patience: Duration) -> bool {
-        let mut census = self.0.census();
-        census.intake = None;
+        let mut state = self.0.state();
+        state.intake = None;
+        let is_member = state.members.contains(&ThreadId::current());
+        // There may be no other thread to run the jobs that are queued behind this one.
+        while is_member
+            && state.shortage.is_some()
+            && let Ok(job) = self.0.queue.try_recv()
+        {
+            self.0.run_job(state, job, Ok(()));
+            state = self.0.state();
+        }
         // Jobs that stop the pool must not wait for each other.
-        let is_member = census.members.contains(&ThreadId::current());
-        census.stoppers += usize::from(is_member);
+        state.stoppers += usize::from(is_member);
         self.0.thread_ended.notify_all();
-        let spared = |census: &Census| if is_member { census.stoppers } else { 0 };
-        let waited = self
-            .0
-            .thread_ended
-            .wait_timeout_while(census, patience, |census| census.threads > spared(census));
-        let (mut census, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let ended = census.threads <= spared(&census);
-        census.stoppers -= usize::from(is_member);
-        let (remaining, handles) = (census.threads, std::mem::take(&mut census.handles));
-        drop(census);
+        let spared = |state: &State| if is_member { state.stoppers } else { 0 };
+        let waited =
+            self.0.thread_ended.wait_timeout_while(state, patience, |state| state.threads > spared(state));
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let ended = state.threads <= spared(&state);
+        state.stoppers -= usize::from(is_member);
+        let (remaining, handles) = (state.threads, std::mem::take(&mut state.handles));
+        drop(state);
         if remaining == 0 {
-            handles.into_iter().for_each(|handle| drop(handle.join()));
+            for handle in handles {
+                let _ = handle.join();
+            }
         }
         ended
     }
+
+    fn enqueue(&self, mut state: MutexGuard<'_, State>, job: Job) -> Result<()> {
+        let Some(intake) = state.intake.clone() else {
+            drop(state);
+            return Err(ErrorKind::Unreachable.because("the server is stopping; the call did not run"));
+        };
+        let wants_thread = state.jobs >= state.threads && state.threads < self.0.max_threads;
+        // In a shortage `catch_up` does the trying: a burst of jobs would make a failing call each.
+        if wants_thread
+            && (state.shortage.is_none() || state.threads == 0)
+            && let Err(error) = self.start_thread(&mut state)
+        {
+            if state.threads == 0 {
+                drop(state);
+                return Err(not_run(&error));
+            }
+            state.shortage = Some(Shortage::default());
+            self.0.is_short.store(true, Ordering::Relaxed);
+        }
+        state.jobs += 1;
+        state.queued_bytes += job.bytes;
+        drop(state);
+        intake.send(job).map_err(|_| ErrorKind::Internal.into())
+    }
+
+    /// The jobs that have threads may be waiting for those that have none, which must not hang unseen.
+    fn wait_or_refuse<'a>(&'a self, mut state: MutexGuard<'a, State>, now: Time, cause: &Error) -> Time {
+        let shortage = state.shortage.get_or_insert_default();
+        shortage.retry_at = now + PAUSE_BETWEEN_STARTS;
+        let is_stuck = now - *shortage.stuck_since.get_or_insert(now) >= MAX_WAIT_FOR_A_THREAD;
+        while is_stuck
+            && !state.reserved
+            && state.jobs > state.threads
+            && let Ok(job) = self.0.queue.try_recv()
+        {
+            self.0.run_job(state, job, Err(not_run(cause)));
+            state = self.0.state();
+        }
+        now + PAUSE_BETWEEN_STARTS
+    }
+
+    fn start_thread(&self, state: &mut State) -> Result<()> {
+        state.handles.retain(|handle| !handle.is_finished());
+        let shared = self.0.clone();
+        let handle = sys::spawn(self.0.name, move || shared.work());
+        state.handles.push(handle.map_err(|cause| Error::system("start a thread", cause))?);
+        state.threads += 1;
+        Ok(())
+    }
+}
+
+fn not_run(cause: &Error) -> Error {
+    cause.kind().because(format!("{cause}; the call did not run"))
 }
 
 impl Shared {
     /// No user code runs under this lock, and the counts are whole between statements.
-    fn census(&self) -> MutexGuard<'_, Census> {
-        self.census.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_full(&self, state: &State) -> bool {
+        state.jobs >= state.threads + self.max_queued
     }
 
     fn work(&self) {
         let id = ThreadId::current();
-        self.census().members.push(id);
+        self.state().members.push(id);
         loop {
             let outcome = self.queue.recv_timeout(IDLE_THREAD_LIFE);
-            let mut census = self.census();
+            let mut state = self.state();
             match outcome {
-                Ok(Job { bytes, work }) => {
-                    census.queued_bytes -= bytes;
-                    drop(census);
-                    if catch_unwind(AssertUnwindSafe(work)).is_err() {
-                        log::error!("a job on thread {} panicked", self.name);
-                    }
-                    self.census().jobs -= 1;
-                }
+                Ok(job) => self.run_job(state, job, Ok(())),
                 // A job was counted on this thread just as its wait ran out.
-                Err(RecvTimeoutError::Timeout) if census.jobs >= census.threads => {}
+                Err(RecvTimeoutError::Timeout) if state.jobs >= state.threads => {}
+                Err(RecvTimeoutError::Timeout) if state.reserved && state.threads == 1 => {}
                 Err(_) => {
-                    census.threads -= 1;
-                    census.members.retain(|&member| member != id);
+                    state.threads -= 1;
+                    state.members.retain(|&member| member != id);
                     return self.thread_ended.notify_all();
                 }
             }
         }
     }
+
+    fn run_job(&self, mut state: MutexGuard<'_, State>, Job { bytes, work }: Job, start: Result<()>) {
+        state.queued_bytes -= bytes;
+        if let Some(shortage) = &mut state.shortage {
+            shortage.stuck_since = None;
+        }
+        drop(state);
+        if catch_unwind(AssertUnwindSafe(|| work(start))).is_err() {
+            log_later!(Error, "a job on thread {} panicked", self.name);
+        }
+        self.state().jobs -= 1;
+    }
 }
+
+#[cfg(test)]
+mod tests;

@@ -45,10 +45,10 @@ pub enum Readiness {
 
 /// Sleeps until the socket is ready, the event is set, a signal arrives or the deadline passes.
 /// The caller looks for itself which it was. The event is left clear.
-pub fn wait_for_socket(socket: Option<(BorrowedFd<'_>, Readiness)>, event: &Event, until: Time) {
+pub fn wait_for_socket(socket: Option<(BorrowedFd<'_>, Readiness)>, event: Option<&Event>, until: Time) {
     let entry = |fd, events| libc::pollfd { fd, events, revents: 0 };
     let mut entries = [
-        entry(event.0.as_raw_fd(), libc::POLLIN),
+        entry(event.map_or(-1, |event| event.0.as_raw_fd()), libc::POLLIN),
         match socket {
             Some((fd, Readiness::Read)) => entry(fd.as_raw_fd(), libc::POLLIN),
             Some((fd, _)) => entry(fd.as_raw_fd(), libc::POLLIN | libc::POLLOUT),
@@ -61,7 +61,9 @@ pub fn wait_for_socket(socket: Option<(BorrowedFd<'_>, Readiness)>, event: &Even
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the array has the two entries stated, and the timeout is null or outlives the call.
     unsafe { libc::ppoll(entries.as_mut_ptr(), 2, timeout, ptr::null()) };
-    if entries[0].revents != 0 {
+    if let Some(event) = event
+        && entries[0].revents != 0
+    {
         event.clear();
     }
 }

@@ -24,7 +24,10 @@ pub use deferred_log::LogThread;
 pub(crate) use deferred_log::log_later;
 pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;
+pub use per_process::PerProcess;
 pub use process::{at_exit, error_text, host_name, peer_pid, random_u64, return_free_memory, watch_process};
+#[cfg(test)]
+pub use thread::refuse_threads;
 pub use thread::{NoCancel, ThreadId, spawn};
 
 /// Turns libc's "negative, see errno" into a `Result`.

@@ -14,6 +14,10 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
+    #[cfg(test)]
+    if REFUSES_THREADS.get() {
+        return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+    }
     let mut all = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
     // SAFETY: both sets are writable, and `all` is filled before it is read.
@@ -28,6 +32,17 @@ pub fn spawn<T: Send + 'static>(
     // SAFETY: the call above filled `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread
+}
+
+#[cfg(test)]
+thread_local! {
+    static REFUSES_THREADS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Makes `spawn` fail on the calling thread, as it does at the limit on processes.
+#[cfg(test)]
+pub fn refuse_threads(refuse: bool) {
+    REFUSES_THREADS.set(refuse);
 }
 
 /// Names a thread. Unlike the standard library's id, it works during `exit` too.

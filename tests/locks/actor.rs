@@ -1,17 +1,21 @@
-//! A lock client in a process of its own, for tests that kill or stop one.
+//! A lock client in a process of its own, for tests that kill one, stop one or leave it short.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
-use std::process::{ChildStderr, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::thread;
 
+use crossbeam::channel::{Receiver, unbounded};
 use yfs::lock::{Client, Name};
 
-use crate::support::Process;
+use crate::support::{PATIENCE, Process};
 
 const ADDRESS: &str = "YFS_TEST_ACTOR_ADDRESS";
 
 pub struct Actor {
     pub process: Process,
-    answers: BufReader<ChildStderr>,
+    answers: Receiver<String>,
 }
 
 impl Actor {
@@ -20,34 +24,51 @@ impl Actor {
     }
 
     pub fn start_with(address: &str, environment: &[(&str, &str)]) -> Self {
-        let mut child = Command::new(std::env::current_exe().unwrap())
-            .args(["--exact", "actor::obey_orders", "--ignored", "--nocapture"])
-            .env(ADDRESS, address)
-            .envs(environment.iter().copied())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        Self { answers: BufReader::new(child.stderr.take().unwrap()), process: Process(child) }
+        Self::spawn(Self::command(address).envs(environment.iter().copied()))
+    }
+
+    /// To adjust, and then pass to `spawn`.
+    pub fn command(address: &str) -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "actor::obey_orders", "--ignored", "--nocapture"]).env(ADDRESS, address);
+        command
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let (lines, (sender, answers)) = (BufReader::new(child.stderr.take().unwrap()).lines(), unbounded());
+        thread::spawn(move || {
+            for line in lines.map_while(Result::ok) {
+                let _ = sender.send(line);
+            }
+        });
+        Self { answers, process: Process(child) }
     }
 
     pub fn order(&mut self, order: &str) {
         writeln!(self.process.0.stdin.as_ref().unwrap(), "{order}").unwrap();
     }
 
-    /// A token, or the kind of an error.
+    /// A token, the kind of an error, or what a callback says.
+    #[track_caller]
     pub fn answer(&mut self) -> String {
-        let mut line = String::new();
-        self.answers.read_line(&mut line).unwrap();
-        line.trim().into()
+        self.answers.recv_timeout(PATIENCE).expect("the actor answers")
     }
 
+    #[track_caller]
     pub fn ask(&mut self, order: &str) -> String {
         self.order(order);
         self.answer()
     }
 
+    /// For an order that must succeed, and has no result.
+    #[track_caller]
+    pub fn tell(&mut self, order: &str) {
+        assert_eq!(self.ask(order), "0");
+    }
+
+    #[track_caller]
     pub fn lock(&mut self, name: &str) -> u64 {
         self.ask(&format!("lock {name}")).parse().unwrap()
     }
@@ -56,20 +77,69 @@ impl Actor {
 #[test]
 #[ignore = "not a test: the body of the child processes that other tests start"]
 fn obey_orders() {
-    let client = Client::connect(&std::env::var(ADDRESS).unwrap()).unwrap();
+    let client = Client::connect(&std::env::var(ADDRESS).unwrap()).map(Arc::new);
+    let mut hoard = Vec::new();
     for line in std::io::stdin().lines() {
-        let line = line.unwrap();
-        let (verb, argument) = line.split_once(' ').unwrap_or((&line, ""));
-        let name = Name::from(argument);
-        let result = match verb {
-            "lock" => client.lock(name).map(|guard| guard.keep()),
-            "token" => client.token(&name),
-            "release" => client.release(&[name], None).map(|()| 0),
-            "count" => crate::chaos::count_until_killed(&client, argument),
-            // Without dropping the client, as a C program that never frees it.
-            "exit" => std::process::exit(0),
-            _ => panic!("unknown order {line}"),
-        };
-        eprintln!("{}", result.map_or_else(|error| format!("{:?}", error.kind()), |token| token.to_string()));
+        match client.clone().and_then(|client| obey(&client, &line.unwrap(), &mut hoard)) {
+            Ok(token) => eprintln!("{token}"),
+            Err(error) => eprintln!("{:?}", error.kind()),
+        }
     }
+    // At the end of its input it returns from `main`, like a program that never frees its client.
+    std::mem::forget(client);
+}
+
+fn obey(client: &Arc<Client>, line: &str, hoard: &mut Vec<File>) -> yfs::Result<u64> {
+    let (verb, argument) = line.split_once(' ').unwrap_or((line, ""));
+    let name = Name::from(argument);
+    match verb {
+        "lock" => return client.lock(name).map(|guard| guard.keep()),
+        "token" => return client.token(&name),
+        "count" => return crate::chaos::count_until_killed(client, argument),
+        "release" => client.release(&[name], None)?,
+        "lock_on_a_thread" => {
+            let client = client.clone();
+            thread::spawn(move || eprintln!("{:?}", client.lock(name).map(|guard| guard.keep())));
+        }
+        "on_loss" => client.on_loss(|name, _| report("lost", name))?,
+        "on_return" => client.on_return(|name, _| report("flushed", name))?,
+        "take_descriptors" => hoard.extend(std::iter::from_fn(|| File::open("/dev/null").ok())),
+        "free_descriptors" => hoard.clear(),
+        "block_the_log" => {
+            log::set_logger(&BlockedLog).unwrap();
+            log::set_max_level(log::LevelFilter::Debug);
+        }
+        "exit" => std::process::exit(0),
+        _ => panic!("unknown order {line}"),
+    }
+    Ok(0)
+}
+
+/// The callbacks for the lock named `slow` never return.
+fn report(event: &str, name: &Name) {
+    eprintln!("{event} {name}");
+    if name.as_bytes() == b"slow" {
+        hang();
+    }
+}
+
+fn hang() {
+    loop {
+        thread::park();
+    }
+}
+
+/// Like a full pipe.
+struct BlockedLog;
+
+impl log::Log for BlockedLog {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, _: &log::Record<'_>) {
+        hang();
+    }
+
+    fn flush(&self) {}
 }

@@ -1,74 +1,38 @@
-//! Carries out the session's outputs, on whichever thread produced them.
+//! Joins a client's parts under one mutex, and carries out the session's outputs on whichever
+//! thread produced them. Nothing here blocks, runs the program's code, or writes to the log.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, Weak};
-
-use super::session::{Done, OpId, Output, Session};
-use super::settings::Settings;
-use super::{Finished, RequestId};
-use crate::limits::{MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT};
-use crate::lock::protocol::messages::Term;
-use crate::lock::protocol::name::{Name, Token};
+use super::callbacks::{Callbacks, Holder, Kind};
+use super::closing::Closing;
+use super::completions::Completions;
+use super::schedule::Schedule;
+use super::search::Search;
+use super::session::{Done, OpId, Output, Session, errors};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::client::shared_connection::{
     Connection, Key, Locked, Receiver, Role, SharedConnection, State,
 };
-use crate::rpc::pool::Pool;
 use crate::rpc::protocol::wire::Answer;
-use crate::sys::{Event, RoughClock, ThreadId, Time};
-use crate::{ErrorKind, Map, Result};
+use crate::sys::{RoughClock, ThreadId, Time};
+use crate::{ErrorKind, Result};
 
 /// Above every op's id, so a caller that waits is asked to read before the lease thread is.
 pub const LEASE_THREAD: Key = Key::MAX;
-
-pub type Callback = Arc<dyn Fn(&Name, Token) + Send + Sync>;
+pub const SEARCH_THREAD: Key = Key::MAX - 1;
 
 /// What a client's threads share.
-pub struct Shared {
-    pub board: SharedConnection<Driver>,
-    pub settings: Settings,
-    /// Readable while `Driver::finished` is not empty.
-    pub ready: once_cell::race::OnceBox<Event>,
-}
-
-impl Shared {
-    /// A flush that waited its turn must not start once its lock is lost.
-    pub fn holds(&self, name: &Name, token: Token) -> bool {
-        let check =
-            |session: &mut Session| session.token(Time::now(), name, Some(token), ThreadId::current());
-        self.board.lock().is_ok_and(|mut state| state.drive(check).is_ok())
-    }
-}
+pub type Shared = SharedConnection<Driver>;
 
 pub struct Driver {
     pub session: Session,
-    pub shared: Weak<Shared>,
-    pub term: Option<Term>,
-    pub clock: RoughClock,
-    /// Run the program's callbacks: none can hold up a renewal, and no flush the news of a loss.
-    pub losses: Pool,
-    pub flushes: Pool,
-    pub on_loss: Option<Callback>,
-    pub on_return: Option<Callback>,
-    /// Ops that a thread waits for, and their results.
-    pub awaited: Map<OpId, Option<Result<Done>>>,
-    /// Non-blocking acquires: those under way, and those whose result is not yet collected.
-    pub started: BTreeSet<OpId>,
-    pub finished: VecDeque<Finished>,
-    /// Counts callers' waits, so that the lease thread can tell whether to leave the reading to them.
-    pub caller_waits: u64,
-    pub lease_thread_due: Time,
-    /// The lease thread reads only because no caller did, and steps back when one comes.
-    pub lease_thread_yields: bool,
-    pub searching: bool,
-    pub search_failure: Option<String>,
-    /// Threads that wait for the session to go quiet.
-    pub closers: Vec<Key>,
-    /// The program's threads that are inside the return callback.
-    pub flushing: Vec<ThreadId>,
-    /// Once a close has begun: the grants that were in use, which it flushes and then frees.
-    pub closing: Option<BTreeSet<(Name, Token)>>,
-    pub stopped: bool,
+    pub search: Search,
+    pub completions: Completions,
+    pub callbacks: Callbacks,
+    pub closing: Closing,
+    schedule: Schedule,
+    clock: RoughClock,
+    /// Threads in `await_until`, which look again after every change.
+    watchers: Vec<Key>,
 }
 
 impl Receiver for Driver {
@@ -83,119 +47,108 @@ impl Receiver for Driver {
 }
 
 impl Driver {
-    pub fn new(session: Session, term: Option<Term>) -> Self {
+    pub fn new(session: Session, search: Search, caches: bool) -> Self {
         Self {
             session,
-            shared: Weak::new(),
-            term,
+            search,
+            completions: Completions::default(),
+            callbacks: Callbacks::new(caches),
+            closing: Closing::default(),
+            schedule: Schedule::default(),
             clock: RoughClock::default(),
-            losses: Pool::new("yfs-loss", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
-            flushes: Pool::new("yfs-flush", MAX_CALLBACK_THREADS, MAX_LOCKS_PER_CLIENT),
-            on_loss: None,
-            on_return: None,
-            awaited: Map::default(),
-            started: BTreeSet::new(),
-            finished: VecDeque::new(),
-            caller_waits: 0,
-            lease_thread_due: Time::ZERO,
-            lease_thread_yields: false,
-            searching: false,
-            search_failure: None,
-            closers: Vec::new(),
-            flushing: Vec::new(),
-            closing: None,
-            stopped: false,
+            watchers: Vec::new(),
         }
     }
 
-    pub fn pump(&mut self, connection: &mut Connection) {
-        while let Some(output) = self.session.outputs.pop_front() {
+    /// A pause can follow any acquire, so it is the token check and the release that need the exact time.
+    #[inline]
+    pub fn reuse(&mut self, name: &Name, mode: Mode) -> Option<Token> {
+        self.session.reuse(self.clock.now_at_the_latest(), name, mode, Some(ThreadId::current()))
+    }
+
+    /// The lease thread's next wait.
+    pub fn next_wait(&mut self, now: Time, caches: bool) -> (Role, Time) {
+        let due = self.session.next_deadline().min(self.callbacks.catch_up(now));
+        // Recalls and non-blocking acquires have no caller to read for them.
+        self.schedule.next_wait(now, due, caches || self.completions.has_started())
+    }
+
+    /// After a panic nothing renews the lease, so every lock is lost.
+    pub fn fail_closed(&mut self) {
+        for (name, token) in self.session.lose_everything() {
+            self.callbacks.run(Kind::Loss, &name, token, false);
+        }
+        self.completions.wake_event_loop();
+    }
+
+    fn pump(&mut self, connection: &mut Connection) {
+        while let Some(output) = self.session.next_output() {
             match output {
                 Output::Call(tag, message) => {
                     if let Err(error) = connection.channel.begin(tag, message.procedure(), &message) {
                         self.session.receive(Time::now(), tag, Err(error));
                     }
                 }
-                Output::Finished(id, result) => self.deliver(connection, id, result),
+                Output::Finished(id, result) => self.complete(connection, id, result),
                 Output::Lost { name, token, broken } => {
-                    self.call_back(&self.losses.clone(), self.on_loss.clone(), name, token, broken);
+                    self.call_back(connection, Kind::Loss, name, token, broken)
                 }
                 Output::Returning { name, token } => {
-                    let shared = self.shared.clone();
-                    let flush = self.on_return.clone().map(|flush| -> Callback {
-                        Arc::new(move |name, token| {
-                            if shared.upgrade().is_some_and(|shared| shared.holds(name, token)) {
-                                flush(name, token);
-                            }
-                        })
-                    });
-                    self.call_back(&self.flushes.clone(), flush, name, token, true);
+                    self.call_back(connection, Kind::Return, name, token, true)
                 }
             }
         }
         self.session.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
-        if self.session.next_deadline() < self.lease_thread_due {
-            self.lease_thread_due = Time::ZERO;
+        if self.schedule.bring_forward(self.session.next_deadline()) {
             connection.wake(LEASE_THREAD);
         }
-        self.closers.iter().for_each(|&closer| connection.wake(closer));
+        for &watcher in &self.watchers {
+            connection.wake(watcher);
+        }
     }
 
-    pub fn deliver(&mut self, connection: &mut Connection, id: OpId, mut result: Result<Done>) {
+    fn complete(&mut self, connection: &mut Connection, id: OpId, mut result: Result<Done>) {
         if let Err(error) = &mut result
             && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
         {
-            let trouble = connection.channel.trouble().map(|trouble| &trouble.cause);
-            let cause = self
-                .search_failure
-                .as_ref()
-                .or(trouble)
-                .map_or(connection.channel.endpoint().to_string(), String::clone);
+            let cause = match (self.search.failure(), connection.channel.trouble()) {
+                (Some(failure), _) => failure.to_string(),
+                (None, Some(trouble)) => trouble.cause.clone(),
+                (None, None) => connection.channel.endpoint().to_string(),
+            };
             *error = error.kind().because(format!("{error}: {cause}"));
         }
-        if let Some(slot) = self.awaited.get_mut(&id) {
-            *slot = Some(result);
+        if self.completions.complete(id, result) {
             connection.wake(id);
-        } else if self.started.remove(&id) {
-            self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
-            self.shared.upgrade().inspect(|shared| shared.ready.get().into_iter().for_each(Event::set));
         }
     }
 
-    /// Runs the program's callback on a pool, and may then give the grant back.
     fn call_back(
         &mut self,
-        pool: &Pool,
-        callback: Option<Callback>,
+        connection: &mut Connection,
+        kind: Kind,
         name: Name,
         token: Token,
         give_back: bool,
     ) {
-        let Some(callback) = callback else {
-            give_back.then(|| self.session.give_back(Time::now(), [(name, token)].into()));
-            return;
-        };
-        let shared = self.shared.clone();
-        let queued = pool.run(0, move || {
-            // Also after a panic in the callback, which would otherwise strand the lock.
-            let _then = give_back.then(|| GiveBack { shared, name: name.clone(), token });
-            callback(&name, token);
-        });
-        queued.unwrap_or_else(|error| log::error!("a lock callback could not run: {error}"));
+        if !self.callbacks.run(kind, &name, token, give_back) && give_back {
+            self.session.give_back(Time::now(), [(name, token)].into());
+        }
+        if self.callbacks.is_short_of_threads() {
+            connection.wake(LEASE_THREAD);
+        }
     }
 }
 
-struct GiveBack {
-    shared: Weak<Shared>,
-    name: Name,
-    token: Token,
-}
+impl Holder for Shared {
+    fn holds(&self, name: &Name, token: Token) -> bool {
+        let Ok(mut state) = self.lock() else { return false };
+        state.drive(|session| session.token(Time::now(), name, Some(token), ThreadId::current())).is_ok()
+    }
 
-impl Drop for GiveBack {
-    fn drop(&mut self) {
-        let Some(shared) = self.shared.upgrade() else { return };
-        if let Ok(mut state) = shared.board.lock() {
-            state.drive(|session| session.give_back(Time::now(), [(self.name.clone(), self.token)].into()));
+    fn give_back(&self, name: Name, token: Token) {
+        if let Ok(mut state) = self.lock() {
+            state.drive(|session| session.give_back(Time::now(), [(name, token)].into()));
         }
     }
 }
@@ -215,41 +168,38 @@ impl Locked<'_, Driver> {
 
     /// Waits for an op that the session has just begun, and whose outputs are still to be pumped.
     pub fn await_op(&mut self, id: OpId) -> Result<Done> {
-        self.user.awaited.insert(id, None);
-        self.user.caller_waits += 1;
+        self.user.completions.begin_wait(id);
         self.pump();
-        if std::mem::take(&mut self.user.lease_thread_yields) {
+        if self.user.schedule.caller_waits() {
             self.connection.wake(LEASE_THREAD);
         }
         loop {
-            if let Some(result) = self.user.awaited.get_mut(&id).and_then(Option::take) {
-                self.user.awaited.remove(&id);
+            if let Some(result) = self.user.completions.take_result(id) {
                 return result;
             }
-            if self.user.stopped {
-                return Err(ErrorKind::Cancelled.because("the client was closed"));
+            if self.user.closing.is_stopped() {
+                return Err(errors::closed());
             }
             self.wait(id, Role::Caller, Time::NEVER)?;
         }
     }
 
-    /// False if the time ran out first.
-    pub fn await_until(&mut self, until: Time, done: impl Fn(&Driver) -> bool) -> Result<bool> {
+    /// Waits until `done`, or until the time runs out.
+    pub fn await_until(&mut self, until: Time, done: impl Fn(&Driver) -> bool) -> Result<()> {
         let key = self.user.session.next_id();
-        self.user.closers.push(key);
+        self.user.watchers.push(key);
         while !done(&self.user) && Time::now() < until {
             self.wait(key, Role::Listener, until)?;
         }
-        self.user.closers.retain(|&other| other != key);
-        Ok(done(&self.user))
+        self.user.watchers.retain(|&other| other != key);
+        Ok(())
     }
-}
 
-impl Done {
-    pub fn token(self) -> Token {
-        match self {
-            Self::Token(token) => token,
-            _ => unreachable!("an acquire ends with a token"),
+    /// Ends the client's threads, and every wait.
+    pub fn stop(&mut self) {
+        self.user.closing.stop();
+        for key in self.user.completions.awaited().into_iter().chain([LEASE_THREAD, SEARCH_THREAD]) {
+            self.connection.wake(key);
         }
     }
 }

@@ -1,56 +1,97 @@
-//! Gives idle cached locks back at a normal exit, for programs that never free their client.
+//! A normal exit of a program that has not freed its clients: idle cached locks go back, and a
+//! session that holds nothing ends, so that no restarted server waits for it.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use once_cell::race::OnceBox;
-
-use super::driver::Shared;
-use crate::Result;
-use crate::sys::{self, Origin, Time};
+use super::driver::{Driver, Shared};
+use crate::sys::{self, PerProcess, ThreadId, Time};
+use crate::{ErrorKind, Map, Result};
 
 /// An exit is never held up for longer; what is not back by then passes on with its lease.
-const EXIT_TIME: Duration = Duration::from_secs(2);
+pub const EXIT_TIME: Duration = Duration::from_secs(2);
+/// A process that lives this long after the hook may be waiting for a thread that waits for a lock.
+const RESUME_TIME: Duration = Duration::from_millis(500);
 
-/// The caching clients of one process. A forked child starts a list of its own, since a thread
-/// of the parent may have held this one's lock.
+/// The clients of this process, and not of its parent.
+#[derive(Default)]
 struct Registry {
-    origin: Origin,
-    clients: Mutex<Vec<Weak<Shared>>>,
-    child: OnceBox<Registry>,
+    /// By address, with whether each caches.
+    clients: Map<usize, (Weak<Shared>, bool)>,
+    /// The hook is registered, and has yet to run.
+    hooked: bool,
 }
 
-static FIRST: OnceBox<Registry> = OnceBox::new();
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
+    REGISTRY.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-fn registry() -> &'static Registry {
-    let create = || {
-        sys::at_exit(return_cached_locks);
-        Box::new(Registry { origin: Origin::here(), clients: Mutex::default(), child: OnceBox::new() })
-    };
-    let mut registry = FIRST.get_or_init(create);
-    while !registry.origin.is_here() {
-        registry = registry.child.get_or_init(create);
+pub fn register(shared: &Arc<Shared>, caches: bool) {
+    let mut registry = registry();
+    registry.clients.insert(Arc::as_ptr(shared).addr(), (Arc::downgrade(shared), caches));
+    // Again for a client that a later exit handler makes.
+    let was_hooked = std::mem::replace(&mut registry.hooked, true);
+    drop(registry);
+    if !was_hooked {
+        sys::at_exit(on_exit);
     }
-    registry
 }
 
-pub fn register(shared: &Arc<Shared>) {
-    let mut clients = registry().clients.lock().unwrap_or_else(PoisonError::into_inner);
-    clients.retain(|client| client.strong_count() > 0);
-    clients.push(Arc::downgrade(shared));
+pub fn unregister(shared: &Arc<Shared>) {
+    registry().clients.remove(&Arc::as_ptr(shared).addr());
 }
 
-extern "C" fn return_cached_locks() {
+extern "C" fn on_exit() {
     let _ = std::panic::catch_unwind(|| {
         let _no_cancel = sys::NoCancel::enter();
-        let clients = std::mem::take(&mut *registry().clients.lock().unwrap_or_else(PoisonError::into_inner));
         let until = Time::now() + EXIT_TIME;
-        clients.iter().filter_map(Weak::upgrade).for_each(|shared| _ = empty_cache(&shared, until));
+        let Registry { clients, .. } = std::mem::take(&mut *registry());
+        // All begin before any is waited for, so that a silent server costs the others nothing.
+        let (mut begun, mut busy) = (Vec::new(), Vec::new());
+        busy.extend(clients.into_values().filter_map(|(client, caches)| Some((client.upgrade()?, caches))));
+        // An exit from a signal handler may have interrupted this very thread inside a client's mutex.
+        while !busy.is_empty() && Time::now() < until {
+            for (shared, caches) in std::mem::take(&mut busy) {
+                if !shared.is_unlocked() {
+                    busy.push((shared, caches));
+                } else if begin(&shared).is_ok() {
+                    begun.push((shared, caches));
+                }
+            }
+            std::thread::yield_now();
+        }
+        for (shared, caches) in &begun {
+            let _ = wait(shared, *caches, until);
+        }
+        for (shared, _) in &begun {
+            if let Ok(mut state) = shared.lock() {
+                state.drive(|session| session.resume_waits_at(Time::now() + RESUME_TIME));
+            }
+        }
     });
 }
 
-fn empty_cache(shared: &Shared, until: Time) -> Result<bool> {
-    let mut state = shared.board.lock()?;
-    state.drive(|session| session.stop_caching(Time::now()));
-    state.await_until(until, |driver| driver.session.is_quiet() && !driver.session.is_returning())
+fn begin(shared: &Shared) -> Result<()> {
+    shared.lock()?.drive(|session| session.begin_exit(Time::now()));
+    Ok(())
+}
+
+fn wait(shared: &Shared, caches: bool, until: Time) -> Result<()> {
+    let mut state = shared.lock()?;
+    // Likewise a signal handler's: the wait that it interrupted has the duty of reading the answer.
+    if state.user.completions.is_waiting(ThreadId::current()) {
+        return Ok(());
+    }
+    state.await_until(until, |driver| {
+        let session = &driver.session;
+        let nothing_to_give_up = !caches && session.holds_any();
+        let hopeless = has_no_server(driver) && !session.is_returning();
+        nothing_to_give_up || hopeless || session.is_ready_for_exit(Time::now())
+    })
+}
+
+/// Every server's port is closed.
+fn has_no_server(driver: &Driver) -> bool {
+    driver.search.failure().is_some_and(|failure| failure.kind() == ErrorKind::Unreachable)
 }

@@ -1,17 +1,34 @@
 //! Locks that are released at the end of a scope.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
-use super::Client;
-use crate::lock::protocol::name::{Name, Token};
+use super::handle::Client;
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::{ErrorKind, Result};
+
+impl Client {
+    /// Takes one lock exclusively, waiting as long as it takes.
+    pub fn lock(&self, name: impl Into<Name>) -> Result<Guard<'_>> {
+        self.acquire(&[(name.into(), Mode::Exclusive)], Duration::MAX)
+    }
+
+    /// Takes all these locks or none. A zero timeout tries, and `Duration::MAX` waits for ever.
+    ///
+    /// [`ErrorKind::Retry`] means that they were not obtained in time.
+    pub fn acquire(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Guard<'_>> {
+        let token = self.acquire_token(locks, timeout)?;
+        Ok(Guard { client: self, names: locks.iter().map(|(name, _)| name.clone()).collect(), token })
+    }
+}
 
 /// One grant of one or more locks. Dropping it releases them, and ignores any error.
 #[must_use = "dropping the guard releases the lock"]
 pub struct Guard<'a> {
-    pub(super) client: &'a Client,
-    pub(super) names: SmallVec<[Name; 1]>,
-    pub(super) token: Token,
+    client: &'a Client,
+    names: SmallVec<[Name; 1]>,
+    token: Token,
 }
 
 impl Guard<'_> {
@@ -22,7 +39,10 @@ impl Guard<'_> {
 
     /// Whether the locks are still held. It sends no message.
     pub fn check(&self) -> Result<()> {
-        self.names.iter().try_for_each(|name| self.client.check(name, self.token)).map_err(as_loss)
+        for name in &self.names {
+            self.client.check(name, self.token).map_err(as_loss)?;
+        }
+        Ok(())
     }
 
     /// Releases the locks. [`ErrorKind::Lost`] means that they were lost first.

@@ -1,6 +1,6 @@
 //! Looking at a server, breaking its locks, and evicting its clients.
 
-use super::Client;
+use super::handle::Client;
 use super::session::Done;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};

@@ -1,120 +1,217 @@
-//! Finding the active server among a client's addresses.
+//! Finding the active server among a client's addresses: whom to ask, when, and what then.
+//!
+//! A state machine. Its driver makes one probe at a time, which is a bind and a hello.
 
 use std::time::Duration;
 
-use super::session::Binding;
-use super::settings::Settings;
-use crate::lock::protocol::messages::{self, Greeting, Term};
-use crate::rpc::client::channel::Channel;
+use super::session::{Binding, Session};
+use crate::lock::protocol::messages::Greeting;
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
-use crate::{Error, ErrorKind, Result, rpc};
+use crate::{Error, ErrorKind, Result};
 
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// With several servers, a silent one must not use up the lease.
 const PROBE_TIMEOUT: Duration = Duration::from_millis(750);
 /// A closed port is given this long to open, which covers a server started a moment ago.
 const STARTUP_GRACE: Duration = Duration::from_secs(1);
-/// Enough for a few redials, so that a cut connection does not pass for a closed port.
-const REFUSAL_TIME: Duration = Duration::from_millis(10);
-pub const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
 
-pub struct Found {
-    pub channel: Channel,
-    pub link: Binding,
-    /// A classic server has none.
-    pub term: Option<Term>,
+/// What the driver does next.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Nothing, until [`Search::is_wanted`].
+    Idle,
+    Wait(Time),
+    /// Then call [`Search::probed`].
+    Probe {
+        server: Endpoint,
+        timeout: Duration,
+    },
 }
 
-enum Probe {
-    Active(Box<Found>),
+/// What a probe found.
+#[derive(Debug)]
+pub enum Found {
+    Active(Binding),
+    /// With where it thinks the active server is.
     Standby(Option<Endpoint>),
 }
 
-/// Waits for a first server.
-pub fn find_first(settings: &Settings) -> Result<Found> {
-    let started = Time::now();
-    loop {
-        let error = match search(settings, None) {
-            Ok(found) => return Ok(found),
+impl Found {
+    pub fn greeted(greeting: &Greeting) -> Result<Self> {
+        Ok(match Binding::greeted(greeting)? {
+            Some(binding) => Self::Active(binding),
+            None => Self::Standby(greeting.leader.as_ref().and_then(|leader| Endpoint::parse(leader).ok())),
+        })
+    }
+}
+
+/// What the driver does with the probe's RPC client. It is dropped in every case but the first.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Use it from now on, and call `Session::connect`.
+    Connect(Binding),
+    /// The bound server answers a new connection, so it is the old one that is dead.
+    Redial,
+    Discard,
+    /// No first server was found in time. The search goes on if it is polled again.
+    GiveUp(Error),
+}
+
+pub struct Search {
+    servers: Vec<Endpoint>,
+    /// The option `timeout`.
+    timeout: Option<Duration>,
+    first_poll: Option<Time>,
+    /// The server that was found last. It is the suspect, so it is asked last.
+    in_use: Option<(Endpoint, Binding)>,
+    round: Round,
+    probing: bool,
+    next_round_at: Time,
+    pause: Duration,
+    failure: Option<Error>,
+}
+
+/// Asks each server once.
+#[derive(Default)]
+struct Round {
+    /// The next is at the end.
+    untried: Vec<Endpoint>,
+    tried: Vec<Endpoint>,
+    errors: Vec<Error>,
+}
+
+impl Search {
+    pub fn new(servers: Vec<Endpoint>, timeout: Option<Duration>) -> Self {
+        assert!(!servers.is_empty(), "an address names a server");
+        Self {
+            servers,
+            timeout,
+            first_poll: None,
+            in_use: None,
+            round: Round::default(),
+            probing: false,
+            next_round_at: Time::ZERO,
+            pause: FIRST_PAUSE,
+            failure: None,
+        }
+    }
+
+    pub fn is_wanted(&self, now: Time, session: &Session) -> bool {
+        self.in_use.is_none() || session.wants_server(now)
+    }
+
+    pub fn is_probing(&self) -> bool {
+        self.probing
+    }
+
+    /// Why the last round found no server, while the search goes on.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    pub fn poll(&mut self, now: Time, session: &Session) -> Step {
+        assert!(!self.probing, "a search makes one probe at a time");
+        self.first_poll.get_or_insert(now);
+        if !self.is_wanted(now, session) {
+            (self.round, self.pause, self.failure) = (Round::default(), FIRST_PAUSE, None);
+            return Step::Idle;
+        }
+        if self.round.untried.is_empty() {
+            if now < self.next_round_at {
+                return Step::Wait(self.next_round_at);
+            }
+            let mut untried: Vec<_> = self.servers.iter().rev().cloned().collect();
+            untried.sort_by_key(|server| !self.is_suspect(server));
+            self.round.untried = untried;
+        }
+        let server = self.round.untried.pop().expect("a round has a server");
+        let is_only = self.servers == std::slice::from_ref(&server);
+        self.round.tried.push(server.clone());
+        self.probing = true;
+        Step::Probe { server, timeout: if is_only { self.patience() } else { PROBE_TIMEOUT } }
+    }
+
+    pub fn probed(&mut self, now: Time, session: &Session, found: Result<Found>) -> Verdict {
+        assert!(self.probing, "a probe ended twice");
+        self.probing = false;
+        let server = self.round.tried.last().expect("it was tried").clone();
+        let had_term = self.in_use.as_ref().is_some_and(|(_, binding)| binding.term().is_some());
+        let error = match found {
+            // A restarted program that has yet to attach its lock server looks like a classic one.
+            Ok(Found::Active(Binding::Classic { .. })) if had_term => {
+                ErrorKind::Standby.because(format!("the server at {server} has no lock service yet"))
+            }
+            Ok(Found::Active(binding)) => return self.found_active(now, session, server, binding),
+            Ok(Found::Standby(leader)) => {
+                if let Some(leader) = leader
+                    && !(self.is_suspect(&leader) && self.round.untried.contains(&leader))
+                {
+                    self.round.untried.push(leader);
+                }
+                ErrorKind::Standby.because(format!("the lock server at {server} is a standby"))
+            }
             Err(error) => error,
         };
-        let patience = match error.kind() {
-            ErrorKind::Unreachable => settings.timeout.unwrap_or(STARTUP_GRACE),
-            ErrorKind::Standby | ErrorKind::Timeout | ErrorKind::ServerRestarted => settings.patience(),
+        let Round { untried, tried, errors } = &mut self.round;
+        errors.push(error);
+        untried.retain(|server| !tried.contains(server));
+        // Standbys that keep naming new servers do not make a round endless.
+        if untried.is_empty() || tried.len() >= 2 * self.servers.len() {
+            return self.found_none(now);
+        }
+        Verdict::Discard
+    }
+
+    fn found_active(&mut self, now: Time, session: &Session, server: Endpoint, binding: Binding) -> Verdict {
+        self.end_round(now);
+        self.failure = None;
+        let same_term = self.in_use.as_ref().is_some_and(|(_, old)| old.term() == binding.term());
+        if !same_term || !session.is_bound() {
+            self.in_use = Some((server, binding));
+            return Verdict::Connect(binding);
+        }
+        if session.wants_server(now) { Verdict::Redial } else { Verdict::Discard }
+    }
+
+    fn found_none(&mut self, now: Time) -> Verdict {
+        let errors = self.end_round(now).errors;
+        // The kind that gives the most hope decides how long a first search goes on.
+        let mut hopeful = [ErrorKind::Standby, ErrorKind::Timeout].into_iter();
+        let kind = hopeful.find(|&kind| errors.iter().any(|error| error.kind() == kind));
+        let kind = kind.unwrap_or(errors[0].kind());
+        let failure = kind.because(errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; "));
+        self.failure = Some(failure.clone());
+        let patience = match kind {
+            ErrorKind::Unreachable => self.timeout.unwrap_or(STARTUP_GRACE),
+            ErrorKind::Standby | ErrorKind::Timeout | ErrorKind::ServerRestarted => self.patience(),
             _ => Duration::ZERO,
         };
-        if Time::now() - started >= patience {
-            return Err(error);
+        if self.in_use.is_none() && now - self.first_poll.unwrap_or(now) >= patience {
+            return Verdict::GiveUp(failure);
         }
-        std::thread::sleep(PAUSE_BETWEEN_ROUNDS);
+        Verdict::Discard
+    }
+
+    fn end_round(&mut self, now: Time) -> Round {
+        self.next_round_at = now + self.pause;
+        // Only the clients of a server that has gone all search at the same time.
+        if self.in_use.is_some() {
+            self.pause = MAX_PAUSE.min(self.pause + self.pause / 4);
+        }
+        std::mem::take(&mut self.round)
+    }
+
+    fn is_suspect(&self, server: &Endpoint) -> bool {
+        self.in_use.as_ref().is_some_and(|(in_use, _)| in_use == server)
+    }
+
+    fn patience(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
     }
 }
 
-/// Asks each server once. The `suspect` is asked last.
-pub fn search(settings: &Settings, suspect: Option<&Endpoint>) -> Result<Found> {
-    let mut untried = settings.endpoints.clone();
-    untried.sort_by_key(|endpoint| Some(endpoint) == suspect);
-    untried.reverse();
-    let (mut tried, mut errors) = (Vec::new(), Vec::<Error>::new());
-    while let Some(endpoint) = untried.pop().filter(|_| tried.len() < 2 * settings.endpoints.len()) {
-        if tried.contains(&endpoint) {
-            continue;
-        }
-        match probe(settings, &endpoint) {
-            Ok(Probe::Active(found)) => return Ok(*found),
-            Ok(Probe::Standby(leader)) => {
-                errors
-                    .push(ErrorKind::Standby.because(format!("the lock server at {endpoint} is a standby")));
-                untried.extend(leader.filter(|leader| Some(leader) != suspect || !untried.contains(leader)));
-            }
-            Err(error) => errors.push(error),
-        }
-        tried.push(endpoint);
-    }
-    // The kind that gives the most hope decides how long the caller goes on.
-    let rank = |kind: &ErrorKind| {
-        [ErrorKind::Standby, ErrorKind::Timeout].iter().position(|hopeful| hopeful == kind).unwrap_or(2)
-    };
-    let kind = errors.iter().map(Error::kind).min_by_key(rank).unwrap_or(ErrorKind::Unreachable);
-    Err(kind.because(errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")))
-}
-
-fn probe(settings: &Settings, endpoint: &Endpoint) -> Result<Probe> {
-    let timeout = if settings.endpoints == std::slice::from_ref(endpoint) {
-        settings.patience()
-    } else {
-        PROBE_TIMEOUT
-    };
-    let client = rpc::Client::to(endpoint.clone(), &settings.transport, true)?;
-    client.bind_unless_down(timeout, REFUSAL_TIME).map_err(|error| match error.kind() {
-        ErrorKind::Unreachable => no_server(endpoint, &client.why_unreachable()),
-        _ => error,
-    })?;
-    // A classic server would abort on a procedure that it does not know.
-    let hello =
-        client.is_extended()?.then(|| client.call_bytes(messages::HELLO, &[messages::VERSION], timeout));
-    let (link, term) = match hello
-        .map(|reply| reply.and_then(|reply| messages::decode_result::<Greeting>(&reply.value)))
-    {
-        Some(Ok(Greeting { term: None, leader, .. })) => {
-            return Ok(Probe::Standby(leader.and_then(|leader| Endpoint::parse(&leader).ok())));
-        }
-        Some(Ok(greeting)) => (Binding::greeted(&greeting)?.expect("it has a term"), greeting.term),
-        Some(Err(error)) if error.kind() != ErrorKind::NoProcedure => return Err(error),
-        _ if settings.needs_extensions => {
-            return Err(ErrorKind::Unsupported
-                .because(format!("{endpoint} is a classic lab server, which has no leases and no caching")));
-        }
-        _ => (Binding::Classic { clt: client.id(), stat_procedure: settings.stat_procedure }, None),
-    };
-    Ok(Probe::Active(Box::new(Found { channel: client.into_channel(), link, term })))
-}
-
-fn no_server(endpoint: &Endpoint, cause: &str) -> Error {
-    let argument = match endpoint {
-        Endpoint::Tcp { host, port } if host == "127.0.0.1" || host == "localhost" => port.to_string(),
-        _ => endpoint.to_string(),
-    };
-    ErrorKind::Unreachable
-        .because(format!("no lock server at {endpoint} ({cause}); start one with `lock_server {argument}`"))
-}
+#[cfg(test)]
+mod tests;

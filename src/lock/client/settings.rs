@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
+use super::search::DEFAULT_TIMEOUT;
 use super::session::DEFAULT_LEASE;
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::protocol::messages::{Profile, STAT};
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::Transport;
 use crate::{ErrorKind, Result, sys};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Settings {
     pub endpoints: Vec<Endpoint>,
@@ -62,7 +61,8 @@ impl Settings {
             needs_extensions: cache || lease.flatten().is_some(),
             stat_procedure: stat_procedure.unwrap_or(STAT),
         };
-        options.finish().map(|()| settings)
+        options.finish()?;
+        Ok(settings)
     }
 
     pub fn patience(&self) -> Duration {

@@ -98,7 +98,7 @@ impl Client {
     }
 
     pub fn pump(&mut self, env: &mut Env) {
-        while let Some(output) = self.session.outputs.pop_front() {
+        while let Some(output) = self.session.next_output() {
             trace!(env, "p{} {output:?}", self.pid);
             match output {
                 Output::Call(tag, message) => {
@@ -128,7 +128,7 @@ impl Client {
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
         match self.link {
-            Some(Binding::Classic { clt, .. }) => self.session.is_linked().then_some(clt.into()),
+            Some(Binding::Classic { clt, .. }) => self.session.is_bound().then_some(clt.into()),
             _ => self.session.id(),
         }
     }
@@ -144,7 +144,7 @@ impl Client {
             let was_valid = self.kind == Kind::Leased && self.session.has_valid_lease(env.clock(self.pid));
             let evicted = self.session.id().is_some_and(|id| env.oracle.is_evicted(id));
             self.session.receive(env.clock(self.pid), tag, answer);
-            let lost = self.session.outputs.iter().any(|output| matches!(output, Output::Lost { .. }));
+            let lost = self.session.has_loss_to_report();
             let disowned = was_valid && lost && self.session.id().is_none();
             assert!(
                 !disowned || forgotten || evicted || env.plan.store == StoreKind::None,
@@ -165,7 +165,7 @@ impl Client {
         if self.probe.as_ref().is_some_and(|probe| self.search_at <= now || probe.down_since().is_some()) {
             self.end_probe(env);
         }
-        let on_classic_server = self.kind == Kind::Classic && self.session.is_linked();
+        let on_classic_server = self.kind == Kind::Classic && self.session.is_bound();
         let wanted = self.link.is_none() || (self.session.wants_server(now) && !on_classic_server);
         if wanted && self.probe.is_none() && self.search_at <= now {
             self.probes += 1;
@@ -196,7 +196,7 @@ impl Client {
 
     fn adopt(&mut self, env: &mut Env, link: Binding) {
         let now = env.clock(self.pid);
-        if self.link != Some(link) || !self.session.is_linked() {
+        if self.link != Some(link) || !self.session.is_bound() {
             trace!(env, "p{} now uses {link:?}", self.pid);
             std::mem::replace(&mut self.channel, self.probe.take())
                 .into_iter()

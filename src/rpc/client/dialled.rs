@@ -155,7 +155,7 @@ impl Reading {
     }
 
     /// Sleeps until there is something to do, and reads what came.
-    pub fn wait(&mut self, interrupt: &Event, until: Time) -> io::Result<usize> {
+    pub fn wait(&mut self, interrupt: Option<&Event>, until: Time) -> io::Result<usize> {
         if !self.stream.has_unread() {
             let socket = (self.stream.as_fd(), self.readiness);
             sys::wait_for_socket(Some(socket), interrupt, until.min(self.deadline));

@@ -72,12 +72,17 @@ impl Client {
         let transport = Transport::from_options(&mut options)?;
         let retransmit = options.switch("retransmit")?.unwrap_or(true);
         options.finish()?;
-        Self::to(Endpoint::parse(endpoint)?, &transport, retransmit)
+        let id = if retransmit { random_id() } else { 0 };
+        let channel = Channel::new(Endpoint::parse(endpoint)?, &transport, id)?;
+        let shared = SharedConnection::new(channel, Callers::default())?;
+        Ok(Self { id, loss_percent: transport.loss_percent, shared })
     }
 
-    pub(crate) fn to(endpoint: Endpoint, transport: &Transport, retransmit: bool) -> Result<Self> {
-        let id = if retransmit { (sys::random_u64() as u32 >> 1).max(1) } else { 0 };
-        let shared = SharedConnection::new(Channel::new(endpoint, transport, id)?, Callers::default())?;
+    /// For a lock client's search. Its socket is the only descriptor that it needs.
+    pub(crate) fn for_one_thread(endpoint: Endpoint, transport: &Transport) -> Result<Self> {
+        let id = random_id();
+        let shared =
+            SharedConnection::for_one_thread(Channel::new(endpoint, transport, id)?, Callers::default());
         Ok(Self { id, loss_percent: transport.loss_percent, shared })
     }
 
@@ -188,6 +193,10 @@ impl Client {
     pub(crate) fn into_channel(self) -> Channel {
         self.shared.into_channel()
     }
+}
+
+fn random_id() -> u32 {
+    (sys::random_u64() as u32 >> 1).max(1)
 }
 
 fn exchange(

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use super::calls::Tag;
 use super::channel::Channel;
@@ -87,12 +87,19 @@ pub struct SharedConnection<T> {
     state: Mutex<State<T>>,
     /// Two ways to interrupt the reader: the flag while it polls, the event while it sleeps.
     interrupted: AtomicBool,
-    interrupt: Event,
+    /// Absent if only one thread uses the connection.
+    interrupt: Option<Event>,
     pub origin: Origin,
 }
 
 impl<T: Receiver> SharedConnection<T> {
     pub fn new(channel: Channel, user: T) -> Result<Self> {
+        let interrupt = Event::new().map_err(|cause| Error::system("make a client", cause))?;
+        Ok(Self { interrupt: Some(interrupt), ..Self::for_one_thread(channel, user) })
+    }
+
+    /// It needs no descriptor of its own, since no other thread will interrupt the reader.
+    pub fn for_one_thread(channel: Channel, user: T) -> Self {
         let connection = Connection {
             channel,
             reader: None,
@@ -100,12 +107,12 @@ impl<T: Receiver> SharedConnection<T> {
             spare_condvars: Vec::new(),
             broken: false,
         };
-        Ok(Self {
+        Self {
             state: Mutex::new(State { connection, user }),
             interrupted: AtomicBool::new(false),
-            interrupt: Event::new().map_err(|cause| Error::system("make a client", cause))?,
+            interrupt: None,
             origin: Origin::here(),
-        })
+        }
     }
 
     pub fn lock(&self) -> Result<Locked<'_, T>> {
@@ -126,8 +133,25 @@ impl<T: Receiver> SharedConnection<T> {
         if state.connection.broken { None } else { change(&mut state.user) }
     }
 
+    /// The state, even after a panic has broken it: to tell the program, and to clear up.
+    pub fn salvage<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
+        change(&mut self.lock_state().user)
+    }
+
+    /// If so, the calling thread was not interrupted while it had the lock, and may wait for it.
+    pub fn is_unlocked(&self) -> bool {
+        !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    }
+
     pub fn into_channel(self) -> Channel {
         self.state.into_inner().unwrap_or_else(PoisonError::into_inner).connection.channel
+    }
+
+    fn interrupt_reader(&self) {
+        self.interrupted.store(true, Ordering::Relaxed);
+        if let Some(interrupt) = &self.interrupt {
+            interrupt.set();
+        }
     }
 
     /// `Connection::broken` does the work of poisoning, and also covers a panic while reading.
@@ -205,14 +229,14 @@ impl<T: Receiver> Locked<'_, T> {
         self.guard = None;
 
         let Some(mut reading) = reading else {
-            sys::wait_for_socket(None, &shared.interrupt, until.min(dial_time));
+            sys::wait_for_socket(None, shared.interrupt.as_ref(), until.min(dial_time));
             self.guard = Some(shared.lock_state());
             return;
         };
         let polled = if role == Role::Caller { reading.poll(&shared.interrupted) } else { None };
         let filled = match polled {
             Some(filled) => filled,
-            None => reading.wait(&shared.interrupt, until),
+            None => reading.wait(shared.interrupt.as_ref(), until),
         };
 
         let State { connection, user } = &mut **self.guard.insert(shared.lock_state());
@@ -255,8 +279,7 @@ impl<T: Receiver> Locked<'_, T> {
                 sleeper.wake();
             }
         } else if connection.channel.take_disturbed() {
-            shared.interrupted.store(true, Ordering::Relaxed);
-            shared.interrupt.set();
+            shared.interrupt_reader();
         }
     }
 }
@@ -271,7 +294,7 @@ impl<T: Receiver> Drop for Locked<'_, T> {
             for sleeper in connection.sleepers.values_mut() {
                 sleeper.wake();
             }
-            return shared.interrupt.set();
+            return shared.interrupt_reader();
         }
         self.deliver_failures();
         self.hand_over();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::call::Call;
+use super::commands::Command;
 use super::connection::Requests;
 use super::service::{Context, Request, Service};
 use super::shared::Shared;
@@ -150,6 +151,11 @@ impl Dispatcher {
         if starting { Time::NEVER } else { self.registering_until }
     }
 
+    /// Starts the handlers' threads that could not start earlier, and returns when to try again.
+    pub fn retry_threads(&self) -> Time {
+        self.shared.pool.catch_up(self.context.now)
+    }
+
     fn run(&mut self, request: Request<'_>) {
         let Request { call, procedure, arguments, peer } = request;
         if let Some(service) = &mut self.service
@@ -163,8 +169,10 @@ impl Dispatcher {
         if let Some(handler) = handler {
             self.count(procedure);
             let (server, arguments) = (self.shared.commands.clone(), arguments.to_vec());
-            let queued =
-                self.shared.pool.run(arguments.len(), move || handler(Call::new(server, call, arguments)));
+            let queued = self.shared.pool.run(arguments.len(), move |started| match started {
+                Ok(()) => handler(Call::new(server, call, arguments)),
+                Err(refusal) => server.send(Command::Reply(call, Err(refusal))),
+            });
             if let Err(refusal) = queued {
                 self.context.fail(call, &refusal);
             }

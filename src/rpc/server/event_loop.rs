@@ -277,7 +277,7 @@ impl EventLoop {
         let settled = self.dispatcher.context.connections.settled();
         self.sweep(settled);
         let dispatcher = &mut self.dispatcher;
-        let mut due = dispatcher.retry_early_calls();
+        let mut due = dispatcher.retry_early_calls().min(dispatcher.retry_threads());
         dispatcher.report_closed_connections();
         if let Some(service) = &mut dispatcher.service {
             due = due.min(service.tick(&mut dispatcher.context, settled));

@@ -2,153 +2,48 @@
 
 use std::collections::VecDeque;
 
-use smallvec::SmallVec;
-
-use super::OpId;
+use super::entry::{Entry, Grant, GrantState, User};
+use crate::Map;
+use crate::limits::MAX_CACHED_LOCKS;
+use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::sys::ThreadId;
-use crate::{ErrorKind, Map, Result};
-
-/// One acquire that is not yet released, by the thread that made it, if that one waited.
-pub type User = Option<ThreadId>;
-
-pub struct Grant {
-    pub token: Token,
-    pub mode: Mode,
-    /// A cached exclusive grant can serve shared users.
-    pub used_as: Mode,
-    pub users: SmallVec<[User; 1]>,
-    pub fate: Fate,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    Cached,
-    /// Goes back when its last user is done.
-    Due,
-    /// Has no user, and goes back after a callback. Until then it is still reclaimed.
-    Leaving,
-    /// Likewise, and the program has been told that it is lost.
-    Broken,
-}
-
-impl Grant {
-    pub fn is_on_its_way_back(&self) -> bool {
-        matches!(self.fate, Fate::Leaving | Fate::Broken)
-    }
-
-    fn is_cached_for(&self, mode: Mode) -> bool {
-        self.fate == Fate::Cached && (self.mode == Mode::Exclusive || mode == Mode::Shared)
-    }
-}
-
-#[derive(Default)]
-pub struct Entry {
-    pub grants: SmallVec<[Grant; 1]>,
-    /// Users who are owed the news at their release.
-    pub lost: Vec<(Token, User)>,
-    /// With caching, acquires that wait here and not at the server.
-    pub queue: VecDeque<OpId>,
-    /// Acquires that wait at the server, and how many of them want this lock alone.
-    pub asking: u32,
-    pub asking_alone: u32,
-    /// A recall can overtake its grant, so the highest ones are kept while anyone is asking.
-    pub recalled_up_to: Token,
-    pub broken_up_to: Token,
-}
-
-/// What a release found.
-pub enum Released {
-    /// Cached, or still in use by others.
-    Stays,
-    Leaves(Token),
-    Lost,
-}
-
-impl Entry {
-    #[inline]
-    pub fn take_cached(&mut self, mode: Mode, user: User) -> Option<Token> {
-        let admits = |grant: &&mut Grant| {
-            grant.is_cached_for(mode) && (grant.users.is_empty() || !grant.used_as.conflicts_with(mode))
-        };
-        let grant = self.grants.iter_mut().find(admits)?;
-        grant.used_as = mode;
-        grant.users.push(user);
-        Some(grant.token)
-    }
-
-    pub fn is_cached_for(&self, mode: Mode) -> bool {
-        self.grants.iter().any(|grant| grant.is_cached_for(mode))
-    }
-
-    /// Finds the use that a caller means: its token, and whether it was lost.
-    ///
-    /// Without a token that is the calling thread's own. For any other thread a lost one comes
-    /// first, so that a stale holder never frees, or vouches for, its successor's grant.
-    pub fn find_use(&self, token: Option<Token>, thread: ThreadId) -> Option<(Token, User, bool)> {
-        let live = self
-            .grants
-            .iter()
-            .rev()
-            .flat_map(|grant| grant.users.iter().map(|&user| (grant.token, user, false)));
-        let lost = self.lost.iter().map(|&(token, user)| (token, user, true));
-        let mut uses = lost.chain(live).filter(|(held, ..)| token.is_none_or(|token| token == *held));
-        uses.clone().find(|&(_, user, _)| user == Some(thread)).or_else(|| uses.next())
-    }
-
-    /// Ends the only use of a grant that stays cached. `None`, with no change, in any other case.
-    #[inline]
-    pub fn put_back(&mut self, token: Option<Token>) -> Option<()> {
-        let ([grant], []) = (&mut self.grants[..], &self.lost[..]) else { return None };
-        let is_meant = grant.users.len() == 1 && token.is_none_or(|token| token == grant.token);
-        (is_meant && grant.fate == Fate::Cached).then(|| grant.users.clear())
-    }
-
-    pub fn release(&mut self, token: Option<Token>, thread: ThreadId) -> Option<Released> {
-        let (token, user, lost) = self.find_use(token, thread)?;
-        if lost {
-            self.lost.remove(self.lost.iter().position(|&other| other == (token, user))?);
-            return Some(Released::Lost);
-        }
-        let grant =
-            self.grants.iter_mut().find(|grant| grant.token == token && grant.users.contains(&user))?;
-        grant.users.swap_remove(grant.users.iter().position(|&other| other == user)?);
-        if grant.fate == Fate::Cached || !grant.users.is_empty() {
-            return Some(Released::Stays);
-        }
-        grant.fate = Fate::Leaving;
-        Some(Released::Leaves(token))
-    }
-
-    /// A thread that asks again has moved on from the grant that it lost.
-    pub fn forget_loss_of(&mut self, user: User) {
-        self.lost.retain(|&(_, loser)| user.is_none() || loser != user);
-    }
-
-    pub fn is_unused(&self) -> bool {
-        self.grants.is_empty() && self.lost.is_empty() && self.queue.is_empty() && self.asking == 0
-    }
-}
+use crate::sys::Time;
 
 #[derive(Default)]
 pub struct Holds {
-    pub entries: Map<Name, Entry>,
-    pub grant_count: usize,
+    entries: Map<Name, Entry>,
+    grant_count: usize,
+    caching: bool,
+    /// Cached grants, oldest first; some have gone since.
+    cache_order: VecDeque<(Name, Token)>,
+    /// Broken grants, and when they go back even if their callback has not returned.
+    breaking: VecDeque<(Time, Name, Token)>,
 }
 
 impl Holds {
-    pub fn add(&mut self, name: &Name, grant: Grant) {
-        self.grant_count += 1;
-        self.entry(name).grants.push(grant);
+    pub fn new(caching: bool) -> Self {
+        Self { caching, ..Self::default() }
     }
 
-    pub fn remove(&mut self, name: &Name, token: Token) -> bool {
-        let Some(entry) = self.entries.get_mut(name) else { return false };
-        let index = entry.grants.iter().position(|grant| grant.token == token && grant.is_on_its_way_back());
-        self.grant_count -= usize::from(index.is_some());
-        index.map(|index| entry.grants.remove(index)).is_some()
+    /// It has no grant, in any state.
+    pub fn is_empty(&self) -> bool {
+        self.grant_count == 0
     }
 
+    pub fn grants(&self) -> impl Iterator<Item = (&Name, &Grant)> {
+        self.entries.iter().flat_map(|(name, entry)| entry.grants().iter().map(move |grant| (name, grant)))
+    }
+
+    pub fn get(&self, name: &Name) -> Option<&Entry> {
+        self.entries.get(name)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, name: &Name) -> Option<&mut Entry> {
+        self.entries.get_mut(name)
+    }
+
+    /// Makes one if there is none; `tidy` removes it.
     pub fn entry(&mut self, name: &Name) -> &mut Entry {
         self.entries.entry(name.clone()).or_default()
     }
@@ -162,56 +57,81 @@ impl Holds {
         }
     }
 
-    pub fn grants(&self) -> impl Iterator<Item = (&Name, &Grant)> {
-        self.entries.iter().flat_map(|(name, entry)| entry.grants.iter().map(move |grant| (name, grant)))
-    }
-
-    /// Returns the grants that the program has yet to hear of. One that is being flushed is among
-    /// them, since the flush counts on it.
-    pub fn lose_all(&mut self) -> Vec<(Name, Token)> {
-        let mut lost = Vec::new();
-        self.grant_count = 0;
-        self.entries.retain(|name, entry| {
-            for grant in entry.grants.drain(..) {
-                entry.lost.extend(grant.users.iter().map(|&user| (grant.token, user)));
-                lost.extend((grant.fate != Fate::Broken).then(|| (name.clone(), grant.token)));
-            }
-            (entry.recalled_up_to, entry.broken_up_to) = (0, 0);
-            !entry.is_unused()
-        });
-        lost
-    }
-
-    pub fn token(&self, name: &Name, token: Option<Token>, thread: ThreadId) -> Result<Token> {
-        let entry = self.entries.get(name).ok_or_else(|| not_held(name))?;
-        // A grant that is being flushed has no user, so only its token finds it.
-        let unused = || {
-            entry
-                .grants
-                .iter()
-                .find(|grant| Some(grant.token) == token)
-                .map(|grant| (grant.token, grant.fate))
-        };
-        match entry.find_use(token, thread) {
-            Some((token, _, false)) => Ok(token),
-            Some(_) => Err(lost(name)),
-            None => match unused() {
-                Some((token, Fate::Leaving)) => Ok(token),
-                Some((_, Fate::Broken)) => Err(lost(name)),
-                _ => Err(not_held(name)),
-            },
+    /// True if the server offers to let it be cached, and it must be recalled instead.
+    #[must_use]
+    pub fn add(&mut self, name: &Name, mode: Mode, granted: Granted, user: User) -> bool {
+        self.grant_count += 1;
+        let entry = self.entry(name);
+        entry.add_grant(granted, mode, user);
+        if !granted.cached {
+            return false;
         }
+        if entry.was_recalled(granted.token) || !self.caching {
+            return true;
+        }
+        self.cache_order.push_back((name.clone(), granted.token));
+        false
     }
-}
 
-#[cold]
-pub fn not_held(name: &Name) -> crate::Error {
-    ErrorKind::NotHeld.because(format!("this client does not hold lock {name}"))
-}
+    /// False unless that grant is on its way back.
+    pub fn remove(&mut self, name: &Name, token: Token) -> bool {
+        if !self.entries.get_mut(name).is_some_and(|entry| entry.remove_grant(token)) {
+            return false;
+        }
+        self.grant_count -= 1;
+        self.tidy(name);
+        true
+    }
 
-#[cold]
-pub fn lost(name: &Name) -> crate::Error {
-    ErrorKind::Lost.because(format!(
-        "lock {name} was lost: its lease ran out, it was broken, or the server restarted without its state"
-    ))
+    /// Returns the grants that the program has yet to hear of.
+    pub fn lose_all(&mut self) -> Vec<(Name, Token)> {
+        let mut news = Vec::new();
+        for (name, entry) in &mut self.entries {
+            entry.lose_grants(name, &mut news);
+        }
+        self.entries.retain(|_, entry| !entry.is_unused());
+        self.grant_count = 0;
+        self.cache_order.clear();
+        self.breaking.clear();
+        news
+    }
+
+    #[inline]
+    pub fn is_caching(&self) -> bool {
+        self.caching
+    }
+
+    pub fn stop_caching(&mut self) {
+        self.caching = false;
+    }
+
+    /// The oldest grant of a cache that holds more than it may.
+    pub fn next_over_limit(&mut self) -> Option<(Name, Token)> {
+        let limit = if self.caching { MAX_CACHED_LOCKS } else { 0 };
+        if self.cache_order.len() > limit { self.cache_order.pop_front() } else { None }
+    }
+
+    /// Returns the grant's old state, if there is such a grant.
+    pub fn break_grant(&mut self, name: &Name, token: Token, back_by: Time) -> Option<GrantState> {
+        let before = self.entries.get_mut(name)?.break_grant(token)?;
+        self.breaking.push_back((back_by, name.clone(), token));
+        Some(before)
+    }
+
+    pub fn next_break_deadline(&self) -> Time {
+        self.breaking.front().map_or(Time::NEVER, |(at, ..)| *at)
+    }
+
+    pub fn next_overdue_break(&mut self, now: Time) -> Option<(Name, Token)> {
+        if self.next_break_deadline() > now {
+            return None;
+        }
+        self.breaking.pop_front().map(|(_, name, token)| (name, token))
+    }
+
+    /// It remembers nothing but idle cached locks.
+    #[cfg(test)]
+    pub fn is_at_rest(&self) -> bool {
+        self.grant_count == self.grants().count() && self.entries.values().all(Entry::is_idle_in_cache)
+    }
 }

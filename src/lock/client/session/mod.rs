@@ -1,331 +1,333 @@
-//! The lock client as a state machine: the program's requests, replies and the time go in;
-//! outputs come out, to be carried out in order.
+//! The lock client as a state machine: the program's requests, the server's replies and the time
+//! go in; outputs come out.
+//!
+//! [`Calls`], [`Lease`], [`Holds`] and [`Ops`] each own a part of the state. This file has the steps
+//! that move several of them together, and each kind of input has a file that builds on it.
 
-mod cache;
-mod exchange;
-pub mod holds;
-#[cfg(test)]
-mod inspect;
+// The parts.
+mod calls;
+mod entry;
+pub mod errors;
+mod exit;
+mod holds;
 mod lease;
 mod ops;
+mod output;
+
+// The inputs.
+mod ending;
+mod replies;
 mod requests;
 mod timeouts;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+#[cfg(test)]
+mod inspect;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
 use std::time::Duration;
 
+pub use self::calls::Binding;
+use self::calls::{Calls, Purpose, Stall};
+use self::entry::GrantState;
+use self::exit::Exit;
 use self::holds::Holds;
+pub use self::lease::DEFAULT_LEASE;
 use self::lease::Lease;
-pub use self::ops::Done;
-use self::ops::Op;
-pub use self::requests::{Acquired, Release};
-use crate::lock::protocol::messages::{
-    Greeting, Message, NOENT, OK, OUTAGE_VERSION, Profile, RETRY, SessionId, Term, agree_on_version,
-    decode_result,
-};
-use crate::lock::protocol::name::{Name, Token};
-use crate::rpc::client::calls::Tag;
-use crate::rpc::protocol::wire::Answer;
-use crate::sys::Time;
-use crate::{Error, ErrorKind, Map, Result};
+use self::ops::{Acquire, Op, Ops, Stage, Task};
+pub use self::output::{Acquired, Done, OpId, Output, Release};
+use crate::lock::protocol::messages::{Message, Profile};
+use crate::lock::protocol::name::{Grants, Locks, Name, Token};
+use crate::sys::{Time, log_later};
+use crate::{Error, ErrorKind, Result};
 
-pub type OpId = u64;
-
-pub const DEFAULT_LEASE: Duration = Duration::from_secs(10);
-/// A connection that stays down this long is more than one lost frame.
-const DOWN_TOO_LONG: Duration = Duration::from_millis(50);
 const SILENT_TOO_LONG: Duration = Duration::from_secs(1);
-const STALLED_TICK: Duration = Duration::from_millis(100);
-
-#[derive(Debug)]
-pub enum Output {
-    /// Make this call on the present link, and pass its end to [`Session::receive`].
-    Call(Tag, Message),
-    Finished(OpId, Result<Done>),
-    /// Tell the program. If `broken`, then call [`Session::give_back`].
-    Lost {
-        name: Name,
-        token: Token,
-        broken: bool,
-    },
-    /// Let the program flush, then call [`Session::give_back`].
-    Returning {
-        name: Name,
-        token: Token,
-    },
-}
-
-/// A bound RPC client of an active server, for one term.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Binding {
-    /// The lab's server, which knows this client as `clt`.
-    Classic { clt: u32, stat_procedure: u32 },
-    Extended {
-        term: Term,
-        /// Of the lock protocol, as agreed in hello.
-        version: u8,
-    },
-}
-
-impl Binding {
-    /// `None` for a standby.
-    pub fn greeted(greeting: &Greeting) -> Result<Option<Self>> {
-        let version = agree_on_version(greeting.version)?;
-        Ok(greeting.term.map(|term| Self::Extended { term, version }))
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Purpose {
-    Open,
-    Reclaim,
-    Renew,
-    Watch,
-    Op(OpId),
-    Cancel(OpId),
-    /// Made again until a server has answered: a successor would wait out the session's lease.
-    Farewell(SessionId),
-    /// Its result does not matter.
-    Notify,
-}
+/// How long the caller waits for the server's word on a cancel.
+const CANCEL_TIME: Duration = Duration::from_millis(500);
 
 pub struct Session {
-    profile: Profile,
+    calls: Calls,
+    lease: Lease,
+    holds: Holds,
+    ops: Ops,
+    /// The outputs that are for the program.
+    news: VecDeque<Output>,
     /// How long a request waits for a server, when no lease decides that.
     patience: Duration,
-    link: Option<Binding>,
-    /// Since when there has been no link, or its connection has been down.
-    down_since: Option<Time>,
-    lease: Option<Lease>,
-    opening: bool,
-    /// Sessions that were given up, to close once the program has had its margin.
-    farewells: VecDeque<(Time, SessionId)>,
-    holds: Holds,
-    /// Cached grants, oldest first; some have gone since.
-    cache_order: VecDeque<(Name, Token)>,
-    caching: bool,
-    /// Broken grants, and when they go back even if their callback has not returned.
-    breaking: VecDeque<(Time, Name, Token)>,
-    ops: Map<OpId, Op>,
-    unsent: BTreeSet<OpId>,
-    timers: BTreeSet<(Time, OpId)>,
-    calls: Map<Tag, Purpose>,
-    /// When each call that a healthy server answers at once was sent.
-    prompt_calls: BTreeMap<Tag, Time>,
-    last_id: u64,
     last_tick: Time,
+    exit: Option<Exit>,
     closed: bool,
-    pub outputs: VecDeque<Output>,
 }
 
 impl Session {
     pub fn new(now: Time, profile: Profile, patience: Duration) -> Self {
         Self {
-            caching: profile.cache,
-            profile,
+            calls: Calls::new(now),
+            holds: Holds::new(profile.cache),
+            lease: Lease::new(profile),
+            ops: Ops::default(),
+            news: VecDeque::new(),
             patience,
-            link: None,
-            down_since: Some(now),
-            lease: None,
-            opening: false,
-            farewells: VecDeque::new(),
-            holds: Holds::default(),
-            cache_order: VecDeque::new(),
-            breaking: VecDeque::new(),
-            ops: Map::default(),
-            unsent: BTreeSet::new(),
-            timers: BTreeSet::new(),
-            calls: Map::default(),
-            prompt_calls: BTreeMap::new(),
-            last_id: 0,
             last_tick: now,
+            exit: None,
             closed: false,
-            outputs: VecDeque::new(),
         }
     }
 
-    /// Moves to a new link. While [`is_linked`](Self::is_linked), it must be to another term:
-    /// within a term, only the old link can tell how its calls ended.
-    pub fn connect(&mut self, now: Time, link: Binding) {
-        self.check_lease(now);
-        self.disconnect(now);
-        (self.link, self.down_since) = (Some(link), None);
-        self.begin_reclaim(now);
-        self.send_unsent(now);
-    }
-
-    pub fn is_linked(&self) -> bool {
-        self.link.is_some()
-    }
-
-    /// The driver's word on the link's connection.
-    pub fn set_down_since(&mut self, since: Option<Time>) {
-        if self.link.is_some() {
-            self.down_since = since;
+    /// News for the program comes first, in the order in which it happened, and then the calls.
+    pub fn next_output(&mut self) -> Option<Output> {
+        if let Some(news) = self.news.pop_front() {
+            return Some(news);
         }
+        self.calls.next_outgoing().map(|(tag, message)| Output::Call(tag, message))
     }
 
-    /// Whether the driver should look for another server.
+    pub fn has_output(&self) -> bool {
+        !self.news.is_empty() || self.calls.has_outgoing()
+    }
+
+    /// How long before the server's deadline the client gives up.
+    pub fn margin(&self) -> Duration {
+        self.lease.margin()
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.calls.binding().is_some()
+    }
+
+    /// Whether the driver should look for another server. A classic one has no successor, and can
+    /// take only so many connections.
     pub fn wants_server(&self, now: Time) -> bool {
-        self.stalled().is_some_and(|(_, overdue_at)| overdue_at <= now)
-    }
-
-    pub fn receive(&mut self, now: Time, tag: Tag, answer: Result<Answer<'_>>) {
-        // First, so that a grant to a session that has run out finds no call.
-        self.check_lease(now);
-        let Some(purpose) = self.calls.remove(&tag) else { return };
-        let sent_at = self.prompt_calls.remove(&tag).unwrap_or(Time::ZERO);
-        match (purpose, answer) {
-            (_, Err(error)) if matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Standby) => {
-                self.calls.insert(tag, purpose);
-                self.disconnect(now)
-            }
-            (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
-            (Purpose::Notify | Purpose::Farewell(_), _) => {}
-            (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(result_of)),
-            (_, Err(error)) => self.lose_session(now, &error),
-            (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
-            (Purpose::Renew, Ok(Answer { status: RETRY, .. })) => self.renewed(sent_at, false),
-            (_, Ok(Answer { status, .. })) if status != OK => self.lose_session(now, &unknown_status(status)),
-            (Purpose::Reclaim, Ok(_)) => self.continue_reclaim(now),
-            (Purpose::Renew, Ok(_)) => self.renewed(sent_at, true),
-            (Purpose::Watch, Ok(answer)) => match result_of(answer) {
-                Ok(recalls) => self.recalled(now, recalls),
-                Err(error) => self.lose_session(now, &error),
-            },
-            // The cancel overtook its acquire, or the acquire's reply is still on its way.
-            (Purpose::Cancel(id), Ok(_)) => self.send_cancel(now, id),
-        }
-        self.send_unsent(now);
-    }
-
-    pub fn tick(&mut self, now: Time) {
-        self.last_tick = now;
-        self.check_lease(now);
-        self.renew_if_due(now);
-        self.return_overdue_breaks(now);
-        self.time_out_ops(now);
-        self.send_unsent(now);
-    }
-
-    pub fn next_deadline(&self) -> Time {
-        let stall = self.stalled().map(|(_, overdue_at)| overdue_at.max(self.last_tick + STALLED_TICK));
-        let timer = self.timers.first().map(|&(at, _)| at);
-        let farewell = self.farewells.front().map(|&(at, _)| at).filter(|_| self.link.is_some());
-        let breaking = self.breaking.front().map(|(at, ..)| *at);
-        let lease = self.lease.as_ref().map(Lease::next_deadline);
-        [stall, timer, farewell, breaking, lease].into_iter().flatten().min().unwrap_or(Time::NEVER)
-    }
-
-    /// Gives up every lock and fails every wait. The server knows once [`is_quiet`](Self::is_quiet).
-    pub fn close(&mut self, now: Time) {
-        self.closed = true;
-        self.fail_ops(now, &closed(), |op| !op.is_release());
-        if let Some(Binding::Classic { .. }) = self.link {
-            let grants: Vec<_> =
-                self.holds.grants().map(|(name, grant)| (name.clone(), grant.token)).collect();
-            grants.into_iter().for_each(|grant| _ = self.start_release(now, [grant].into()));
-        } else {
-            // The session's end frees those locks too.
-            self.select_ops(Op::is_release)
-                .into_iter()
-                .for_each(|id| _ = self.end_op(id, Ok(Done::Released)));
-        }
-        self.holds.lose_all();
-        self.end_session(now);
-        self.farewells.iter_mut().for_each(|(at, _)| *at = now);
-        self.send_unsent(now);
-    }
-
-    /// No prompt call is in flight, or waits to be made.
-    pub fn is_quiet(&self) -> bool {
-        self.prompt_calls.is_empty() && self.farewells.is_empty()
+        !self.calls.is_classic() && self.stall().is_some_and(|stall| stall.overdue_at <= now)
     }
 
     /// A number that no request has.
-    pub fn next_id(&mut self) -> u64 {
-        self.last_id += 1;
-        self.last_id
+    pub fn next_id(&mut self) -> OpId {
+        self.ops.next_id()
     }
 
-    /// `None` without a link, or with a classic one.
-    fn term(&self) -> Option<Term> {
-        if let Some(Binding::Extended { term, .. }) = self.link { Some(term) } else { None }
-    }
-
-    fn names_outages(&self) -> bool {
-        matches!(self.link, Some(Binding::Extended { version: OUTAGE_VERSION.., .. }))
-    }
-
-    /// Since when a server is needed and not heard from, and when that stops being normal.
-    fn stalled(&self) -> Option<(Time, Time)> {
+    fn stall(&self) -> Option<Stall> {
         let needed = !self.ops.is_empty()
-            || self.lease.is_some()
-            || !self.farewells.is_empty()
-            || (self.closed && !self.is_quiet());
-        let grace = if self.link.is_some() { DOWN_TOO_LONG } else { Duration::ZERO };
-        let down = self.down_since.filter(|_| needed).map(|since| (since, since + grace));
-        let silent = self
-            .prompt_calls
-            .values()
-            .next()
-            .map(|&since| (since, since + SILENT_TOO_LONG.min(self.margin())));
-        match (down, silent) {
-            (Some(down), Some(silent)) => Some((down.0.min(silent.0), down.1.min(silent.1))),
-            _ => down.or(silent),
+            || self.lease.is_open()
+            || self.lease.next_close().is_some()
+            || (self.closed && !self.calls.is_quiet());
+        self.calls.stall(needed, SILENT_TOO_LONG.min(self.margin()))
+    }
+
+    fn check_lease(&mut self, now: Time) {
+        if self.lease.has_run_out(now) {
+            let cause = "the lease ran out, because the server was not heard from in time";
+            self.lose_session(now, &ErrorKind::Lost.because(cause));
         }
     }
 
-    /// The link's server is gone or has stood down. Whatever it granted and we did not hear of
-    /// is not reclaimed, and so is free.
-    fn disconnect(&mut self, now: Time) {
-        let Some(link) = self.link.take() else { return };
-        self.down_since = Some(now);
-        self.opening = false;
-        self.forget_calls();
-        if let Binding::Classic { .. } = link {
-            self.report_all_lost();
-            let error = ErrorKind::ServerRestarted
-                .because("the lock server has restarted, and has forgotten its locks");
-            self.fail_ops(now, &error, |op| op.was_sent());
+    /// A session that has been idle for a whole lease is closed instead, so an idle client costs
+    /// no traffic and delays no restart.
+    fn renew_if_due(&mut self, now: Time) {
+        if self.holds.is_empty() && self.ops.is_empty() && self.lease.is_idle(now) {
+            self.lease.end(now, &mut self.calls);
+        } else {
+            self.lease.renew_if_due(now, &mut self.calls);
         }
-        self.lease.iter_mut().for_each(Lease::detach);
+    }
+
+    /// Final: the session is never renewed or reclaimed again, so others can have its locks.
+    fn lose_session(&mut self, now: Time, cause: &Error) {
+        let Some(id) = self.lease.lose(now, &mut self.calls) else { return };
+        log_later!(Warn, "session {id:016x} is lost: {cause}");
+        self.report_all_lost();
+        let error = match cause.kind() {
+            ErrorKind::Denied => cause.clone(),
+            _ => ErrorKind::Lost.because(cause.to_string()),
+        };
+        self.fail_ops(now, &error, Op::needs_session);
         self.unsend_ops(now);
     }
 
-    fn call(&mut self, now: Time, purpose: Purpose, message: Message) -> Tag {
-        let tag = self.next_id();
-        self.calls.insert(tag, purpose);
-        if message.is_prompt() {
-            self.prompt_calls.insert(tag, now);
+    fn report_all_lost(&mut self) {
+        for (name, token) in self.holds.lose_all() {
+            self.news.push_back(Output::Lost { name, token, broken: false });
         }
-        self.outputs.push_back(Output::Call(tag, message));
-        tag
     }
 
-    fn forget_calls(&mut self) {
-        for (_, purpose) in self.calls.drain() {
-            if let Purpose::Farewell(session) = purpose {
-                self.farewells.push_front((Time::ZERO, session));
+    /// The last step after an input: sends whatever has been waiting and now can go.
+    fn send_what_is_due(&mut self, now: Time) {
+        if self.exit.is_some() && self.lease.is_open() && self.holds.is_empty() {
+            let keeps_session = |(id, op): (OpId, &Op)| op.needs_session() && !self.is_put_off(id, op);
+            if !self.ops.iter().any(keeps_session) {
+                self.lease.end(now, &mut self.calls);
+                self.unsend_ops(now);
             }
         }
-        self.prompt_calls.clear();
-        self.outputs.retain(|output| !matches!(output, Output::Call(..)));
+        self.lease.send_due_closes(now, &mut self.calls);
+        for id in self.ops.take_deferred() {
+            self.send(now, id);
+        }
+    }
+
+    fn is_put_off(&self, id: OpId, op: &Op) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit.puts_off(id, op))
+    }
+
+    /// Tells the server. `None` if the grants were lost, or given back, in the meantime.
+    pub fn give_back(&mut self, now: Time, grants: Grants) -> Option<OpId> {
+        self.check_lease(now);
+        let mut leaving = Grants::new();
+        for (name, token) in grants {
+            if self.holds.remove(&name, token) {
+                leaving.push((name, token));
+            }
+        }
+        if leaving.is_empty() { None } else { Some(self.start_release(now, leaving)) }
+    }
+
+    fn start_release(&mut self, now: Time, grants: Grants) -> OpId {
+        let id = self.ops.add(now, Task::Release(grants));
+        self.ask_server(now, id);
+        id
+    }
+
+    fn ask_server(&mut self, now: Time, id: OpId) {
+        let locks = self.ops.mark_unsent(id).locks();
+        for (name, _) in locks {
+            self.holds.entry(name).start_asking(locks.len() == 1);
+        }
+        self.send(now, id);
+    }
+
+    fn send(&mut self, now: Time, id: OpId) {
+        let Some(op) = self.ops.get(id) else { return };
+        let message = match self.calls.binding() {
+            Some(Binding::Classic { clt, .. }) => op.classic_message(clt),
+            Some(Binding::Extended { version, .. }) if !self.is_put_off(id, op) => {
+                let Some(message) = op.message(id, self.lease.attached_id(), version) else {
+                    self.lease.request(now, &mut self.calls);
+                    return self.ops.defer(id);
+                };
+                message
+            }
+            _ => return self.ops.defer(id),
+        };
+        match message {
+            Ok(message) => {
+                self.ops.mark_sent(id);
+                self.lease.mark_used(now);
+                self.calls.make(now, Purpose::Op(id), message);
+            }
+            Err(error) => self.finish(now, id, Err(error)),
+        }
+    }
+
+    /// Their calls were forgotten. Those that still want their locks will ask again.
+    fn unsend_ops(&mut self, now: Time) {
+        for id in self.ops.select(Op::was_sent) {
+            let error = match self.ops.mark_unsent(id).as_acquire() {
+                Some(Acquire { locks, cancelled: Some(ErrorKind::Retry), .. }) => {
+                    errors::gave_up_in_outage(locks, "the server restarted or stood down meanwhile")
+                }
+                Some(Acquire { locks, cancelled: Some(why), .. }) => errors::gave_up(locks, *why),
+                _ => {
+                    self.ops.defer(id);
+                    continue;
+                }
+            };
+            self.finish(now, id, Err(error));
+        }
+    }
+
+    /// A timeout is a cancel: the acquire's own reply then says "held" or "not held".
+    fn stop_waiting(&mut self, now: Time, id: OpId, why: ErrorKind) {
+        let Some(op) = self.ops.get(id) else { return };
+        let Some(acquire) = op.as_acquire() else { return };
+        if !op.was_sent() {
+            let error = errors::gave_up(&acquire.locks, why);
+            self.finish(now, id, Err(error));
+        } else if acquire.cancelled.is_none() {
+            self.ops.mark_cancelled(id, why);
+            self.ops.set_timer(id, now + CANCEL_TIME);
+            self.send_cancel(now, id);
+        }
+    }
+
+    fn send_cancel(&mut self, now: Time, id: OpId) {
+        if let Some(session) = self.lease.attached_id()
+            && self.ops.get(id).is_some_and(Op::was_sent)
+        {
+            self.calls.make(now, Purpose::Cancel(id), Message::Cancel { session, request: id });
+        }
+    }
+
+    fn finish(&mut self, now: Time, id: OpId, result: Result<Done>) {
+        for (name, _) in self.end_op(id, result) {
+            self.serve_local_queue(now, &name);
+        }
+    }
+
+    fn fail_ops(&mut self, now: Time, error: &Error, matches: impl Fn(&Op) -> bool) {
+        // All are ended before any queue moves, or one of them could be sent in between.
+        let mut locks = Vec::new();
+        for id in self.ops.select(matches) {
+            locks.extend(self.end_op(id, Err(error.clone())));
+        }
+        for (name, _) in locks {
+            self.serve_local_queue(now, &name);
+        }
+    }
+
+    /// Returns the locks whose local queues may now move.
+    fn end_op(&mut self, id: OpId, result: Result<Done>) -> Locks {
+        let Some(op) = self.ops.remove(id) else { return Locks::new() };
+        let granted = result.is_ok();
+        if !op.is_reported() {
+            self.news.push_back(Output::Finished(id, result));
+        }
+        let Some(Acquire { locks, user, .. }) = op.as_acquire() else { return Locks::new() };
+        for (name, _) in locks {
+            let entry = self.holds.entry(name);
+            if granted {
+                entry.forget_loss_of(*user);
+            }
+            match op.stage() {
+                Stage::Local => entry.leave_queue(id),
+                Stage::Unsent | Stage::Sent => entry.stop_asking(locks.len() == 1),
+            }
+        }
+        op.into_locks()
+    }
+
+    /// Serves the acquires that wait here for this lock, or sends the first of them to the
+    /// server. Once a lock is recalled nobody here takes it again, so no other client starves.
+    fn serve_local_queue(&mut self, now: Time, name: &Name) {
+        while let Some(entry) = self.holds.get_mut(name) {
+            let Some(id) = entry.first_in_queue() else { return self.holds.tidy(name) };
+            let acquire = self.ops.get(id).and_then(Op::as_acquire).expect("only acquires are queued");
+            let mode = acquire.locks[0].1;
+            if let Some(token) = entry.take_cached(mode, acquire.user) {
+                self.end_op(id, Ok(Done::Token(token)));
+            } else if entry.is_coming(mode) {
+                return;
+            } else {
+                entry.leave_queue(id);
+                self.ask_server(now, id);
+            }
+        }
+    }
+
+    /// The grant goes back as soon as it is not in use.
+    fn recall(&mut self, now: Time, name: &Name, token: Token) {
+        let Some(state) = self.holds.get_mut(name).and_then(|entry| entry.recall(token)) else { return };
+        if state == GrantState::Leaving {
+            self.news.push_back(Output::Returning { name: name.clone(), token });
+        } else if let Some(session) = self.lease.attached_id() {
+            self.calls.make(now, Purpose::Notify, Message::Busy { session, name: name.clone(), token });
+        }
+        self.serve_local_queue(now, name);
+    }
+
+    fn trim_cache(&mut self, now: Time) {
+        while let Some((name, token)) = self.holds.next_over_limit() {
+            self.recall(now, &name, token);
+        }
     }
 }
-
-fn result_of<T: crate::rpc::Decode>(answer: Answer<'_>) -> Result<T> {
-    if answer.status == OK { decode_result(answer.body) } else { Err(unknown_status(answer.status)) }
-}
-
-fn unknown_status(status: i32) -> Error {
-    ErrorKind::BadReply
-        .because(format!("the server answered with status {status}, which has no meaning here"))
-}
-
-fn closed() -> Error {
-    ErrorKind::Cancelled.because("the client was closed")
-}
-
-#[cfg(test)]
-mod tests;

@@ -1,48 +1,77 @@
 //! The record of each request, from its start to its one result.
 
-use super::holds::User;
-use super::{OpId, Output, Session};
-use crate::lock::protocol::messages::Message;
-use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
+use std::collections::BTreeSet;
+
+use super::entry::User;
+use super::errors;
+use super::output::OpId;
+use crate::lock::protocol::messages::{Message, SessionId};
+use crate::lock::protocol::name::{Grants, Locks, Mode, Name};
 use crate::sys::Time;
-use crate::{Error, ErrorKind, Result};
-
-#[derive(Debug)]
-pub enum Done {
-    Token(Token),
-    Released,
-    Answer { status: i32, body: Vec<u8> },
-}
-
-pub struct Op {
-    pub task: Task,
-    pub stage: Stage,
-    pub started: Time,
-    pub timer: Time,
-    /// The program has had its result; the op lives on to undo a grant.
-    pub reported: bool,
-}
+use crate::{ErrorKind, Map, Result};
 
 pub enum Task {
-    Acquire {
-        locks: Locks,
-        user: User,
-        is_try: bool,
-        cancelled: Option<ErrorKind>,
-    },
+    Acquire(Acquire),
     Release(Grants),
     /// Safe to repeat on another server.
     Query(Message),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Acquire {
+    pub locks: Locks,
+    pub user: User,
+    pub is_try: bool,
+    /// Why the server was asked to cancel it: `Retry` after a timeout, or `Cancelled`.
+    pub cancelled: Option<ErrorKind>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// New, or waiting in a cached lock's local queue.
     Local,
     Unsent,
     Sent,
 }
 
+pub struct Op {
+    task: Task,
+    stage: Stage,
+    started: Time,
+    timer: Time,
+    /// The program has had its result; the op lives on to release, or to undo a grant.
+    reported: bool,
+}
+
 impl Op {
+    pub fn task(&self) -> &Task {
+        &self.task
+    }
+
+    pub fn as_acquire(&self) -> Option<&Acquire> {
+        if let Task::Acquire(acquire) = &self.task { Some(acquire) } else { None }
+    }
+
+    /// Those that it wants to acquire.
+    pub fn locks(&self) -> &[(Name, Mode)] {
+        self.as_acquire().map_or(&[], |acquire| &acquire.locks)
+    }
+
+    pub fn into_locks(self) -> Locks {
+        if let Task::Acquire(acquire) = self.task { acquire.locks } else { Locks::new() }
+    }
+
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    pub fn started(&self) -> Time {
+        self.started
+    }
+
+    pub fn is_reported(&self) -> bool {
+        self.reported
+    }
+
     pub fn is_release(&self) -> bool {
         matches!(self.task, Task::Release(_))
     }
@@ -55,81 +84,165 @@ impl Op {
         self.stage == Stage::Sent
     }
 
-    pub fn single_lock(&self) -> (Mode, User) {
-        match &self.task {
-            Task::Acquire { locks, user, .. } => (locks[0].1, *user),
-            _ => unreachable!("only an acquire waits for a lock"),
-        }
+    /// An acquire that only a grant or its timeout will end.
+    pub fn is_waiting(&self) -> bool {
+        self.as_acquire().is_some_and(|acquire| !acquire.is_try && acquire.cancelled.is_none())
     }
 
-    pub fn locks(&self) -> &[(Name, Mode)] {
-        if let Task::Acquire { locks, .. } = &self.task { locks } else { &[] }
+    /// `None` if it needs a session, and there is none.
+    pub fn message(&self, id: OpId, session: Option<SessionId>, version: u8) -> Option<Result<Message>> {
+        Some(match &self.task {
+            Task::Acquire(Acquire { locks, is_try, .. }) => {
+                Ok(Message::Acquire { session: session?, request: id, is_try: *is_try, locks: locks.clone() })
+            }
+            Task::Release(grants) => Ok(Message::Release { session: session?, grants: grants.clone() }),
+            Task::Query(message) => message.check_version(version).map(|()| message.clone()),
+        })
+    }
+
+    pub fn classic_message(&self, clt: u32) -> Result<Message> {
+        match &self.task {
+            Task::Acquire(Acquire { locks, is_try, .. }) => {
+                let lid = classic_id(locks, *is_try || self.timer != Time::NEVER)?;
+                Ok(Message::ClassicAcquire { clt, lid })
+            }
+            Task::Release(grants) => {
+                Ok(Message::ClassicRelease { clt, lid: grants[0].0.id().ok_or_else(errors::classic_server)? })
+            }
+            Task::Query(message @ Message::ClassicStat { .. }) => Ok(message.clone()),
+            Task::Query(_) => Err(errors::classic_server()),
+        }
     }
 }
 
-impl Session {
-    pub(super) fn fail_ops(&mut self, now: Time, error: &Error, matches: impl Fn(&Op) -> bool) {
-        // All are ended before any queue moves, or one of them could be sent in between.
-        let names: Vec<_> =
-            self.select_ops(matches).into_iter().flat_map(|id| self.end_op(id, Err(error.clone()))).collect();
-        names.iter().for_each(|(name, _)| self.serve_local_queue(now, name));
+/// The lock's number, if a classic server can serve such an acquire.
+pub fn classic_id(locks: &[(Name, Mode)], may_stop_waiting: bool) -> Result<u64> {
+    match locks {
+        [(name, Mode::Exclusive)] if !may_stop_waiting => name.id().ok_or_else(errors::classic_server),
+        _ => Err(errors::classic_server()),
+    }
+}
+
+#[derive(Default)]
+pub struct Ops {
+    ops: Map<OpId, Op>,
+    /// Those that wait for a server or a session.
+    deferred: BTreeSet<OpId>,
+    timers: BTreeSet<(Time, OpId)>,
+    last_id: OpId,
+}
+
+impl Ops {
+    /// A number above that of every op so far.
+    pub fn next_id(&mut self) -> OpId {
+        self.last_id += 1;
+        self.last_id
     }
 
-    pub(super) fn finish(&mut self, now: Time, id: OpId, result: Result<Done>) {
-        self.end_op(id, result).iter().for_each(|(name, _)| self.serve_local_queue(now, name));
-    }
-
-    /// Returns the locks whose local queues may now move.
-    pub(super) fn end_op(&mut self, id: OpId, result: Result<Done>) -> Locks {
-        self.set_timer(id, Time::NEVER);
-        self.unsent.remove(&id);
-        let Some(op) = self.ops.remove(&id) else { return Locks::new() };
-        let granted = result.is_ok();
-        if !op.reported {
-            self.outputs.push_back(Output::Finished(id, result));
-        }
-        let Task::Acquire { locks, user, .. } = op.task else { return Locks::new() };
-        for (name, _) in &locks {
-            let entry = self.holds.entry(name);
-            entry.forget_loss_of(user.filter(|_| granted));
-            if op.stage != Stage::Local {
-                entry.asking -= 1;
-                entry.asking_alone -= u32::from(locks.len() == 1);
-            } else if !granted {
-                entry.queue.retain(|&queued| queued != id);
-            }
-        }
-        locks
-    }
-
-    pub(super) fn add_op(&mut self, now: Time, task: Task) -> OpId {
+    pub fn add(&mut self, now: Time, task: Task) -> OpId {
         let id = self.next_id();
-        self.ops
-            .insert(id, Op { task, stage: Stage::Local, started: now, timer: Time::NEVER, reported: false });
+        let op = Op { task, stage: Stage::Local, started: now, timer: Time::NEVER, reported: false };
+        self.ops.insert(id, op);
         id
     }
 
-    pub(super) fn set_timer(&mut self, id: OpId, at: Time) {
-        let Some(op) = self.ops.get_mut(&id).filter(|op| op.timer != at) else { return };
+    pub fn remove(&mut self, id: OpId) -> Option<Op> {
+        let op = self.ops.remove(&id)?;
         self.timers.remove(&(op.timer, id));
-        op.timer = at;
-        self.timers.extend((at != Time::NEVER).then_some((at, id)));
+        self.deferred.remove(&id);
+        let is_clean = self.timers.len().max(self.deferred.len()) <= self.ops.len();
+        assert!(is_clean, "an op left its timer or its place behind");
+        Some(op)
+    }
+
+    pub fn get(&self, id: OpId) -> Option<&Op> {
+        self.ops.get(&id)
+    }
+
+    pub fn len(&self) -> usize {
+        self.ops.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.ops.iter().map(|(&id, op)| (id, op))
     }
 
     /// Oldest first.
-    pub(super) fn select_ops(&self, matches: impl Fn(&Op) -> bool) -> Vec<OpId> {
-        let mut ids: Vec<_> = self.ops.iter().filter(|(_, op)| matches(op)).map(|(&id, _)| id).collect();
+    pub fn select(&self, matches: impl Fn(&Op) -> bool) -> Vec<OpId> {
+        let mut ids: Vec<_> = self.iter().filter(|(_, op)| matches(op)).map(|(id, _)| id).collect();
         ids.sort_unstable();
         ids
     }
-}
 
-pub fn gave_up(locks: &[(Name, Mode)], why: ErrorKind) -> Error {
-    let others = if locks.len() > 1 { " and the others" } else { "" };
-    let verb = if why == ErrorKind::Cancelled { "cancelled the wait for" } else { "did not obtain" };
-    why.because(format!("{verb} lock {}{others}", locks[0].0))
-}
+    pub fn mark_unsent(&mut self, id: OpId) -> &Op {
+        let op = self.existing(id);
+        assert_ne!(op.stage, Stage::Unsent);
+        op.stage = Stage::Unsent;
+        op
+    }
 
-pub fn gave_up_in_outage(locks: &[(Name, Mode)], outage: &str) -> Error {
-    Error::outage(format!("{}: {outage}", gave_up(locks, ErrorKind::Retry)))
+    pub fn mark_sent(&mut self, id: OpId) {
+        let op = self.existing(id);
+        assert_eq!(op.stage, Stage::Unsent, "an op is in flight once at the most");
+        op.stage = Stage::Sent;
+    }
+
+    pub fn mark_reported(&mut self, id: OpId) {
+        let op = self.existing(id);
+        assert!(!op.reported, "an op has one result");
+        op.reported = true;
+    }
+
+    pub fn mark_cancelled(&mut self, id: OpId, why: ErrorKind) {
+        self.existing_acquire(id).cancelled = Some(why);
+    }
+
+    pub fn make_try(&mut self, id: OpId) {
+        self.existing_acquire(id).is_try = true;
+    }
+
+    pub fn defer(&mut self, id: OpId) {
+        assert_eq!(self.existing(id).stage, Stage::Unsent);
+        self.deferred.insert(id);
+    }
+
+    pub fn take_deferred(&mut self) -> BTreeSet<OpId> {
+        std::mem::take(&mut self.deferred)
+    }
+
+    /// Does nothing if the op has ended.
+    pub fn set_timer(&mut self, id: OpId, at: Time) {
+        let Some(op) = self.ops.get_mut(&id).filter(|op| op.timer != at) else { return };
+        self.timers.remove(&(op.timer, id));
+        op.timer = at;
+        if at != Time::NEVER {
+            self.timers.insert((at, id));
+        }
+    }
+
+    pub fn next_timer(&self) -> Time {
+        self.timers.first().map_or(Time::NEVER, |&(at, _)| at)
+    }
+
+    /// An op whose timer has run out. The timer is cleared.
+    pub fn next_timed_out(&mut self, now: Time) -> Option<OpId> {
+        let &(_, id) = self.timers.first().filter(|(at, _)| *at <= now)?;
+        self.set_timer(id, Time::NEVER);
+        Some(id)
+    }
+
+    fn existing(&mut self, id: OpId) -> &mut Op {
+        self.ops.get_mut(&id).expect("the op has not ended")
+    }
+
+    fn existing_acquire(&mut self, id: OpId) -> &mut Acquire {
+        match &mut self.existing(id).task {
+            Task::Acquire(acquire) => acquire,
+            _ => unreachable!("only an acquire waits for a lock"),
+        }
+    }
 }

@@ -1,8 +1,13 @@
+mod exits;
+mod versions;
+
 use super::*;
 use crate::limits::{MAX_CACHED_LOCKS, MAX_NAMES_PER_MESSAGE, MAX_WAITERS_PER_CLIENT};
-use crate::lock::protocol::messages::{Granted, Recall};
+use crate::lock::protocol::messages::{Granted, OK, RETRY, Recall};
 use crate::lock::protocol::name::Mode;
 use crate::rpc::Encode;
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::ThreadId;
 
 const THREAD: ThreadId = ThreadId(1);
@@ -19,7 +24,11 @@ struct Script {
 
 impl Script {
     fn new(cache: bool) -> Self {
-        let profile = Profile { lease: Some(Duration::from_secs(1)), cache, ..Profile::default() };
+        Self::with_lease(Duration::from_secs(1), cache)
+    }
+
+    fn with_lease(lease: Duration, cache: bool) -> Self {
+        let profile = Profile { lease: Some(lease), cache, ..Profile::default() };
         let mut session = Session::new(Time::ZERO, profile, Duration::MAX);
         session.connect(Time::ZERO, Binding::Extended { term: 1, version: 2 });
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
@@ -37,10 +46,11 @@ impl Script {
 
     fn run<T>(&mut self, input: impl FnOnce(&mut Session, Time) -> T) -> T {
         let result = input(&mut self.session, self.now);
-        for output in self.session.outputs.drain(..) {
+        while let Some(output) = self.session.next_output() {
             match output {
                 Output::Call(tag, message) => self.calls.push((tag, message)),
                 Output::Finished(_, Ok(done)) => self.told.push(format!("{done:?}")),
+                Output::Finished(_, Err(error)) if error.is_outage() => self.told.push(error.to_string()),
                 Output::Finished(_, Err(error)) => self.told.push(format!("{:?}", error.kind())),
                 Output::Lost { name, .. } => self.told.push(format!("lost {name}")),
                 Output::Returning { name, .. } => self.told.push(format!("flush {name}")),
@@ -50,9 +60,11 @@ impl Script {
     }
 
     fn acquire(&mut self, id: u64) -> Result<Acquired> {
-        self.run(|session, now| {
-            session.acquire(now, &[(id.into(), Mode::Exclusive)], Duration::MAX, Some(THREAD))
-        })
+        self.acquire_within(id, Duration::MAX)
+    }
+
+    fn acquire_within(&mut self, id: u64, timeout: Duration) -> Result<Acquired> {
+        self.run(|session, now| session.acquire(now, &[(id.into(), Mode::Exclusive)], timeout, Some(THREAD)))
     }
 
     fn release(&mut self, id: u64) {
@@ -69,10 +81,15 @@ impl Script {
     /// Answers the oldest such call with OK, and returns it.
     #[track_caller]
     fn answer(&mut self, which: fn(&Message) -> bool, result: impl Encode) -> Message {
+        self.answer_with(which, OK, result)
+    }
+
+    #[track_caller]
+    fn answer_with(&mut self, which: fn(&Message) -> bool, status: i32, result: impl Encode) -> Message {
         let index = self.calls.iter().position(|(_, message)| which(message)).expect("no such call");
         let ((tag, message), mut body) = (self.calls.remove(index), Vec::new());
         result.encode(&mut body);
-        self.run(|session, now| session.receive(now, tag, Ok(Answer { status: OK, body: &body })));
+        self.run(|session, now| session.receive(now, tag, Ok(Answer { status, body: &body })));
         message
     }
 
@@ -105,12 +122,16 @@ fn is_release(call: &Message) -> bool {
     matches!(call, Message::Release { .. })
 }
 
+fn is_close(call: &Message) -> bool {
+    matches!(call, Message::Close { .. })
+}
+
 fn is_reclaim(call: &Message) -> bool {
     matches!(call, Message::Reclaim { .. })
 }
 
 #[test]
-fn a_release_whose_link_breaks_completes_and_its_lock_is_not_reclaimed() {
+fn a_release_whose_server_restarts_completes_and_its_lock_is_not_reclaimed() {
     let mut script = Script::holding(false);
     script.release(7);
     script.reconnect();
@@ -192,7 +213,7 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
 }
 
 #[test]
-fn an_unanswered_farewell_is_said_again_to_the_next_server() {
+fn an_unanswered_close_is_sent_again_to_the_next_server() {
     let mut script = Script::holding(false);
     script.release(7);
     script.answer(is_release, ());
@@ -217,8 +238,7 @@ fn the_short_way_to_a_cached_lock_ends_with_the_lease_before_any_tick() {
 
 #[test]
 fn a_long_lease_is_renewed_as_often_as_the_default_one() {
-    let mut script = Script::new(false);
-    script.session.profile.lease = Some(Duration::from_secs(3600));
+    let mut script = Script::with_lease(Duration::from_secs(3600), false);
     script.acquire(7).unwrap();
     script.answer(is_open, 1u64);
     script.tick_at(2000);
@@ -249,7 +269,9 @@ fn the_oldest_cached_lock_goes_back_at_the_limit_and_the_rest_are_reclaimed_in_p
 #[test]
 fn a_request_past_the_limit_is_refused_and_a_release_still_goes_out() {
     let mut script = Script::holding(false);
-    (0..MAX_WAITERS_PER_CLIENT).for_each(|_| _ = script.acquire(7).unwrap());
+    for _ in 0..MAX_WAITERS_PER_CLIENT {
+        script.acquire(7).unwrap();
+    }
     assert_eq!(script.acquire(7).err().map(|error| error.kind()), Some(ErrorKind::Limit));
     script.release(7);
     script.answer(is_release, ());

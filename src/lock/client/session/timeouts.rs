@@ -1,85 +1,100 @@
-//! Ending a wait early: timeouts, cancels, and a server that does not answer.
+//! What the passing of time does: renewals, timeouts, and giving up on a silent server.
 
 use std::time::Duration;
 
-use super::ops::{Op, Stage, Task, gave_up};
-use super::{Binding, OpId, Output, Purpose, Session};
+use super::calls::Purpose;
+use super::exit::Exit;
+use super::ops::{Op, Stage};
+use super::output::{OpId, Output};
+use super::{CANCEL_TIME, Session};
 use crate::ErrorKind;
 use crate::lock::protocol::messages::Message;
 use crate::sys::Time;
 
-/// How long the caller waits for the server's word on a cancel.
-const CANCEL_TIME: Duration = Duration::from_millis(500);
+const STALLED_TICK: Duration = Duration::from_millis(100);
 
 impl Session {
-    pub(super) fn time_out_ops(&mut self, now: Time) {
-        while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
-            self.set_timer(id, Time::NEVER);
-            match self.ops.get_mut(&id) {
-                // A break may wait long, so something prompt has to show that the server lives.
-                Some(Op { task: Task::Query(_), .. }) => {
-                    if matches!(self.link, Some(Binding::Extended { .. })) && self.prompt_calls.is_empty() {
-                        self.call(now, Purpose::Notify, Message::GrantCount);
-                    }
-                    self.set_timer(id, now + self.margin());
-                }
-                Some(Op { task: Task::Acquire { cancelled: Some(_), .. }, .. }) => self.abandon(now, id),
-                // The time went on reaching the server, so the lock has yet to be asked for.
-                Some(Op {
-                    task: Task::Acquire { is_try: is_try @ false, .. }, stage: Stage::Unsent, ..
-                }) if self.link.is_some() => {
-                    *is_try = true;
-                    self.set_timer(id, now + CANCEL_TIME);
-                }
-                Some(Op { stage: Stage::Unsent, .. }) => self.abandon(now, id),
-                _ => self.stop_waiting(now, id, ErrorKind::Retry),
+    pub fn tick(&mut self, now: Time) {
+        self.last_tick = now;
+        self.check_lease(now);
+        self.renew_if_due(now);
+        while let Some(grant) = self.holds.next_overdue_break(now) {
+            self.give_back(now, [grant].into());
+        }
+        while let Some(id) = self.ops.next_timed_out(now) {
+            self.time_out(now, id);
+        }
+        self.abandon_if_stalled(now);
+        if let Some(exit) = &mut self.exit {
+            exit.tick(now);
+        }
+        self.send_what_is_due(now);
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        let stall = self.stall().map(|stall| stall.overdue_at.max(self.last_tick + STALLED_TICK));
+        let close = self.lease.next_close().filter(|_| self.is_bound());
+        let resume = self.exit.as_ref().map(Exit::resume_at);
+        let usual =
+            self.lease.next_deadline().min(self.ops.next_timer()).min(self.holds.next_break_deadline());
+        [stall, close, resume].into_iter().flatten().fold(usual, Time::min)
+    }
+
+    fn time_out(&mut self, now: Time, id: OpId) {
+        let op = self.ops.get(id).expect("a timer ends with its op");
+        let Some(acquire) = op.as_acquire() else {
+            // A break may wait long, so something prompt has to show that the server lives.
+            if self.calls.term().is_some() && self.calls.is_quiet() {
+                self.calls.make(now, Purpose::Notify, Message::GrantCount);
             }
-        }
-        let Some((since, _)) = self.stalled().filter(|(since, _)| now - *since >= self.patience) else {
-            return;
+            return self.ops.set_timer(id, now + self.margin());
         };
+        match op.stage() {
+            _ if acquire.cancelled.is_some() => self.abandon(now, id),
+            // The time went on reaching the server, so the lock has yet to be asked for.
+            Stage::Unsent if !acquire.is_try && self.is_bound() => self.make_last_try(now, id),
+            Stage::Unsent => self.abandon(now, id),
+            Stage::Local => {
+                let entry = self.holds.entry(&acquire.locks[0].0);
+                if !entry.grants().is_empty() {
+                    return self.stop_waiting(now, id, ErrorKind::Retry);
+                }
+                // It waited behind another acquire, so only the server knows what kept the lock away.
+                entry.leave_queue(id);
+                self.make_last_try(now, id);
+                self.ask_server(now, id);
+            }
+            Stage::Sent => self.stop_waiting(now, id, ErrorKind::Retry),
+        }
+    }
+
+    fn make_last_try(&mut self, now: Time, id: OpId) {
+        self.ops.make_try(id);
+        self.ops.set_timer(id, now + CANCEL_TIME);
+    }
+
+    fn abandon_if_stalled(&mut self, now: Time) {
+        let Some(stall) = self.stall().filter(|stall| now - stall.since >= self.patience) else { return };
         // While a lease lasts an acquire has hope, and the lease's end fails it anyway.
-        let leased = self.lease.is_some() && self.profile.lease.is_some();
-        let is_overdue = |op: &Op| {
-            !(op.reported || leased && !op.locks().is_empty()) && now - since.max(op.started) >= self.patience
-        };
-        self.select_ops(is_overdue).into_iter().for_each(|id| self.abandon(now, id));
-    }
-
-    /// A timeout is a cancel: the acquire's own reply then says "held" or "not held".
-    pub(super) fn stop_waiting(&mut self, now: Time, id: OpId, why: ErrorKind) {
-        let Some(Op { task: Task::Acquire { locks, cancelled, .. }, stage, .. }) = self.ops.get_mut(&id)
-        else {
-            return;
-        };
-        if *stage != Stage::Sent {
-            let error = gave_up(locks, why);
-            self.finish(now, id, Err(error));
-        } else if cancelled.is_none() {
-            *cancelled = Some(why);
-            self.set_timer(id, now + CANCEL_TIME);
-            self.send_cancel(now, id);
-        }
-    }
-
-    pub(super) fn send_cancel(&mut self, now: Time, id: OpId) {
-        if let Some(session) = self.attached_id().filter(|_| self.ops.get(&id).is_some_and(Op::was_sent)) {
-            self.call(now, Purpose::Cancel(id), Message::Cancel { session, request: id });
+        let has_hope = |op: &Op| op.as_acquire().is_some() && self.lease.can_run_out();
+        let is_overdue = |op: &Op| now - stall.since.max(op.started()) >= self.patience;
+        for id in self.ops.select(|op| !op.is_reported() && !has_hope(op) && is_overdue(op)) {
+            self.abandon(now, id);
         }
     }
 
     /// The server does not answer. The caller gets an error now; a release still completes, and
     /// a grant that arrives later is given back.
     fn abandon(&mut self, now: Time, id: OpId) {
-        let Some(op) = self.ops.get_mut(&id) else { return };
-        let error = if op.was_sent() { ErrorKind::Timeout } else { ErrorKind::Unreachable }
-            .because("the lock server does not answer");
+        let Some(op) = self.ops.get(id) else { return };
+        let kind = if op.was_sent() { ErrorKind::Timeout } else { ErrorKind::Unreachable };
+        let error = kind.because("the lock server does not answer");
         if !(op.is_release() || op.was_sent() && op.needs_session()) {
             return self.finish(now, id, Err(error));
         }
-        op.reported = true;
-        self.outputs.push_back(Output::Finished(id, Err(error)));
+        self.ops.mark_reported(id);
+        self.news.push_back(Output::Finished(id, Err(error)));
         self.stop_waiting(now, id, ErrorKind::Retry);
-        self.set_timer(id, Time::NEVER);
+        self.ops.set_timer(id, Time::NEVER);
     }
 }

@@ -1,0 +1,112 @@
+//! Where each request's result goes: to the thread that waits for it, or into a queue to collect.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::session::{Done, OpId};
+use crate::limits::MAX_WAITERS_PER_CLIENT;
+use crate::lock::protocol::name::Token;
+use crate::sys::{Event, ThreadId};
+use crate::{ErrorKind, Map, Result};
+
+/// Names an acquire begun with [`Client::start`](crate::lock::Client::start).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(pub(crate) u64);
+
+/// How an acquire begun with [`Client::start`](crate::lock::Client::start) ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished {
+    /// What `start` returned.
+    pub request: RequestId,
+    /// With a token, the locks are held until [`Client::release`](crate::lock::Client::release).
+    pub result: Result<Token>,
+}
+
+#[derive(Default)]
+pub struct Completions {
+    /// Requests that a thread waits for, and their results.
+    awaited: Map<OpId, (ThreadId, Option<Result<Done>>)>,
+    /// Non-blocking acquires: those under way, and those whose result is not yet collected.
+    started: BTreeSet<OpId>,
+    finished: VecDeque<Finished>,
+    /// Set while `finished` is not empty, once the program has asked for it.
+    ready: Option<Arc<Event>>,
+}
+
+impl Completions {
+    /// The calling thread will wait for this request.
+    pub fn begin_wait(&mut self, id: OpId) {
+        let earlier = self.awaited.insert(id, (ThreadId::current(), None));
+        assert!(earlier.is_none(), "two threads wait for one request");
+    }
+
+    /// Ends the wait, if there is a result.
+    pub fn take_result(&mut self, id: OpId) -> Option<Result<Done>> {
+        let result = self.awaited.get_mut(&id)?.1.take()?;
+        self.awaited.remove(&id);
+        Some(result)
+    }
+
+    pub fn awaited(&self) -> Vec<OpId> {
+        self.awaited.keys().copied().collect()
+    }
+
+    pub fn is_waiting(&self, thread: ThreadId) -> bool {
+        self.awaited.values().any(|(waiter, _)| *waiter == thread)
+    }
+
+    pub fn check_room_to_start(&self) -> Result<()> {
+        if self.started.len() + self.finished.len() >= MAX_WAITERS_PER_CLIENT {
+            return Err(ErrorKind::Limit.because(format!(
+                "{MAX_WAITERS_PER_CLIENT} requests are waiting or uncollected, the limit"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn start(&mut self, id: OpId) {
+        self.started.insert(id);
+    }
+
+    pub fn has_started(&self) -> bool {
+        !self.started.is_empty()
+    }
+
+    /// True if a thread waits for it, and must be woken. A result that nobody wants is dropped.
+    pub fn complete(&mut self, id: OpId, result: Result<Done>) -> bool {
+        if let Some((_, slot)) = self.awaited.get_mut(&id) {
+            assert!(slot.is_none(), "a request has one result");
+            *slot = Some(result);
+            return true;
+        }
+        if self.started.remove(&id) {
+            self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
+            self.wake_event_loop();
+        }
+        false
+    }
+
+    pub fn next_finished(&mut self) -> Option<Finished> {
+        let finished = self.finished.pop_front();
+        if let Some(ready) = &self.ready
+            && self.finished.is_empty()
+        {
+            ready.clear();
+        }
+        finished
+    }
+
+    pub fn set_ready_event(&mut self, ready: Arc<Event>) {
+        if !self.finished.is_empty() {
+            ready.set();
+        }
+        self.ready = Some(ready);
+    }
+
+    pub fn wake_event_loop(&self) {
+        if let Some(ready) = &self.ready {
+            ready.set();
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! When the lease thread wakes, and whether it reads the connection meanwhile.
+
+use std::time::Duration;
+
+use crate::rpc::client::shared_connection::Role;
+use crate::sys::Time;
+
+/// While callers come and go they read their own replies, which saves waking a thread for each.
+/// The lease thread looks this often whether they have stopped.
+const STAND_BACK: Duration = Duration::from_millis(40);
+
+#[derive(Default)]
+pub struct Schedule {
+    wakes_at: Time,
+    /// A caller has waited since the lease thread last looked.
+    callers_active: bool,
+    /// It reads only because no caller did, and steps back when one comes.
+    yields: bool,
+}
+
+impl Schedule {
+    /// The lease thread's next wait. It `must_read` if replies are due that no caller waits for.
+    pub fn next_wait(&mut self, now: Time, due: Time, must_read: bool) -> (Role, Time) {
+        let stands_back = std::mem::take(&mut self.callers_active) && !must_read;
+        self.yields = !stands_back && !must_read;
+        self.wakes_at = if stands_back { due.min(now + STAND_BACK) } else { due };
+        (if stands_back { Role::Bystander } else { Role::Listener }, self.wakes_at)
+    }
+
+    /// A caller is about to wait. True if the lease thread must be woken, to step back.
+    #[must_use]
+    pub fn caller_waits(&mut self) -> bool {
+        self.callers_active = true;
+        std::mem::take(&mut self.yields)
+    }
+
+    /// True if the lease thread must be woken, since it would sleep past `due`.
+    #[must_use]
+    pub fn bring_forward(&mut self, due: Time) -> bool {
+        if due >= self.wakes_at {
+            return false;
+        }
+        self.wakes_at = Time::ZERO;
+        true
+    }
+}

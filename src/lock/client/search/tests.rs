@@ -1,0 +1,129 @@
+use super::*;
+use crate::lock::protocol::messages::{Message, Profile};
+
+const MS: Duration = Duration::from_millis(1);
+
+/// A search among ports 1 to `servers`, whose probes are answered by the test.
+struct Script {
+    search: Search,
+    session: Session,
+    now: Time,
+}
+
+impl Script {
+    fn new(servers: u16) -> Self {
+        let search = Search::new((1..=servers).map(server).collect(), None);
+        Self { search, session: Session::new(Time::ZERO, Profile::default(), Duration::MAX), now: Time::ZERO }
+    }
+
+    /// Bound to the first server in term 1, which has since left a call unanswered for too long.
+    fn stalled(servers: u16) -> Self {
+        let mut script = Self::new(servers);
+        script.probe(1, active(1));
+        script.session.query(script.now, Message::GrantCount).unwrap();
+        assert_eq!(script.poll(), Step::Idle);
+        script.now = script.now + 1000 * MS;
+        script
+    }
+
+    fn poll(&mut self) -> Step {
+        self.search.poll(self.now, &self.session)
+    }
+
+    #[track_caller]
+    fn probe(&mut self, expected: u16, found: Result<Found>) -> Verdict {
+        let step = self.poll();
+        assert!(matches!(&step, Step::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
+        let verdict = self.search.probed(self.now, &self.session, found);
+        if let Verdict::Connect(binding) = verdict {
+            self.session.connect(self.now, binding);
+        }
+        verdict
+    }
+
+    #[track_caller]
+    fn pause(&mut self) -> Duration {
+        let Step::Wait(until) = self.poll() else { panic!("the round is not over") };
+        until - std::mem::replace(&mut self.now, until)
+    }
+}
+
+fn server(port: u16) -> Endpoint {
+    Endpoint::parse(&port.to_string()).unwrap()
+}
+
+fn active(term: u64) -> Result<Found> {
+    Ok(Found::Active(Binding::Extended { term, version: 2 }))
+}
+
+fn standby(leader: u16) -> Result<Found> {
+    Ok(Found::Standby(Some(server(leader))))
+}
+
+fn down() -> Result<Found> {
+    Err(ErrorKind::Unreachable.into())
+}
+
+#[test]
+fn a_first_search_gives_a_closed_port_a_second_and_a_standby_the_timeout() {
+    for (kind, patience) in [
+        (ErrorKind::Unreachable, STARTUP_GRACE),
+        (ErrorKind::Standby, DEFAULT_TIMEOUT),
+        (ErrorKind::Denied, Duration::ZERO),
+    ] {
+        let mut script = Script::new(1);
+        while script.probe(1, Err(kind.into())) == Verdict::Discard {
+            assert_eq!(script.pause(), FIRST_PAUSE);
+        }
+        assert_eq!((script.now, script.search.failure().unwrap().kind()), (Time::ZERO + patience, kind));
+    }
+}
+
+#[test]
+fn a_standbys_leader_is_asked_next_and_nobody_twice_in_a_round() {
+    let mut script = Script::new(3);
+    script.probe(1, standby(3));
+    script.probe(3, standby(1));
+    script.probe(2, down());
+    script.pause();
+    assert_eq!(script.search.failure().unwrap().kind(), ErrorKind::Standby);
+}
+
+#[test]
+fn standbys_that_name_ever_new_leaders_do_not_make_a_round_endless() {
+    let mut script = Script::new(1);
+    script.probe(1, standby(2));
+    script.probe(2, standby(3));
+    script.pause();
+}
+
+#[test]
+fn the_silent_server_is_asked_last_even_if_a_standby_names_it() {
+    let mut script = Script::stalled(3);
+    script.probe(2, standby(1));
+    script.probe(3, down());
+    assert_eq!(script.probe(1, active(1)), Verdict::Redial);
+    script.pause();
+    assert!(matches!(script.probe(2, active(2)), Verdict::Connect(_)));
+    assert_eq!(script.poll(), Step::Idle);
+}
+
+#[test]
+fn a_later_search_backs_off_to_a_limit_and_outlasts_any_failure() {
+    let mut script = Script::stalled(1);
+    let mut pauses = Vec::new();
+    for kind in [ErrorKind::System, ErrorKind::Unreachable, ErrorKind::Internal].repeat(40) {
+        assert_eq!(script.probe(1, Err(kind.into())), Verdict::Discard);
+        pauses.push(script.pause());
+    }
+    assert!(pauses.is_sorted());
+    assert_eq!((pauses[0], pauses[119]), (FIRST_PAUSE, MAX_PAUSE));
+    assert!(matches!(script.probe(1, active(2)), Verdict::Connect(_)));
+    assert!(script.search.failure().is_none());
+}
+
+#[test]
+fn a_server_that_has_yet_to_attach_its_locks_is_not_taken_for_a_classic_one() {
+    let classic = Found::Active(Binding::Classic { clt: 1, stat_procedure: 0 });
+    assert_eq!(Script::stalled(1).probe(1, Ok(classic)), Verdict::Discard);
+}

@@ -1,0 +1,219 @@
+//! What comes from the server: a new binding, and the answers to calls.
+
+use super::calls::{Binding, Purpose};
+use super::entry::GrantState;
+use super::ops::{Acquire, Op, Task};
+use super::output::{Done, OpId, Output};
+use super::{Session, errors};
+use crate::lock::protocol::messages::{Granted, NOENT, OK, RETRY, Recall, SessionId, decode_result};
+use crate::lock::protocol::name::{Name, Token};
+use crate::rpc::Decode;
+use crate::rpc::client::calls::Tag;
+use crate::rpc::protocol::wire::{Answer, printable};
+use crate::sys::Time;
+use crate::{Error, ErrorKind, Result};
+
+impl Session {
+    /// Moves to a new binding. While [`is_bound`](Self::is_bound), it must be to another term:
+    /// within a term, only the old RPC client can tell how its calls ended.
+    pub fn connect(&mut self, now: Time, binding: Binding) {
+        assert!(self.calls.term().is_none_or(|term| Some(term) != binding.term()), "bound twice in a term");
+        self.check_lease(now);
+        self.disconnect(now);
+        self.calls.bind(binding);
+        if self.lease.is_open() {
+            let claims = self.holds.grants().map(|(name, grant)| (name.clone(), grant.mode(), grant.token()));
+            self.lease.set_claims(claims.collect());
+            self.continue_reclaim(now);
+        }
+        self.send_what_is_due(now);
+    }
+
+    /// The driver's word on the bound server's connection.
+    pub fn set_down_since(&mut self, since: Option<Time>) {
+        self.calls.set_down_since(since);
+    }
+
+    pub fn receive(&mut self, now: Time, tag: Tag, answer: Result<Answer<'_>>) {
+        // First, so that a grant to a session that has run out finds no call.
+        self.check_lease(now);
+        if let Err(error) = &answer
+            && matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Standby)
+            && self.calls.is_pending(tag)
+        {
+            return self.disconnect(now);
+        }
+        let Some((purpose, sent_at)) = self.calls.finish(tag) else { return };
+        match (purpose, answer) {
+            (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
+            (Purpose::Notify | Purpose::Close(_), _) => {}
+            (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(result_of)),
+            (_, Err(error)) => self.lose_session(now, &error),
+            (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
+            (Purpose::Renew, Ok(Answer { status: RETRY, .. })) => self.lease.renewed(sent_at, false),
+            (Purpose::Watch, Ok(answer)) => match result_of(answer) {
+                Ok(recalls) => self.recalled(now, recalls),
+                Err(error) => self.lose_session(now, &error),
+            },
+            (_, Ok(Answer { status, .. })) if status != OK => {
+                self.lose_session(now, &errors::unknown_status(status))
+            }
+            (Purpose::Reclaim, Ok(_)) => self.continue_reclaim(now),
+            (Purpose::Renew, Ok(_)) => self.lease.renewed(sent_at, true),
+            // The cancel overtook its acquire, or the acquire's reply is still on its way.
+            (Purpose::Cancel(id), Ok(_)) => self.send_cancel(now, id),
+        }
+        self.send_what_is_due(now);
+    }
+
+    /// The bound server is gone or has stood down. Whatever it granted and we did not hear of
+    /// is not reclaimed, and so is free.
+    fn disconnect(&mut self, now: Time) {
+        let Some(binding) = self.calls.unbind(now) else { return };
+        self.lease.detach(&mut self.calls);
+        if let Binding::Classic { .. } = binding {
+            self.report_all_lost();
+            let error = ErrorKind::ServerRestarted
+                .because("the lock server has restarted, and has forgotten its locks");
+            self.fail_ops(now, &error, Op::was_sent);
+        }
+        self.unsend_ops(now);
+    }
+
+    fn opened(&mut self, now: Time, sent_at: Time, id: Result<SessionId>) {
+        match id {
+            Ok(id) => {
+                self.lease.opened(now, sent_at, id, &mut self.calls);
+                if self.closed {
+                    self.lease.end(now, &mut self.calls);
+                }
+            }
+            // The server has forgotten this RPC client, idle for so long; a new binding mends that.
+            Err(error) if error.kind() == ErrorKind::Forgotten => self.disconnect(now),
+            Err(error) => {
+                self.lease.not_opened();
+                self.fail_ops(now, &error, Op::needs_session);
+            }
+        }
+    }
+
+    fn continue_reclaim(&mut self, now: Time) {
+        let Some(term) = self.calls.term() else { return self.session_refused(now) };
+        self.lease.continue_reclaim(now, term, &mut self.calls);
+        self.renew_if_due(now);
+    }
+
+    /// The server does not know the session. If nothing was held, nothing was lost, and the
+    /// acquires that it never queued start again.
+    fn session_refused(&mut self, now: Time) {
+        let error = ErrorKind::Lost.because(
+            "the server does not know this client's session; it ran out or was evicted, or the server \
+             restarted without its state",
+        );
+        if !self.holds.is_empty() {
+            return self.lose_session(now, &error);
+        }
+        self.lease.end(now, &mut self.calls);
+        self.fail_ops(now, &error, Op::is_release);
+        self.unsend_ops(now);
+    }
+
+    fn op_answered(&mut self, now: Time, id: OpId, answer: Result<Answer<'_>>) {
+        let Some(op) = self.ops.get(id) else { return };
+        let Answer { status, body } = match answer {
+            Ok(answer) => answer,
+            Err(error) => return self.op_failed(now, id, error),
+        };
+        let classic = self.calls.is_classic();
+        let result = match (op.task(), status) {
+            (Task::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
+            (Task::Release(_), OK) => Ok(Done::Released),
+            (Task::Acquire(_), OK) if classic => {
+                return self.granted(now, id, Granted { token: 0, cached: false });
+            }
+            (Task::Acquire(_), OK) => match decode_result(body) {
+                Ok(granted) => return self.granted(now, id, granted),
+                Err(error) => return self.lose_session(now, &error),
+            },
+            (Task::Acquire(acquire), RETRY) => Err(self.refusal(acquire, body)),
+            _ if classic => Err(ErrorKind::from_code(status)
+                .unwrap_or(ErrorKind::Rpc)
+                .because(format!("the server answered with status {status}"))),
+            (_, NOENT) => return self.session_refused(now),
+            // It may mean a grant, so only the end of the session puts things right.
+            _ => return self.lose_session(now, &errors::unknown_status(status)),
+        };
+        self.finish(now, id, result);
+    }
+
+    fn op_failed(&mut self, now: Time, id: OpId, error: Error) {
+        if error.kind() == ErrorKind::Forgotten && !self.calls.is_classic() {
+            if !self.lease.is_open() {
+                return self.disconnect(now);
+            }
+            // What the server did is unknown, so only the end of the session puts things right.
+            if self.ops.get(id).is_some_and(Op::needs_session) {
+                return self.lose_session(now, &error);
+            }
+        }
+        self.finish(now, id, Err(error));
+    }
+
+    /// The error for an acquire that the server answered with RETRY.
+    fn refusal(&self, Acquire { locks, cancelled, .. }: &Acquire, body: &[u8]) -> Error {
+        let why = cancelled.unwrap_or(ErrorKind::Retry);
+        if why != ErrorKind::Retry || !self.calls.hears_of_outages() {
+            return errors::gave_up(locks, why);
+        }
+        match decode_result::<Option<String>>(body) {
+            Ok(Some(outage)) => errors::gave_up_in_outage(locks, &printable(outage.as_bytes())),
+            Ok(None) => errors::gave_up(locks, why),
+            Err(error) => error,
+        }
+    }
+
+    fn granted(&mut self, now: Time, id: OpId, granted: Granted) {
+        let op = self.ops.get(id).expect("the op was just answered");
+        let acquire = op.as_acquire().expect("only an acquire is granted");
+        let (locks, user, token) = (acquire.locks.clone(), acquire.user, granted.token);
+        let is_broken = |name| self.holds.get(name).is_some_and(|entry| entry.was_broken(token));
+        let broken = locks.iter().find(|(name, _)| is_broken(name));
+        if op.is_reported() || broken.is_some() {
+            let error = errors::lost(&broken.unwrap_or(&locks[0]).0);
+            self.start_release(now, locks.iter().map(|(name, _)| (name.clone(), token)).collect());
+            return self.finish(now, id, Err(error));
+        }
+        for (name, mode) in &locks {
+            if self.holds.add(name, *mode, granted, user) {
+                self.recall(now, name, token);
+            }
+        }
+        self.trim_cache(now);
+        self.finish(now, id, Ok(Done::Token(token)));
+    }
+
+    fn recalled(&mut self, now: Time, recalls: Vec<Recall>) {
+        self.lease.watch(now, &mut self.calls);
+        for Recall { name, token, broken } in recalls {
+            let Some(entry) = self.holds.get_mut(&name) else { continue };
+            entry.note_recall(token, broken);
+            if broken { self.broken(now, &name, token) } else { self.recall(now, &name, token) }
+        }
+    }
+
+    /// An operator broke the lock. The server does not renew until it is back, so it goes back
+    /// after a margin even if a callback hangs.
+    fn broken(&mut self, now: Time, name: &Name, token: Token) {
+        let Some(before) = self.holds.break_grant(name, token, now + self.margin()) else { return };
+        if before != GrantState::Broken {
+            // A flush that is under way keeps the margin, and gives the grant back itself.
+            let broken = before != GrantState::Leaving;
+            self.news.push_back(Output::Lost { name: name.clone(), token, broken });
+        }
+        self.serve_local_queue(now, name);
+    }
+}
+
+fn result_of<T: Decode>(answer: Answer<'_>) -> Result<T> {
+    if answer.status == OK { decode_result(answer.body) } else { Err(errors::unknown_status(answer.status)) }
+}

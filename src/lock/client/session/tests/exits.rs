@@ -1,0 +1,67 @@
+//! The process exits, or the client fails.
+
+use super::*;
+
+fn is_ready(script: &Script) -> bool {
+    script.session.is_ready_for_exit(script.now)
+}
+
+#[test]
+fn a_lock_in_use_keeps_the_session_until_it_is_released() {
+    let mut script = Script::holding(false);
+    script.run(Session::begin_exit);
+    assert!(is_ready(&script) && script.session.id().is_some());
+    script.release(7);
+    script.answer(is_release, ());
+    assert!(script.session.is_ending());
+    script.answer(is_close, ());
+    assert!(is_ready(&script) && script.session.id().is_none());
+}
+
+#[test]
+fn an_idle_cached_lock_is_flushed_and_given_back_before_the_session_ends() {
+    let mut script = Script::holding(true);
+    script.release(7);
+    script.run(Session::begin_exit);
+    assert_eq!(script.told(), ["flush 7"]);
+    assert!(!is_ready(&script));
+    script.run(|session, now| session.give_back(now, [(7.into(), 10)].into()));
+    script.answer(is_release, ());
+    assert!(!is_ready(&script));
+    script.answer(is_close, ());
+    assert!(is_ready(&script));
+}
+
+#[test]
+fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_on() {
+    let mut script = Script::new(false);
+    script.acquire(7).unwrap();
+    script.answer(is_open, 1u64);
+    script.run(Session::begin_exit);
+    script.answer(is_acquire, Granted { token: 10, cached: false });
+    script.answer(is_close, ());
+    assert!(is_ready(&script) && script.told().is_empty() && !script.calls.iter().any(|it| is_open(&it.1)));
+
+    let resume_at = script.now + Duration::from_millis(500);
+    script.session.resume_waits_at(resume_at);
+    assert_eq!(script.session.next_deadline(), resume_at);
+    script.tick_at(500);
+    script.answer(is_open, 2u64);
+    script.answer(is_acquire, Granted { token: 11, cached: false });
+    assert_eq!(script.told(), ["Token(11)"]);
+}
+
+#[test]
+fn an_exit_does_not_cut_short_the_margin_of_a_lost_lock() {
+    let mut script = Script::holding(false);
+    script.tick_at(800);
+    script.run(Session::begin_exit);
+    assert!(is_ready(&script) && !script.calls.iter().any(|it| is_close(&it.1)));
+}
+
+#[test]
+fn a_failure_reports_a_loss_that_was_still_on_its_way_out() {
+    let mut script = Script::holding(false);
+    script.session.tick(Time::ZERO + Duration::from_secs(1));
+    assert_eq!(script.session.lose_everything(), [(7.into(), 10)]);
+}

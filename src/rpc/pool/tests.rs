@@ -1,0 +1,103 @@
+use super::*;
+use crate::sys::refuse_threads;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Occupies a thread until the sender is dropped.
+fn block_a_thread(pool: &Pool) -> Sender<()> {
+    let ((gate, opened), (start, started)) = (unbounded(), unbounded());
+    pool.run(0, move |_| {
+        start.send(()).unwrap();
+        let _ = opened.recv();
+    })
+    .unwrap();
+    started.recv_timeout(PATIENCE).unwrap();
+    gate
+}
+
+fn queue(pool: &Pool) -> Receiver<Result<()>> {
+    let (sender, outcome) = unbounded();
+    pool.run(0, move |start| sender.send(start).unwrap()).unwrap();
+    outcome
+}
+
+#[test]
+fn with_no_thread_at_all_a_job_is_refused_at_once() {
+    let pool = Pool::new("test", 8, 8);
+    refuse_threads(true);
+    assert_eq!(pool.run(0, |_| unreachable!()).unwrap_err().kind(), ErrorKind::System);
+    assert_eq!(pool.reserve_thread().unwrap_err().kind(), ErrorKind::System);
+}
+
+#[test]
+fn a_job_without_a_thread_gets_the_first_that_is_free_or_can_start() {
+    for frees_thread in [true, false] {
+        refuse_threads(false);
+        let pool = Pool::new("test", 8, 8);
+        let gate = block_a_thread(&pool);
+        refuse_threads(true);
+        let outcome = queue(&pool);
+        let retry_at = pool.catch_up(Time::ZERO);
+        assert!(retry_at < Time::NEVER && outcome.is_empty());
+        if frees_thread {
+            gate.send(()).unwrap();
+        } else {
+            refuse_threads(false);
+            assert_eq!(pool.catch_up(retry_at), Time::NEVER);
+        }
+        assert_eq!(outcome.recv_timeout(PATIENCE), Ok(Ok(())));
+        drop(gate);
+        assert!(pool.stop(PATIENCE));
+    }
+}
+
+#[test]
+fn a_job_that_is_stuck_is_told_so_unless_a_thread_is_reserved() {
+    for reserved in [false, true] {
+        refuse_threads(false);
+        let pool = Pool::new("test", 8, 8);
+        if reserved {
+            pool.reserve_thread().unwrap();
+        }
+        let gate = block_a_thread(&pool);
+        refuse_threads(true);
+        let outcome = queue(&pool);
+        pool.catch_up(Time::ZERO);
+        pool.catch_up(Time::ZERO + MAX_WAIT_FOR_A_THREAD);
+        drop(gate);
+        let outcome = outcome.recv_timeout(PATIENCE).unwrap().map_err(|error| error.kind());
+        assert_eq!(outcome, if reserved { Ok(()) } else { Err(ErrorKind::System) });
+        assert!(pool.stop(PATIENCE));
+    }
+}
+
+#[test]
+fn a_reserved_pool_takes_jobs_past_its_limit_and_says_that_it_is_full() {
+    let pool = Pool::new("test", 1, 2);
+    pool.reserve_thread().unwrap();
+    let (gate, (ran, runs)) = (block_a_thread(&pool), unbounded());
+    for index in 0..5 {
+        let ran = ran.clone();
+        assert_eq!(pool.is_full(), index >= 2);
+        assert!(pool.run_reserved(move || ran.send(()).unwrap()));
+    }
+    drop(gate);
+    assert!(pool.stop(PATIENCE));
+    assert_eq!(runs.len(), 5);
+}
+
+#[test]
+fn a_job_that_stops_its_pool_runs_those_that_have_no_other_thread() {
+    let pool = Pool::new("test", 8, 8);
+    let ((go, gone), (stop, stopped)) = (unbounded::<Receiver<_>>(), unbounded());
+    let its_pool = pool.clone();
+    pool.run(0, move |_| {
+        let outcome = gone.recv().unwrap();
+        its_pool.stop(PATIENCE);
+        stop.send(outcome.try_recv()).unwrap();
+    })
+    .unwrap();
+    refuse_threads(true);
+    go.send(queue(&pool)).unwrap();
+    assert_eq!(stopped.recv_timeout(PATIENCE), Ok(Ok(Ok(()))));
+}
