@@ -1,21 +1,14 @@
 //! What stands between C and Rust: no panic gets out, and every error leaves its text behind.
 
-use std::cell::Cell;
-use std::ffi::{c_char, c_int};
-use std::io::Write;
+use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::logging;
+use super::last_error::record;
+use super::logger;
 use super::status::YFS_OK;
-use crate::limits::MAX_ERROR_TEXT_BYTES;
-use crate::sys::NoCancel;
-use crate::{Error, ErrorKind, Result};
-
-thread_local! {
-    // It has no destructor, so it is still there for `atexit` handlers and static destructors.
-    static LAST_ERROR: Cell<[u8; MAX_ERROR_TEXT_BYTES + 1]> = const { Cell::new([0; MAX_ERROR_TEXT_BYTES + 1]) };
-}
+use crate::sys::{NoCancel, log_later};
+use crate::{ErrorKind, Result};
 
 /// Runs the body of an export.
 #[inline]
@@ -54,28 +47,12 @@ fn set_up_once() {
     // Not a `Once`, which a fork could leave locked. Setting up twice does no harm.
     static DONE: AtomicBool = AtomicBool::new(false);
     if !DONE.load(Ordering::Acquire) {
-        logging::install();
-        // The default hook prints, and a guest does not.
-        panic::set_hook(Box::new(|panic| log::error!("{panic}")));
+        logger::install();
+        // The default hook prints, and a guest does not. Nor may this one wait for the log: it runs
+        // before the unwinding that tells a holder of its loss.
+        panic::set_hook(Box::new(|panic| log_later!(Error, "{panic}")));
         DONE.store(true, Ordering::Release);
     }
-}
-
-/// Makes this the thread's last error, and returns its status.
-#[cold]
-pub(super) fn record(error: &Error) -> c_int {
-    let mut text = [0; MAX_ERROR_TEXT_BYTES + 1];
-    // Running out of room cuts the text, perhaps inside a character.
-    let _ = write!(&mut text[..MAX_ERROR_TEXT_BYTES], "{error}");
-    if let Err(cut) = str::from_utf8(&text) {
-        text[cut.valid_up_to()] = 0;
-    }
-    LAST_ERROR.set(text);
-    error.kind().code()
-}
-
-pub(super) fn last_error() -> *const c_char {
-    LAST_ERROR.with(|text| text.as_ptr().cast())
 }
 
 /// cbindgen:ignore

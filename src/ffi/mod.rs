@@ -24,4 +24,6 @@ mod mapreduce;
 mod arguments;
 mod guard;
 mod handle;
+mod last_error;
+mod logger;
 mod user_data;

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::guard;
+use super::last_error;
 use crate::ErrorKind;
 
 /// Success.
@@ -83,7 +83,7 @@ pub extern "C" fn yfs_strerror(status: c_int) -> *const c_char {
 /// clear it. The string belongs to the thread, and its next failure overwrites it.
 #[unsafe(no_mangle)]
 pub extern "C" fn yfs_last_error() -> *const c_char {
-    guard::last_error()
+    last_error::text()
 }
 
 #[test]

@@ -70,7 +70,9 @@ pub unsafe extern "C" fn lock_client_acquire_all(
         let (handle, locks) =
             unsafe { (hold(client)?, read_locks(locks, count, |name, mode| (name, mode))?) };
         let granted = handle.client.acquire_token(&locks, timeout(ms))?;
-        token.map(|token| token.write(granted));
+        if let Some(token) = token {
+            token.write(granted);
+        }
         Ok(())
     })
 }
@@ -108,7 +110,9 @@ pub unsafe extern "C" fn lock_client_check(
             0 => handle.client.token(&name)?,
             _ => handle.client.check(&name, grant).map(|()| grant)?,
         };
-        token.map(|token| token.write(held));
+        if let Some(token) = token {
+            token.write(held);
+        }
         Ok(())
     })
 }

@@ -8,8 +8,9 @@ use super::general::{read_locks, yfs_lock};
 use super::yfs_lock_client;
 use crate::ErrorKind;
 use crate::ffi::arguments::{required, timeout};
-use crate::ffi::guard::{guard, record};
+use crate::ffi::guard::guard;
 use crate::ffi::handle::hold;
+use crate::ffi::last_error::record;
 use crate::ffi::status::YFS_OK;
 use crate::lock::RequestId;
 
