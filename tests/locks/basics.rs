@@ -59,9 +59,9 @@ fn wait_until_readable(client: &yfs::lock::Client) {
 }
 
 fn is_readable(client: &yfs::lock::Client, timeout: Duration) -> bool {
-    use rustix::event::{PollFd, PollFlags, poll};
-    let mut entry = [PollFd::from_borrowed_fd(client.fd().unwrap(), PollFlags::IN)];
-    poll(&mut entry, Some(&timeout.try_into().unwrap())).unwrap() == 1
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    let mut entry = [PollFd::new(client.fd().unwrap(), PollFlags::POLLIN)];
+    poll(&mut entry, PollTimeout::try_from(timeout).unwrap()).unwrap() == 1
 }
 
 #[test]

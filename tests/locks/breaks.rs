@@ -3,7 +3,7 @@
 use std::thread;
 
 use crossbeam::channel::{bounded, unbounded};
-use rustix::process::Signal;
+use nix::sys::signal::Signal;
 use yfs::ErrorKind;
 use yfs::lock::Server;
 
@@ -49,11 +49,11 @@ fn a_stopped_holders_lease_is_waited_out() {
     let server = server();
     let mut holder = Actor::start(&format!("{}?{SHORT_LEASE}", server.address()));
     holder.lock("a");
-    holder.process.signal(Signal::STOP);
+    holder.process.signal(Signal::SIGSTOP);
     client(&server.address(), "").break_lock(&"a".into()).unwrap();
     assert_eq!(server.metrics().unwrap().expiries, 1);
     holder.order("token a");
-    holder.process.signal(Signal::CONT);
+    holder.process.signal(Signal::SIGCONT);
     assert_eq!(holder.answer(), "Lost");
 }
 
@@ -62,7 +62,7 @@ fn a_break_in_flight_at_a_crash_is_not_undone_by_the_reclaim() {
     let mut daemon = Daemon::with_state();
     let mut holder = Actor::start(&format!("{}?lease=1h", daemon.address));
     holder.lock("a");
-    holder.process.signal(Signal::STOP);
+    holder.process.signal(Signal::SIGSTOP);
     let operator = client(&daemon.address, "");
     thread::scope(|scope| {
         let breaking = scope.spawn(|| operator.break_lock(&"a".into()));
@@ -73,7 +73,7 @@ fn a_break_in_flight_at_a_crash_is_not_undone_by_the_reclaim() {
         assert_eq!(kind(breaking.join().unwrap()), ErrorKind::Cancelled);
     });
     daemon.restart();
-    holder.process.signal(Signal::CONT);
+    holder.process.signal(Signal::SIGCONT);
     lock_soon(&client(&daemon.address, ""), "a").release().unwrap();
     assert_eq!(holder.ask("token a"), "Lost");
 }
@@ -114,7 +114,7 @@ fn a_guard_frees_its_other_locks_after_one_was_broken_and_taken_again() {
 fn a_break_gives_up_on_a_stopped_server() {
     let daemon = Daemon::without_state();
     let operator = client(&daemon.address, "timeout=2s&lease=1s");
-    daemon.process.signal(Signal::STOP);
+    daemon.process.signal(Signal::SIGSTOP);
     let process = std::fs::read_dir(format!("/proc/{}/task", daemon.process.0.id())).unwrap();
     for thread in process.map(|thread| thread.unwrap().path().join("stat")) {
         eventually("it stops", || std::fs::read_to_string(&thread).unwrap().contains(") T "));

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::Signal;
+use nix::sys::signal::Signal;
 use yfs::lock::{Client, Token};
 use yfs::rpc;
 
@@ -90,9 +90,9 @@ fn no_acknowledged_update_is_lost() {
         eventually("the count goes on", || counter.lock().unwrap().acknowledged > before + 20);
         let (index, pause) = (random.usize(..4), Duration::from_millis(random.u64(50..1000)));
         let stop_for_a_while = |process: &Process| {
-            process.signal(Signal::STOP);
+            process.signal(Signal::SIGSTOP);
             thread::sleep(pause);
-            process.signal(Signal::CONT);
+            process.signal(Signal::SIGCONT);
         };
         match fault % 4 {
             0 => workers[index] = start(index),

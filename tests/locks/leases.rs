@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::Signal;
+use nix::sys::signal::Signal;
 use yfs::lock::{Name, Server};
 use yfs::{ErrorKind, rpc};
 
@@ -30,7 +30,7 @@ fn over_a_unix_socket_it_passes_on_without_waiting_for_the_lease() {
     let mut holder = Actor::start(&format!("{}?lease=1h", server.address()));
     holder.lock("a");
     let next = client(&server.address(), "");
-    holder.process.signal(Signal::STOP);
+    holder.process.signal(Signal::SIGSTOP);
     assert_eq!(kind(try_lock(&next, "a")), ErrorKind::Retry);
     holder.process.kill();
     lock_soon(&next, "a").release().unwrap();
@@ -41,13 +41,13 @@ fn a_holder_stopped_past_its_lease_learns_of_it_at_once_and_carries_on() {
     let server = server();
     let mut holder = Actor::start(&format!("{}?{SHORT_LEASE}", server.address()));
     let token = holder.lock("a");
-    holder.process.signal(Signal::STOP);
+    holder.process.signal(Signal::SIGSTOP);
     let next = client(&server.address(), "");
     let successor = lock_soon(&next, "a");
     assert!(successor.token() > token);
 
     holder.order("token a");
-    holder.process.signal(Signal::CONT);
+    holder.process.signal(Signal::SIGCONT);
     assert_eq!(holder.answer(), "Lost");
     assert_eq!(holder.ask("release a"), "Lost");
     assert_eq!(holder.ask("release a"), "NotHeld");
@@ -63,12 +63,12 @@ fn a_waiter_whose_lease_ends_gets_an_error_and_never_the_lock() {
     let mut waiter = Actor::start(&format!("{}?{SHORT_LEASE}", server.address()));
     waiter.order("lock a");
     await_waiters(&holder, "a", 1);
-    waiter.process.signal(Signal::STOP);
+    waiter.process.signal(Signal::SIGSTOP);
     next.start(&exclusive("a"), FOR_EVER).unwrap();
     // The stopped waiter is granted the lock, and finds that in its socket when it wakes.
     guard.release().unwrap();
     finished(&next).result.unwrap();
-    waiter.process.signal(Signal::CONT);
+    waiter.process.signal(Signal::SIGCONT);
     assert_eq!(waiter.answer(), "Lost");
     assert_eq!(waiter.ask("token a"), "NotHeld");
 }

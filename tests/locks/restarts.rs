@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rustix::process::Signal;
+use nix::sys::signal::Signal;
 use yfs::ErrorKind;
 use yfs::lock::{Mode, Name, PartyKind};
 
@@ -68,12 +68,12 @@ fn a_holder_that_slept_through_a_restart_cannot_reclaim_at_the_next() {
     let mut daemon = Daemon::with_state();
     let mut sleeper = Actor::start(&format!("{}?{SHORT_LEASE}", daemon.address));
     let token = sleeper.lock("a");
-    sleeper.process.signal(Signal::STOP);
+    sleeper.process.signal(Signal::SIGSTOP);
     daemon.restart();
     let other = client(&daemon.address, "");
     assert!(lock_soon(&other, "a").token() > token);
     daemon.restart();
-    sleeper.process.signal(Signal::CONT);
+    sleeper.process.signal(Signal::SIGCONT);
     assert_eq!(sleeper.ask("token a"), "Lost");
     lock_soon(&other, "a").release().unwrap();
 }
@@ -83,14 +83,14 @@ fn a_crash_during_grace_starts_grace_again() {
     let mut daemon = Daemon::with_state();
     let mut holder = Actor::start(&format!("{}?lease=1h", daemon.address));
     let token = holder.lock("a");
-    holder.process.signal(Signal::STOP);
+    holder.process.signal(Signal::SIGSTOP);
     let other = client(&daemon.address, "");
     for _ in 0..2 {
         daemon.restart();
         assert_eq!(status(&other, "a"), None);
         assert_eq!(kind(try_lock(&other, "a")), ErrorKind::Retry);
     }
-    holder.process.signal(Signal::CONT);
+    holder.process.signal(Signal::SIGCONT);
     lock_soon(&other, "grace is over").release().unwrap();
     assert_eq!(status(&other, "a").unwrap().holders[0].token, token);
 }
@@ -100,7 +100,7 @@ fn a_release_in_flight_at_the_crash_is_not_undone() {
     let mut daemon = Daemon::with_state();
     let holder = client(&daemon.address, "lease=1h");
     let guard = holder.lock("a").unwrap();
-    daemon.process.signal(Signal::STOP);
+    daemon.process.signal(Signal::SIGSTOP);
     thread::scope(|scope| {
         let releasing = scope.spawn(|| guard.release());
         eventually("the release begins", || holder.token(&"a".into()).is_err());
@@ -141,7 +141,7 @@ fn after_a_clean_stop_only_what_a_classic_client_really_held_stays_locked() {
     classic.acquire(1);
     classic.acquire(2);
     assert_eq!(classic.release(2), 0);
-    daemon.process.signal(Signal::TERM);
+    daemon.process.signal(Signal::SIGTERM);
     assert!(daemon.process.0.wait().unwrap().success());
     daemon.restart();
     let other = client(&daemon.address, "");

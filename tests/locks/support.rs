@@ -6,7 +6,9 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, unbounded};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 use yfs::lock::{Client, Guard, LockStatus, Mode, Name, Query, Server, Token};
 use yfs::{ErrorKind, rpc};
 
@@ -106,11 +108,11 @@ pub struct Process(pub Child);
 impl Process {
     /// After SIGSTOP it waits, since threads run on for a moment.
     pub fn signal(&self, signal: Signal) {
-        let pid = Pid::from_child(&self.0);
-        kill_process(pid, signal).unwrap();
-        if signal == Signal::STOP {
-            let stopped_or_ended = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-            waitid(WaitId::Pid(pid), stopped_or_ended).unwrap();
+        let pid = Pid::from_raw(self.0.id().cast_signed());
+        kill(pid, signal).unwrap();
+        if signal == Signal::SIGSTOP {
+            let stopped_or_ended = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            waitid(Id::Pid(pid), stopped_or_ended).unwrap();
         }
     }
 
@@ -161,7 +163,9 @@ impl Daemon {
 fn launch(address: &str, state: Option<&std::path::Path>) -> (Process, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lock_server"));
     command.arg(address).stdout(Stdio::piped()).stderr(Stdio::null());
-    state.map(|path| command.arg("--state").arg(path));
+    if let Some(path) = state {
+        command.arg("--state").arg(path);
+    }
     let mut process = Process(command.spawn().unwrap());
     let mut line = String::new();
     BufReader::new(process.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
