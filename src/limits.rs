@@ -71,11 +71,13 @@ pub const MAX_NAME_BYTES: usize = 1_024;
 pub const MAX_LOCKS_PER_CALL: usize = 256;
 /// Twice the million that the benchmark holds.
 pub const MAX_LOCKS_PER_CLIENT: usize = 2_000_000;
-/// Under 2 GiB with short names.
+/// Under 3 GiB with short names. A shared lock counts once for each holder.
 pub const MAX_LOCKS: usize = 16_000_000;
 /// Leaves lanes free for the releases, cancels and renewals that go with them.
 pub const MAX_WAITERS_PER_CLIENT: usize = 16_384;
 pub const MAX_WAITERS: usize = 1_000_000;
+/// The locks that waiting acquires name. Each takes a place in a queue, and may become a hold.
+pub const MAX_WANTED_LOCKS: usize = 16_000_000;
 /// The state store lists them all, and a directory rewrites the list at each change.
 pub const MAX_SESSIONS: usize = 65_536;
 pub const MAX_PINNED_NAMES: usize = 65_536;
@@ -93,8 +95,21 @@ pub const MAX_CALLBACK_THREADS: usize = 64;
 pub const MAX_WAITING_CALLBACKS: usize = 65_536;
 /// Keeps a reclaim, or a list of recalls, well inside one frame.
 pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
-/// Each is looked at after every request.
+/// Operators break a few locks at a time, and each break may visit every holder of its lock.
 pub const MAX_PENDING_BREAKS: usize = 256;
+/// Broken grants in one session's record, which is written whole and must fit in an etcd request.
+pub const MAX_STORED_BREAKS: usize = 256;
+/// Room for every session to open, and every name to be pinned, twice over.
+pub const MAX_CALLS_AWAITING_STORE: usize = 262_144;
+/// Closes and evictions of one session; they are answered in one step.
+pub const MAX_CALLS_AWAITING_END: usize = 256;
+/// Each may take a millisecond, so the last is answered within a client's timeout.
+pub const MAX_PENDING_REPORTS: usize = 4_096;
+/// Keeps a server's condition inside one frame.
+pub const MAX_AWAITED_LISTED: usize = 1_000;
+/// Watching a process takes a descriptor. A real client has a connection for its one session, so
+/// this keeps one connection with many sessions from taking all the descriptors.
+pub const MAX_UNCONNECTED_WATCHES: usize = 64;
 /// Keep a status page inside one frame, and its making under a millisecond.
 pub const MAX_PARTIES_PER_LOCK: usize = 1_000;
 pub const MAX_PARTIES_PER_PAGE: usize = 1_000;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -25,7 +26,8 @@ pub struct Name(Bytes);
 #[derive(Clone, PartialEq, Eq)]
 enum Bytes {
     Inline([u8; INLINE_BYTES], u8),
-    Heap(Box<[u8]>),
+    /// Shared, since a server files each held name twice.
+    Heap(Arc<[u8]>),
 }
 
 const INLINE_BYTES: usize = 22;

@@ -2,11 +2,16 @@
 
 mod access;
 pub(super) mod manager;
+mod memory;
+mod processes;
+mod recovery;
 mod service;
 mod settings;
 pub(super) mod store;
 mod table;
+mod term;
 mod versions;
+mod work;
 
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -125,6 +130,8 @@ impl Drop for Server {
         let (done, stopped) = bounded(0);
         self.order(Order::Stop(done));
         let _ = stopped.recv();
-        self.store_thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.store_thread.take() {
+            let _ = thread.join();
+        }
     }
 }

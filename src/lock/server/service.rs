@@ -1,26 +1,20 @@
-//! Drives the manager from the RPC server's network thread.
+//! The lock procedures on the RPC server's network thread: what outlasts a term, and when one ends.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::time::{Duration, SystemTime};
+use std::collections::VecDeque;
 
 use crossbeam::channel::{Receiver, Sender};
 
-use crate::lock::protocol::messages::{
-    self, FIRST_VERSION, Greeting, Message, OK, OUTAGE_VERSION, SessionId, Term,
-};
+use super::access::Access;
+use super::memory::Trimmer;
+use super::store::StoreEvent;
+use super::term::{ActiveTerm, EndedTerm};
+use super::versions::Versions;
+use crate::lock::protocol::messages::{self, FIRST_VERSION, Greeting, Message, OK, SessionId};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::server::access::Access;
-use crate::lock::server::manager::{Effect, LockManager, Outcome};
-use crate::lock::server::store::{ChangeQueue, Snapshot, StoreEvent};
-use crate::lock::server::versions::Versions;
 use crate::rpc::server::reply_cache::Notice;
 use crate::rpc::server::service::{Context, Request, Service};
-use crate::sys::{self, Time};
-use crate::{Error, ErrorKind, Map, Result};
-
-/// A table that shrinks to a quarter from at least this many locks gives its memory back.
-const LARGE_TABLE: usize = 1 << 14;
-const TRIM_DELAY: Duration = Duration::from_millis(200);
+use crate::sys::{Time, log_later};
+use crate::{Error, ErrorKind, Result};
 
 /// From the [`Server`](super::Server) handle.
 pub enum Order {
@@ -29,173 +23,137 @@ pub enum Order {
     Stop(Sender<()>),
 }
 
-struct Serving {
-    term: Term,
-    manager: LockManager,
-    store: Option<ChangeQueue>,
-}
-
 pub struct LockService {
-    serving: Option<Serving>,
+    active: Option<ActiveTerm>,
+    ended: VecDeque<EndedTerm>,
     serve_until: Time,
     leader: Option<String>,
     stopped: bool,
-    /// Counters, kept between terms.
-    metrics: Metrics,
+    /// Kept until every waiting call has been refused.
+    stop_done: Option<Sender<()>>,
+    /// Those of the terms that have ended.
+    counters: Metrics,
     access: Access,
     versions: Versions,
-    processes: Map<SessionId, OwnedFd>,
+    trimmer: Trimmer,
     store_events: Receiver<StoreEvent>,
     orders: Receiver<Order>,
-    most_held: usize,
-    trim_at: Time,
 }
 
 impl LockService {
     pub fn new(store_events: Receiver<StoreEvent>, orders: Receiver<Order>, access: Access) -> Self {
         Self {
-            serving: None,
+            active: None,
+            ended: VecDeque::new(),
             serve_until: Time::ZERO,
             leader: None,
             stopped: false,
-            metrics: Metrics::default(),
+            stop_done: None,
+            counters: Metrics::default(),
             access,
             versions: Versions::default(),
-            processes: Map::default(),
+            trimmer: Trimmer::new(),
             store_events,
             orders,
-            most_held: 0,
-            trim_at: Time::NEVER,
         }
     }
 
     pub fn serve_without_store(&mut self) {
         self.serve_until = Time::NEVER;
-        self.begin_term(Time::now(), None);
-    }
-
-    fn begin_term(&mut self, now: Time, store: Option<(Snapshot, ChangeQueue)>) {
-        // With the date as a floor, tokens rise even when the state is lost, and stay below 2^53.
-        let token_floor = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        let (snapshot, store) = store.unzip();
-        if let Some(sessions) =
-            snapshot.as_ref().map(|snapshot| snapshot.sessions.len()).filter(|&count| count > 0)
-        {
-            log::info!("waiting for {sessions} clients to reclaim their locks");
-        }
-        let term = sys::random_u64();
-        let manager = LockManager::new(now, term, token_floor, snapshot, self.metrics.clone());
-        self.serving = Some(Serving { term, manager, store });
+        self.active = Some(ActiveTerm::begin(Time::now(), None, self.counters.clone()));
     }
 
     fn end_term(&mut self, context: &mut Context) {
-        let refusal = self.refusal();
-        self.serving.iter_mut().for_each(|serving| serving.manager.resign(&refusal));
         self.carry_out_effects(context);
-        self.processes.drain().for_each(|(_, process)| context.unwatch(process.as_fd()));
-        if let Some(serving) = self.serving.take() {
-            self.metrics = serving.manager.metrics;
+        if let Some(mut active) = self.active.take() {
+            self.counters = active.manager().counters().clone();
+            self.ended.push_back(active.end(self.refusal()));
         }
     }
 
     /// Every input goes through here, so nothing is granted or renewed past the term's end.
-    fn manager(&mut self, context: &mut Context) -> Option<&mut LockManager> {
-        if self.serving.is_none() || context.now >= self.serve_until {
+    fn active(&mut self, context: &mut Context) -> Option<&mut ActiveTerm> {
+        if self.active.is_none() || context.now >= self.serve_until {
             self.read_store_events(context);
         }
-        self.serving.as_mut().map(|serving| &mut serving.manager)
+        self.active.as_mut()
     }
 
     fn read_store_events(&mut self, context: &mut Context) {
-        let (mut stored, mut failure) = (0, None);
         while let Ok(event) = self.store_events.try_recv() {
-            match event {
-                StoreEvent::ServeUntil(deadline) => self.serve_until = deadline,
-                StoreEvent::Leader(leader) => self.leader = leader,
-                StoreEvent::TermBegan(..) if self.stopped => {}
-                StoreEvent::TermBegan(snapshot, store) => {
+            match (event, self.active.as_mut().map(ActiveTerm::manager)) {
+                (StoreEvent::ServeUntil(deadline), _) => self.serve_until = deadline,
+                (StoreEvent::Leader(leader), _) => self.leader = leader,
+                (StoreEvent::TermBegan(..), _) if self.stopped => {}
+                (StoreEvent::TermBegan(snapshot, store), _) => {
+                    self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
                     context.now = Time::now();
-                    self.begin_term(context.now, Some((snapshot, store)));
-                    (stored, failure) = (0, None);
+                    self.active =
+                        Some(ActiveTerm::begin(context.now, Some((snapshot, store)), self.counters.clone()));
                 }
-                StoreEvent::TermOver => self.serve_until = Time::ZERO,
-                StoreEvent::Stored(count) => (stored, failure) = (stored + count, None),
-                StoreEvent::WriteFailed(error) => failure = Some(error),
+                (StoreEvent::TermOver, _) => self.serve_until = Time::ZERO,
+                (StoreEvent::Stored(count), Some(manager)) => manager.stored(count),
+                (StoreEvent::WriteFailed(error), Some(manager)) => manager.store_failed(error),
+                (StoreEvent::Stored(_) | StoreEvent::WriteFailed(_), None) => {}
             }
         }
-        let Some(Serving { manager, .. }) = &mut self.serving else { return };
-        if context.now >= self.serve_until {
-            log::warn!("this server's right to serve has lapsed; it is now a standby");
-            return self.end_term(context);
+        if self.active.is_some() && context.now >= self.serve_until {
+            log_later!(Warn, "this server's right to serve has lapsed; it is now a standby");
+            self.end_term(context);
         }
-        if stored > 0 {
-            manager.stored(context.now, stored);
-        }
-        failure.inspect(|error| manager.store_failed(context.now, error));
     }
 
     fn carry_out_effects(&mut self, context: &mut Context) {
-        let Some(Serving { manager, store, .. }) = &mut self.serving else { return };
-        while let Some(effect) = manager.next_effect() {
-            match effect {
-                Effect::Reply { call, status, result: Outcome::Outage(_) }
-                    if self.versions.of(call.caller) < OUTAGE_VERSION =>
-                {
-                    context.reply(call, status, &())
-                }
-                Effect::Reply { call, status, result } => context.reply(call, status, &result),
-                Effect::Fail { call, error } => context.fail(call, &error),
-                Effect::Store(change) => {
-                    if let Some(store) = store {
-                        store.push(change);
-                    }
-                }
-                // If the process cannot be watched, its lease still covers it.
-                Effect::WatchProcess { session, pid } => {
-                    let process = sys::watch_process(pid).ok();
-                    let watched =
-                        process.filter(|process| context.watch(process.as_fd(), session as usize).is_ok());
-                    self.processes.extend(watched.map(|process| (session, process)));
-                }
-                Effect::SessionEnded(session) => {
-                    self.processes.remove(&session).inspect(|process| context.unwatch(process.as_fd()));
-                }
-            }
+        if let Some(active) = &mut self.active {
+            active.carry_out_effects(context, &self.versions);
         }
     }
 
     fn obey(&mut self, context: &mut Context, order: Order) {
         match order {
             Order::Report(reply) => {
-                let metrics = self
-                    .serving
-                    .as_ref()
-                    .map_or_else(|| self.metrics.clone(), |serving| serving.manager.report());
-                let _ = reply.send(Metrics {
-                    connections: context.connection_count() as u64,
-                    duplicates: context.duplicate_count(),
-                    ..metrics
-                });
+                let metrics = match &mut self.active {
+                    Some(active) => active.manager().report(),
+                    None => self.counters.clone(),
+                };
+                let (connections, duplicates) =
+                    (context.connection_count() as u64, context.duplicate_count());
+                let _ = reply.send(Metrics { connections, duplicates, ..metrics });
             }
-            Order::Stop(_done) => {
-                self.stopped = true;
-                self.serving.iter_mut().for_each(|serving| serving.manager.unpin_unused_names());
+            Order::Stop(done) => {
+                (self.stopped, self.stop_done) = (true, Some(done));
+                if let Some(active) = &mut self.active {
+                    active.manager().unpin_unused_names();
+                }
                 self.end_term(context);
             }
         }
     }
 
-    fn accept(&mut self, request: &Request<'_>) -> Result<Message> {
-        let message = Message::parse(request.procedure, request.arguments)?;
-        if let Message::Hello { version } = message {
-            self.versions.agree(request.call.caller, version)?;
-        }
+    fn serve(
+        &mut self,
+        context: &mut Context,
+        Request { call, procedure, arguments, peer }: Request<'_>,
+    ) -> Result<()> {
+        let message = Message::parse(procedure, arguments)?;
         if message.version() > FIRST_VERSION {
-            message.check_version(self.versions.of(request.call.caller))?;
+            message.check_version(self.versions.of(call.caller))?;
         }
-        self.access.check(&message, request.peer)?;
-        Ok(message)
+        self.access.check(&message, peer)?;
+        if let Message::Hello { version } = message {
+            self.versions.agree(call.caller, version)?;
+            let term = self.active(context).map(|active| active.term());
+            context.reply(
+                call,
+                OK,
+                &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
+            );
+            return Ok(());
+        }
+        let Some(active) = self.active(context) else { return Err(self.refusal()) };
+        active.manager().handle(context.now, call, peer, message);
+        Ok(())
     }
 
     fn refusal(&self) -> Error {
@@ -206,15 +164,16 @@ impl LockService {
         })
     }
 
-    /// Waits a little, so that one pass covers a run of releases.
-    fn return_memory(&mut self, now: Time, held: usize) {
-        self.most_held = self.most_held.max(held);
-        if self.most_held >= LARGE_TABLE && held <= self.most_held / 4 {
-            (self.most_held, self.trim_at) = (held, now + TRIM_DELAY);
-        } else if self.trim_at <= now {
-            self.trim_at = Time::NEVER;
-            sys::return_free_memory();
+    /// Returns when to go on.
+    fn clear_ended_terms(&mut self, context: &mut Context) -> Time {
+        if self.ended.front_mut().is_some_and(|oldest| !oldest.clear_some(context)) {
+            self.ended.pop_front();
         }
+        if !self.ended.is_empty() {
+            return Time::ZERO;
+        }
+        self.stop_done = None;
+        Time::NEVER
     }
 }
 
@@ -224,19 +183,9 @@ impl Service for LockService {
     }
 
     fn call(&mut self, context: &mut Context, request: Request<'_>) {
-        let (message, Request { call, peer, .. }) = (self.accept(&request), request);
-        match (message, self.manager(context)) {
-            (Err(error), _) => context.fail(call, &error),
-            (Ok(Message::Hello { .. }), _) => {
-                let term = self.serving.as_ref().map(|serving| serving.term);
-                context.reply(
-                    call,
-                    OK,
-                    &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
-                );
-            }
-            (Ok(message), Some(manager)) => manager.handle(context.now, call, peer, message),
-            (Ok(_), None) => context.fail(call, &self.refusal()),
+        let call = request.call;
+        if let Err(error) = self.serve(context, request) {
+            context.fail(call, &error);
         }
         self.carry_out_effects(context);
     }
@@ -245,18 +194,15 @@ impl Service for LockService {
         if let Notice::Gone(caller) = notice {
             self.versions.forget(caller);
         }
-        if let Some(manager) = self.manager(context) {
-            manager.notice(context.now, notice);
+        if let Some(active) = self.active(context) {
+            active.manager().notice(context.now, notice);
         }
         self.carry_out_effects(context);
     }
 
     fn ready(&mut self, context: &mut Context, key: usize) {
-        let session = key as SessionId;
-        if self.processes.contains_key(&session)
-            && let Some(manager) = self.manager(context)
-        {
-            manager.process_died(context.now, session);
+        if let Some(active) = self.active(context) {
+            active.process_died(key as SessionId);
         }
         self.carry_out_effects(context);
     }
@@ -270,13 +216,17 @@ impl Service for LockService {
         {
             self.obey(context, order);
         }
-        let Some(manager) = self.manager(context) else { return Time::NEVER };
-        if manager.next_deadline() <= context.now {
-            manager.tick(context.now, settled);
+        let (mut due, mut size) = (Time::NEVER, 0);
+        if let Some(manager) = self.active(context).map(ActiveTerm::manager) {
+            if manager.next_deadline() <= context.now {
+                manager.tick(context.now, settled);
+            }
+            (due, size) = (manager.next_deadline(), manager.size());
+            due = due.min(self.serve_until);
+            self.carry_out_effects(context);
         }
-        let (due, held) = (manager.next_deadline(), manager.held_count());
-        self.carry_out_effects(context);
-        self.return_memory(context.now, held);
-        due.min(self.serve_until).min(self.trim_at)
+        due = due.min(self.clear_ended_terms(context));
+        size += self.ended.iter().map(EndedTerm::size).sum::<usize>();
+        due.min(self.trimmer.update(context.now, size))
     }
 }

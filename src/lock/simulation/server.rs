@@ -23,6 +23,7 @@ use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Map};
 
+const LONGEST_SLICE_MICROS: u64 = 4_000;
 const SWEEP_PAUSE: Duration = Duration::from_secs(100);
 
 struct Serving {
@@ -145,10 +146,10 @@ impl Server {
         let (oracle, moment) = env.judge();
         oracle.may_serve(moment, self.pid, self.serve_until);
         if stored > 0 {
-            manager.stored(now, stored);
+            manager.stored(stored);
         }
         if failed {
-            manager.store_failed(now, &ErrorKind::Store.into());
+            manager.store_failed(ErrorKind::Store.into());
         }
     }
 
@@ -161,20 +162,23 @@ impl Server {
         // With a store, tokens must rise even if the date is of no help.
         let (floor, snapshot) =
             if durable { (0, Some(env.store.snapshot().clone())) } else { (env.now, None) };
-        self.serving = Some(Serving {
-            term,
-            manager: LockManager::new(env.clock(self.pid), term, floor, snapshot, Metrics::default()),
-            unanswered: BTreeMap::new(),
-            watched: BTreeMap::new(),
-        });
+        let mut manager = LockManager::new(env.clock(self.pid), term, floor, snapshot, Metrics::default());
+        // Here every job is short, so only the smallest slices let inputs arrive in the middle of one.
+        manager.set_slice([1, 1, 4, usize::MAX][env.rng.usize(..4)]);
+        self.serving = Some(Serving { term, manager, unanswered: BTreeMap::new(), watched: BTreeMap::new() });
     }
 
     fn end_term(&mut self, env: &mut Env) {
         trace!(env, "p{} stands down", self.pid);
-        self.serving.iter_mut().for_each(|serving| serving.manager.resign(&ErrorKind::Standby.into()));
         self.carry_out_effects(env);
-        self.check_all_answered();
-        self.serving = None;
+        if let Some(Serving { manager, mut unanswered, .. }) = self.serving.take() {
+            for call in manager.resign().flatten() {
+                unanswered.remove(&call);
+                let (now, refusal) = (env.clock(self.pid), ErrorKind::Standby.into());
+                self.reply_cache.fail(now, call, &refusal, &mut Sockets(env, self.pid));
+            }
+            assert!(unanswered.is_empty(), "calls were never answered: {unanswered:?}");
+        }
         self.store.end_term(env);
         let (oracle, moment) = env.judge();
         oracle.may_serve(moment, self.pid, Time::ZERO);
@@ -238,7 +242,7 @@ impl Server {
         let Some(Serving { manager, watched, .. }) = &mut self.serving else { return };
         for (&session, _) in watched.iter().filter(|&(_, &watched)| watched == pid) {
             env.coverage.reach(Path::ProcessDeathSeen);
-            manager.process_died(env.clock(self.pid), session);
+            manager.process_died(session);
         }
     }
 
@@ -267,11 +271,13 @@ impl Server {
         let mut due = self.sweep_at;
         if let Some(Serving { manager, .. }) = &mut self.serving {
             if manager.next_deadline() <= now {
-                let expiries = manager.metrics.expiries;
+                let expiries = manager.counters().expiries;
                 manager.tick(now, now);
-                env.coverage.reach_if(manager.metrics.expiries > expiries, Path::LeaseRanOut);
+                env.coverage.reach_if(manager.counters().expiries > expiries, Path::LeaseRanOut);
             }
-            due = due.min(manager.next_deadline()).min(self.serve_until);
+            let slice_ends = now + Duration::from_micros(env.rng.u64(..LONGEST_SLICE_MICROS));
+            let next = if manager.next_deadline() <= now { slice_ends } else { manager.next_deadline() };
+            due = due.min(next).min(self.serve_until);
         }
         self.carry_out_effects(env);
         due

@@ -1,101 +1,174 @@
 //! An operator's break. A holder with a lease is told, and is not renewed until it lets go.
 
-use super::journal::Then;
-use super::{LockManager, Outcome};
-use crate::limits::MAX_PENDING_BREAKS;
-use crate::lock::protocol::messages::{NOENT, OK, Recall};
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::limits::{MAX_PENDING_BREAKS, MAX_STORED_BREAKS};
+use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::server::table::{Hold, OwnerId};
-use crate::rpc::server::reply_cache::CallId;
-use crate::sys::Time;
+use crate::lock::server::table::{HoldKey, Table};
+use crate::lock::server::work::{RoundRobin, pieces};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::{ErrorKind, Result};
 
-pub struct PendingBreak {
-    pub call: CallId,
-    name: Name,
-    below: Option<Token>,
-    holders_told: bool,
+/// The breaks of one lock, which share one pass over its holders.
+#[derive(Default)]
+struct Break {
+    /// By their bound. Those that ask for a bound come first.
+    calls: BTreeSet<(Option<Token>, CallId)>,
+    broken_up_to: Option<HoldKey>,
 }
 
-impl LockManager {
-    pub(super) fn begin_break(&mut self, call: CallId, name: Name, below: Option<Token>) -> Result<()> {
-        name.check()?;
-        if self.breaks.len() >= MAX_PENDING_BREAKS {
+pub enum Step {
+    /// Answer a call that asks for a bound.
+    Bound {
+        call: CallId,
+        is_held: bool,
+    },
+    Break(Name, HoldKey),
+    /// The holds below this call's bound are gone.
+    Done(Name, CallId),
+}
+
+/// The break calls that wait.
+#[derive(Default)]
+pub struct Breaks {
+    by_name: BTreeMap<Name, Break>,
+    by_call: BTreeMap<CallId, (Name, Option<Token>)>,
+    due: RoundRobin<Name>,
+}
+
+impl Breaks {
+    pub fn begin(&mut self, call: CallId, name: Name, below: Option<Token>) -> Result<()> {
+        if self.by_call.len() >= MAX_PENDING_BREAKS {
             return Err(ErrorKind::Limit.because(format!("{MAX_PENDING_BREAKS} breaks are waiting already")));
         }
-        let below = below.map(|below| below.min(self.table.token_bound()));
-        self.breaks.push(PendingBreak { call, name, below, holders_told: false });
+        self.by_name.entry(name.clone()).or_default().calls.insert((below, call));
+        self.by_call.insert(call, (name.clone(), below));
+        self.due.add(name);
         Ok(())
     }
 
-    /// Takes one step, if there is one to take. During grace nobody knows who the holders are.
-    pub(super) fn advance_breaks(&mut self, now: Time) -> bool {
-        let is_due =
-            |pending: &PendingBreak| !pending.holders_told || self.doomed_holds(pending).next().is_none();
-        let Some(index) = self.breaks.iter().position(is_due).filter(|_| !self.table.is_frozen()) else {
-            return false;
+    /// What it has broken stays broken.
+    pub fn forget(&mut self, call: CallId) {
+        let Some((name, below)) = self.by_call.remove(&call) else { return };
+        let pending = self.by_name.get_mut(&name).expect("a break is listed under its lock");
+        pending.calls.remove(&(below, call));
+        if pending.calls.is_empty() {
+            self.by_name.remove(&name);
+        }
+    }
+
+    pub fn forget_caller(&mut self, caller: Caller) {
+        let calls = CallId { caller, lane: 0, xid: 0 }..=CallId { caller, lane: u32::MAX, xid: u32::MAX };
+        while let Some((&call, _)) = self.by_call.range(calls.clone()).next() {
+            self.forget(call);
+        }
+    }
+
+    pub fn note_release(&mut self, name: &Name) {
+        if self.by_name.contains_key(name) {
+            self.due.add(name.clone());
+        }
+    }
+
+    pub fn next_step(&mut self, table: &Table) -> Option<Step> {
+        while let Some(name) = self.due.take() {
+            if let Some(step) = self.step_for(&name, table) {
+                self.due.add(name);
+                return Some(step);
+            }
+        }
+        None
+    }
+
+    pub fn into_calls(self) -> impl Iterator<Item = CallId> {
+        self.by_call.into_keys()
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty() && self.by_call.is_empty()
+    }
+
+    fn step_for(&mut self, name: &Name, table: &Table) -> Option<Step> {
+        let (pending, holders) = (self.by_name.get_mut(name)?, table.lock(name).holders);
+        let (&(lowest, call), &(highest, _)) = (pending.calls.first()?, pending.calls.last()?);
+        let Some(lowest) = lowest else {
+            self.forget(call);
+            return Some(Step::Bound { call, is_held: holders.is_some() });
         };
-        let pending = self.breaks.swap_remove(index);
-        let doomed: Vec<_> = self.doomed_holds(&pending).collect();
-        match pending.below {
-            None if doomed.is_empty() => self.reply(pending.call, NOENT, Outcome::Nothing),
-            None => self.reply(pending.call, OK, Outcome::Number(self.table.token_bound())),
-            Some(_) if doomed.is_empty() => {
-                self.unpin_if_unused(&pending.name);
-                self.journal.once_stored(Then::Reply(pending.call));
-            }
-            Some(_) => {
-                doomed.into_iter().for_each(|hold| self.break_hold(now, &pending.name, hold));
-                self.breaks.push(PendingBreak { holders_told: true, ..pending });
-            }
-        }
-        true
+        let Some(holders) = holders.filter(|holders| holders.oldest().token < lowest) else {
+            self.forget(call);
+            return Some(Step::Done(name.clone(), call));
+        };
+        let hold = holders.after(pending.broken_up_to).next().filter(|hold| Some(hold.token) < highest)?;
+        pending.broken_up_to = Some(hold.key());
+        Some(Step::Break(name.clone(), hold.key()))
     }
+}
 
-    /// After a reclaim: breaks that were under way go on.
-    pub(super) fn resume_breaks(&mut self, owner: OwnerId) {
-        for (name, token) in self.session_mut(owner).record.broken.clone() {
-            if self.table.holders(&name).iter().any(|hold| (hold.owner, hold.token) == (owner, token)) {
-                self.tell(owner, Recall { name, token, broken: true });
-            } else {
-                self.forget_break(owner, &name, token);
-            }
+/// The broken grants that sessions with a lease have yet to give up.
+#[derive(Default)]
+pub struct BrokenHolds {
+    by_session: BTreeMap<SessionId, BTreeSet<(Name, Token)>>,
+    /// Sessions whose record in the store is out of date.
+    unrecorded: RoundRobin<SessionId>,
+}
+
+impl BrokenHolds {
+    pub fn inherit(&mut self, id: SessionId, broken: Vec<(Name, Token)>) {
+        if !broken.is_empty() {
+            self.by_session.insert(id, broken.into_iter().collect());
         }
     }
 
-    pub(super) fn forget_break(&mut self, owner: OwnerId, name: &Name, token: Token) {
-        if let Some(index) = self.position_of_break(owner, name, token) {
-            self.session_mut(owner).record.broken.swap_remove(index);
-            self.record_session(owner);
+    /// False if it was broken already.
+    pub fn insert(&mut self, name: &Name, (token, id): HoldKey) -> bool {
+        let is_new = self.by_session.entry(id).or_default().insert((name.clone(), token));
+        if is_new {
+            self.unrecorded.add(id);
+        }
+        is_new
+    }
+
+    pub fn remove(&mut self, name: &Name, (token, id): HoldKey) {
+        let Some(broken) = self.by_session.get_mut(&id) else { return };
+        if broken.remove(&(name.clone(), token)) {
+            self.unrecorded.add(id);
+        }
+        if broken.is_empty() {
+            self.by_session.remove(&id);
         }
     }
 
-    pub(super) fn position_of_break(&self, owner: OwnerId, name: &Name, token: Token) -> Option<usize> {
-        let broken = &self.owners[owner as usize].session()?.record.broken;
-        broken.iter().position(|(broken, broken_token)| (broken, *broken_token) == (name, token))
+    pub fn remove_session(&mut self, id: SessionId) {
+        self.by_session.remove(&id);
     }
 
-    fn doomed_holds(&self, pending: &PendingBreak) -> impl Iterator<Item = Hold> {
-        let below = pending.below.unwrap_or(Token::MAX);
-        self.table.holders(&pending.name).iter().copied().filter(move |hold| hold.token < below)
+    pub fn contains(&self, name: &Name, (token, id): HoldKey) -> bool {
+        self.by_session.get(&id).is_some_and(|broken| broken.contains(&(name.clone(), token)))
     }
 
-    fn break_hold(&mut self, now: Time, name: &Name, Hold { owner, token, .. }: Hold) {
-        if self.position_of_break(owner, name, token).is_some() {
-            return;
-        }
-        log::warn!("breaking lock {name}, token {token}");
-        self.metrics.breaks += 1;
-        let client = &self.owners[owner as usize];
-        let has_lease = client.has_lease();
-        if client.session().is_some_and(|session| session.is_active()) {
-            self.tell(owner, Recall { name: name.clone(), token, broken: true });
-        }
-        if has_lease {
-            self.session_mut(owner).record.broken.push((name.clone(), token));
-            self.record_session(owner);
-        } else {
-            self.release(now, name, |hold| (hold.owner, hold.token) == (owner, token));
-        }
+    pub fn has_any(&self, id: SessionId) -> bool {
+        self.by_session.contains_key(&id)
+    }
+
+    pub fn of(&self, id: SessionId) -> impl Iterator<Item = (Name, Token)> {
+        self.by_session.get(&id).into_iter().flatten().cloned()
+    }
+
+    /// A session whose record must be written again, and the broken grants to put in it.
+    pub fn next_unrecorded(&mut self) -> Option<(SessionId, Vec<(Name, Token)>)> {
+        let id = self.unrecorded.take()?;
+        Some((id, self.of(id).take(MAX_STORED_BREAKS).collect()))
+    }
+
+    pub fn into_pieces(self) -> impl Iterator<Item = ()> {
+        self.by_session.into_values().flat_map(pieces)
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.by_session.is_empty()
     }
 }

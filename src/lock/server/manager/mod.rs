@@ -1,130 +1,74 @@
 //! The lock server for one term, as a state machine: messages, notices, store results and the
 //! time go in; effects come out, to be carried out in order.
+//!
+//! The manager only joins its parts, each of which owns its state. An input costs no more than its
+//! own size times a logarithm (`requests`). Whatever else it sets off is left to [`LockManager::tick`],
+//! which does one slice (`jobs`). So that this is safe, an input first notes what every later step
+//! must respect: that a session has ended, a caller has left, or a waiter is cancelled.
 
 mod breaks;
+mod effects;
+mod endings;
+mod jobs;
 mod journal;
+mod owners;
+mod pins;
+mod recalls;
+mod reports;
+mod requests;
 mod sessions;
-mod status;
+mod waiters;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use slab::Slab;
-
-use self::breaks::PendingBreak;
-use self::journal::{Journal, Then};
-use self::sessions::Session;
+use self::breaks::{Breaks, BrokenHolds};
+use self::effects::Effects;
+pub use self::effects::{Effect, Outcome};
+use self::endings::Endings;
+use self::journal::{Journal, Stored};
+use self::owners::ClassicOwners;
+use self::pins::Pins;
+use self::recalls::Recalls;
+use self::reports::{Reports, View};
+use self::sessions::{Session, Sessions};
+use self::waiters::{Standing, Waiters};
+use super::recovery::RecoveryPeriod;
 use super::store::{Change, Snapshot};
-use super::table::{Event, Hold, Holdup, OwnerId, Table, Waiter, WaiterId};
-use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
-use crate::lock::protocol::condition::Condition;
-use crate::lock::protocol::messages::{
-    self, Granted, IOERR, Message, NOENT, OK, RETRY, Recall, SessionId, Term,
-};
-use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
-use crate::lock::protocol::report::{LockStatus, Metrics};
-use crate::rpc::Encode;
-use crate::rpc::protocol::wire::Nonce;
-use crate::rpc::server::reply_cache::{CallId, Caller, Notice};
+use super::table::{HoldKey, Load, OwnerId, Table, Tokens, Waiter, WaiterId};
+use crate::lock::protocol::condition::{Condition, Recovery};
+use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, Profile, RETRY, Recall, SessionId, Term};
+use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::report::{LockStatus, Metrics, Query};
+use crate::rpc::server::reply_cache::{CallId, Notice};
 use crate::rpc::transport::stream::Peer;
-use crate::sys::Time;
-use crate::{Error, ErrorKind, Map, Result};
+use crate::sys::{Time, log_later};
+use crate::{Error, ErrorKind};
 
-#[derive(Debug)]
-pub enum Effect {
-    Reply {
-        call: CallId,
-        status: i32,
-        result: Outcome,
-    },
-    Fail {
-        call: CallId,
-        error: Error,
-    },
-    /// Write these in order, and report the count with [`LockManager::stored`].
-    Store(Change),
-    /// Call [`LockManager::process_died`] if this process ends before the session does.
-    WatchProcess {
-        session: SessionId,
-        pid: u32,
-    },
-    SessionEnded(SessionId),
-}
-
-#[derive(Debug)]
-pub enum Outcome {
-    Nothing,
-    /// The lab's `int`.
-    Int(u32),
-    Number(u64),
-    Granted(Granted),
-    Recalls(Vec<Recall>),
-    Page(Vec<LockStatus>),
-    Condition(Box<Condition>),
-    /// With the RETRY that ends an acquire: why the server grants nothing, if it does not.
-    Outage(Option<String>),
-}
-
-impl Encode for Outcome {
-    fn encode(&self, out: &mut Vec<u8>) {
-        match self {
-            Self::Nothing => {}
-            Self::Int(int) => int.encode(out),
-            Self::Number(number) => number.encode(out),
-            Self::Granted(granted) => granted.encode(out),
-            Self::Recalls(recalls) => recalls.encode(out),
-            Self::Page(page) => page.encode(out),
-            Self::Condition(condition) => condition.encode(out),
-            Self::Outage(outage) => outage.encode(out),
-        }
-    }
-}
-
-/// Whoever can hold a lock.
-struct Owner {
-    kind: OwnerKind,
-    peer: Arc<Peer>,
-    holds: usize,
-    waits: usize,
-}
-
-enum OwnerKind {
-    Session(Box<Session>),
-    /// Lasts only while it holds or waits. The lab names a holder by `clt`; the nonce is part
-    /// of the name so that nobody releases another's lock by passing its `clt`.
-    Classic(Nonce, u32),
-    /// Holds what owners without a lease may have held at the restart.
-    BeforeRestart,
-}
-
-impl Owner {
-    fn session(&self) -> Option<&Session> {
-        match &self.kind {
-            OwnerKind::Session(session) => Some(session),
-            _ => None,
-        }
-    }
-
-    fn has_lease(&self) -> bool {
-        self.session().is_some_and(|session| session.record.profile.lease.is_some())
-    }
-}
+/// The units of work in one tick: a millisecond or two.
+const SLICE: usize = 2_048;
+/// A waiter for up to this many locks leaves at once, so that its client's next try does not meet
+/// it. A wider one waits for a slice, since the message that cancels it is no longer.
+const FEW_LOCKS: usize = 8;
 
 pub struct LockManager {
     term: Term,
     table: Table,
-    owners: Slab<Owner>,
-    sessions: Map<SessionId, OwnerId>,
-    classic: Map<(Nonce, u32), OwnerId>,
-    waiters_by_call: BTreeMap<CallId, WaiterId>,
-    waiters_by_request: BTreeMap<(OwnerId, u64), WaiterId>,
-    expiries: BTreeSet<(Time, OwnerId)>,
-    /// Sessions of the last term that have neither reclaimed nor been recorded as ended.
-    unreported: usize,
-    breaks: Vec<PendingBreak>,
+    waiters: Waiters,
+    sessions: Sessions,
+    endings: Endings,
+    classic: ClassicOwners,
+    recalls: Recalls,
+    breaks: Breaks,
+    broken: BrokenHolds,
+    recovery: Option<RecoveryPeriod>,
     journal: Journal,
-    pub metrics: Metrics,
-    effects: VecDeque<Effect>,
+    pins: Pins,
+    reports: Reports,
+    metrics: Metrics,
+    effects: Effects,
+    slice: usize,
+    /// The last tick found nothing more to do, and there has been no input since.
+    idle: bool,
 }
 
 impl LockManager {
@@ -136,292 +80,288 @@ impl LockManager {
         stored: Option<Snapshot>,
         metrics: Metrics,
     ) -> Self {
-        let durable = stored.is_some();
-        let Snapshot { token_ceiling, sessions, pinned } = stored.unwrap_or_default();
+        let journal = Journal::new(stored.is_some());
+        let Snapshot { token_ceiling, sessions: records, pinned } = stored.unwrap_or_default();
+        let (mut sessions, mut broken, mut awaited) =
+            (Sessions::default(), BrokenHolds::default(), Vec::new());
+        for (id, record) in records {
+            let profile = Profile::from(record.profile);
+            sessions.inherit(now, id, profile.clone(), record.identity);
+            broken.inherit(id, record.broken);
+            awaited.push((id, profile));
+        }
         let mut manager = Self {
             term,
-            table: Table::new(token_ceiling.max(token_floor).max(1)),
-            owners: Slab::new(),
-            sessions: Map::default(),
-            classic: Map::default(),
-            waiters_by_call: BTreeMap::new(),
-            waiters_by_request: BTreeMap::new(),
-            expiries: BTreeSet::new(),
-            unreported: 0,
-            breaks: Vec::new(),
-            journal: Journal::new(durable, pinned),
+            table: Table::new(Tokens::new(token_ceiling.max(token_floor).max(1))),
+            waiters: Waiters::default(),
+            sessions,
+            endings: Endings::default(),
+            classic: ClassicOwners::default(),
+            recalls: Recalls::default(),
+            breaks: Breaks::default(),
+            broken,
+            pins: Pins::new(&pinned),
+            recovery: Some(RecoveryPeriod::begin(now, awaited.into_iter(), pinned)),
+            journal,
+            reports: Reports::default(),
             metrics,
-            effects: VecDeque::new(),
+            effects: Effects::default(),
+            slice: SLICE,
+            idle: false,
         };
-        sessions.into_iter().for_each(|(id, record)| manager.expect_session(now, id, record));
-        manager.settle(now);
+        // With nothing to recover, the first request finds it ready.
+        manager.tick(now, now);
         manager
     }
 
     /// `Hello` is the driver's to answer.
     pub fn handle(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) {
-        if let Err(error) = self.dispatch(now, call, peer, message) {
-            match error.kind() {
-                ErrorKind::NotFound => self.reply(call, NOENT, Outcome::Nothing),
-                _ => self.effects.push_back(Effect::Fail { call, error }),
+        self.idle = false;
+        match self.dispatch(now, call, peer, message) {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.effects.reply(call, NOENT, Outcome::Nothing)
             }
+            Err(error) => self.effects.fail(call, error),
         }
-        self.settle(now);
     }
 
-    /// A closed socket is not a dead holder: only waiters are affected.
+    /// A closed socket is not a dead holder: only calls that wait are affected.
     pub fn notice(&mut self, now: Time, notice: Notice) {
-        let calls = match notice {
-            Notice::GaveUp(call) => call..=call,
-            Notice::Absent(caller) | Notice::Present(caller) | Notice::Gone(caller) => {
-                CallId { caller, lane: 0, xid: 0 }..=CallId { caller, lane: u32::MAX, xid: u32::MAX }
-            }
-        };
-        let mut waiters: Vec<_> = self.waiters_by_call.range(calls.clone()).map(|(_, &id)| id).collect();
-        waiters.sort_unstable();
+        self.idle = false;
         match notice {
-            // Newest first: stepping out must not let the same client's next waiter be granted.
-            Notice::Absent(_) => waiters
-                .into_iter()
-                .rev()
-                .for_each(|id| self.table.change_holdup(now, id, |holdup| holdup.absent = true)),
-            Notice::Present(_) => waiters
-                .into_iter()
-                .for_each(|id| self.table.change_holdup(now, id, |holdup| holdup.absent = false)),
-            Notice::GaveUp(_) | Notice::Gone(_) => {
-                self.breaks.retain(|pending| !calls.contains(&pending.call));
-                for waiter in self.table.withdraw(now, waiters) {
-                    self.dismiss(now, &waiter);
+            Notice::Absent(caller) => self.waiters.note_absent(caller, true),
+            Notice::Present(caller) => self.waiters.note_absent(caller, false),
+            Notice::Gone(caller) => {
+                self.waiters.note_gone(caller);
+                self.breaks.forget_caller(caller);
+            }
+            Notice::GaveUp(call) => {
+                self.breaks.forget(call);
+                if let Some(id) = self.waiters.of_call(call) {
+                    self.stop_waiting(now, id, Standing::Abandoned);
                 }
             }
         }
-        self.settle(now);
     }
 
-    /// Ends what had run out by `settled`.
+    /// The kernel says that the session's process has ended.
+    pub fn process_died(&mut self, id: SessionId) {
+        if let Some(session) = self.sessions.get(id).filter(|session| !session.is_ending()) {
+            log_later!(Info, "the process of {session} ended without closing its session");
+            self.idle = false;
+            self.metrics.expiries += 1;
+            self.end_session(id);
+        }
+    }
+
+    /// The next `count` changes are in the store.
+    pub fn stored(&mut self, count: usize) {
+        self.idle = false;
+        self.journal.confirm(count);
+    }
+
+    /// A write failed, and the driver keeps trying it. Sessions that are recorded carry on;
+    /// callers that would have to wait for the store are refused.
+    pub fn store_failed(&mut self, error: Error) {
+        self.idle = false;
+        self.journal.fail(error);
+    }
+
+    /// Does one slice of the work that is left, and ends what had run out by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
-        self.expire_sessions(now, settled);
-        self.unpin_idle_names(now);
-        self.settle(now);
+        self.idle = self.work(now, settled);
+    }
+
+    /// When to tick. It is in the past while work is left.
+    pub fn next_deadline(&self) -> Time {
+        if self.idle { self.sessions.next_deadline().min(self.pins.next_deadline()) } else { Time::ZERO }
     }
 
     pub fn next_effect(&mut self) -> Option<Effect> {
-        self.effects.pop_front()
+        self.journal.next_change().map(Effect::Store).or_else(|| self.effects.pop())
     }
 
-    pub fn next_deadline(&self) -> Time {
-        self.expiries.first().map_or(Time::NEVER, |&(at, _)| at).min(self.journal.next_deadline())
+    /// For a clean stop, after which only names really held should stay locked.
+    pub fn unpin_unused_names(&mut self) {
+        self.pins.unpin_all_unused(&mut self.journal);
     }
 
-    /// Ends the term. Every call that waits is told to look for another server.
-    pub fn resign(&mut self, error: &Error) {
-        let mut calls: Vec<_> = self.waiters_by_call.keys().copied().collect();
-        calls.extend(self.owners.iter().filter_map(|(_, owner)| owner.session()?.watch));
-        calls.extend(self.breaks.iter().map(|pending| pending.call));
-        calls.extend(self.journal.waiting_calls());
-        self.effects.extend(calls.into_iter().map(|call| Effect::Fail { call, error: error.clone() }));
+    /// Ends the term. Each item frees a little memory, and the first ones are the calls that still
+    /// wait, which must be told to look for another server.
+    pub fn resign(mut self) -> impl Iterator<Item = Option<CallId>> + Send {
+        assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
+        let ((acquires, waiters), (watches, recalls)) =
+            (self.waiters.into_parts(), self.recalls.into_parts());
+        let calls = watches.chain(self.journal.into_calls()).chain(self.endings.into_calls());
+        let calls = calls.chain(self.breaks.into_calls()).chain(self.reports.into_calls()).chain(acquires);
+        let owners = self.sessions.into_pieces().chain(self.classic.into_pieces());
+        let names = recalls.chain(self.broken.into_pieces()).chain(self.pins.into_pieces());
+        let recovery = self.recovery.into_iter().flat_map(RecoveryPeriod::into_pieces);
+        let memory = self.table.into_pieces().chain(waiters).chain(owners).chain(names).chain(recovery);
+        calls.map(Some).chain(memory.map(|()| None))
     }
 
-    fn dispatch(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) -> Result<()> {
-        let (status, result) = match message {
-            Message::ClassicAcquire { clt, lid } => {
-                let owner = self.classic_owner(call, clt, peer);
-                let locks = Locks::from_buf([(lid.into(), Mode::Exclusive)]);
-                return self
-                    .acquire(now, owner, call, None, locks, false)
-                    .inspect_err(|_| self.drop_if_idle(owner));
-            }
-            Message::Acquire { session, request, is_try, locks } => {
-                check_names(locks.iter().map(|(name, _)| name))?;
-                let owner = self.active_session(session, call)?;
-                return self.acquire(now, owner, call, Some(request), locks, is_try);
-            }
-            Message::ClassicRelease { clt, lid } => {
-                let owner = self.classic.get(&(nonce_of(call), clt)).copied();
-                let released = self.release(now, &lid.into(), |hold| Some(hold.owner) == owner);
-                (if released { OK } else { IOERR }, Outcome::Int(0))
-            }
-            Message::Release { session, grants } => {
-                let owner = self.active_session(session, call)?;
-                // A grant that this very message brings about is not yet on the owner's books.
-                let unissued = self.table.next_token();
-                for (name, token) in grants.iter().filter(|(_, token)| *token < unissued) {
-                    self.release(now, name, |hold| (hold.owner, hold.token) == (owner, *token));
-                }
-                (OK, Outcome::Nothing)
-            }
-            Message::Cancel { session, request } => {
-                let owner = self.active_session(session, call)?;
-                for waiter in
-                    self.table.withdraw(now, self.waiters_by_request.get(&(owner, request)).copied())
-                {
-                    self.refuse(now, &waiter);
-                }
-                (OK, Outcome::Nothing)
-            }
-            Message::Busy { session, name, token } => {
-                let owner = self.active_session(session, call)?;
-                self.table.mark_in_use(now, &name, owner, token);
-                (OK, Outcome::Nothing)
-            }
-            // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
-            Message::Open { term, .. } | Message::Reclaim { term, .. } if term != self.term => {
-                return Err(ErrorKind::ServerRestarted.into());
-            }
-            Message::Open { profile, .. } => return self.open(call, peer, *profile),
-            Message::Reclaim { session, claims, last, .. } => {
-                (self.reclaim(now, call, peer, session, claims, last)?, Outcome::Nothing)
-            }
-            Message::Renew { session } => (self.renew(now, call, session)?, Outcome::Nothing),
-            Message::Watch { session } => return self.watch(call, session),
-            Message::Close { session } => (self.close(now, call, peer, session)?, Outcome::Nothing),
-            Message::Break { name, below } => return self.begin_break(call, name, below),
-            Message::Status(query) => (OK, Outcome::Page(self.status(now, &query))),
-            Message::ClassicStat { .. } => {
-                (OK, Outcome::Int(self.metrics.grants.min(i32::MAX as u64) as u32))
-            }
-            Message::GrantCount => (OK, Outcome::Number(self.metrics.grants)),
-            Message::Condition => (OK, Outcome::Condition(Box::new(self.condition(now, 1000)))),
-            Message::Evict { session } => return self.evict(now, call, peer, session),
-            Message::Hello { .. } => {
-                return Err(ErrorKind::NoProcedure.into());
-            }
-        };
-        self.reply(call, status, result);
-        Ok(())
-    }
-
-    fn acquire(
-        &mut self,
-        now: Time,
-        owner: OwnerId,
-        call: CallId,
-        request: Option<u64>,
-        locks: Locks,
-        is_try: bool,
-    ) -> Result<()> {
-        let client = &self.owners[owner as usize];
-        let limits = [
-            (client.holds + locks.len(), MAX_LOCKS_PER_CLIENT, "locks held by one client"),
-            (client.waits + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client"),
-            (self.table.held_count() + locks.len(), MAX_LOCKS, "locks held on one server"),
-            (self.table.waiter_count() + 1, MAX_WAITERS, "waiting acquires on one server"),
-        ];
-        if let Some((_, limit, what)) = limits.into_iter().find(|(wanted, limit, _)| wanted > limit) {
-            return Err(ErrorKind::Limit.because(format!("the limit of {limit} {what} is reached")));
+    pub fn report(&self) -> Metrics {
+        Metrics {
+            active: true,
+            recovering: self.recovery.is_some(),
+            store_failing: self.journal.failure().is_some(),
+            sessions: self.sessions.count() as u64,
+            held_locks: self.table.held_name_count() as u64,
+            waiters: self.table.total_load().waiters as u64,
+            ..self.metrics.clone()
         }
-        if request.is_some_and(|request| self.waiters_by_request.contains_key(&(owner, request))) {
-            return Err(ErrorKind::Invalid.because("this request number is in use"));
-        }
-        let may_cache = client.session().is_some_and(|session| session.record.profile.cache);
-        let unrecorded = !client.has_lease() && !self.pin(&locks)?;
-        self.owners[owner as usize].waits += 1;
-        let holdup = Holdup { absent: false, unrecorded };
-        let waiter = Waiter { owner, call, request, locks, is_try, may_cache, since: now, holdup };
-        if let Some(id) = self.table.submit(now, waiter) {
-            self.metrics.waits += u64::from(!is_try);
-            self.waiters_by_call.insert(call, id);
-            self.waiters_by_request.extend(request.map(|request| ((owner, request), id)));
-            if unrecorded {
-                self.journal.once_stored(Then::Admit(id));
-            }
-        }
-        Ok(())
     }
 
-    fn release(&mut self, now: Time, name: &Name, matches: impl Fn(&Hold) -> bool) -> bool {
-        let Some(hold) = self.table.release(now, name, matches) else { return false };
-        let owner = &mut self.owners[hold.owner as usize];
-        owner.holds -= 1;
-        if !owner.has_lease() {
-            self.journal.stop_using(now, name);
+    /// What has been counted, which the next term goes on from.
+    pub fn counters(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Its memory is about proportional to this.
+    pub fn size(&self) -> usize {
+        self.table.total_load().holds + self.table.wanted_count() + self.sessions.count()
+    }
+
+    pub fn status(&self, now: Time, query: &Query) -> Vec<LockStatus> {
+        let Self { table, sessions, classic, broken, .. } = self;
+        View { now, table, sessions, classic, broken }.page(query)
+    }
+
+    /// A small slice lets a test put inputs between any two steps.
+    #[cfg(test)]
+    pub fn set_slice(&mut self, units: usize) {
+        self.slice = units;
+    }
+
+    /// Nothing is remembered of any client.
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        let Self {
+            table, waiters, sessions, endings, classic, recalls, breaks, broken, journal, pins, ..
+        } = self;
+        let owners = sessions.is_empty() && endings.is_empty() && classic.is_empty();
+        let locks = table.is_empty() && waiters.is_empty() && recalls.is_empty() && pins.is_empty();
+        owners && locks && breaks.is_empty() && broken.is_empty() && journal.is_empty()
+    }
+
+    fn condition(&self, recovery: Option<Recovery>) -> Condition {
+        Condition { recovery, store_failure: self.journal.failure().map(Error::to_string) }
+    }
+
+    fn has_lease(&self, owner: OwnerId) -> bool {
+        self.sessions.get(owner).is_some_and(Session::has_lease)
+    }
+
+    fn activate(&mut self, now: Time, session: SessionId) {
+        if let Some(pid) = self.sessions.activate(now, session) {
+            self.effects.push(Effect::WatchProcess { session, pid });
         }
-        self.forget_break(hold.owner, name, hold.token);
-        self.drop_if_idle(hold.owner);
+    }
+
+    fn record_session(&mut self, id: SessionId, broken: Vec<(Name, Token)>) {
+        if let Some(record) = self.sessions.get(id).and_then(|session| session.record(broken)) {
+            self.journal.record(Change::PutSession(id, record));
+        }
+    }
+
+    /// From here on it is granted nothing, renews nothing and reclaims nothing. Jobs do the rest.
+    fn end_session(&mut self, id: SessionId) {
+        let Some(session) = self.sessions.end(id) else { return };
+        if session.has_lease() {
+            self.journal.record(Change::EndSession(id));
+        }
+        self.journal.once_stored(Stored::SessionEnd(id));
+        self.endings.begin(id);
+        if let Some(watch) = self.recalls.take_watch(id) {
+            self.effects.fail(watch, session_ended());
+        }
+        self.effects.push(Effect::SessionEnded(id));
+    }
+
+    fn recall(&mut self, name: Name, (token, owner): HoldKey, broken: bool) {
+        if self.sessions.get(owner).is_some_and(|session| !session.is_ending()) {
+            self.recalls.add(owner, Recall { name, token, broken });
+        }
+    }
+
+    fn release(&mut self, now: Time, name: &Name, key @ (_, owner): HoldKey) -> bool {
+        if !self.table.release(name, key) {
+            return false;
+        }
+        self.breaks.note_release(name);
+        if self.has_lease(owner) {
+            self.broken.remove(name, key);
+        } else {
+            self.pins.stop_using(now, name);
+            self.forget_if_idle(owner);
+        }
         true
     }
 
-    /// Runs everything that the last input made possible.
-    fn settle(&mut self, now: Time) {
-        loop {
-            if let Some(event) = self.table.events.pop_front() {
-                self.on_table_event(now, event);
-            } else if self.unreported == 0 && self.table.is_frozen() {
-                self.end_grace(now);
-            } else if !self.advance_breaks(now) && !self.advance_journal(now) {
-                return;
-            }
-        }
+    fn answer_grant(&mut self, waiter: &Waiter, granted: Granted) {
+        self.metrics.grants += 1;
+        let result = if waiter.request.is_some() { Outcome::Granted(granted) } else { Outcome::Int(0) };
+        self.effects.reply(waiter.call, OK, result);
     }
 
-    fn on_table_event(&mut self, now: Time, event: Event) {
-        match event {
-            Event::Granted { waiter, granted, queued } => {
-                let owner = &mut self.owners[waiter.owner as usize];
-                owner.waits -= 1;
-                owner.holds += waiter.locks.len();
-                self.metrics.grants += 1;
-                if queued {
-                    self.unindex(&waiter);
-                    self.metrics.record_wait(now - waiter.since);
-                }
-                let result =
-                    if waiter.request.is_some() { Outcome::Granted(granted) } else { Outcome::Int(0) };
-                self.reply(waiter.call, messages::OK, result);
-            }
-            Event::Refused(waiter) => self.refuse(now, &waiter),
-            Event::Recall { owner, name, token } => self.tell(owner, Recall { name, token, broken: false }),
-        }
-    }
-
-    fn refuse(&mut self, now: Time, waiter: &Waiter) {
-        self.dismiss(now, waiter);
-        let condition = self.condition(now, 3);
+    fn answer_retry(&mut self, now: Time, call: CallId) {
+        let condition = self.condition(self.recovery.as_ref().map(|recovery| recovery.summary(now)));
         let outage = (condition != Condition::default()).then(|| condition.to_string());
-        self.reply(waiter.call, RETRY, Outcome::Outage(outage));
+        self.effects.reply(call, RETRY, Outcome::Outage(outage));
     }
 
-    /// Closes the books on a waiter that left the table without its locks.
-    fn dismiss(&mut self, now: Time, waiter: &Waiter) {
-        self.unindex(waiter);
-        let owner = &mut self.owners[waiter.owner as usize];
-        owner.waits -= 1;
-        if !owner.has_lease() {
-            waiter.locks.iter().for_each(|(name, _)| self.journal.stop_using(now, name));
-        }
-        self.drop_if_idle(waiter.owner);
-    }
-
-    fn unindex(&mut self, waiter: &Waiter) {
-        self.waiters_by_call.remove(&waiter.call);
-        waiter.request.map(|request| self.waiters_by_request.remove(&(waiter.owner, request)));
-    }
-
-    fn classic_owner(&mut self, call: CallId, clt: u32, peer: &Arc<Peer>) -> OwnerId {
-        let nonce = nonce_of(call);
-        let owner = || Owner { kind: OwnerKind::Classic(nonce, clt), peer: peer.clone(), holds: 0, waits: 0 };
-        *self.classic.entry((nonce, clt)).or_insert_with(|| self.owners.insert(owner()) as OwnerId)
-    }
-
-    fn drop_if_idle(&mut self, owner: OwnerId) {
-        if let Owner { kind: OwnerKind::Classic(nonce, clt), holds: 0, waits: 0, .. } =
-            self.owners[owner as usize]
-        {
-            self.classic.remove(&(nonce, clt));
-            self.owners.remove(owner as usize);
+    fn stop_waiting(&mut self, now: Time, id: WaiterId, standing: Standing) {
+        self.waiters.note_leaving(id, standing);
+        if self.table.waiter(id).is_some_and(|waiter| waiter.locks.len() <= FEW_LOCKS) {
+            self.reconsider(now, id);
         }
     }
 
-    fn reply(&mut self, call: CallId, status: i32, result: Outcome) {
-        self.effects.push_back(Effect::Reply { call, status, result });
+    /// Brings the table in line with a waiter's standing. Returns the units that it cost.
+    fn reconsider(&mut self, now: Time, id: WaiterId) -> usize {
+        let waiter = self.table.waiter(id).expect("the waiter is in the table");
+        let (call, cost) = (waiter.call, waiter.locks.len());
+        match self.waiters.standing(id, call.caller) {
+            Standing::Eligible => self.table.resume(id),
+            Standing::PassedOver => self.table.suspend(id),
+            Standing::Abandoned => _ = self.withdraw(now, id),
+            Standing::Cancelled => {
+                self.withdraw(now, id);
+                self.answer_retry(now, call);
+            }
+        }
+        cost
+    }
+
+    /// The caller answers its call.
+    fn withdraw(&mut self, now: Time, id: WaiterId) -> Waiter {
+        let waiter = self.table.withdraw(id);
+        self.waiters.remove(id, &waiter);
+        self.stop_wanting(now, &waiter);
+        waiter
+    }
+
+    /// For an acquire that ends without its locks.
+    fn stop_wanting(&mut self, now: Time, waiter: &Waiter) {
+        if !self.has_lease(waiter.owner) {
+            for (name, _) in &waiter.locks {
+                self.pins.stop_using(now, name);
+            }
+            self.forget_if_idle(waiter.owner);
+        }
+    }
+
+    fn forget_if_idle(&mut self, owner: OwnerId) {
+        if self.table.load_of(owner) == Load::default() {
+            self.classic.remove(owner);
+        }
     }
 }
 
-fn nonce_of(call: CallId) -> Nonce {
-    match call.caller {
-        Caller::Client(nonce) => nonce,
-        Caller::Anonymous(_) => 0,
-    }
+fn session_ended() -> Error {
+    ErrorKind::Lost.because("the server ended this client's session")
 }
 
 #[cfg(test)]

@@ -1,20 +1,16 @@
-//! Sessions: their leases, their end, and their return after a restart.
+//! Sessions: who may use each, and when its lease runs out.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::journal::Then;
-use super::{Effect, LockManager, Outcome, Owner, OwnerKind};
-use crate::limits::{
-    MAX_LABEL_BYTES, MAX_LEASE, MAX_LOCKS_PER_CLIENT, MAX_NAMES_PER_MESSAGE, MAX_SESSIONS, MIN_LEASE,
-};
-use crate::lock::protocol::condition::{AwaitedClient, Condition, Recovery};
-use crate::lock::protocol::messages::{OK, Profile, RETRY, Recall, SessionId};
-use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::server::store::{Change, SessionRecord, StoredProfile};
-use crate::lock::server::table::{Hold, Keeping, OwnerId};
-use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SESSIONS, MIN_LEASE};
+use crate::lock::protocol::messages::{Profile, SessionId};
+use crate::lock::protocol::name::{Name, Token};
+use crate::lock::server::store::SessionRecord;
+use crate::lock::server::work::{Budget, pieces};
+use crate::rpc::server::reply_cache::Caller;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
@@ -22,370 +18,238 @@ use crate::{ErrorKind, Result};
 /// A silent session without a lease ends after this, but only if it has nothing to lose.
 const UNLEASED_IDLE_LIFE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     /// Not yet in the store, so the client has not been told its id.
     Opening,
     /// From the last term, and yet to finish reclaiming.
-    Expected,
+    Awaited,
     Active,
-    /// Its end is not yet in the store, so its locks stay: a restart could let it reclaim them.
-    Ending {
-        was_expected: bool,
-    },
+    /// It is refused from now on, and what it leaves is being cleared away.
+    Ending,
 }
 
 pub struct Session {
-    pub id: SessionId,
-    pub record: SessionRecord,
+    id: SessionId,
+    profile: Profile,
+    /// The TLS identity that opened it.
+    identity: Option<String>,
+    peer: Arc<Peer>,
     stage: Stage,
     /// Only this RPC client may use it, which shuts out late messages from an earlier term.
     caller: Option<Caller>,
     expires: Time,
-    /// Its entry in `expiries`, which a renewal leaves alone.
+    /// Its entry among the expiries, which a renewal leaves alone.
     checked_at: Time,
-    pub watch: Option<CallId>,
-    recalls: VecDeque<Recall>,
 }
 
 impl Session {
-    fn life(&self) -> Duration {
-        self.record.profile.lease.unwrap_or(UNLEASED_IDLE_LIFE)
+    pub fn profile(&self) -> &Profile {
+        &self.profile
     }
 
-    pub fn is_active(&self) -> bool {
-        self.stage == Stage::Active
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.profile.lease.is_some()
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.stage == Stage::Opening
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.stage == Stage::Ending
+    }
+
+    /// What the store should have of it. Writing that of an ending session would revive it.
+    pub fn record(&self, broken: Vec<(Name, Token)>) -> Option<Box<SessionRecord>> {
+        if !self.has_lease() || self.is_ending() {
+            return None;
+        }
+        Some(Box::new(SessionRecord {
+            profile: self.profile.clone().into(),
+            identity: self.identity.clone(),
+            broken,
+        }))
+    }
+
+    fn life(&self) -> Duration {
+        self.profile.lease.unwrap_or(UNLEASED_IDLE_LIFE)
     }
 }
 
-impl LockManager {
-    pub(super) fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile) -> Result<()> {
-        if profile.lease.is_some_and(|lease| !(MIN_LEASE..=MAX_LEASE).contains(&lease)) {
-            return Err(
-                ErrorKind::Limit.because(format!("a lease must be from {MIN_LEASE:?} to {MAX_LEASE:?}"))
-            );
+impl fmt::Display for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Clients choose these bytes, so they are shown as a name is.
+        let Profile { pid, host, label, .. } = &self.profile;
+        write!(f, "client {:016x} (pid {pid} on {}", self.id, Name::from(&**host))?;
+        if !label.is_empty() {
+            write!(f, ", label {}", Name::from(&**label))?;
         }
-        if profile.label.len().max(profile.host.len()) > MAX_LABEL_BYTES {
-            return Err(ErrorKind::Limit.because(format!("a label is at most {MAX_LABEL_BYTES} bytes")));
-        }
-        if self.sessions.len() >= MAX_SESSIONS {
-            return Err(ErrorKind::Limit
-                .because(format!("the server has reached its limit of {MAX_SESSIONS} client sessions")));
-        }
-        self.journal.check_writable()?;
-        let id = self.table.take_token();
-        let record =
-            SessionRecord { profile: profile.into(), identity: peer.identity.clone(), broken: Vec::new() };
-        let owner = self.add_session(id, record, Stage::Opening, peer.clone());
-        self.session_mut(owner).caller = Some(call.caller);
-        self.record_session(owner);
-        self.journal.once_stored(Then::Open(id, call));
-        Ok(())
+        f.write_str(")")
+    }
+}
+
+#[derive(Default)]
+pub struct Sessions {
+    sessions: BTreeMap<SessionId, Box<Session>>,
+    expiries: BTreeSet<(Time, SessionId)>,
+}
+
+impl Sessions {
+    pub fn get(&self, id: SessionId) -> Option<&Session> {
+        self.sessions.get(&id).map(|session| &**session)
     }
 
-    pub(super) fn opened(&mut self, now: Time, id: SessionId, call: CallId) {
-        let Some(&owner) = self.sessions.get(&id) else { return };
-        if self.session_mut(owner).stage == Stage::Opening {
-            self.activate(owner);
-            self.start_lease(now, owner);
-            self.reply(call, OK, Outcome::Number(id));
-        }
+    pub fn count(&self) -> usize {
+        self.sessions.len()
     }
 
-    pub(super) fn expect_session(&mut self, now: Time, id: SessionId, record: SessionRecord) {
-        let owner = self.add_session(id, record, Stage::Expected, Arc::default());
-        self.unreported += 1;
-        self.start_lease(now, owner);
+    pub fn check_new(&self, profile: &Profile) -> Result<()> {
+        let refusal = if profile.lease.is_some_and(|lease| !(MIN_LEASE..=MAX_LEASE).contains(&lease)) {
+            format!("a lease must be from {MIN_LEASE:?} to {MAX_LEASE:?}")
+        } else if profile.label.len().max(profile.host.len()) > MAX_LABEL_BYTES {
+            format!("a label is at most {MAX_LABEL_BYTES} bytes")
+        } else if self.sessions.len() >= MAX_SESSIONS {
+            format!("the server has reached its limit of {MAX_SESSIONS} client sessions")
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Limit.because(refusal))
     }
 
-    pub(super) fn reclaim(
-        &mut self,
-        now: Time,
-        call: CallId,
-        peer: &Arc<Peer>,
-        id: SessionId,
-        claims: Vec<(Name, Mode, Token)>,
-        last: bool,
-    ) -> Result<i32> {
-        let owner = self.resumable_session(id, call, peer)?;
-        let session = self.session_mut(owner);
-        if session.stage != Stage::Expected {
-            return Err(ErrorKind::NotFound.into());
-        }
-        session.caller = Some(call.caller);
-        let keeping = if session.record.profile.cache { Keeping::Cached } else { Keeping::InUse };
-        let client = &mut self.owners[owner as usize];
-        client.peer = peer.clone();
-        for (name, mode, token) in claims {
-            let plausible = name.check().is_ok()
-                && token < self.table.next_token()
-                && client.holds < MAX_LOCKS_PER_CLIENT;
-            if !(plausible
-                && self.table.restore(name.clone(), Hold { owner, token, since: now, mode, keeping }))
-            {
-                // The session is left to run out, so that its client has its margin.
-                log::warn!("session {id} claimed lock {name}, which cannot have been its own");
-                return Err(ErrorKind::NotFound.into());
-            }
-            client.holds += 1;
-        }
-        if last {
-            self.unreported -= 1;
-            self.activate(owner);
-            self.resume_breaks(owner);
-        }
-        Ok(OK)
+    pub fn open(&mut self, id: SessionId, profile: Profile, caller: Caller, peer: &Arc<Peer>) {
+        let session = self.add(id, profile, peer.identity.clone(), Stage::Opening);
+        (session.caller, session.peer) = (Some(caller), peer.clone());
     }
 
-    pub(super) fn renew(&mut self, now: Time, call: CallId, id: SessionId) -> Result<i32> {
-        let owner = self.active_session(id, call)?;
-        let session = self.session_mut(owner);
-        // So a broken lock comes free either by its holder's release or with its lease.
-        if !session.record.broken.is_empty() {
-            return Ok(RETRY);
-        }
-        session.expires = now + session.life();
-        Ok(OK)
+    /// A session of the last term has one lease, from now, in which to reclaim.
+    pub fn inherit(&mut self, now: Time, id: SessionId, profile: Profile, identity: Option<String>) {
+        self.add(id, profile, identity, Stage::Awaited);
+        self.start_lease(now, id);
     }
 
-    pub(super) fn watch(&mut self, call: CallId, id: SessionId) -> Result<()> {
-        let owner = self.active_session(id, call)?;
-        if let Some(earlier) = self.session_mut(owner).watch.replace(call) {
-            self.reply(earlier, OK, Outcome::Recalls(Vec::new()));
+    /// Returns the process whose death ends the session, if there is one.
+    pub fn activate(&mut self, now: Time, id: SessionId) -> Option<u32> {
+        match std::mem::replace(&mut self.get_mut(id).stage, Stage::Active) {
+            Stage::Opening => self.start_lease(now, id),
+            Stage::Awaited => {}
+            stage => unreachable!("a session was activated when {stage:?}"),
         }
-        self.answer_watch(owner);
-        Ok(())
+        let session = self.get_mut(id);
+        // Through a proxy the kernel vouches for the proxy, whose death says nothing of the client.
+        session.peer.pid.filter(|&pid| session.has_lease() && pid == session.profile.pid)
     }
 
-    pub(super) fn tell(&mut self, owner: OwnerId, recall: Recall) {
-        let session = self.session_mut(owner);
-        // A client that never watches must not make the list grow for ever.
-        if session.recalls.len() < MAX_LOCKS_PER_CLIENT {
-            session.recalls.push_back(recall);
-        }
-        self.answer_watch(owner);
-    }
-
-    /// The client has stopped believing in its locks, so they need not wait for the store.
-    pub(super) fn close(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, id: SessionId) -> Result<i32> {
-        let owner = self.resumable_session(id, call, peer)?;
-        self.end_sessions(now, &[owner]);
-        self.free_locks_of(now, &BTreeSet::from([owner]));
-        Ok(OK)
-    }
-
-    pub(super) fn evict(&mut self, now: Time, call: CallId, peer: &Peer, id: SessionId) -> Result<()> {
-        let &owner = self.sessions.get(&id).ok_or(ErrorKind::NotFound)?;
-        if self.session_mut(owner).stage == Stage::Opening {
-            return Err(ErrorKind::NotFound.into());
-        }
-        self.journal.check_writable()?;
-        log::warn!("evicting client {id:016x}, as {} asks", peer.host);
-        self.end_sessions(now, &[owner]);
-        self.journal.once_stored(Then::Reply(call));
-        Ok(())
-    }
-
-    pub(super) fn condition(&self, now: Time, listed: usize) -> Condition {
-        let store_failure = self.journal.failure().map(ToString::to_string);
-        if !self.table.is_frozen() {
-            return Condition { recovery: None, store_failure };
-        }
-        let sessions = self.owners.iter().filter_map(|(_, owner)| owner.session());
-        let mut awaited: Vec<_> = sessions
-            .filter(|session| matches!(session.stage, Stage::Expected | Stage::Ending { was_expected: true }))
-            .map(|Session { id, record, expires, .. }| AwaitedClient {
-                client: *id,
-                host: record.profile.host.clone(),
-                pid: record.profile.pid,
-                label: record.profile.label.clone(),
-                remaining: *expires - now,
-            })
-            .collect();
-        let remaining = awaited.iter().map(|client| client.remaining).max().unwrap_or_default();
-        awaited.truncate(listed);
-        let recovery = Recovery { remaining, awaited, awaited_count: self.unreported as u64 };
-        Condition { recovery: Some(recovery), store_failure }
-    }
-
-    /// The kernel says that the session's process has ended.
-    pub fn process_died(&mut self, now: Time, id: SessionId) {
-        if let Some(&owner) = self.sessions.get(&id) {
-            log::info!("the process of session {id} ended without closing it");
-            self.metrics.expiries += 1;
-            self.end_sessions(now, &[owner]);
-            self.settle(now);
-        }
-    }
-
-    pub(super) fn expire_sessions(&mut self, now: Time, settled: Time) {
-        let mut expired = Vec::new();
-        while let Some(&(_, owner)) = self.expiries.first().filter(|(at, _)| *at <= settled) {
-            self.expiries.pop_first();
-            let client = &self.owners[owner as usize];
-            let kept = !client.has_lease() && client.holds + client.waits > 0;
-            let session = self.session_mut(owner);
-            if session.expires > settled {
-                self.check_at_expiry(owner);
-            } else if kept {
-                self.start_lease(now, owner);
-            } else {
-                let (id, pid, host) =
-                    (session.id, session.record.profile.pid, Name::from(&*session.record.profile.host));
-                log::info!("the lease of session {id} (pid {pid} on {host}) ran out");
-                expired.push(owner);
-            }
-        }
-        self.metrics.expiries += expired.len() as u64;
-        self.end_sessions(now, &expired);
-    }
-
-    pub(super) fn end_sessions(&mut self, now: Time, owners: &[OwnerId]) {
-        let (mut ending, mut waiters) = (BTreeSet::new(), Vec::new());
-        for &owner in owners {
-            let has_lease = self.owners[owner as usize].has_lease();
-            let session = self.session_mut(owner);
-            if matches!(session.stage, Stage::Ending { .. }) {
-                continue;
-            }
-            session.stage = Stage::Ending { was_expected: session.stage == Stage::Expected };
-            let (id, checked_at, watch) = (session.id, session.checked_at, session.watch.take());
-            self.expiries.remove(&(checked_at, owner));
-            self.effects.extend(watch.map(lost));
-            self.effects.push_back(Effect::SessionEnded(id));
-            if has_lease {
-                self.record(Change::EndSession(id));
-            }
-            waiters.extend(self.waiters_by_request.range((owner, 0)..=(owner, u64::MAX)).map(|(_, &id)| id));
-            ending.insert(owner);
-        }
-        for waiter in self.table.withdraw(now, waiters) {
-            self.dismiss(now, &waiter);
-            self.effects.push_back(lost(waiter.call));
-        }
-        if !ending.is_empty() {
-            self.journal.once_stored(Then::Remove(ending));
-        }
-    }
-
-    /// Their end is in the store.
-    pub(super) fn remove_sessions(&mut self, now: Time, owners: &BTreeSet<OwnerId>) {
-        self.free_locks_of(now, owners);
-        for &owner in owners {
-            let Session { id, stage, .. } = *self.session_mut(owner);
-            self.unreported -= usize::from(stage == Stage::Ending { was_expected: true });
-            self.sessions.remove(&id);
-            self.owners.remove(owner as usize);
-        }
-    }
-
-    /// The session as the caller may use it now.
-    pub(super) fn active_session(&mut self, id: SessionId, call: CallId) -> Result<OwnerId> {
-        let &owner = self.sessions.get(&id).ok_or(ErrorKind::NotFound)?;
-        let session = self.session_mut(owner);
+    /// Whether the caller may use the session now.
+    pub fn check_active(&self, id: SessionId, caller: Caller) -> Result<()> {
+        let session = self.get(id).ok_or(ErrorKind::NotFound)?;
         match session.stage {
-            Stage::Active if session.caller == Some(call.caller) => Ok(owner),
-            Stage::Expected => Err(ErrorKind::ServerRestarted.into()),
+            Stage::Active if session.caller == Some(caller) => Ok(()),
+            Stage::Awaited => Err(ErrorKind::ServerRestarted.into()),
             _ => Err(ErrorKind::NotFound.into()),
         }
     }
 
-    pub(super) fn record_session(&mut self, owner: OwnerId) {
-        let session = self.session_mut(owner);
-        if session.record.profile.lease.is_some() && !matches!(session.stage, Stage::Ending { .. }) {
-            let change = Change::PutSession(session.id, Box::new(session.record.clone()));
-            self.record(change);
-        }
-    }
-
-    pub(super) fn session_mut(&mut self, owner: OwnerId) -> &mut Session {
-        match &mut self.owners[owner as usize].kind {
-            OwnerKind::Session(session) => session,
-            _ => unreachable!("the owner is not a session"),
-        }
-    }
-
-    fn resumable_session(&mut self, id: SessionId, call: CallId, peer: &Peer) -> Result<OwnerId> {
-        let &owner = self.sessions.get(&id).ok_or(ErrorKind::NotFound)?;
-        let session = self.session_mut(owner);
-        if session.record.identity != peer.identity {
+    /// Whether it is the caller's, or from the last term and nobody's yet.
+    pub fn check_own(&self, id: SessionId, caller: Caller, peer: &Peer) -> Result<()> {
+        let session = self.get(id).ok_or(ErrorKind::NotFound)?;
+        if session.identity != peer.identity {
             return Err(ErrorKind::Denied.because("the session belongs to another identity"));
         }
-        let mine =
-            session.stage != Stage::Opening && session.caller.is_none_or(|caller| caller == call.caller);
-        mine.then_some(owner).ok_or(ErrorKind::NotFound.into())
+        if session.is_opening() || session.caller.is_some_and(|owner| owner != caller) {
+            return Err(ErrorKind::NotFound.into());
+        }
+        Ok(())
     }
 
-    fn add_session(
+    /// Ties a session of the last term to the caller that reclaims it.
+    pub fn resume(&mut self, id: SessionId, caller: Caller, peer: &Arc<Peer>) -> Result<&Session> {
+        self.check_own(id, caller, peer)?;
+        let session = self.get_mut(id);
+        if session.stage != Stage::Awaited {
+            return Err(ErrorKind::NotFound.into());
+        }
+        (session.caller, session.peer) = (Some(caller), peer.clone());
+        Ok(session)
+    }
+
+    pub fn renew(&mut self, now: Time, id: SessionId) {
+        let session = self.get_mut(id);
+        assert_eq!(session.stage, Stage::Active, "only an active session is renewed");
+        session.expires = now + session.life();
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        self.expiries.first().map_or(Time::NEVER, |&(at, _)| at)
+    }
+
+    /// A session that was not renewed by `settled`. The caller ends it, or starts its lease again.
+    pub fn next_expired(&mut self, settled: Time, budget: &mut Budget) -> Option<SessionId> {
+        while budget.is_left() && self.next_deadline() <= settled {
+            budget.spend(1);
+            let (_, id) = self.expiries.pop_first()?;
+            if self.get_mut(id).expires <= settled {
+                return Some(id);
+            }
+            self.check_at_expiry(id);
+        }
+        None
+    }
+
+    pub fn start_lease(&mut self, now: Time, id: SessionId) {
+        let session = self.get_mut(id);
+        session.expires = now + session.life();
+        self.check_at_expiry(id);
+    }
+
+    /// Nothing, if it is ending already.
+    pub fn end(&mut self, id: SessionId) -> Option<&Session> {
+        let session = self.sessions.get_mut(&id).filter(|session| !session.is_ending())?;
+        session.stage = Stage::Ending;
+        self.expiries.remove(&(session.checked_at, id));
+        Some(session)
+    }
+
+    pub fn remove(&mut self, id: SessionId) -> Profile {
+        let session = self.sessions.remove(&id).expect("the session exists");
+        assert!(session.is_ending(), "a live session was removed");
+        session.profile
+    }
+
+    pub fn into_pieces(self) -> impl Iterator<Item = ()> {
+        pieces(self.sessions).chain(pieces(self.expiries))
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.sessions.is_empty() && self.expiries.is_empty()
+    }
+
+    fn add(
         &mut self,
         id: SessionId,
-        record: SessionRecord,
+        profile: Profile,
+        identity: Option<String>,
         stage: Stage,
-        peer: Arc<Peer>,
-    ) -> OwnerId {
-        let session = Session {
-            id,
-            record,
-            stage,
-            caller: None,
-            expires: Time::NEVER,
-            checked_at: Time::NEVER,
-            watch: None,
-            recalls: VecDeque::new(),
-        };
-        let owner = self.owners.insert(Owner {
-            kind: OwnerKind::Session(Box::new(session)),
-            peer,
-            holds: 0,
-            waits: 0,
-        });
-        self.sessions.insert(id, owner as OwnerId);
-        owner as OwnerId
+    ) -> &mut Session {
+        let (peer, expires, checked_at) = (Arc::default(), Time::NEVER, Time::NEVER);
+        let session = Session { id, profile, identity, peer, stage, caller: None, expires, checked_at };
+        assert!(self.sessions.insert(id, Box::new(session)).is_none(), "a session id was used twice");
+        self.get_mut(id)
     }
 
-    fn activate(&mut self, owner: OwnerId) {
-        let peer_pid = self.owners[owner as usize].peer.pid;
-        let session = self.session_mut(owner);
-        session.stage = Stage::Active;
-        let StoredProfile { lease, pid, .. } = session.record.profile;
-        // Through a proxy the kernel vouches for the proxy, whose death says nothing of the client.
-        if lease.is_some() && peer_pid == Some(pid) {
-            let session = session.id;
-            self.effects.push_back(Effect::WatchProcess { session, pid });
-        }
-    }
-
-    fn start_lease(&mut self, now: Time, owner: OwnerId) {
-        let session = self.session_mut(owner);
-        session.expires = now + session.life();
-        self.check_at_expiry(owner);
-    }
-
-    fn check_at_expiry(&mut self, owner: OwnerId) {
-        let session = self.session_mut(owner);
+    fn check_at_expiry(&mut self, id: SessionId) {
+        let session = self.get_mut(id);
         session.checked_at = session.expires;
         let at = session.checked_at;
-        self.expiries.insert((at, owner));
+        self.expiries.insert((at, id));
     }
 
-    fn free_locks_of(&mut self, now: Time, owners: &BTreeSet<OwnerId>) {
-        if owners.iter().any(|&owner| self.owners[owner as usize].holds > 0) {
-            for (name, token) in self.table.holds_of(|owner| owners.contains(&owner)) {
-                self.release(now, &name, |hold| hold.token == token && owners.contains(&hold.owner));
-            }
-        }
+    fn get_mut(&mut self, id: SessionId) -> &mut Session {
+        self.sessions.get_mut(&id).expect("the session exists")
     }
-
-    fn answer_watch(&mut self, owner: OwnerId) {
-        let session = self.session_mut(owner);
-        if let Some(call) = session.watch.take_if(|_| !session.recalls.is_empty()) {
-            let count = session.recalls.len().min(MAX_NAMES_PER_MESSAGE);
-            let recalls = session.recalls.drain(..count).collect();
-            self.reply(call, OK, Outcome::Recalls(recalls));
-        }
-    }
-}
-
-fn lost(call: CallId) -> Effect {
-    Effect::Fail { call, error: ErrorKind::Lost.because("the server ended this client's session") }
 }

@@ -14,4 +14,4 @@ pub mod writer;
 pub use batch::Batch;
 pub use events::{Reporter, StoreEvent};
 pub use queue::ChangeQueue;
-pub use state::{Change, SessionRecord, Snapshot, StoredProfile};
+pub use state::{Change, SessionRecord, Snapshot};

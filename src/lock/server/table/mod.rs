@@ -2,40 +2,31 @@
 //!
 //! A request for several locks joins all their queues in one step, with one number. The oldest
 //! request is thus at the head of each of its queues, and such requests cannot deadlock.
+//!
+//! A change costs only its own size. What it makes possible, which may be a million grants, is
+//! found a step at a time by [`Table::next_event`]. Every step asks the admission rule afresh, so
+//! whatever happens between two steps, no lock is granted twice or out of turn.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound::{self, Excluded, Unbounded};
+mod admission;
+mod holders;
+mod holds;
+mod queue;
+mod tokens;
 
-use smallvec::SmallVec;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{self, Unbounded};
 
-use crate::Map;
+pub use self::admission::Lock;
+pub use self::holders::{Hold, HoldKey, OwnerId, Usage};
+use self::holds::Holds;
+use self::queue::Queue;
+pub use self::queue::WaiterId;
+pub use self::tokens::Tokens;
+use super::work::{Budget, RoundRobin, pieces};
 use crate::lock::protocol::messages::Granted;
-use crate::lock::protocol::name::{Locks, Mode, Name, Token};
+use crate::lock::protocol::name::{Locks, Name};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
-
-pub type OwnerId = u32;
-/// Rises with arrival, so it is also the place in every queue.
-pub type WaiterId = u64;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Hold {
-    pub owner: OwnerId,
-    pub token: Token,
-    pub since: Time,
-    pub mode: Mode,
-    pub keeping: Keeping,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keeping {
-    /// It comes back when its user is done.
-    InUse,
-    /// It comes back only if asked for.
-    Cached,
-    /// Asked for; the holder has yet to say whether it is in use.
-    Recalled,
-}
 
 #[derive(Debug)]
 pub struct Waiter {
@@ -48,324 +39,379 @@ pub struct Waiter {
     pub is_try: bool,
     pub may_cache: bool,
     pub since: Time,
-    pub holdup: Holdup,
 }
 
-/// Why a waiter is passed over for now. It keeps its place.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Holdup {
-    pub absent: bool,
-    pub unrecorded: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    /// In no queue, so others pass it. It keeps its number, and with that its turn.
+    Suspended,
+    /// Queued, and among the blocked at the lock with this index.
+    Blocked(usize),
+    /// Queued, and nothing was in its way when it was last looked at.
+    Ready,
+}
+
+pub enum Submitted {
+    Granted(Waiter, Granted),
+    Refused(Waiter),
+    Waiting(WaiterId),
 }
 
 #[derive(Debug)]
 pub enum Event {
-    Granted {
-        waiter: Waiter,
-        granted: Granted,
-        queued: bool,
-    },
+    Granted(WaiterId, Waiter, Granted),
     /// A try that met a lock in use.
-    Refused(Waiter),
-    Recall {
-        owner: OwnerId,
-        name: Name,
-        token: Token,
-    },
+    Refused(WaiterId, Waiter),
+    Recall(Name, HoldKey),
+}
+
+/// What a change to a lock calls for.
+enum Task {
+    Refuse(WaiterId),
+    Unblock(WaiterId),
+    Recall(HoldKey),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Load {
+    pub holds: usize,
+    pub waiters: usize,
 }
 
 pub struct Table {
-    /// Ordered trees: no rehash ever stalls the server, and listing can resume at a name.
-    held: BTreeMap<Name, SmallVec<[Hold; 1]>>,
-    /// Only waiters without a holdup are in the queues.
-    queues: BTreeMap<Name, BTreeMap<WaiterId, Mode>>,
-    waiters: Map<WaiterId, Waiter>,
+    holds: Holds,
+    queues: BTreeMap<Name, Queue>,
+    waiters: BTreeMap<WaiterId, (Waiter, Place)>,
     last_waiter: WaiterId,
-    next_token: Token,
-    /// Tokens from here up could be issued again after a crash.
-    token_limit: Token,
+    /// The locks that the waiters name, each counted once for every waiter.
+    wanted_count: usize,
+    loads: BTreeMap<OwnerId, Load>,
+    /// The locks that may have a [`Task`].
+    changed: RoundRobin<Name>,
+    ready: BTreeSet<WaiterId>,
+    /// Whether the next step is for a ready waiter, or for a changed lock.
+    ready_goes_next: bool,
+    tokens: Tokens,
     /// Grants nothing while clients reclaim.
     frozen: bool,
-    pub events: VecDeque<Event>,
 }
 
 impl Table {
-    /// Starts frozen, and with no token that it may issue.
-    pub fn new(first_token: Token) -> Self {
+    /// Starts frozen.
+    pub fn new(tokens: Tokens) -> Self {
         Self {
-            held: BTreeMap::new(),
+            holds: Holds::default(),
             queues: BTreeMap::new(),
-            waiters: Map::default(),
+            waiters: BTreeMap::new(),
             last_waiter: 0,
-            next_token: first_token,
-            token_limit: first_token,
+            wanted_count: 0,
+            loads: BTreeMap::new(),
+            changed: RoundRobin::default(),
+            ready: BTreeSet::new(),
+            ready_goes_next: false,
+            tokens,
             frozen: true,
-            events: VecDeque::new(),
         }
     }
 
-    /// Returns its id, unless it was granted at once.
-    pub fn submit(&mut self, now: Time, waiter: Waiter) -> Option<WaiterId> {
-        let (id, ready) = (self.last_waiter + 1, waiter.holdup == Holdup::default());
-        if ready && self.can_grant(id, &waiter.locks) {
-            self.grant(now, waiter, false);
-            return None;
+    /// One that is not eligible starts suspended.
+    pub fn submit(&mut self, now: Time, waiter: Waiter, eligible: bool) -> Submitted {
+        let id = self.last_waiter + 1;
+        if eligible && self.is_granting() && self.obstacle(id, &waiter.locks, 0).is_none() {
+            let granted = self.grant(now, &waiter);
+            return Submitted::Granted(waiter, granted);
+        }
+        if waiter.is_try
+            && (self.frozen || waiter.locks.iter().any(|(name, mode)| self.lock(name).dooms_try(id, *mode)))
+        {
+            return Submitted::Refused(waiter);
         }
         self.last_waiter = id;
-        self.waiters.insert(id, waiter);
-        if ready {
-            self.enqueue(now, id);
+        self.wanted_count += waiter.locks.len();
+        self.change_load(waiter.owner, |load| load.waiters += 1);
+        self.waiters.insert(id, (waiter, Place::Suspended));
+        if eligible {
+            self.resume(id);
         }
-        Some(id)
+        Submitted::Waiting(id)
     }
 
-    pub fn change_holdup(&mut self, now: Time, id: WaiterId, change: impl FnOnce(&mut Holdup)) {
-        let Some(waiter) = self.waiters.get_mut(&id) else { return };
-        let was_ready = waiter.holdup == Holdup::default();
-        change(&mut waiter.holdup);
-        match (was_ready, waiter.holdup == Holdup::default()) {
-            (false, true) => self.enqueue(now, id),
-            (true, false) => {
-                let locks = waiter.locks.clone();
-                self.dequeue(id, &locks);
-                locks.iter().for_each(|(name, _)| self.promote(now, name));
+    /// Puts a suspended waiter back in its queues.
+    pub fn resume(&mut self, id: WaiterId) {
+        let (waiter, Place::Suspended) = &self.waiters[&id] else { return };
+        for (name, mode) in &waiter.locks {
+            let queue = self.queues.entry(name.clone()).or_default();
+            queue.insert(id, *mode, waiter.is_try);
+            if task(Lock { holders: self.holds.of(name), queue: Some(queue) }).is_some() {
+                self.changed.add(name.clone());
             }
-            _ => {}
+        }
+        let place = self.obstacle(id, &waiter.locks, 0).map_or(Place::Ready, Place::Blocked);
+        self.move_to(id, place);
+    }
+
+    pub fn suspend(&mut self, id: WaiterId) {
+        if self.move_to(id, Place::Suspended) == Place::Suspended {
+            return;
+        }
+        for (name, mode) in &self.waiters[&id].0.locks {
+            let queue = self.queues.get_mut(name).expect("a queued waiter has its queues");
+            queue.remove(id, *mode);
+            if queue.count() == 0 {
+                self.queues.remove(name);
+            } else if task(Lock { holders: self.holds.of(name), queue: Some(queue) }).is_some() {
+                self.changed.add(name.clone());
+            }
         }
     }
 
-    /// Takes them all out before anyone moves up, so that none of them is granted meanwhile.
-    pub fn withdraw(&mut self, now: Time, ids: impl IntoIterator<Item = WaiterId>) -> Vec<Waiter> {
-        let withdrawn: Vec<_> = ids.into_iter().filter_map(|id| self.remove_waiter(id)).collect();
-        withdrawn.iter().flat_map(|waiter| &waiter.locks).for_each(|(name, _)| self.promote(now, name));
-        withdrawn
+    pub fn withdraw(&mut self, id: WaiterId) -> Waiter {
+        self.suspend(id);
+        let (waiter, _) = self.waiters.remove(&id).expect("the waiter is in the table");
+        self.wanted_count -= waiter.locks.len();
+        self.change_load(waiter.owner, |load| load.waiters -= 1);
+        waiter
     }
 
-    /// Ends the first hold that matches.
-    pub fn release(&mut self, now: Time, name: &Name, matches: impl Fn(&Hold) -> bool) -> Option<Hold> {
-        let holds = self.held.get_mut(name)?;
-        let hold = holds.remove(holds.iter().position(matches)?);
-        if holds.is_empty() {
-            self.held.remove(name);
-        }
-        self.promote(now, name);
-        Some(hold)
-    }
-
-    /// Scans the table: an index by owner would cost a third more memory for a rare event.
-    pub fn holds_of(&self, matches: impl Fn(OwnerId) -> bool) -> Vec<(Name, Token)> {
-        let holds = self.held.iter().flat_map(|(name, holds)| holds.iter().map(move |hold| (name, hold)));
-        holds.filter(|(_, hold)| matches(hold.owner)).map(|(name, hold)| (name.clone(), hold.token)).collect()
+    /// False if there is no such hold.
+    pub fn release(&mut self, name: &Name, key: HoldKey) -> bool {
+        let Some(hold) = self.holds.remove(name, key) else { return false };
+        self.change_load(hold.owner, |load| load.holds -= 1);
+        self.note_change(name);
+        true
     }
 
     /// The holder of a recalled lock is using it, so the tries that wait for it fail.
-    pub fn mark_in_use(&mut self, now: Time, name: &Name, owner: OwnerId, token: Token) {
-        let holds = self.held.get_mut(name).into_iter().flatten();
-        holds
-            .filter(|hold| (hold.owner, hold.token) == (owner, token))
-            .for_each(|hold| hold.keeping = Keeping::InUse);
-        let queue = self.queues.get(name).into_iter().flatten();
-        let tries: Vec<_> = queue.map(|(&id, _)| id).filter(|&id| self.is_hopeless_try(id)).collect();
-        let refused = self.withdraw(now, tries);
-        self.events.extend(refused.into_iter().map(Event::Refused));
+    pub fn mark_in_use(&mut self, name: &Name, key: HoldKey) {
+        self.holds.set_usage(name, key, Usage::InUse);
+        self.note_change(name);
     }
 
     /// Puts back a hold from before a restart, unless it conflicts with another.
-    pub fn restore(&mut self, name: Name, hold: Hold) -> bool {
+    pub fn restore(&mut self, name: &Name, hold: Hold) -> bool {
         assert!(self.frozen, "a hold was restored after grants began");
-        let fits = !self.is_held_against(&name, hold.mode);
-        if fits {
-            self.held.entry(name).or_default().push(hold);
+        let lock = self.lock(name);
+        if !lock.has_room_for(hold.mode) || lock.holders.is_some_and(|holders| holders.contains(hold.key())) {
+            return false;
         }
-        fits
+        self.holds.insert(name, hold);
+        self.change_load(hold.owner, |load| load.holds += 1);
+        self.note_change(name);
+        true
     }
 
-    pub fn thaw(&mut self, now: Time) {
+    pub fn thaw(&mut self) {
         self.frozen = false;
-        self.reconsider_all(now);
     }
 
-    pub fn raise_token_limit(&mut self, now: Time, limit: Token) {
-        let was_exhausted = self.next_token >= self.token_limit;
-        self.token_limit = limit;
-        if was_exhausted {
-            self.reconsider_all(now);
+    /// Works until it has an event, no budget or nothing to do. A waiter whose turn has come, but
+    /// which is not eligible, is suspended.
+    pub fn next_event(
+        &mut self,
+        now: Time,
+        budget: &mut Budget,
+        is_eligible: impl Fn(WaiterId, &Waiter) -> bool,
+    ) -> Option<Event> {
+        while budget.is_left() {
+            self.ready_goes_next = !self.ready_goes_next;
+            let ready = self.ready.first().copied().filter(|_| self.is_granting());
+            let changed = if ready.is_some() && self.ready_goes_next { None } else { self.changed.take() };
+            let event = match changed {
+                Some(name) => self.attend_to(now, &name, budget, &is_eligible),
+                None => self.advance(now, ready?, budget, &is_eligible),
+            };
+            if event.is_some() {
+                return event;
+            }
         }
+        None
     }
 
-    /// Also the source of ids that must not repeat after a restart.
-    pub fn take_token(&mut self) -> Token {
-        self.next_token += 1;
-        self.next_token - 1
+    pub fn tokens(&self) -> &Tokens {
+        &self.tokens
     }
 
-    pub fn next_token(&self) -> Token {
-        self.next_token
+    pub fn tokens_mut(&mut self) -> &mut Tokens {
+        &mut self.tokens
     }
 
-    /// Above every grant so far, and above none to come, even after a crash.
-    pub fn token_bound(&self) -> Token {
-        self.next_token.min(self.token_limit)
+    pub fn lock(&self, name: &Name) -> Lock<'_> {
+        Lock { holders: self.holds.of(name), queue: self.queues.get(name) }
     }
 
-    pub fn is_frozen(&self) -> bool {
-        self.frozen
+    pub fn waiter(&self, id: WaiterId) -> Option<&Waiter> {
+        self.waiters.get(&id).map(|(waiter, _)| waiter)
     }
 
-    pub fn holders(&self, name: &Name) -> &[Hold] {
-        self.held.get(name).map_or(&[], |holds| holds)
+    pub fn oldest_hold_of(&self, owner: OwnerId) -> Option<(Name, HoldKey)> {
+        self.holds.oldest_of_owner(owner)
     }
 
-    pub fn queue(&self, name: &Name) -> impl ExactSizeIterator<Item = (&Waiter, Mode)> {
-        let queue = self.queues.get(name).map(BTreeMap::iter).unwrap_or_default();
-        queue.map(|(id, &mode)| (&self.waiters[id], mode))
+    pub fn load_of(&self, owner: OwnerId) -> Load {
+        self.loads.get(&owner).copied().unwrap_or_default()
+    }
+
+    pub fn total_load(&self) -> Load {
+        Load { holds: self.holds.count(), waiters: self.waiters.len() }
+    }
+
+    pub fn held_name_count(&self) -> usize {
+        self.holds.name_count()
+    }
+
+    pub fn wanted_count(&self) -> usize {
+        self.wanted_count
     }
 
     /// The first lock after the bound that has a waiter or, if those count, a holder.
     pub fn next_name(&self, after: Bound<&Name>, contended: bool) -> Option<&Name> {
         let waited = self.queues.range((after, Unbounded)).next().map(|(name, _)| name);
-        let held = self.held.range((after, Unbounded)).next().map(|(name, _)| name);
-        waited.into_iter().chain(held.filter(|_| !contended)).min()
+        waited.into_iter().chain(self.holds.next_name(after).filter(|_| !contended)).min()
     }
 
-    pub fn held_count(&self) -> usize {
-        self.held.len()
-    }
-
-    pub fn waiter_count(&self) -> usize {
-        self.waiters.len()
+    pub fn into_pieces(self) -> impl Iterator<Item = ()> {
+        let queues = self.queues.into_values().flat_map(Queue::into_pieces);
+        let waiters = self.waiters.into_values().flat_map(|(waiter, _)| pieces(waiter.locks));
+        let work = self.changed.into_pieces().chain(pieces(self.ready));
+        self.holds.into_pieces().chain(queues).chain(waiters).chain(pieces(self.loads)).chain(work)
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.held.is_empty() && self.queues.is_empty() && self.waiters.is_empty()
+        self.holds.name_count() + self.holds.count() + self.queues.len() + self.waiters.len() == 0
+            && self.wanted_count + self.loads.len() + self.ready.len() == 0
     }
 
-    fn enqueue(&mut self, now: Time, id: WaiterId) {
-        for (name, mode) in &self.waiters[&id].locks {
-            self.queues.entry(name.clone()).or_default().insert(id, *mode);
-        }
-        if self.is_hopeless_try(id) {
-            let refused = self.remove_waiter(id);
-            self.events.extend(refused.map(Event::Refused));
-        } else {
-            self.grant_or_recall(now, id);
+    /// Spares a test the seconds that it would take to acquire them.
+    #[cfg(test)]
+    pub fn pretend_to_hold(&mut self, owner: OwnerId, holds: usize) {
+        self.change_load(owner, |load| load.holds += holds);
+    }
+
+    fn is_granting(&self) -> bool {
+        !self.frozen && self.tokens.are_left()
+    }
+
+    fn note_change(&mut self, name: &Name) {
+        if self.queues.contains_key(name) && task(self.lock(name)).is_some() {
+            self.changed.add(name.clone());
         }
     }
 
-    fn reconsider_all(&mut self, now: Time) {
-        let mut queued: Vec<_> = self.queues.values().flat_map(BTreeMap::keys).copied().collect();
-        queued.sort_unstable();
-        queued.dedup();
-        queued.into_iter().for_each(|id| self.grant_or_recall(now, id));
-    }
-
-    fn grant_or_recall(&mut self, now: Time, id: WaiterId) {
-        if self.try_grant(now, id) || self.frozen {
-            return;
-        }
-        for (name, mode) in &self.waiters[&id].locks {
-            for hold in self.held.get_mut(name).into_iter().flatten() {
-                if hold.keeping == Keeping::Cached && hold.mode.conflicts_with(*mode) {
-                    hold.keeping = Keeping::Recalled;
-                    self.events.push_back(Event::Recall {
-                        owner: hold.owner,
-                        name: name.clone(),
-                        token: hold.token,
-                    });
-                }
+    fn attend_to(
+        &mut self,
+        now: Time,
+        name: &Name,
+        budget: &mut Budget,
+        is_eligible: impl Fn(WaiterId, &Waiter) -> bool,
+    ) -> Option<Event> {
+        budget.spend(1);
+        let event = match task(self.lock(name))? {
+            Task::Refuse(id) => {
+                let waiter = self.withdraw(id);
+                budget.spend(waiter.locks.len());
+                Some(Event::Refused(id, waiter))
             }
-        }
-    }
-
-    /// Grants to those at the head of a queue. Nobody passes an exclusive waiter, so no writer starves.
-    fn promote(&mut self, now: Time, name: &Name) {
-        let mut after = Unbounded;
-        while let Some((&id, &mode)) =
-            self.queues.get(name).and_then(|queue| queue.range((after, Unbounded)).next())
-        {
-            if self.is_held_against(name, mode) {
-                return;
+            Task::Unblock(id) => self.advance(now, id, budget, is_eligible),
+            Task::Recall(key) => {
+                self.holds.set_usage(name, key, Usage::Recalled);
+                Some(Event::Recall(name.clone(), key))
             }
-            self.try_grant(now, id);
-            if mode == Mode::Exclusive {
-                return;
-            }
-            after = Excluded(id);
-        }
-    }
-
-    fn try_grant(&mut self, now: Time, id: WaiterId) -> bool {
-        let grantable = self.can_grant(id, &self.waiters[&id].locks);
-        if let Some(waiter) = grantable.then(|| self.remove_waiter(id)).flatten() {
-            self.grant(now, waiter, true);
-        }
-        grantable
-    }
-
-    fn can_grant(&self, id: WaiterId, locks: &Locks) -> bool {
-        !self.frozen
-            && self.next_token < self.token_limit
-            && locks
-                .iter()
-                .all(|(name, mode)| !self.is_held_against(name, *mode) && !self.is_behind(id, name, *mode))
-    }
-
-    fn is_hopeless_try(&self, id: WaiterId) -> bool {
-        let waiter = &self.waiters[&id];
-        let in_use = |name, mode| {
-            self.holders(name)
-                .iter()
-                .any(|hold| hold.keeping == Keeping::InUse && hold.mode.conflicts_with(mode))
         };
-        waiter.is_try
-            && (self.frozen
-                || waiter
-                    .locks
-                    .iter()
-                    .any(|(name, mode)| in_use(name, *mode) || self.is_behind(id, name, *mode)))
+        self.note_change(name);
+        event
     }
 
-    fn is_held_against(&self, name: &Name, mode: Mode) -> bool {
-        self.holders(name).first().is_some_and(|hold| hold.mode.conflicts_with(mode))
+    /// Grants a waiter its locks, or finds the next one that blocks it.
+    fn advance(
+        &mut self,
+        now: Time,
+        id: WaiterId,
+        budget: &mut Budget,
+        is_eligible: impl Fn(WaiterId, &Waiter) -> bool,
+    ) -> Option<Event> {
+        let (waiter, place) = &self.waiters[&id];
+        // Going on from where it stopped, a waiter whose locks come free one by one looks at each once.
+        let (start, count) = (if let Place::Blocked(index) = *place { index } else { 0 }, waiter.locks.len());
+        if let Some(index) = self.obstacle(id, &waiter.locks, start) {
+            budget.spend((index + count - start) % count + 1);
+            self.move_to(id, Place::Blocked(index));
+            return None;
+        }
+        budget.spend(count);
+        if !self.is_granting() {
+            self.move_to(id, Place::Ready);
+            return None;
+        }
+        if !is_eligible(id, waiter) {
+            self.suspend(id);
+            return None;
+        }
+        let waiter = self.withdraw(id);
+        let granted = self.grant(now, &waiter);
+        Some(Event::Granted(id, waiter, granted))
     }
 
-    fn is_behind(&self, id: WaiterId, name: &Name, mode: Mode) -> bool {
-        self.queues
-            .get(name)
-            .is_some_and(|queue| queue.range(..id).any(|(_, earlier)| earlier.conflicts_with(mode)))
+    /// The index of a lock that does not admit the waiter, searching round from `start`.
+    fn obstacle(&self, id: WaiterId, locks: &Locks, start: usize) -> Option<usize> {
+        (start..locks.len())
+            .chain(0..start)
+            .find(|&index| !self.lock(&locks[index].0).admits(id, locks[index].1))
     }
 
-    fn grant(&mut self, now: Time, waiter: Waiter, queued: bool) {
-        let token = self.take_token();
+    /// Returns where it was.
+    fn move_to(&mut self, id: WaiterId, to: Place) -> Place {
+        let (waiter, place) = self.waiters.get_mut(&id).expect("the waiter is in the table");
+        let from = std::mem::replace(place, to);
+        match from {
+            Place::Suspended => {}
+            Place::Blocked(index) => queue_of(&mut self.queues, waiter, index).unblock(id),
+            Place::Ready => _ = self.ready.remove(&id),
+        }
+        match to {
+            Place::Suspended => {}
+            Place::Blocked(index) => queue_of(&mut self.queues, waiter, index).block(id),
+            Place::Ready => _ = self.ready.insert(id),
+        }
+        from
+    }
+
+    fn grant(&mut self, now: Time, waiter: &Waiter) -> Granted {
+        assert!(self.is_granting(), "a grant during recovery, or with a token that is not reserved");
+        let token = self.tokens.take();
         // A lock that others wait for would only have to be recalled.
         let cached = waiter.may_cache && waiter.locks.iter().all(|(name, _)| !self.queues.contains_key(name));
-        let keeping = if cached { Keeping::Cached } else { Keeping::InUse };
+        let usage = if cached { Usage::Cached } else { Usage::InUse };
         for (name, mode) in &waiter.locks {
-            let holds = self.held.entry(name.clone()).or_default();
-            assert!(
-                holds.first().is_none_or(|hold| !hold.mode.conflicts_with(*mode)),
-                "a lock was granted twice"
-            );
-            holds.push(Hold { owner: waiter.owner, token, since: now, mode: *mode, keeping });
+            self.holds.insert(name, Hold { owner: waiter.owner, token, since: now, mode: *mode, usage });
+            self.note_change(name);
         }
-        self.events.push_back(Event::Granted { waiter, granted: Granted { token, cached }, queued });
+        self.change_load(waiter.owner, |load| load.holds += waiter.locks.len());
+        Granted { token, cached }
     }
 
-    fn remove_waiter(&mut self, id: WaiterId) -> Option<Waiter> {
-        let waiter = self.waiters.remove(&id)?;
-        self.dequeue(id, &waiter.locks);
-        Some(waiter)
-    }
-
-    fn dequeue(&mut self, id: WaiterId, locks: &Locks) {
-        for (name, _) in locks {
-            if self.queues.get_mut(name).is_some_and(|queue| queue.remove(&id).is_some() && queue.is_empty())
-            {
-                self.queues.remove(name);
-            }
+    fn change_load(&mut self, owner: OwnerId, change: impl FnOnce(&mut Load)) {
+        let load = self.loads.entry(owner).or_default();
+        change(load);
+        if *load == Load::default() {
+            self.loads.remove(&owner);
         }
     }
+}
+
+fn task(lock: Lock<'_>) -> Option<Task> {
+    let queue = lock.queue?;
+    if let Some((id, _)) = queue.newest_tries().find(|&(id, mode)| lock.dooms_try(id, mode)) {
+        return Some(Task::Refuse(id));
+    }
+    if let Some((id, _)) = queue.oldest_blocked().filter(|&(id, mode)| lock.admits(id, mode)) {
+        return Some(Task::Unblock(id));
+    }
+    lock.holders?.first_cached().filter(|_| lock.is_wanted()).map(Task::Recall)
+}
+
+fn queue_of<'a>(queues: &'a mut BTreeMap<Name, Queue>, waiter: &Waiter, index: usize) -> &'a mut Queue {
+    queues.get_mut(&waiter.locks[index].0).expect("a queued waiter has its queues")
 }
 
 #[cfg(test)]

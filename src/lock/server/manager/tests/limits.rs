@@ -24,7 +24,8 @@ impl Counter {
         self.1 += 1;
         let call = CallId { caller: Caller::Client(1), lane: 0, xid: self.1 };
         self.0.handle(Time::ZERO, call, &Arc::default(), message);
-        match std::mem::take(&mut self.0.effects).pop_back() {
+        self.0.tick(Time::ZERO, Time::ZERO);
+        match std::iter::from_fn(|| self.0.next_effect()).last() {
             Some(Effect::Reply { result, .. }) => Ok(Some(result)),
             Some(Effect::Fail { error, .. }) => {
                 assert_eq!(error.kind(), ErrorKind::Limit);
@@ -36,7 +37,9 @@ impl Counter {
 
     #[track_caller]
     fn assert_takes(&mut self, limit: usize, message: impl Fn(u64) -> Message) {
-        (0..limit as u64).for_each(|number| _ = self.ask(message(number)).unwrap());
+        for number in 0..limit as u64 {
+            self.ask(message(number)).unwrap();
+        }
         let refusal = self.ask(message(limit as u64)).unwrap_err();
         assert!(refusal.contains(&limit.to_string()), "{refusal}");
     }
@@ -77,9 +80,7 @@ fn a_waiter_past_one_clients_limit_is_refused_and_others_still_queue() {
 fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
     let mut counter = Counter::new(None);
     let Ok(Some(Outcome::Number(session))) = counter.ask(open(None, 0)) else { panic!("no session") };
-    // As if it held nearly all that it may, which would take seconds to arrange.
-    let owner = counter.0.sessions[&session];
-    counter.0.owners[owner as usize].holds = MAX_LOCKS_PER_CLIENT - 1;
+    counter.0.table.pretend_to_hold(session, MAX_LOCKS_PER_CLIENT - 1);
     let acquire = |request: u64| Message::Acquire {
         session,
         request,

@@ -192,3 +192,108 @@ fn a_classic_holders_lock_stays_locked_through_a_restart_until_it_is_broken() {
         ",
     );
 }
+
+#[test]
+fn an_evicted_holders_lock_passes_on_only_once_that_is_stored_even_if_it_closes() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    b open         => b ok
+        t=0    a acquire 7    => a gets 7
+        t=0    a watch
+        t=0    b acquire 7
+        t=10   store stalls
+        t=20   o evict a      => a fails with Lost
+        t=30   a renew        => a refused
+        t=40   a close        => a ok
+        t=50   store resumes  => o ok; b gets 7
+        t=60   o evict a      => o refused
+        t=100  restart
+        t=200  a reclaim 7    => a refused
+        ",
+    );
+}
+
+#[test]
+fn an_eviction_that_a_crash_keeps_out_of_the_store_has_passed_nothing_on() {
+    play(
+        "
+        t=0    a open       => a ok
+        t=0    b open       => b ok
+        t=0    a acquire 7  => a gets 7
+        t=0    b acquire 7
+        t=10   store stalls
+        t=20   o evict a
+        t=100  restart
+        t=200  a reclaim 7  => a ok
+        ",
+    );
+}
+
+#[test]
+fn evicting_the_last_awaited_client_ends_recovery_once_that_is_stored() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    b open         => b ok
+        t=0    a acquire 7    => a gets 7
+        t=100  restart
+        t=200  b reclaim      => b ok
+        t=200  b try 7        => b meets an outage
+        t=200  b acquire 7
+        t=300  store stalls
+        t=300  o evict a
+        t=400  a reclaim 7    => a refused
+        t=500  store resumes  => o ok; b gets 7
+        t=600  b try 7        => b not now
+        ",
+    );
+}
+
+#[test]
+fn an_eviction_waits_for_a_session_that_is_ending_already() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    a acquire 7    => a gets 7
+        t=900  store stalls
+        t=1000 tick
+        t=1010 o evict a
+        t=1020 store resumes  => o ok
+        ",
+    );
+}
+
+#[test]
+fn a_failing_store_delays_an_eviction_under_way_and_refuses_a_new_one() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    b open         => b ok
+        t=0    a acquire 7    => a gets 7
+        t=0    b acquire 7
+        t=10   store stalls
+        t=10   o evict a
+        t=20   store fails    => o fails with Store
+        t=30   o evict b      => o fails with Store
+        t=30   b try 7        => b meets an outage
+        t=40   store resumes  => b gets 7
+        ",
+    );
+}
+
+#[test]
+fn a_broken_hold_of_an_ending_session_does_not_bring_the_session_back() {
+    play(
+        "
+        t=0    a open         => a ok
+        t=0    a acquire 7    => a gets 7
+        t=900  store stalls
+        t=1000 tick
+        t=1010 o break 7
+        t=1020 store resumes  => o ok
+        t=1100 restart
+        t=1200 a reclaim 7    => a refused
+        ",
+    );
+}

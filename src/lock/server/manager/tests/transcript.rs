@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::ErrorKind;
 use crate::lock::protocol::messages::{Message, NOENT, OK, Profile, RETRY, SessionId, Term};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::report::Metrics;
@@ -15,7 +16,7 @@ use crate::lock::server::store::{Change, Snapshot};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
-struct Theatre {
+struct Player {
     manager: LockManager,
     term: Term,
     store: Snapshot,
@@ -29,7 +30,7 @@ struct Theatre {
 
 #[track_caller]
 pub fn play(transcript: &str) {
-    let mut theatre = Theatre {
+    let mut player = Player {
         manager: LockManager::new(Time::ZERO, 1, 0, Some(Snapshot::default()), Metrics::default()),
         term: 1,
         store: Snapshot::default(),
@@ -43,15 +44,19 @@ pub fn play(transcript: &str) {
         let (happening, expected) = line.split_once("=>").unwrap_or((line, ""));
         let words: Vec<_> = happening.split_whitespace().collect();
         let now = Time::ZERO + Duration::from_millis(words[0].trim_start_matches("t=").parse().unwrap());
-        theatre.act(now, &words[1..]);
-        assert_eq!(theatre.answers(now).join("; "), expected.trim(), "at: {}", line.trim());
+        player.act(now, &words[1..]);
+        assert_eq!(player.answers(now).join("; "), expected.trim(), "at: {}", line.trim());
     }
 }
 
-impl Theatre {
+impl Player {
     fn act(&mut self, now: Time, words: &[&str]) {
         match words {
             ["tick"] => self.manager.tick(now, now),
+            ["store", "fails"] => {
+                self.store_stalled = true;
+                self.manager.store_failed(ErrorKind::Store.into());
+            }
             ["store", state] => self.store_stalled = *state == "stalls",
             ["restart"] => {
                 (self.term, self.store_stalled, self.unwritten) = (self.term + 1, false, Vec::new());
@@ -98,6 +103,12 @@ impl Theatre {
                 Message::Release { session, grants: grants.into_iter().collect() }
             }
             ["classic", "acquire", lid] => Message::ClassicAcquire { clt: 1, lid: lid.parse().unwrap() },
+            ["try", name] => {
+                let locks = [(name.into(), Mode::Exclusive)].into();
+                Message::Acquire { session, request: self.calls.len() as u64, is_try: true, locks }
+            }
+            ["close"] => Message::Close { session },
+            ["evict", other] => Message::Evict { session: self.sessions[&other.parse().unwrap()] },
             ["break", name] => Message::Break { name: name.into(), below: Some(Token::MAX) },
             _ => unreachable!("no such request: {request:?}"),
         }
@@ -114,10 +125,17 @@ impl Theatre {
                     continue;
                 }
                 Some(_) => continue,
+                None if self.manager.next_deadline() == Time::ZERO => {
+                    // Only a line that says so lets a lease run out.
+                    self.manager.tick(now, Time::ZERO);
+                    continue;
+                }
                 None if self.store_stalled || self.unwritten.is_empty() => return answers,
                 None => {
-                    self.unwritten.iter().for_each(|change| self.store.apply(change));
-                    self.manager.stored(now, std::mem::take(&mut self.unwritten).len());
+                    for change in &self.unwritten {
+                        self.store.apply(change);
+                    }
+                    self.manager.stored(std::mem::take(&mut self.unwritten).len());
                     continue;
                 }
             };
@@ -140,6 +158,7 @@ impl Theatre {
             }
             (_, OK, Outcome::Recalls(recalls)) => format!("must give up {}", recalls[0].name),
             (_, OK, _) => "ok".into(),
+            (_, RETRY, Outcome::Outage(Some(_))) => "meets an outage".into(),
             (_, RETRY, _) => "not now".into(),
             (_, NOENT, _) => "refused".into(),
             other => unreachable!("unexpected answer: {other:?}"),

@@ -1,0 +1,82 @@
+//! What the manager asks of its driver.
+
+use std::collections::VecDeque;
+
+use crate::Error;
+use crate::lock::protocol::condition::Condition;
+use crate::lock::protocol::messages::{Granted, Recall, SessionId};
+use crate::lock::protocol::report::LockStatus;
+use crate::lock::server::store::Change;
+use crate::rpc::Encode;
+use crate::rpc::server::reply_cache::CallId;
+
+#[derive(Debug)]
+pub enum Effect {
+    Reply {
+        call: CallId,
+        status: i32,
+        result: Outcome,
+    },
+    Fail {
+        call: CallId,
+        error: Error,
+    },
+    /// Write these, and report the count with `LockManager::stored`.
+    Store(Change),
+    /// Call `LockManager::process_died` if this process ends before the session does.
+    WatchProcess {
+        session: SessionId,
+        pid: u32,
+    },
+    SessionEnded(SessionId),
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    Nothing,
+    /// The lab's `int`.
+    Int(u32),
+    Number(u64),
+    Granted(Granted),
+    Recalls(Vec<Recall>),
+    Page(Vec<LockStatus>),
+    Condition(Box<Condition>),
+    /// With the RETRY that ends an acquire: why the server grants nothing, if it does not.
+    Outage(Option<String>),
+}
+
+impl Encode for Outcome {
+    fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Nothing => {}
+            Self::Int(int) => int.encode(out),
+            Self::Number(number) => number.encode(out),
+            Self::Granted(granted) => granted.encode(out),
+            Self::Recalls(recalls) => recalls.encode(out),
+            Self::Page(page) => page.encode(out),
+            Self::Condition(condition) => condition.encode(out),
+            Self::Outage(outage) => outage.encode(out),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Effects(VecDeque<Effect>);
+
+impl Effects {
+    pub fn push(&mut self, effect: Effect) {
+        self.0.push_back(effect);
+    }
+
+    pub fn reply(&mut self, call: CallId, status: i32, result: Outcome) {
+        self.push(Effect::Reply { call, status, result });
+    }
+
+    pub fn fail(&mut self, call: CallId, error: Error) {
+        self.push(Effect::Fail { call, error });
+    }
+
+    pub fn pop(&mut self) -> Option<Effect> {
+        self.0.pop_front()
+    }
+}

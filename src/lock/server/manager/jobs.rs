@@ -1,0 +1,333 @@
+//! What the manager does in slices. Each job stops when its budget is spent, and goes on later.
+
+use super::breaks::Step as BreakStep;
+use super::journal::{Pending, Stored};
+use super::owners::BEFORE_RESTART;
+use super::reports::Report;
+use super::waiters::Standing;
+use super::{LockManager, Outcome, session_ended};
+use crate::limits::MAX_AWAITED_LISTED;
+use crate::lock::protocol::messages::{NOENT, OK, SessionId};
+use crate::lock::protocol::name::{Mode, Name};
+use crate::lock::server::recovery::Step as RecoveryStep;
+use crate::lock::server::table::{Event, Hold, HoldKey, Load, Usage, Waiter};
+use crate::lock::server::work::Budget;
+use crate::sys::{Time, log_later};
+use crate::{Error, Result};
+
+/// The most that one job spends before the next has its turn.
+const SHARE: usize = 256;
+/// What the driver spends on a session's start or end: a record, and perhaps a descriptor.
+const SESSION_COST: usize = 4;
+
+type Job = fn(&mut LockManager, Time, &mut Budget);
+
+/// Who has left or come back is settled before locks pass on, and a broken holder is told first.
+const JOBS: [Job; 10] = [
+    LockManager::follow_store,
+    LockManager::follow_callers,
+    LockManager::clear_ended_sessions,
+    LockManager::finish_recovery,
+    LockManager::advance_breaks,
+    LockManager::record_breaks,
+    LockManager::answer_watches,
+    LockManager::pass_locks_on,
+    LockManager::unpin_idle_names,
+    LockManager::answer_reports,
+];
+
+impl LockManager {
+    /// Gives each job a share, round after round, until the slice is used. True if no work is left.
+    pub(super) fn work(&mut self, now: Time, settled: Time) -> bool {
+        let (share, mut spent) = (SHARE.min(self.slice), 0);
+        while spent < self.slice {
+            let before = spent;
+            self.journal.reserve_tokens(self.table.tokens().next());
+            let mut budget = Budget::new(share);
+            self.expire_sessions(now, settled, &mut budget);
+            spent += budget.spent();
+            for job in JOBS {
+                let mut budget = Budget::new(share);
+                job(self, now, &mut budget);
+                spent += budget.spent();
+            }
+            if spent == before {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// One that is renewed before its turn here lives on, which is safe: its locks have not moved.
+    fn expire_sessions(&mut self, now: Time, settled: Time, budget: &mut Budget) {
+        while let Some(id) = self.sessions.next_expired(settled, budget) {
+            let session = self.sessions.get(id).expect("an expired session exists");
+            if !session.has_lease() && self.table.load_of(id) != Load::default() {
+                self.sessions.start_lease(now, id);
+                continue;
+            }
+            log_later!(Info, "the lease of {session} ran out");
+            budget.spend(SESSION_COST);
+            self.metrics.expiries += 1;
+            self.end_session(id);
+        }
+    }
+
+    fn follow_store(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left() {
+            if let Some(stored) = self.journal.next_stored() {
+                budget.spend(1);
+                match stored {
+                    Stored::TokenCeiling(limit) => self.table.tokens_mut().raise_limit(limit),
+                    Stored::SessionEnd(id) => self.endings.note_stored(id),
+                }
+            } else if let Some((pending, result)) = self.journal.next_call() {
+                budget.spend(SESSION_COST);
+                self.resume_call(now, pending, result, budget);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn resume_call(&mut self, now: Time, pending: Pending, result: Result<()>, budget: &mut Budget) {
+        match (pending, result) {
+            (Pending::Open(id, call), Ok(())) => {
+                self.activate(now, id);
+                self.effects.reply(call, OK, Outcome::Number(id));
+            }
+            (Pending::Open(id, call), Err(error)) => {
+                self.effects.fail(call, error);
+                self.end_session(id);
+            }
+            (Pending::Acquire(id), _) if self.table.waiter(id).is_none() => {}
+            (Pending::Acquire(id), Ok(())) => {
+                self.waiters.note_pinned(id);
+                budget.spend(self.reconsider(now, id));
+            }
+            (Pending::Acquire(id), Err(error)) => {
+                let waiter = self.withdraw(now, id);
+                budget.spend(waiter.locks.len());
+                self.effects.fail(waiter.call, error);
+            }
+            (Pending::Evict(id, call), Ok(())) if self.endings.contains(id) => {
+                if let Err(error) = self.endings.answer_when_free(id, call) {
+                    self.effects.fail(call, error);
+                }
+            }
+            (Pending::Evict(_, call) | Pending::Break(call), Ok(())) => {
+                self.effects.reply(call, OK, Outcome::Nothing)
+            }
+            (Pending::Evict(_, call), Err(error)) => self.effects.fail(call, eviction_delayed(&error)),
+            (Pending::Break(call), Err(error)) => self.effects.fail(call, error),
+        }
+    }
+
+    fn follow_callers(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left() {
+            if let Some(id) = self.waiters.first_leaving() {
+                budget.spend(self.reconsider(now, id));
+            } else if let Some(caller) = self.waiters.take_turn() {
+                budget.spend(1);
+                if let Some(id) = self.waiters.visit(caller) {
+                    budget.spend(self.reconsider(now, id));
+                }
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn clear_ended_sessions(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && let Some(id) = self.endings.take_turn()
+        {
+            while self.clear_session(now, id, budget) {
+                if !budget.is_left() {
+                    return self.endings.go_on_later(id);
+                }
+            }
+        }
+    }
+
+    /// Takes one step. False once it is done, or must wait for the store.
+    fn clear_session(&mut self, now: Time, id: SessionId, budget: &mut Budget) -> bool {
+        budget.spend(1);
+        if let Some(waiter) = self.waiters.last_of_session(id) {
+            let waiter = self.withdraw(now, waiter);
+            budget.spend(waiter.locks.len());
+            self.effects.fail(waiter.call, session_ended());
+            return true;
+        }
+        if !self.endings.may_free_locks(id) {
+            return false;
+        }
+        if let Some((name, key)) = self.table.oldest_hold_of(id) {
+            assert!(self.release(now, &name, key), "an owner's hold is not in the table");
+            return true;
+        }
+        if self.recalls.take_oldest(id).is_some() {
+            return true;
+        }
+        for call in self.endings.finish(id) {
+            budget.spend(1);
+            self.effects.reply(call, OK, Outcome::Nothing);
+        }
+        if !self.endings.contains(id) {
+            self.remove_session(id);
+        }
+        false
+    }
+
+    fn remove_session(&mut self, id: SessionId) {
+        assert!(self.table.load_of(id) == Load::default(), "a session was removed before its locks");
+        let profile = self.sessions.remove(id);
+        self.broken.remove_session(id);
+        // Only now is it certain that it will reclaim nothing, even after another restart.
+        if let Some(recovery) = &mut self.recovery {
+            recovery.stop_awaiting(id, &profile);
+        }
+    }
+
+    fn finish_recovery(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && let Some(mut recovery) = self.recovery.take()
+        {
+            match recovery.next_step() {
+                RecoveryStep::Wait => return self.recovery = Some(recovery),
+                RecoveryStep::Lock(name) => {
+                    self.recovery = Some(recovery);
+                    self.lock_for_unknown_holder(now, &name);
+                }
+                RecoveryStep::End => {
+                    recovery.end(now);
+                    self.table.thaw();
+                }
+            }
+            budget.spend(1);
+        }
+    }
+
+    fn lock_for_unknown_holder(&mut self, now: Time, name: &Name) {
+        let mode = self.table.lock(name).holders.map_or(Mode::Exclusive, |holders| holders.oldest().mode);
+        let hold = Hold { owner: BEFORE_RESTART, token: 0, since: now, mode, usage: Usage::InUse };
+        if self.table.restore(name, hold) {
+            log_later!(
+                Warn,
+                "lock {name} may be held by a client without a lease; it stays locked until `yfs break` frees it"
+            );
+        } else {
+            self.pins.stop_using(now, name);
+        }
+    }
+
+    /// During recovery nobody knows who the holders are.
+    fn advance_breaks(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && self.recovery.is_none()
+            && let Some(step) = self.breaks.next_step(&self.table)
+        {
+            budget.spend(1);
+            match step {
+                BreakStep::Bound { call, is_held: false } => {
+                    self.effects.reply(call, NOENT, Outcome::Nothing)
+                }
+                BreakStep::Bound { call, is_held: true } => {
+                    self.effects.reply(call, OK, Outcome::Number(self.table.tokens().bound()));
+                }
+                BreakStep::Break(name, key) => self.break_hold(now, name, key),
+                BreakStep::Done(name, call) => {
+                    self.pins.unpin_if_unused(&name, &mut self.journal);
+                    self.journal.hold_back(Pending::Break(call));
+                }
+            }
+        }
+    }
+
+    fn break_hold(&mut self, now: Time, name: Name, key @ (token, owner): HoldKey) {
+        if !self.has_lease(owner) {
+            self.release(now, &name, key);
+        } else if !self.broken.insert(&name, key) {
+            return;
+        }
+        log_later!(Warn, "breaking lock {name}, token {token}");
+        self.metrics.breaks += 1;
+        self.recall(name, key, true);
+    }
+
+    fn record_breaks(&mut self, _: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && let Some((id, broken)) = self.broken.next_unrecorded()
+        {
+            budget.spend(1 + broken.len());
+            self.record_session(id, broken);
+        }
+    }
+
+    fn answer_watches(&mut self, _: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && let Some(id) = self.recalls.take_turn()
+        {
+            budget.spend(1);
+            if let Some((call, recalls)) = self.recalls.answer(id) {
+                budget.spend(recalls.len());
+                self.effects.reply(call, OK, Outcome::Recalls(recalls));
+            }
+        }
+    }
+
+    fn pass_locks_on(&mut self, now: Time, budget: &mut Budget) {
+        loop {
+            let is_eligible = |id, waiter: &Waiter| {
+                self.waiters.standing(id, waiter.call.caller) == Standing::Eligible
+                    && !self.endings.contains(waiter.owner)
+            };
+            match self.table.next_event(now, budget, is_eligible) {
+                None => return,
+                Some(Event::Granted(id, waiter, granted)) => {
+                    self.waiters.remove(id, &waiter);
+                    self.metrics.record_wait(now - waiter.since);
+                    self.answer_grant(&waiter, granted);
+                }
+                Some(Event::Refused(id, waiter)) => {
+                    self.waiters.remove(id, &waiter);
+                    self.stop_wanting(now, &waiter);
+                    self.answer_retry(now, waiter.call);
+                }
+                Some(Event::Recall(name, key)) => self.recall(name, key, false),
+            }
+        }
+    }
+
+    fn unpin_idle_names(&mut self, now: Time, budget: &mut Budget) {
+        self.pins.unpin_idle(now, budget, &mut self.journal);
+    }
+
+    fn answer_reports(&mut self, now: Time, budget: &mut Budget) {
+        while budget.is_left()
+            && let Some((call, report)) = self.reports.pop()
+        {
+            budget.spend(1);
+            let result = match report {
+                Report::Status(query) => {
+                    let page = self.status(now, &query);
+                    budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
+                    Outcome::Page(page)
+                }
+                Report::Condition => {
+                    let recovery =
+                        self.recovery.as_ref().map(|recovery| recovery.report(now, MAX_AWAITED_LISTED));
+                    budget.spend(recovery.as_ref().map_or(0, |recovery| recovery.awaited.len()));
+                    Outcome::Condition(Box::new(self.condition(recovery)))
+                }
+            };
+            self.effects.reply(call, OK, result);
+        }
+    }
+}
+
+fn eviction_delayed(cause: &Error) -> Error {
+    cause
+        .kind()
+        .because(format!("{cause}; the client's session has ended, but its locks stay until that is stored"))
+}

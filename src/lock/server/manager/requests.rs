@@ -1,0 +1,257 @@
+//! What the manager does at once for each message.
+
+use std::sync::Arc;
+
+use super::journal::Pending;
+use super::reports::Report;
+use super::waiters::Standing;
+use super::{LockManager, Outcome};
+use crate::limits::{
+    MAX_LOCKS, MAX_LOCKS_PER_CALL, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT,
+    MAX_WANTED_LOCKS,
+};
+use crate::lock::protocol::messages::{IOERR, Message, OK, Profile, RETRY, SessionId};
+use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
+use crate::lock::server::table::{Hold, OwnerId, Submitted, Usage, Waiter};
+use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::transport::stream::Peer;
+use crate::sys::{Time, log_later};
+use crate::{ErrorKind, Result};
+
+/// The limits are checked when an acquire arrives, so those that waited can take a client past them.
+const MOST_HELD_BY_CLIENT: usize = MAX_LOCKS_PER_CLIENT + MAX_WAITERS_PER_CLIENT * MAX_LOCKS_PER_CALL;
+const MOST_HELD: usize = MAX_LOCKS + MAX_WANTED_LOCKS;
+
+impl LockManager {
+    /// Without an error, the call has been answered or will be.
+    pub(super) fn dispatch(
+        &mut self,
+        now: Time,
+        call: CallId,
+        peer: &Arc<Peer>,
+        message: Message,
+    ) -> Result<()> {
+        let (status, result) = match message {
+            Message::ClassicAcquire { clt, lid } => {
+                let owner = self.classic.find_or_add(call.caller, clt, peer);
+                let locks = Locks::from_buf([(lid.into(), Mode::Exclusive)]);
+                let result = self.acquire(now, owner, call, None, locks, false);
+                self.forget_if_idle(owner);
+                return result;
+            }
+            Message::Acquire { session, request, is_try, locks } => {
+                check_names(locks.iter().map(|(name, _)| name))?;
+                self.sessions.check_active(session, call.caller)?;
+                return self.acquire(now, session, call, Some(request), locks, is_try);
+            }
+            Message::ClassicRelease { clt, lid } => {
+                let (name, owner) = (lid.into(), self.classic.find(call.caller, clt));
+                let hold = self.table.lock(&name).holders.map(|holders| *holders.oldest());
+                match hold.filter(|hold| Some(hold.owner) == owner) {
+                    Some(hold) if self.release(now, &name, hold.key()) => (OK, Outcome::Int(0)),
+                    _ => (IOERR, Outcome::Int(0)),
+                }
+            }
+            Message::Release { session, grants } => {
+                self.sessions.check_active(session, call.caller)?;
+                for (name, token) in &grants {
+                    self.release(now, name, (*token, session));
+                }
+                (OK, Outcome::Nothing)
+            }
+            Message::Cancel { session, request } => {
+                self.sessions.check_active(session, call.caller)?;
+                if let Some(id) = self.waiters.of_request(session, request) {
+                    self.stop_waiting(now, id, Standing::Cancelled);
+                }
+                (OK, Outcome::Nothing)
+            }
+            Message::Busy { session, name, token } => {
+                self.sessions.check_active(session, call.caller)?;
+                self.table.mark_in_use(&name, (token, session));
+                (OK, Outcome::Nothing)
+            }
+            // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
+            Message::Open { term, .. } | Message::Reclaim { term, .. } if term != self.term => {
+                return Err(ErrorKind::ServerRestarted.into());
+            }
+            Message::Open { profile, .. } => return self.open(call, peer, *profile),
+            Message::Reclaim { session, claims, last, .. } => {
+                self.reclaim(now, call, peer, session, &claims)?;
+                if last {
+                    self.finish_reclaiming(now, session);
+                }
+                (OK, Outcome::Nothing)
+            }
+            Message::Renew { session } => (self.renew(now, call, session)?, Outcome::Nothing),
+            Message::Watch { session } => {
+                self.sessions.check_active(session, call.caller)?;
+                if let Some(earlier) = self.recalls.watch(session, call) {
+                    self.effects.reply(earlier, OK, Outcome::Recalls(Vec::new()));
+                }
+                return Ok(());
+            }
+            Message::Close { session } => return self.close(call, peer, session),
+            Message::Evict { session } => return self.evict(call, peer, session),
+            Message::Break { name, below } => {
+                name.check()?;
+                self.journal.check_room()?;
+                return self.breaks.begin(
+                    call,
+                    name,
+                    below.map(|below| below.min(self.table.tokens().bound())),
+                );
+            }
+            Message::Status(query) => return self.reports.ask(call, Report::Status(query)),
+            Message::Condition => return self.reports.ask(call, Report::Condition),
+            Message::ClassicStat { .. } => {
+                (OK, Outcome::Int(self.metrics.grants.min(i32::MAX as u64) as u32))
+            }
+            Message::GrantCount => (OK, Outcome::Number(self.metrics.grants)),
+            Message::Hello { .. } => return Err(ErrorKind::NoProcedure.into()),
+        };
+        self.effects.reply(call, status, result);
+        Ok(())
+    }
+
+    fn acquire(
+        &mut self,
+        now: Time,
+        owner: OwnerId,
+        call: CallId,
+        request: Option<u64>,
+        locks: Locks,
+        is_try: bool,
+    ) -> Result<()> {
+        self.check_limits(owner, locks.len())?;
+        if request.is_some_and(|request| self.waiters.of_request(owner, request).is_some()) {
+            return Err(ErrorKind::Invalid.because("this request number is in use"));
+        }
+        let session = self.sessions.get(owner);
+        let may_cache = session.is_some_and(|session| session.profile().cache);
+        let has_lease = session.is_some_and(|session| session.has_lease());
+        let pinned = has_lease || self.pins.start_using(&locks, &mut self.journal)?;
+        let waiter = Waiter { owner, call, request, locks, is_try, may_cache, since: now };
+        match self.table.submit(now, waiter, pinned && self.waiters.is_settled(call.caller)) {
+            Submitted::Granted(waiter, granted) => self.answer_grant(&waiter, granted),
+            Submitted::Refused(waiter) => {
+                self.stop_wanting(now, &waiter);
+                self.answer_retry(now, call);
+            }
+            Submitted::Waiting(id) => {
+                self.metrics.waits += u64::from(!is_try);
+                self.waiters.insert(id, self.table.waiter(id).expect("it was just added"), pinned);
+                if !pinned {
+                    self.journal.hold_back(Pending::Acquire(id));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_limits(&self, owner: OwnerId, locks: usize) -> Result<()> {
+        let (own, total) = (self.table.load_of(owner), self.table.total_load());
+        let limits = [
+            (own.holds + locks, MAX_LOCKS_PER_CLIENT, "locks held by one client"),
+            (own.waiters + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client"),
+            (total.holds + locks, MAX_LOCKS, "locks held on one server"),
+            (total.waiters + 1, MAX_WAITERS, "waiting acquires on one server"),
+            (self.table.wanted_count() + locks, MAX_WANTED_LOCKS, "locks waited for on one server"),
+        ];
+        for (wanted, limit, what) in limits {
+            if wanted > limit {
+                return Err(ErrorKind::Limit.because(format!("the limit of {limit} {what} is reached")));
+            }
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile) -> Result<()> {
+        self.sessions.check_new(&profile)?;
+        self.journal.check_writable()?;
+        // The id must be under a stored ceiling by the time that the client hears it.
+        self.journal.reserve_tokens(self.table.tokens().next());
+        let id = self.table.tokens_mut().take();
+        self.sessions.open(id, profile, call.caller, peer);
+        self.record_session(id, Vec::new());
+        self.journal.hold_back(Pending::Open(id, call));
+        Ok(())
+    }
+
+    fn reclaim(
+        &mut self,
+        now: Time,
+        call: CallId,
+        peer: &Arc<Peer>,
+        owner: SessionId,
+        claims: &[(Name, Mode, Token)],
+    ) -> Result<()> {
+        let session = self.sessions.resume(owner, call.caller, peer)?;
+        let usage = if session.profile().cache { Usage::Cached } else { Usage::InUse };
+        for &(ref name, mode, token) in claims {
+            let plausible = name.check().is_ok()
+                && token < self.table.tokens().next()
+                && self.table.load_of(owner).holds < MOST_HELD_BY_CLIENT
+                && self.table.total_load().holds < MOST_HELD;
+            if !(plausible && self.table.restore(name, Hold { owner, token, since: now, mode, usage })) {
+                // The session is left to run out, so that its client has its margin.
+                let shown = if name.check().is_ok() { name } else { &Name::from("with an invalid name") };
+                log_later!(Warn, "{session} claimed lock {shown}, which cannot have been its own");
+                return Err(ErrorKind::NotFound.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_reclaiming(&mut self, now: Time, id: SessionId) {
+        let (Some(recovery), Some(session)) = (&mut self.recovery, self.sessions.get(id)) else {
+            unreachable!("a session reclaimed after recovery")
+        };
+        recovery.stop_awaiting(id, session.profile());
+        self.activate(now, id);
+        // Breaks that were under way go on.
+        for (name, token) in Vec::from_iter(self.broken.of(id)) {
+            if self.table.lock(&name).holders.is_some_and(|holders| holders.contains((token, id))) {
+                self.recall(name, (token, id), true);
+            } else {
+                self.broken.remove(&name, (token, id));
+            }
+        }
+    }
+
+    fn renew(&mut self, now: Time, call: CallId, id: SessionId) -> Result<i32> {
+        self.sessions.check_active(id, call.caller)?;
+        // So a broken lock comes free either by its holder's release or with its lease.
+        if self.broken.has_any(id) {
+            return Ok(RETRY);
+        }
+        self.sessions.renew(now, id);
+        Ok(OK)
+    }
+
+    /// The client has stopped believing in its locks, so they need not wait for the store.
+    fn close(&mut self, call: CallId, peer: &Peer, id: SessionId) -> Result<()> {
+        self.sessions.check_own(id, call.caller, peer)?;
+        self.end_session(id);
+        if self.endings.note_closed(id) {
+            return self.endings.answer_when_free(id, call);
+        }
+        self.effects.reply(call, OK, Outcome::Nothing);
+        Ok(())
+    }
+
+    /// An operator says that the client is dead. Its locks wait for the store, as at an expiry.
+    fn evict(&mut self, call: CallId, peer: &Peer, id: SessionId) -> Result<()> {
+        let session =
+            self.sessions.get(id).filter(|session| !session.is_opening()).ok_or(ErrorKind::NotFound)?;
+        self.journal.check_writable()?;
+        match &peer.identity {
+            Some(operator) => log_later!(Warn, "evicting {session}, as {operator:?} at {} asks", peer.host),
+            None => log_later!(Warn, "evicting {session}, as a client at {} asks", peer.host),
+        }
+        self.end_session(id);
+        self.endings.note_evicted(id);
+        self.journal.hold_back(Pending::Evict(id, call));
+        Ok(())
+    }
+}
