@@ -17,6 +17,11 @@ pub fn no_threads_while<'a>(command: &'a mut Command, file: &Path) -> &'a mut Co
     command.env("LD_PRELOAD", library()).env("NO_THREADS_FILE", file)
 }
 
+/// It can read no directory while this file exists.
+pub fn no_listing_while<'a>(command: &'a mut Command, file: &Path) -> &'a mut Command {
+    command.env("LD_PRELOAD", library()).env("NO_LISTING_FILE", file)
+}
+
 /// It starts with this limit on open files, the three standard ones included, and cannot raise it.
 pub fn allow_descriptors(command: &mut Command, count: u64) -> &mut Command {
     // SAFETY: the closure makes one system call and allocates nothing, as a forked child requires.
@@ -26,6 +31,16 @@ pub fn allow_descriptors(command: &mut Command, count: u64) -> &mut Command {
 /// A running process can open nothing from now on, not even after closing something.
 pub fn take_spare_descriptors(pid: u32) {
     limit_descriptors(pid.cast_signed(), 3).unwrap();
+}
+
+/// A running process can write no file past this size; `None` lifts the limit.
+pub fn limit_file_size(pid: u32, bytes: Option<u64>) {
+    let limit =
+        libc::rlimit { rlim_cur: bytes.unwrap_or(libc::RLIM_INFINITY), rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: `limit` is readable, and the old limit is not asked for.
+    let status =
+        unsafe { libc::prlimit(pid.cast_signed(), libc::RLIMIT_FSIZE, &limit, std::ptr::null_mut()) };
+    assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
 }
 
 fn limit_descriptors(pid: i32, count: u64) -> std::io::Result<()> {
