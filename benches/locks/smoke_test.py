@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from xml.etree import ElementTree
 
+from loads import LOADS
 from processes import hear, running
 from report import number
 from rows import ROWS, Headline
@@ -49,6 +50,13 @@ class Benchmark(unittest.TestCase):
         with running([BUILT / "lock_server", "0"]) as server:
             printed = benchmark("contended", "--server", hear(server).split()[-1])
         self.assertRegex(printed, r"the given server +\| +\d")
+
+    def test_every_load_on_a_bystander_runs(self) -> None:
+        script = str(Path(__file__).with_name("stalls.py"))
+        command = [sys.executable, script, "--built", str(BUILT), "--scale", "0.002"]
+        printed = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
+        for load in LOADS.values():
+            self.assertRegex(printed, rf"{re.escape(load.description)} +\| +\d")
 
     def test_a_service_that_excludes_nobody_is_caught(self) -> None:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:

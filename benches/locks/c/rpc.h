@@ -5,5 +5,7 @@
 
 /* Takes a string, and returns its length. */
 enum { MEASURE = 0x5001 };
+/* Takes nothing, and blocks. */
+enum { WAIT_AT_GATE = 0x5002 };
 
 #endif
