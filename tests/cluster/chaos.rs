@@ -37,7 +37,11 @@ impl Fault {
             Self::Terminate => node.terminate(),
             Self::Pause => node.signal(Signal::SIGSTOP),
             Self::CutFromEtcd => node.host.cut_from(Network::Etcd),
-            Self::CutFromAll => Network::BOTH.into_iter().for_each(|network| node.host.cut_from(network)),
+            Self::CutFromAll => {
+                for network in Network::BOTH {
+                    node.host.cut_from(network);
+                }
+            }
         }
     }
 }
@@ -117,7 +121,9 @@ fn fail_over(
     wait_for_updates();
     let old = cluster.active();
     counter.lock().unwrap().longest_stall = Duration::ZERO;
-    member.inspect(|&(member, fault)| fault.strike(&mut cluster.members[member]));
+    if let Some((member, fault)) = member {
+        fault.strike(&mut cluster.members[member]);
+    }
     fault.strike(&mut cluster.servers[old]);
     // The other clients could all have stayed with an old server that went on serving.
     let new = cluster.active_besides(old);
@@ -126,7 +132,9 @@ fn fail_over(
     wait_for_updates();
     let stall = counter.lock().unwrap().longest_stall;
 
-    cluster.members.iter_mut().chain(&mut cluster.servers).for_each(Node::heal);
+    for node in cluster.members.iter_mut().chain(&mut cluster.servers) {
+        node.heal();
+    }
     cluster.wait_for_etcd();
     wait_for("the old server", || cluster.servers[old].is_active());
     let both_serve = [new, old, new].iter().all(|&index| cluster.servers[index].is_active() == Some(true));
@@ -157,7 +165,9 @@ fn no_lock_is_granted_twice_and_no_update_is_lost() {
                 while !done.load(Ordering::Relaxed) {
                     match index {
                         0..WORKERS => {
-                            acquire(client, "counter").iter().for_each(|guard| increment(counter, guard))
+                            if let Some(guard) = acquire(client, "counter") {
+                                increment(counter, &guard);
+                            }
                         }
                         _ => hold(client, fence, done),
                     }

@@ -37,6 +37,10 @@ impl Node {
         self.process.as_ref().unwrap().signal(signal);
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().pid().as_raw().cast_unsigned()
+    }
+
     /// Undoes any fault.
     pub fn heal(&mut self) {
         self.host.reconnect();
@@ -88,7 +92,9 @@ impl Cluster {
     pub fn start(servers: usize) -> Self {
         let mut cluster = Self::plan("http", 3);
         cluster.start_etcd();
-        (0..servers).for_each(|_| _ = cluster.add_server(&cluster.urls.join(","), &[]));
+        for _ in 0..servers {
+            cluster.add_server(&cluster.urls.join(","), &[]);
+        }
         cluster.active();
         cluster
     }
@@ -117,7 +123,9 @@ impl Cluster {
     }
 
     pub fn start_etcd(&mut self) {
-        self.members.iter_mut().for_each(Node::start);
+        for member in &mut self.members {
+            member.start();
+        }
         self.wait_for_etcd();
     }
 
@@ -125,9 +133,14 @@ impl Cluster {
         wait_until("etcd", || self.etcdctl("endpoint health").output().unwrap().status.success());
     }
 
-    pub fn add_server(&mut self, urls: &str, flags: &[&str]) -> &Node {
+    /// The next server, with no arguments and yet to be started.
+    pub fn plan_server(&self) -> Node {
         let host = Host::new(11 + self.servers.len());
-        let mut node = Node { host, command: program(LOCK_SERVER, &self.directory), process: None };
+        Node { host, command: program(LOCK_SERVER, &self.directory), process: None }
+    }
+
+    pub fn add_server(&mut self, urls: &str, flags: &[&str]) -> &Node {
+        let mut node = self.plan_server();
         let address = node.address();
         node.command.args(["0.0.0.0:7749?poll=off", "--metrics", "0.0.0.0:9749", "--advertise", &address]);
         node.command.args(["--etcd", urls]).args(flags);
@@ -188,7 +201,9 @@ impl Cluster {
 
     /// Replaces every member with one made from the backup.
     pub fn restore_etcd(&mut self, backup: &str) {
-        self.members.iter_mut().for_each(Node::kill);
+        for member in &mut self.members {
+            member.kill();
+        }
         for number in 1..=self.members.len() {
             std::fs::remove_dir_all(self.directory.path().join(format!("member{number}"))).unwrap();
             run(self.etcdctl("snapshot restore").arg(backup).args(membership(number, self.members.len())));
@@ -200,7 +215,9 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.servers.iter().for_each(|server| eprintln!("--- {}\n{}", server.address(), server.log()));
+            for server in &self.servers {
+                eprintln!("--- {}\n{}", server.address(), server.log());
+            }
         }
     }
 }

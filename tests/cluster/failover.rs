@@ -117,7 +117,9 @@ fn without_etcd_the_service_refuses_and_then_recovers_with_its_locks() {
     let mut cluster = Cluster::start(2);
     let holder = Client::connect(&cluster.address("lease=2m")).unwrap();
     let held = holder.lock("a").unwrap();
-    cluster.members[..2].iter_mut().for_each(Node::kill);
+    for member in &mut cluster.members[..2] {
+        member.kill();
+    }
     for server in &cluster.servers {
         server.wait_for_log("not serving: cannot use etcd");
         wait_until("a standby", || server.is_active() == Some(false));
@@ -125,9 +127,27 @@ fn without_etcd_the_service_refuses_and_then_recovers_with_its_locks() {
     let refusal = Client::connect(&cluster.address("timeout=1s")).err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::Standby, "{refusal}");
 
-    cluster.members.iter_mut().for_each(Node::heal);
+    for member in &mut cluster.members {
+        member.heal();
+    }
     let rival = cluster.client();
     wait_for_grants(&rival);
     assert_eq!(try_lock(&rival, "a"), Err(ErrorKind::Retry));
     held.release().unwrap();
+}
+
+#[test]
+fn an_evicted_holder_cannot_reclaim_from_the_next_server() {
+    let mut cluster = Cluster::start(2);
+    // With such a lease it would not notice by itself, and the next server would wait for it.
+    let holder = Client::connect(&cluster.address("lease=1h")).unwrap();
+    let held = holder.lock("a").unwrap();
+    let operator = cluster.client();
+    operator.force_break(&"a".into()).unwrap();
+    assert_eq!(cluster.keys("/yfs/state/session/"), [""; 0]);
+    let old = cluster.active();
+    cluster.servers[old].kill();
+    let next = operator.acquire(&[("a".into(), Mode::Exclusive)], LONG).unwrap();
+    assert!(next.token() > held.token());
+    wait_until("the holder to hear", || held.check().is_err());
 }

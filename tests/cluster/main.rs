@@ -3,8 +3,13 @@
 mod chaos;
 mod cluster;
 mod failover;
+mod manual;
 mod network;
+mod released;
+mod scarcity;
 mod settings;
+#[path = "../scarcity/shim.rs"]
+mod shim;
 mod store;
 #[allow(dead_code)]
 #[path = "../cli/support.rs"]

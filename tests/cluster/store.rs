@@ -9,7 +9,7 @@ use std::time::Duration;
 use yfs::ErrorKind;
 use yfs::lock::{Client, Mode, Name};
 
-use crate::cluster::{Cluster, Node};
+use crate::cluster::Cluster;
 use crate::failover::try_lock;
 use crate::network::{Network, run};
 use crate::support::wait_until;
@@ -30,7 +30,9 @@ fn lock_operations_change_no_state_in_etcd() {
         Vec::from_iter(fields.lines().filter(|line| line.contains("ModRevision")).map(String::from))
     };
     let before = state();
-    (0..1_000u64).for_each(|name| client.lock(name).unwrap().release().unwrap());
+    for name in 0..1_000u64 {
+        client.lock(name).unwrap().release().unwrap();
+    }
     assert_eq!((before.len(), state()), (2, before));
 }
 
@@ -122,8 +124,12 @@ fn a_restored_backup_is_refused_until_the_servers_are_restarted() {
         server.wait_for_log("as after a restore from a backup");
         server.assert_standby();
     }
-    cluster.servers.iter_mut().for_each(Node::kill);
-    cluster.servers.iter_mut().for_each(Node::start);
+    for server in &mut cluster.servers {
+        server.kill();
+    }
+    for server in &mut cluster.servers {
+        server.start();
+    }
     assert!(cluster.client().lock("a").unwrap().token() > token);
 }
 
