@@ -12,17 +12,22 @@ use yfs::lock::Server;
 
 use crate::harness::{library_dir, source, succeed};
 
+/// Puts the build under test where make looks for cargo's output, for a make with `CARGO=true`.
+fn stand_in_for_cargo(built: &Path) {
+    fs::create_dir_all(built).unwrap();
+    let programs = [env!("CARGO_BIN_EXE_lock_server"), env!("CARGO_BIN_EXE_yfs")].map(PathBuf::from);
+    for file in programs.into_iter().chain(["libyfs.so", "libyfs.a"].map(|name| library_dir().join(name))) {
+        symlink(&file, built.join(file.file_name().unwrap())).unwrap();
+    }
+}
+
 static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
     let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("installation");
     if root.exists() {
         fs::remove_dir_all(&root).unwrap();
     }
     let built = root.join("release");
-    fs::create_dir_all(&built).unwrap();
-    let programs = [env!("CARGO_BIN_EXE_lock_server"), env!("CARGO_BIN_EXE_yfs")].map(PathBuf::from);
-    for file in programs.into_iter().chain(["libyfs.so", "libyfs.a"].map(|name| library_dir().join(name))) {
-        symlink(&file, built.join(file.file_name().unwrap())).unwrap();
-    }
+    stand_in_for_cargo(&built);
     let mut make = Command::new("make");
     make.current_dir(source("")).env_remove("MAKEFLAGS").env("CARGO_TARGET_DIR", &root);
     make.args(["install", "CARGO=true", "CFLAGS=-O2 -Werror", "PREFIX=/opt/yfs"]);
@@ -39,6 +44,34 @@ pub fn as_user(script: &str) -> String {
     shell.args(["-ec", script]).current_dir(&dir).env_remove("LD_LIBRARY_PATH").env_remove("MAKEFLAGS");
     shell.env("PREFIX", &*PREFIX).env("PKG_CONFIG_PATH", PREFIX.join("lib/pkgconfig"));
     succeed(shell.env("SOURCE", source("")).env("ADDRESS", server.address()))
+}
+
+#[test]
+#[ignore = "needs pkg-config: make test-tools"]
+fn the_manuals_commands_install_the_whole_and_the_library_alone() {
+    let blocks: Vec<_> = include_str!("../docs/c-api.md").split("```sh\n").skip(1).collect();
+    let [whole, alone] = blocks[..] else { panic!("the manual has {} shell examples", blocks.len()) };
+    for (block, profile, has_programs) in [(whole, "release", true), (alone, "small", false)] {
+        let checkout = tempfile::tempdir().unwrap();
+        for name in ["Cargo.toml", "Makefile", "c_tests", "examples", "include", "mrapps", "packaging"] {
+            symlink(source(name), checkout.path().join(name)).unwrap();
+        }
+        stand_in_for_cargo(&checkout.path().join("target").join(profile));
+        // A prefix of one's own, as the manual describes it, needs neither root nor ldconfig.
+        let output = as_user(&format!(
+            r#"cd '{}'
+               unset CARGO_TARGET_DIR
+               export CARGO=true PREFIX="$PWD/prefix"
+               export PKG_CONFIG_PATH="$PREFIX/lib/pkgconfig" LD_LIBRARY_PATH="$PREFIX/lib"
+               sudo() {{ [ "$1" = ldconfig ] || "$@"; }}
+               {}
+               ./a.out $ADDRESS"#,
+            checkout.path().display(),
+            block.split("```").next().unwrap(),
+        ));
+        assert!(output.contains("holding lock 42"), "{output}");
+        assert_eq!(checkout.path().join("prefix/bin/lock_server").exists(), has_programs);
+    }
 }
 
 #[test]
