@@ -1,23 +1,21 @@
-//! Drives a [`Session`], as `lock::client`'s driver, lease thread and search do.
+//! Drives a [`Session`] and a [`Search`], as `lock::client`'s driver and threads do.
 
 use std::time::Duration;
 
 use super::channel::Channel;
 use super::coverage::Path;
 use super::env::Env;
-use super::event::{Event, Job, MS, Pid, Wire};
+use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
 use super::program::Program;
+use crate::lock::client::search::{Found, Search, Step, Verdict};
 use crate::lock::client::session::{Binding, Output, Session};
-use crate::lock::protocol::messages::{self, Greeting, Message, Profile, STAT};
+use crate::lock::protocol::messages::{self, Message, Profile, STAT};
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::{self, Answer};
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
-
-const PROBE_TIME: Duration = Duration::from_millis(750);
-const SEARCH_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -36,11 +34,10 @@ pub struct Client {
     pub session: Session,
     pub program: Program,
     pub channel: Option<Channel>,
-    link: Option<Binding>,
+    binding: Option<Binding>,
+    search: Search,
     probe: Option<Channel>,
-    /// When the probe is given up, or else when the next may start.
-    search_at: Time,
-    probes: usize,
+    probe_until: Time,
 }
 
 impl Client {
@@ -51,6 +48,8 @@ impl Client {
         let profile = Profile { lease, cache: caches, pid: pid as u32, ..Profile::default() };
         trace!(env, "p{pid} is {kind:?}, {profile:?}");
         let patience = Duration::from_millis(env.rng.u64(300..3000));
+        let mut servers: Vec<_> = (0..env.plan.server_count()).map(endpoint).collect();
+        env.rng.shuffle(&mut servers);
         env.set_alarm(pid, Time::ZERO);
         Self {
             pid,
@@ -59,10 +58,10 @@ impl Client {
             session: Session::new(env.clock(pid), profile, patience),
             program: Program::default(),
             channel: None,
-            link: None,
+            binding: None,
+            search: Search::new(servers, Some(patience)),
             probe: None,
-            search_at: Time::ZERO,
-            probes: env.rng.usize(..2),
+            probe_until: Time::ZERO,
         }
     }
 
@@ -71,10 +70,11 @@ impl Client {
         match event {
             Event::Frame(wire, frame) => self.on_frame(env, wire, &frame.bytes),
             Event::Closed(wire) => {
-                let channels = self.channel.iter_mut().chain(&mut self.probe);
-                channels
-                    .filter(|channel| channel.wire == Some(wire))
-                    .for_each(|channel| channel.disconnect(env));
+                for channel in self.channel.iter_mut().chain(&mut self.probe) {
+                    if channel.wire == Some(wire) {
+                        channel.disconnect(env);
+                    }
+                }
             }
             Event::Alarm => self.session.tick(now),
             Event::Job(job) => self.run_job(env, job),
@@ -89,8 +89,7 @@ impl Client {
         if !env.hosts[self.pid].alive {
             return;
         }
-        let searching = self.search(env);
-        let mut due = self.session.next_deadline().min(if searching { self.search_at } else { Time::NEVER });
+        let mut due = self.advance_search(env).min(self.session.next_deadline());
         for channel in self.channel.iter_mut().chain(&mut self.probe) {
             due = due.min(channel.advance(env));
         }
@@ -106,7 +105,7 @@ impl Client {
                         let wait = env.span(1000 * MS);
                         env.schedule(wait, self.pid, Event::Job(Job::GiveUp(tag)));
                     }
-                    let channel = self.channel.as_mut().expect("a call is made on a link");
+                    let channel = self.channel.as_mut().expect("a call is made to a server");
                     channel.begin(env, tag, message.procedure(), &message);
                 }
                 Output::Finished(id, result) => self.on_finished(env, id, result),
@@ -127,7 +126,7 @@ impl Client {
 
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
-        match self.link {
+        match self.binding {
             Some(Binding::Classic { clt, .. }) => self.session.is_bound().then_some(clt.into()),
             _ => self.session.id(),
         }
@@ -159,60 +158,71 @@ impl Client {
         }
     }
 
-    /// Asks one server after another. False if there is no need.
-    fn search(&mut self, env: &mut Env) -> bool {
+    /// Returns when to call it again.
+    fn advance_search(&mut self, env: &mut Env) -> Time {
         let now = env.clock(self.pid);
-        if self.probe.as_ref().is_some_and(|probe| self.search_at <= now || probe.down_since().is_some()) {
-            self.end_probe(env);
+        if let Some(probe) = &self.probe {
+            if probe.down_since().is_some() {
+                self.end_probe(env, Err(ErrorKind::Unreachable.into()));
+            } else if self.probe_until <= now {
+                self.end_probe(env, Err(ErrorKind::Timeout.into()));
+            } else {
+                return self.probe_until;
+            }
         }
-        let on_classic_server = self.kind == Kind::Classic && self.session.is_bound();
-        let wanted = self.link.is_none() || (self.session.wants_server(now) && !on_classic_server);
-        if wanted && self.probe.is_none() && self.search_at <= now {
-            self.probes += 1;
-            let address = if env.plan.store == StoreKind::Replicated { self.probes % 2 } else { 0 };
-            let mut probe = Channel::new(env, self.pid, address);
-            let offer = if self.kind == Kind::Classic { 0 } else { probe.calls.bind_argument() };
-            probe.begin(env, 0, wire::BIND, &offer);
-            (self.probe, self.search_at) = (Some(probe), now + PROBE_TIME);
+        match self.search.poll(now, &self.session) {
+            Step::Idle => Time::NEVER,
+            Step::Wait(until) => until,
+            Step::Probe { server, timeout } => {
+                let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
+                let mut probe = Channel::new(env, self.pid, address);
+                let offer = if self.kind == Kind::Classic { 0 } else { probe.calls.bind_argument() };
+                probe.begin(env, 0, wire::BIND, &offer);
+                (self.probe, self.probe_until) = (Some(probe), now + timeout);
+                self.probe_until
+            }
         }
-        wanted || self.probe.is_some()
     }
 
     fn on_probe_answer(&mut self, env: &mut Env, answer: Result<Answer<'_>>) {
-        let (Some(probe), Ok(answer)) = (&mut self.probe, answer) else { return self.end_probe(env) };
-        let link = if probe.calls.is_bound() {
-            Binding::greeted(&answer.decode::<Greeting>().expect("it is a greeting"))
-                .expect("it has a version")
-        } else {
-            probe.calls.bound(answer).expect("it is bind's result");
-            if probe.calls.is_extended() {
-                return probe.begin(env, 0, messages::HELLO, &Message::Hello { version: messages::VERSION });
+        let probe = self.probe.as_mut().expect("it was answered");
+        let found = match answer {
+            Err(error) => Err(error),
+            Ok(answer) if probe.calls.is_bound() => answer.decode().and_then(|it| Found::greeted(&it)),
+            Ok(answer) => {
+                probe.calls.bound(answer).expect("it is bind's result");
+                if probe.calls.is_extended() {
+                    let hello = Message::Hello { version: messages::VERSION };
+                    return probe.begin(env, 0, messages::HELLO, &hello);
+                }
+                Ok(Found::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
             }
-            Some(Binding::Classic { clt: probe.nonce, stat_procedure: STAT })
         };
-        link.into_iter().for_each(|link| self.adopt(env, link));
-        self.end_probe(env);
+        env.coverage.reach_if(matches!(found, Ok(Found::Standby(Some(_)))), Path::Redirected);
+        self.end_probe(env, found);
     }
 
-    fn adopt(&mut self, env: &mut Env, link: Binding) {
+    fn end_probe(&mut self, env: &mut Env, found: Result<Found>) {
         let now = env.clock(self.pid);
-        if self.link != Some(link) || !self.session.is_bound() {
-            trace!(env, "p{} now uses {link:?}", self.pid);
-            std::mem::replace(&mut self.channel, self.probe.take())
-                .into_iter()
-                .for_each(|old| old.close(env));
-            if self.link.replace(link).is_none() {
-                self.start_threads(env);
+        let mut unwanted = self.probe.take();
+        match self.search.probed(now, &self.session, found) {
+            Verdict::Connect(binding) => {
+                trace!(env, "p{} now uses {binding:?}", self.pid);
+                std::mem::swap(&mut self.channel, &mut unwanted);
+                if self.binding.replace(binding).is_none() {
+                    self.start_threads(env);
+                }
+                self.session.connect(now, binding);
             }
-            self.session.connect(now, link);
-        } else if self.session.wants_server(now) {
-            env.coverage.reach(Path::SilentConnectionCut);
-            self.channel.iter_mut().for_each(|channel| channel.redial(env));
+            Verdict::Redial => {
+                env.coverage.reach(Path::SilentConnectionCut);
+                self.channel.as_mut().expect("the session is bound").redial(env);
+            }
+            // This program tries again until it has a client.
+            Verdict::Discard | Verdict::GiveUp(_) => {}
         }
-    }
-
-    fn end_probe(&mut self, env: &mut Env) {
-        self.probe.take().into_iter().for_each(|probe| probe.close(env));
-        self.search_at = env.clock(self.pid) + SEARCH_PAUSE;
+        if let Some(channel) = unwanted {
+            channel.close(env);
+        }
     }
 }

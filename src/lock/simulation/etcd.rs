@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::coverage::Path;
 use super::env::{ETCD, Env};
-use super::event::{Address, EtcdRequest, Event, Pid, StoreReport, StoreStep};
+use super::event::{Address, EtcdRequest, Event, Pid, StoreReport, StoreStep, endpoint};
 use crate::lock::protocol::messages::Term;
 use crate::lock::server::store::etcd::election::{Election, GuardedWrite, Leader, Verdict, WriteAnswer};
 use crate::lock::server::store::{Batch, Change};
@@ -68,7 +68,7 @@ impl EtcdUser {
     pub fn new(pid: Pid, address: Address) -> Self {
         Self {
             pid,
-            election: Election::new(pid as u64, format!("server{address}:1"), TENURE),
+            election: Election::new(pid as u64, endpoint(address).to_string(), TENURE),
             role: Role::Standby { poll_at: Time::ZERO },
             call: None,
             unwritten: Vec::new(),

@@ -6,6 +6,7 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::store::Change;
 use crate::lock::server::store::etcd::election::{GuardedWrite, Leader};
 use crate::rpc::client::calls::Tag;
+use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
 
 /// True time, which no process can read.
@@ -18,6 +19,10 @@ pub type Pid = usize;
 pub type Wire = usize;
 /// Where a server listens: 0 or 1.
 pub type Address = usize;
+
+pub fn endpoint(address: Address) -> Endpoint {
+    Endpoint::Tcp { host: format!("server{address}"), port: 1 }
+}
 
 pub enum Event {
     Frame(Wire, Frame),
@@ -47,6 +52,9 @@ pub enum Job {
         gives_back: bool,
     },
     StopClosing,
+    BeginExit,
+    /// The exit hook has stopped waiting for the server.
+    FinishExit,
 }
 
 /// A read of the leader key, or with `write` a transaction.

@@ -1,6 +1,6 @@
 //! What befalls processes.
 
-use super::event::MS;
+use super::event::{Event, Job, MS};
 use super::plan::{Fault, StoreKind};
 use super::server::Server;
 use super::sockets;
@@ -24,6 +24,7 @@ pub fn inject_fault(world: &mut World) {
             client.program.closing = true;
             env.set_alarm(client.pid, env.clock(client.pid));
         }
+        Fault::ExitClient => env.schedule(0, client.pid, Event::Job(Job::BeginExit)),
         Fault::PauseServer => extend(&mut env.hosts[server.pid].paused_until),
         Fault::CutOffServer => extend(&mut env.hosts[server.pid].cut_off_until),
         Fault::KillServer => server.crash(env),

@@ -11,6 +11,8 @@ pub enum Fault {
     CutOffClient,
     KillClient,
     CloseClient,
+    /// Calls `exit` with its client open and its threads running.
+    ExitClient,
     PauseServer,
     CutOffServer,
     KillServer,
@@ -23,11 +25,12 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::PauseClient,
         Self::CutOffClient,
         Self::KillClient,
         Self::CloseClient,
+        Self::ExitClient,
         Self::PauseServer,
         Self::CutOffServer,
         Self::KillServer,
@@ -73,6 +76,10 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn server_count(&self) -> usize {
+        if self.store == StoreKind::Replicated { 2 } else { 1 }
+    }
+
     pub fn draw(rng: &mut Rng) -> Self {
         let mut one_of = |rates: &[u32]| rates[rng.usize(..rates.len())];
         let (unleased_rate, cache_rate) = (one_of(&[0, 300, 600]), one_of(&[0, 500, 1000]));

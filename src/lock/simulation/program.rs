@@ -98,6 +98,18 @@ impl Client {
                 }
             }
             Job::StopClosing => sockets::end_process(env, self.pid),
+            Job::BeginExit => {
+                let had_session = self.session.id().is_some();
+                self.session.begin_exit(now);
+                env.coverage.reach_if(had_session && self.session.id().is_none(), Path::ExitEndedSession);
+                self.after_a_while(env, Job::FinishExit);
+            }
+            Job::FinishExit if env.rng.bool() => sockets::end_process(env, self.pid),
+            // A later exit handler may wait for the threads, which must then still get their locks.
+            Job::FinishExit => {
+                env.coverage.reach(Path::LivedOnAfterExit);
+                self.session.resume_waits_at(now);
+            }
         }
     }
 
@@ -213,7 +225,9 @@ impl Client {
         if self.program.closed && self.session.is_quiet() && env.hosts[self.pid].alive {
             let waiting = self.program.threads.iter().filter_map(Thread::op).next();
             assert!(waiting.is_none() || self.kind == Kind::Classic, "closing left op {waiting:?} waiting");
-            self.channel.take().into_iter().for_each(|channel| channel.close(env));
+            if let Some(channel) = self.channel.take() {
+                channel.close(env);
+            }
             sockets::end_process(env, self.pid);
         }
     }
@@ -291,7 +305,9 @@ impl Client {
             return self.rest(env, thread);
         }
         if !self.caches {
-            names.iter().for_each(|name| env.oracle.drop_claim(self.pid, name, held.true_token));
+            for name in &names {
+                env.oracle.drop_claim(self.pid, name, held.true_token);
+            }
         }
         let all_held = names.iter().all(|name| self.believes(env, thread, name, held.token));
         let released = self.session.release(env.clock(self.pid), &names, Some(held.token), ThreadId(thread));
@@ -306,9 +322,13 @@ impl Client {
     }
 
     fn give_back(&mut self, env: &mut Env, thread: usize, grants: Grants) -> Thread {
-        grants.iter().for_each(|(name, token)| env.oracle.drop_claim(self.pid, name, *token));
-        let op = self.session.give_back(env.clock(self.pid), grants);
-        op.map_or_else(|| self.rest(env, thread), Thread::Releasing)
+        for (name, token) in &grants {
+            env.oracle.drop_claim(self.pid, name, *token);
+        }
+        match self.session.give_back(env.clock(self.pid), grants) {
+            Some(op) => Thread::Releasing(op),
+            None => self.rest(env, thread),
+        }
     }
 
     fn rest(&mut self, env: &mut Env, thread: usize) -> Thread {

@@ -5,7 +5,6 @@ use super::coverage::Path;
 use super::env::Env;
 use super::etcd;
 use super::event::{Event, Micros};
-use super::plan::StoreKind;
 use super::program::{Thread, Use};
 use super::server::Server;
 use crate::lock::protocol::name::Name;
@@ -24,8 +23,7 @@ impl World {
     pub fn new(seed: u64, tracing: bool) -> Self {
         let mut env = Env::new(seed, tracing);
         trace!(env, "{:?}", env.plan);
-        let server_count = if env.plan.store == StoreKind::Replicated { 2 } else { 1 };
-        let servers = (0..server_count).map(|address| Server::start(&mut env, address)).collect();
+        let servers = (0..env.plan.server_count()).map(|address| Server::start(&mut env, address)).collect();
         let operator = Client::start(&mut env, Kind::Operator);
         Self { env, servers, clients: Vec::new(), operator }
     }
