@@ -62,7 +62,9 @@ fn a_client_at_its_limit_of_waiters_is_refused_and_can_still_release() {
     let server = server();
     let client = client(&server.address(), "lease=1h");
     let guard = client.lock("a").unwrap();
-    (0..16_384).for_each(|_| _ = client.start(&exclusive("a"), FOR_EVER).unwrap());
+    for _ in 0..16_384 {
+        client.start(&exclusive("a"), FOR_EVER).unwrap();
+    }
     assert_error(client.start(&exclusive("a"), FOR_EVER), Limit, "16384");
     guard.release().unwrap();
     finished(&client).result.unwrap();

@@ -126,7 +126,9 @@ fn opposite_orders_do_not_deadlock() {
             let client = client(&server.address(), options);
             let locks = names.map(|name| (Name::from(name), Mode::Exclusive));
             scope.spawn(move || {
-                (0..200).for_each(|_| client.acquire(&locks, PATIENCE).unwrap().release().unwrap())
+                for _ in 0..200 {
+                    client.acquire(&locks, PATIENCE).unwrap().release().unwrap();
+                }
             });
         }
     });
@@ -138,7 +140,9 @@ fn names_used_once_leave_nothing_behind_and_their_tokens_still_rise() {
     let client = client(&server.address(), "");
     let batch = |first: u64| Vec::from_iter((first..first + 50).map(|id| (Name::from(id), Mode::Exclusive)));
     let first_token = client.lock(0).unwrap().token();
-    (0..1000).for_each(|round| client.acquire(&batch(round * 50), PATIENCE).unwrap().release().unwrap());
+    for round in 0..1000 {
+        client.acquire(&batch(round * 50), PATIENCE).unwrap().release().unwrap();
+    }
     assert_eq!(server.metrics().unwrap().held_locks, 0);
     assert!(client.lock(0).unwrap().token() > first_token + 1000);
 }

@@ -21,7 +21,9 @@ fn taking_a_lock_again_sends_nothing_even_among_threads() {
             client.lock("a").unwrap().release().unwrap();
             let client = &client;
             scope.spawn(move || {
-                (0..2000).for_each(|_| client.acquire(&locks, FOR_EVER).unwrap().release().unwrap())
+                for _ in 0..2000 {
+                    client.acquire(&locks, FOR_EVER).unwrap().release().unwrap();
+                }
             });
         }
     });
@@ -196,7 +198,9 @@ fn closing_does_not_flush_a_lock_that_was_broken_during_an_earlier_flush() {
         let _ = operator.break_lock(&if *name == "a".into() { "b" } else { "a" }.into());
     };
     cacher.on_return(flush).unwrap();
-    ["a", "b"].into_iter().for_each(|name| _ = cacher.lock(name).unwrap().keep());
+    for name in ["a", "b"] {
+        cacher.lock(name).unwrap().keep();
+    }
     cacher.close();
     assert_eq!(flushed.try_iter().count(), 1);
 }

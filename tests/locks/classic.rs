@@ -36,7 +36,12 @@ fn a_second_acquire_by_the_holder_waits() {
     let (classic, observer) = (Classic::connect(&server.address()), client(&server.address(), ""));
     classic.acquire(1);
     thread::scope(|scope| {
-        (0..50).for_each(|_| _ = scope.spawn(|| (classic.acquire(1), assert_eq!(classic.release(1), 0))));
+        for _ in 0..50 {
+            scope.spawn(|| {
+                classic.acquire(1);
+                assert_eq!(classic.release(1), 0);
+            });
+        }
         await_waiters(&observer, "1", 50);
         assert_eq!(classic.release(1), 0);
     });

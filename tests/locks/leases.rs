@@ -138,7 +138,9 @@ fn no_lease_runs_out_behind_blocked_handlers_callbacks_or_bulk_data() {
     }
     let (caller, done) = (Classic::connect(&rpc.address()).0, AtomicBool::new(false));
     thread::scope(|scope| {
-        (0..20).for_each(|_| _ = scope.spawn(|| caller.call::<bool>(22, &(), PATIENCE).unwrap()));
+        for _ in 0..20 {
+            scope.spawn(|| caller.call::<bool>(22, &(), PATIENCE).unwrap());
+        }
         scope.spawn(|| {
             while !done.load(SeqCst) {
                 caller.call::<Vec<u8>>(23, &(), PATIENCE).unwrap();

@@ -46,7 +46,9 @@ impl Proxy {
     /// Passes traffic again, on new connections.
     pub fn heal(&self) {
         let mut sockets = self.faults.sockets.lock().unwrap();
-        sockets.drain(..).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+        for socket in sockets.drain(..) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
         self.faults.drop_requests.store(false, SeqCst);
         self.faults.drop_replies.store(false, SeqCst);
     }

@@ -44,9 +44,9 @@ fn a_client_reclaims_more_locks_than_fit_in_one_message() {
     daemon.restart();
     let other = client(&daemon.address, "");
     lock_soon(&other, "grace is over").release().unwrap();
-    (0..10_000)
-        .step_by(97)
-        .for_each(|id| assert_eq!(kind(try_lock(&other, &id.to_string())), ErrorKind::Retry));
+    for id in (0..10_000).step_by(97) {
+        assert_eq!(kind(try_lock(&other, &id.to_string())), ErrorKind::Retry);
+    }
 }
 
 #[test]

@@ -45,7 +45,9 @@ fn a_key_that_spans_many_spills_is_reduced_once_with_its_values_in_order() {
         sandbox.write(format!("in/{number:02}"), file(pairs));
     }
     let mut groups = BTreeMap::<_, Vec<&str>>::new();
-    pairs.iter().for_each(|(key, value)| groups.entry(key).or_default().push(value));
+    for (key, value) in &pairs {
+        groups.entry(key).or_default().push(value);
+    }
 
     for (app, taken) in [("join", usize::MAX), ("join -DCOMBINE", usize::MAX), ("join -DFIRST", 1)] {
         sandbox.mr("run --memory 1MiB --reduces 2 --overwrite --output out in").app(app).succeeds();

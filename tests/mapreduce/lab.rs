@@ -36,7 +36,9 @@ fn check_every_way_of_running(app: &str, expected: &Files) {
 fn wc_counts_words_of_unicode_letters() {
     let text = books().concat();
     let mut counts = BTreeMap::<_, u32>::new();
-    words(&text).for_each(|word| *counts.entry(word).or_default() += 1);
+    for word in words(&text) {
+        *counts.entry(word).or_default() += 1;
+    }
     let results = counts.into_iter().map(|(word, count)| (word, count.to_string()));
     check_every_way_of_running("wc", &lab_output(results.collect()));
 }
@@ -130,11 +132,11 @@ fn output_is_exact_when_separate_workers_crash_and_are_restarted() {
     let worker = || sandbox.mr("worker").app("join -DCRASH").args([&address]).start();
     let mut workers = [worker(), worker(), worker()];
     wait_until("the job ends", || {
-        workers.iter_mut().for_each(|old| {
+        for old in &mut workers {
             if old.has_ended() {
                 *old = worker();
             }
-        });
+        }
         coordinator.has_ended()
     });
     coordinator.succeeds();
