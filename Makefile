@@ -74,7 +74,7 @@ bench-mr: all $(OUT)/bench/count_lines.so
 	python3 benches/mapreduce/compare.py $(OUT) $(BENCH_FLAGS)
 
 # Locks and RPC beside their peers: see docs/performance.md.
-.PHONY: bench bench-page test-bench
+.PHONY: bench bench-page bench-stalls test-bench
 BENCH = python3 benches/locks/run.py --built $(OUT) $(if $(findstring etcd,$(FEATURES)),--etcd)
 
 bench-page: FEATURES = etcd
@@ -84,6 +84,9 @@ bench: all
 
 bench-page: all
 	$(BENCH) --page docs/performance.md --rounds 15 $(BENCH_FLAGS)
+
+bench-stalls: all
+	python3 benches/locks/stalls.py --built $(OUT) $(BENCH_FLAGS)
 
 # It times nothing, so it uses the debug build of test-failover. Naming that test keeps the features the same.
 test-bench:
