@@ -101,6 +101,9 @@ pub const MAX_PENDING_BREAKS: usize = 256;
 pub const MAX_STORED_BREAKS: usize = 256;
 /// Room for every session to open, and every name to be pinned, twice over.
 pub const MAX_CALLS_AWAITING_STORE: usize = 262_144;
+/// A write that takes longer counts as failing, since a disk that hangs reports nothing. It is half
+/// a client's default timeout, so that the client hears why.
+pub const MAX_STORE_WRITE_TIME: Duration = Duration::from_secs(5);
 /// Closes and evictions of one session; they are answered in one step.
 pub const MAX_CALLS_AWAITING_END: usize = 256;
 /// Each may take a millisecond, so the last is answered within a client's timeout.

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use crate::limits::MAX_CALLS_AWAITING_STORE;
+use crate::limits::{MAX_CALLS_AWAITING_STORE, MAX_STORE_WRITE_TIME};
 use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::Token;
 use crate::lock::server::store::Change;
 use crate::lock::server::table::WaiterId;
 use crate::rpc::server::reply_cache::CallId;
+use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
 /// Tokens reserved by one write. Each term skips what the last one reserved, so this is only two
@@ -38,6 +39,9 @@ pub struct Journal {
     issued: ChangeNumber,
     stored: ChangeNumber,
     failure: Option<Error>,
+    /// When the write that is under way counts as hung.
+    overdue_at: Option<Time>,
+    hung: bool,
     reserved_tokens: Token,
     consequences: VecDeque<(ChangeNumber, Stored)>,
     calls: VecDeque<(ChangeNumber, Pending)>,
@@ -68,11 +72,33 @@ impl Journal {
     pub fn confirm(&mut self, count: usize) {
         self.stored += count as u64;
         assert!(self.stored <= self.issued, "the store confirmed a change that it was not given");
-        self.failure = None;
+        if self.hung {
+            log_later!(Warn, "the state store has finished its write, and can be written again");
+        }
+        (self.failure, self.overdue_at, self.hung) = (None, None, false);
     }
 
     pub fn fail(&mut self, error: Error) {
-        self.failure = Some(error);
+        (self.failure, self.overdue_at, self.hung) = (Some(error), None, false);
+    }
+
+    /// Times the write that is under way. True if it has just been found to hang.
+    pub fn check_progress(&mut self, now: Time) -> bool {
+        if self.is_stored(self.issued) || self.failure.is_some() {
+            return false;
+        }
+        if now < *self.overdue_at.get_or_insert(now + MAX_STORE_WRITE_TIME) {
+            return false;
+        }
+        let cause = format!("a write to the state store has not finished in {MAX_STORE_WRITE_TIME:?}");
+        log_later!(Error, "{cause}");
+        self.fail(ErrorKind::Store.because(cause));
+        self.hung = true;
+        true
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        self.overdue_at.unwrap_or(Time::NEVER)
     }
 
     pub fn is_stored(&self, change: ChangeNumber) -> bool {
@@ -91,7 +117,7 @@ impl Journal {
         }
     }
 
-    /// A store that hangs reports no failure, and calls would pile up behind it.
+    /// Calls would pile up behind a slow store.
     pub fn check_room(&self) -> Result<()> {
         if self.calls.len() >= MAX_CALLS_AWAITING_STORE {
             return Err(ErrorKind::Limit.because(format!(

@@ -171,11 +171,17 @@ impl LockManager {
     /// Does one slice of the work that is left, and ends what had run out by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
         self.idle = self.work(now, settled);
+        if self.journal.check_progress(now) {
+            self.idle = false;
+        }
     }
 
     /// When to tick. It is in the past while work is left.
     pub fn next_deadline(&self) -> Time {
-        if self.idle { self.sessions.next_deadline().min(self.pins.next_deadline()) } else { Time::ZERO }
+        if !self.idle {
+            return Time::ZERO;
+        }
+        self.sessions.next_deadline().min(self.pins.next_deadline()).min(self.journal.next_deadline())
     }
 
     pub fn next_effect(&mut self) -> Option<Effect> {

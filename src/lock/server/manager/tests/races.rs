@@ -297,3 +297,18 @@ fn a_broken_hold_of_an_ending_session_does_not_bring_the_session_back() {
         ",
     );
 }
+
+#[test]
+fn a_write_that_hangs_counts_as_a_failure_until_it_ends() {
+    play(
+        "
+        t=0    store stalls
+        t=0    a open
+        t=4999 tick
+        t=5000 tick           => a fails with Store
+        t=5000 b open         => b fails with Store
+        t=6000 store resumes
+        t=6000 b open         => b ok
+        ",
+    );
+}
