@@ -232,6 +232,10 @@ impl LockManager {
     /// The client has stopped believing in its locks, so they need not wait for the store.
     fn close(&mut self, call: CallId, peer: &Peer, id: SessionId) -> Result<()> {
         self.sessions.check_own(id, call.caller, peer)?;
+        // Only its identity shows that it is the session's own client.
+        if let Some(session) = self.sessions.get(id).filter(|session| session.is_awaited()) {
+            log_later!(Info, "a client at {} closed {session}, which was awaited", peer.host);
+        }
         self.end_session(id);
         if self.endings.note_closed(id) {
             return self.endings.answer_when_free(id, call);

@@ -60,6 +60,10 @@ impl Session {
         self.stage == Stage::Opening
     }
 
+    pub fn is_awaited(&self) -> bool {
+        self.stage == Stage::Awaited
+    }
+
     pub fn is_ending(&self) -> bool {
         self.stage == Stage::Ending
     }
