@@ -52,6 +52,7 @@ impl Session {
     pub fn begin_exit(&mut self, now: Time) {
         self.check_lease(now);
         self.exit = Some(Exit::new(self.ops.next_id()));
+        self.lease.keep_later_sessions_short();
         self.stop_caching(now);
         self.send_what_is_due(now);
     }

@@ -17,6 +17,7 @@ pub struct Lease {
     profile: Profile,
     margin: Duration,
     opening: bool,
+    exiting: bool,
     open: Option<Open>,
     /// Sessions that were given up, and when the server may be told; earliest first.
     to_close: VecDeque<(Time, SessionId)>,
@@ -35,10 +36,14 @@ struct Open {
     last_used: Time,
 }
 
+fn margin_of(lease: Duration) -> Duration {
+    lease / 5
+}
+
 impl Lease {
     pub fn new(profile: Profile) -> Self {
-        let margin = profile.lease.unwrap_or(DEFAULT_LEASE) / 5;
-        Self { profile, margin, opening: false, open: None, to_close: VecDeque::new() }
+        let margin = margin_of(profile.lease.unwrap_or(DEFAULT_LEASE));
+        Self { profile, margin, opening: false, exiting: false, open: None, to_close: VecDeque::new() }
     }
 
     /// How long before the server's deadline the client gives up.
@@ -86,9 +91,16 @@ impl Lease {
         }
     }
 
-    /// Whether a renewal is due, and no request has used the session for a whole lease.
+    /// The exit hook will not run again, so nothing may close a later session, and a restarted
+    /// server would wait out its lease.
+    pub fn keep_later_sessions_short(&mut self) {
+        self.exiting = true;
+    }
+
+    /// Whether a renewal is due, and no request has used the session for a while. However long the
+    /// lease, that while is short: a client that exits while its server is down cannot close.
     pub fn is_idle(&self, now: Time) -> bool {
-        let length = self.profile.lease.unwrap_or(DEFAULT_LEASE);
+        let length = self.profile.lease.unwrap_or(DEFAULT_LEASE).min(DEFAULT_LEASE);
         self.open.as_ref().is_some_and(|open| open.renew_at <= now && now - open.last_used >= length)
     }
 
@@ -99,6 +111,9 @@ impl Lease {
             && !self.opening
         {
             self.opening = true;
+            if self.exiting && self.profile.lease > Some(DEFAULT_LEASE) {
+                (self.profile.lease, self.margin) = (Some(DEFAULT_LEASE), margin_of(DEFAULT_LEASE));
+            }
             calls.make(now, Purpose::Open, Message::Open { term, profile: Box::new(self.profile.clone()) });
         }
     }

@@ -122,7 +122,7 @@ impl Session {
         }
     }
 
-    /// A session that has been idle for a whole lease is closed instead, so an idle client costs
+    /// A session that has been idle for a while is closed instead, so an idle client costs
     /// no traffic and delays no restart.
     fn renew_if_due(&mut self, now: Time) {
         if self.holds.is_empty() && self.ops.is_empty() && self.lease.is_idle(now) {

@@ -65,3 +65,25 @@ fn a_failure_reports_a_loss_that_was_still_on_its_way_out() {
     script.session.tick(Time::ZERO + Duration::from_secs(1));
     assert_eq!(script.session.lose_everything(), [(7.into(), 10)]);
 }
+
+#[test]
+fn a_session_that_opens_after_the_exit_hook_has_a_short_lease() {
+    let mut script = Script::with_lease(Duration::from_secs(3600), false);
+    script.run(Session::begin_exit);
+    script.acquire(7).unwrap();
+    let Message::Open { profile, .. } = script.answer(is_open, 1u64) else { unreachable!() };
+    assert_eq!((profile.lease, script.session.margin()), (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5));
+}
+
+#[test]
+fn an_idle_session_with_a_long_lease_is_soon_closed() {
+    let mut script = Script::with_lease(Duration::from_secs(3600), false);
+    script.acquire(7).unwrap();
+    script.answer(is_open, 1u64);
+    script.answer(is_acquire, Granted { token: 10, cached: false });
+    script.release(7);
+    script.answer(is_release, ());
+    script.tick_at(10_000);
+    script.answer(is_close, ());
+    assert_eq!(script.session.id(), None);
+}
