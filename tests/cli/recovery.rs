@@ -136,13 +136,25 @@ fn a_living_client_that_is_evicted_stops_its_command() {
 
 #[test]
 fn a_forced_break_skips_a_dead_holders_lease_also_during_recovery() {
-    let (scene, _) = recovering();
-    assert_contains(&scene.yfs(&["break", "--force", "a"]).exits_with(0).stderr(), "recovering");
+    let (scene, awaited) = recovering();
+    let report = scene.yfs(&["break", "--force", "a"]).exits_with(0).stdout();
+    assert_contains(&report, &format!("evicted client {}", awaited.client));
     let holder = dead_holder(&scene, "a");
     let report = scene.yfs(&["break", "--force", "a"]).exits_with(0).stdout();
     assert_contains(&report, &format!("broke a, held by pid {}", holder.pid));
     scene.yfs(&["lock", "-n", "a", "true"]).exits_with(0);
     assert_contains(&scene.yfs(&["break", "--force", "a"]).exits_with(1).stderr(), "nobody holds a");
+}
+
+#[test]
+fn a_forced_break_during_recovery_also_frees_a_lock_that_was_held_without_a_lease() {
+    let mut scene = Scene::with(&["0", STATE[0], STATE[1]]);
+    let unleased = yfs::lock::Client::connect(&format!("{}?lease=off", scene.address)).unwrap();
+    let _guard = unleased.lock("b").unwrap();
+    dead_holder(&scene, "a");
+    scene.restart(&STATE);
+    scene.yfs(&["break", "--force", "b"]).exits_with(0);
+    scene.yfs(&["lock", "-n", "b", "true"]).exits_with(0);
 }
 
 #[test]

@@ -61,13 +61,21 @@ impl Arguments {
         if condition != Default::default() {
             say(&condition);
         }
-        let broken = if self.force { client.force_break(&name) } else { client.break_lock(&name) };
-        broken.map_err(|error| match error.kind() {
+        let broken =
+            if self.force { client.force_break(&name) } else { client.break_lock(&name).map(|()| None) };
+        let awaited = broken.map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 Status::General.because(format!("nobody holds {name}; `yfs status` lists the held locks"))
             }
             _ => error.into(),
         })?;
+        if let Some(client) = awaited {
+            let _ = writeln!(
+                io::stdout(),
+                "evicted client {client:016x}, which was awaited and may have held {name}"
+            );
+            return Ok(());
+        }
         let holders = holders.map(|holders| format!(", {holders}")).unwrap_or_default();
         let _ = writeln!(io::stdout(), "broke {name}{holders}");
         Ok(())

@@ -1,5 +1,7 @@
 //! Looking at a server, breaking its locks, and evicting its clients.
 
+use std::time::Duration;
+
 use super::handle::Client;
 use super::session::Done;
 use crate::lock::protocol::condition::Condition;
@@ -9,6 +11,9 @@ use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
 use crate::rpc::Decode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
+
+/// With nobody left to await, a recovery ends within a few slices of the server's work.
+const RECOVERY_POLL: Duration = Duration::from_millis(10);
 
 impl Client {
     /// The lab's stat. Our server gives its count of grants, whatever the lock; a classic one
@@ -63,20 +68,38 @@ impl Client {
     /// it [evicts](Client::evict) them, with the same risk, so they lose their other locks too.
     ///
     /// A recovering server does not know what the clients that it awaits held. If it awaits one
-    /// and the lock may be that one's, it is evicted; if it awaits several, the error names them.
-    pub fn force_break(&self, name: &Name) -> Result<()> {
+    /// and the lock may be that one's, it is evicted, and its number is returned. If it awaits
+    /// several, the error names them.
+    pub fn force_break(&self, name: &Name) -> Result<Option<u64>> {
         name.check()?;
         // Asked first, so that a client that reclaims meanwhile is seen as the holder.
         let recovery = self.condition()?.recovery;
-        let mut holders = self.holders(name)?;
+        let holders = self.holders(name)?;
         if let (Some(recovery), []) = (&recovery, &holders[..]) {
             let [awaited] = &recovery.awaited[..] else {
                 return Err(ErrorKind::Invalid.because(format!(
                     "who holds lock {name} is not known, so evict each client that is dead: {recovery}"
                 )));
             };
-            return self.evict(awaited.client);
+            self.evict(awaited.client)?;
+            self.break_inherited(name)?;
+            return Ok(Some(awaited.client));
         }
+        self.evict_holders(name, holders).map(|()| None)
+    }
+
+    /// A lock that a client without a lease held before the restart shows only after recovery.
+    fn break_inherited(&self, name: &Name) -> Result<()> {
+        while self.condition()?.recovery.is_some_and(|recovery| recovery.awaited.is_empty()) {
+            std::thread::sleep(RECOVERY_POLL);
+        }
+        match self.holders(name)?.iter().find(|holder| holder.kind == PartyKind::BeforeRestart) {
+            Some(holder) => self.ask(Message::Break { name: name.clone(), below: Some(holder.token + 1) }),
+            None => Ok(()),
+        }
+    }
+
+    fn evict_holders(&self, name: &Name, mut holders: Vec<Party>) -> Result<()> {
         let Some(newest) = holders.iter().map(|holder| holder.token).max() else {
             return Err(not_held(name));
         };
