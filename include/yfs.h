@@ -432,11 +432,13 @@ int lock_client_cancel_request(yfs_lock_client *client, uint64_t request);
 
 /*
  Sets the callback for lost locks, in place of any earlier one.
+ It reserves a thread for it, or gives YFS_SYSTEM.
  */
 int lock_client_on_loss(yfs_lock_client *client, yfs_loss_fn callback, void *user, yfs_destroy_fn destroy);
 
 /*
  Sets the callback for locks that leave the cache (cache=on), in place of any earlier one.
+ It reserves a thread for it, or gives YFS_SYSTEM.
  */
 int lock_client_on_return(yfs_lock_client *client,
                           yfs_return_fn callback,

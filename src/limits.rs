@@ -42,8 +42,10 @@ pub const MAX_STALL: Duration = Duration::from_secs(10);
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
 /// A TLS handshake step must fit in an empty socket buffer. Real chains take 1 to 5 KiB.
+#[cfg(feature = "tls")]
 pub const MAX_CERTIFICATE_CHAIN_BYTES: usize = 12 << 10;
 /// Several times a system's whole bundle of authorities.
+#[cfg(feature = "tls")]
 pub const MAX_PEM_FILE_BYTES: usize = 4 * MIB;
 
 /// Handlers block and nest, so the pool grows; this keeps it within common thread quotas.

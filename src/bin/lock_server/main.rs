@@ -92,7 +92,7 @@ struct Arguments {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
 
-    /// Let only clients with these names in their certificates break locks
+    /// Let only clients with these names in their certificates break locks and evict clients
     #[arg(long, value_name = "NAME,NAME")]
     breakers: Option<String>,
 

@@ -23,6 +23,7 @@ pub type yfs_return_fn =
     Option<unsafe extern "C" fn(user: *mut c_void, name: *const c_char, length: usize, token: u64)>;
 
 /// Sets the callback for lost locks, in place of any earlier one.
+/// It reserves a thread for it, or gives YFS_SYSTEM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_on_loss(
     client: *mut yfs_lock_client,
@@ -42,6 +43,7 @@ pub unsafe extern "C" fn lock_client_on_loss(
 }
 
 /// Sets the callback for locks that leave the cache (cache=on), in place of any earlier one.
+/// It reserves a thread for it, or gives YFS_SYSTEM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_on_return(
     client: *mut yfs_lock_client,
