@@ -184,6 +184,7 @@ fuzz:
 # --all-targets leaves out the tests that have `test = false`.
 lint:
 	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
 	$(CARGO) clippy --locked --all-features --all-targets -- -D warnings
 	$(CARGO) clippy --locked --all-features --test '*' -- -D warnings
 	ruff check --no-cache --line-length 110 .

@@ -120,7 +120,8 @@ fn cmake_finds_the_package() {
 
 #[test]
 fn the_static_library_exports_what_the_shared_one_does() {
-    let exports = |file| as_user(&format!("nm --defined-only --format=just-symbols {file} | sort"));
+    let exports =
+        |file| as_user(&format!("nm --defined-only -P {file} | awk 'NF > 1 {{ print $1 }}' | sort"));
     let shared = exports(r#"-D "$PREFIX/lib/libyfs.so""#);
     assert!(shared.contains("lock_client_acquire\n"), "{shared}");
     assert_eq!(exports(r#"-g "$PREFIX/lib/libyfs.a""#), shared);

@@ -85,7 +85,10 @@ fn increment(counter: &Mutex<Counter>, guard: &Guard) {
 
 fn acquire<'a>(client: &'a Client, name: &str) -> Option<Guard<'a>> {
     let guard = client.acquire(&[(name.into(), Mode::Exclusive)], Duration::from_secs(5));
-    guard.inspect_err(|_| thread::sleep(Duration::from_millis(10))).ok()
+    if guard.is_err() {
+        thread::sleep(Duration::from_millis(10));
+    }
+    guard.ok()
 }
 
 /// Holds a lock through every failover, or waits to, so that reclaims are put to the test too.

@@ -51,8 +51,10 @@ impl Storage {
 
     #[cfg(not(feature = "etcd"))]
     fn in_etcd(options: &mut Options) -> Result<Option<Self>> {
-        let advice = "this build has no etcd support; build it with `make FEATURES=etcd`";
-        options.bytes("etcd").map_or(Ok(None), |_| Err(ErrorKind::Unsupported.because(advice)))
+        match options.refuse_without_feature("etcd", "etcd") {
+            Ok(()) => Ok(None),
+            Err(error) => Err(error.kind().because(format!("{error}; build it with `make FEATURES=etcd`"))),
+        }
     }
 
     /// Starts the store's thread, if there is a store. `listening` is the server's address.

@@ -8,7 +8,7 @@ use super::env::Env;
 use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
-use super::program::Program;
+use super::program_state::Program;
 use crate::lock::client::search::{Found, Search, Step, Verdict};
 use crate::lock::client::session::{Binding, Output, Session};
 use crate::lock::protocol::messages::{self, Message, Profile, STAT};

@@ -24,6 +24,7 @@ mod network;
 mod oracle;
 mod plan;
 mod program;
+mod program_state;
 mod run;
 mod server;
 mod sockets;

@@ -7,6 +7,7 @@ use super::coverage::Path;
 use super::env::Env;
 use super::event::{Event, Job, MS, Micros};
 use super::oracle::Claim;
+use super::program_state::{Program, Thread, Use};
 use super::sockets;
 use crate::lock::client::session::{Acquired, Done, OpId, Release};
 use crate::lock::protocol::messages::{Message, OK, SessionId};
@@ -18,40 +19,6 @@ use crate::{ErrorKind, Result};
 /// For a try to reach the server, and then a cancel, on a slow clock.
 const OVERTIME: Duration = Duration::from_millis(2200);
 const CLOSE_TIME: Micros = 2000 * MS;
-
-/// One acquire that has not been released.
-#[derive(Clone, Debug)]
-pub struct Use {
-    pub locks: Locks,
-    pub token: Token,
-    /// The same, except for a classic client, which is told none.
-    pub true_token: Token,
-}
-
-#[derive(Debug)]
-pub enum Thread {
-    Resting,
-    Acquiring { op: OpId, locks: Locks, timeout: Duration, started: Micros, cancelled: bool },
-    Holding(Use),
-    Flushing(Grants),
-    Releasing(OpId),
-    Breaking(OpId, Option<Name>),
-    Finished,
-}
-
-#[derive(Default)]
-pub struct Program {
-    pub threads: Vec<Thread>,
-    /// Threads whose acquire has just succeeded.
-    pub granted: Vec<usize>,
-    /// It gave up on a classic acquire.
-    pub careless: bool,
-    pub closing: bool,
-    closed: bool,
-    /// A bit for each thread that has been granted a lock since the faults were healed.
-    proven: u8,
-    callbacks: usize,
-}
 
 impl Client {
     pub fn start_threads(&mut self, env: &mut Env) {
@@ -351,14 +318,5 @@ impl Client {
 
     fn thread_of(&self, id: OpId) -> Option<usize> {
         self.program.threads.iter().position(|thread| thread.op() == Some(id))
-    }
-}
-
-impl Thread {
-    fn op(&self) -> Option<OpId> {
-        match *self {
-            Self::Acquiring { op, .. } | Self::Releasing(op) | Self::Breaking(op, _) => Some(op),
-            _ => None,
-        }
     }
 }

@@ -5,7 +5,7 @@ use super::coverage::Path;
 use super::env::Env;
 use super::etcd;
 use super::event::{Event, Micros};
-use super::program::{Thread, Use};
+use super::program_state::{Thread, Use};
 use super::server::Server;
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::{Party, PartyKind, Query};

@@ -8,6 +8,7 @@ use crate::sys::Time;
 
 /// Breaks in a row that are answered by dialling again at once.
 const FREE_REDIALS: u32 = 4;
+/// The lab's headers count on it, in `yfs_detail/restart.h`.
 const MAX_BACKOFF: Duration = Duration::from_millis(400);
 /// A connection that breaks sooner than this, with no reply, did not end the trouble before it.
 const PROBATION: Duration = Duration::from_secs(1);

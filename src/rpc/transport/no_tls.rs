@@ -72,7 +72,7 @@ mod tests {
     use crate::rpc::{Client, Server};
 
     #[test]
-    fn a_tls_option_is_refused_by_name() {
+    fn a_tls_option_is_refused_by_its_features_name() {
         for refusal in
             [Client::new("1?tls_ca=a").err(), Server::listen("0?tls_ca=a").err()].map(Option::unwrap)
         {

@@ -35,7 +35,8 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
 }
 

@@ -1,0 +1,50 @@
+//! Where a client's program has got to.
+
+use std::time::Duration;
+
+use super::event::Micros;
+use crate::lock::client::session::OpId;
+use crate::lock::protocol::name::{Grants, Locks, Name, Token};
+
+/// One acquire that has not been released.
+#[derive(Clone, Debug)]
+pub struct Use {
+    pub locks: Locks,
+    pub token: Token,
+    /// The same, except for a classic client, which is told none.
+    pub true_token: Token,
+}
+
+#[derive(Debug)]
+pub enum Thread {
+    Resting,
+    Acquiring { op: OpId, locks: Locks, timeout: Duration, started: Micros, cancelled: bool },
+    Holding(Use),
+    Flushing(Grants),
+    Releasing(OpId),
+    Breaking(OpId, Option<Name>),
+    Finished,
+}
+
+#[derive(Default)]
+pub struct Program {
+    pub threads: Vec<Thread>,
+    /// Threads whose acquire has just succeeded.
+    pub granted: Vec<usize>,
+    /// It gave up on a classic acquire.
+    pub careless: bool,
+    pub closing: bool,
+    pub closed: bool,
+    /// A bit for each thread that has been granted a lock since the faults were healed.
+    pub proven: u8,
+    pub callbacks: usize,
+}
+
+impl Thread {
+    pub fn op(&self) -> Option<OpId> {
+        match *self {
+            Self::Acquiring { op, .. } | Self::Releasing(op) | Self::Breaking(op, _) => Some(op),
+            _ => None,
+        }
+    }
+}
