@@ -164,6 +164,8 @@ def recorded_names(stage: Stage, count: int) -> None:
     take_all(client, client.session(lease=None), numbered(0, count))
     stage.restart()
     client = stage.client()
+    # The names are locked only as recovery ends, and this grant waits for that.
+    take_all(client, client.session(), numbered(count, 1))
     session = client.session(lease=None)
     client.call_all((BREAK, lock[:-1] + b"\1" + u64(1)) for lock in numbered(0, min(count, 256)))
     take_all(client, session, numbered(0, min(count, 256)))
