@@ -176,7 +176,7 @@ simulate:
 # The parsers under libFuzzer: see fuzz/README.md.
 .PHONY: fuzz
 FUZZ_SECONDS ?= 600
-FUZZ_TARGETS ?= frames messages addresses state segments
+FUZZ_TARGETS ?= frames rings messages addresses state segments
 
 fuzz:
 	CARGO="$(CARGO)" fuzz/run $(FUZZ_SECONDS) $(FUZZ_TARGETS)

@@ -4,6 +4,7 @@ use crate::lock::fuzzing as lock;
 #[cfg(feature = "mapreduce")]
 use crate::mapreduce::fuzzing as mapreduce;
 use crate::rpc::fuzzing as rpc;
+use crate::rpc::transport::shm::fuzzing as shm;
 
 /// A parser, and what must hold of it for any input.
 pub struct Target {
@@ -18,6 +19,7 @@ pub struct Target {
 /// Every target.
 pub const TARGETS: &[Target] = &[
     Target { name: "frames", seeds: rpc::frame_seeds, check: rpc::check_frames },
+    Target { name: "rings", seeds: shm::ring_seeds, check: shm::check_rings },
     Target { name: "messages", seeds: lock::message_seeds, check: lock::check_message },
     Target { name: "addresses", seeds: lock::address_seeds, check: lock::check_address },
     Target { name: "state", seeds: lock::state_seeds, check: lock::check_state },

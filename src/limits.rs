@@ -41,6 +41,14 @@ pub const MAX_STALL: Duration = Duration::from_secs(10);
 /// How long a stopping server waits for a peer to take more of its last replies.
 pub const STOP_GRACE: Duration = Duration::from_secs(2);
 
+/// A connection's shared memory: two pages for lock messages, and about a socket's buffer for any others.
+pub const NARROW_RINGS_BYTES: usize = 8 << 10;
+pub const WIDE_RINGS_BYTES: usize = 256 << 10;
+/// Of all a server's connections: 16,384 narrow ones, a quarter of the mappings that Linux allows a process.
+pub const MAX_SHARED_BYTES: usize = 128 * MIB;
+/// The network thread looks at each of these in every turn. Other rings have a doorbell.
+pub const MAX_POLLED_RINGS: usize = 64;
+
 /// A TLS handshake step must fit in an empty socket buffer. Real chains take 1 to 5 KiB.
 #[cfg(feature = "tls")]
 pub const MAX_CERTIFICATE_CHAIN_BYTES: usize = 12 << 10;

@@ -11,6 +11,8 @@ mod event;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod files;
 mod fork;
+mod mapping;
+mod passing;
 mod per_process;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod plugin;
@@ -24,6 +26,8 @@ pub use deferred_log::LogThread;
 pub(crate) use deferred_log::log_later;
 pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;
+pub use mapping::{Mapping, current_processor};
+pub use passing::{receive_with_descriptor, send_with_descriptor};
 pub use per_process::PerProcess;
 pub use process::{at_exit, error_text, host_name, peer_pid, random_u64, return_free_memory, watch_process};
 #[cfg(test)]

@@ -209,17 +209,23 @@ impl Calls {
 
     /// Tells an extended server now what the lane's next call would tell it later.
     pub fn forget_frame(&self, Ticket(lane): Ticket) -> Option<Vec<u8>> {
-        self.one_way(wire::FORGET, self.slots[lane as usize].xid, lane)
+        self.one_way(wire::FORGET, self.slots[lane as usize].xid, lane, &())
     }
 
     pub fn goodbye_frame(&self) -> Option<Vec<u8>> {
-        self.one_way(wire::GOODBYE, 1, 0)
+        self.one_way(wire::GOODBYE, 1, 0, &())
     }
 
-    fn one_way(&self, procedure: u32, xid: Xid, lane: Lane) -> Option<Vec<u8>> {
+    /// Asks for shared memory, if the server knows of that.
+    #[allow(dead_code, reason = "no client asks for shared memory yet")]
+    pub fn share_memory_frame(&self, bytes: u32) -> Option<Vec<u8>> {
+        self.one_way(wire::SHARE_MEMORY, 1, 0, &bytes).filter(|_| self.version >= bind::SHARED_MEMORY)
+    }
+
+    fn one_way(&self, procedure: u32, xid: Xid, lane: Lane, arguments: &impl Encode) -> Option<Vec<u8>> {
         let mut frame = Vec::new();
         let header = self.header(xid, procedure, wire::swap_lane_and_xid_rep(xid, lane));
-        wire::write_frame(&mut frame, &header, &()).ok()?;
+        wire::write_frame(&mut frame, &header, arguments).ok()?;
         self.is_extended().then_some(frame)
     }
 

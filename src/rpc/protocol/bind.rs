@@ -9,7 +9,9 @@ pub type Version = u8;
 
 /// The lab's protocol, with no extensions.
 pub const CLASSIC: Version = 0;
-pub const HIGHEST: Version = 1;
+/// The first in which a client may ask for shared memory.
+pub const SHARED_MEMORY: Version = 2;
+pub const HIGHEST: Version = 2;
 
 /// Bind's argument when a client offers the extensions: "yfs", then its highest version.
 const OFFER_PREFIX: u32 = u32::from_be_bytes(*b"yfs\0");

@@ -14,6 +14,8 @@ pub const BIND: u32 = 1;
 /// One-way frames from an extended client: "forget this call", and "forget me".
 pub const FORGET: u32 = 0xffff_ff01;
 pub const GOODBYE: u32 = 0xffff_ff02;
+/// One-way as well: "pass me this many bytes of shared memory".
+pub const SHARE_MEMORY: u32 = 0xffff_ff04;
 
 pub fn is_reserved(procedure: u32) -> bool {
     procedure == BIND || procedure >= 0xffff_ff00

@@ -12,6 +12,7 @@ use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, UNCOUNTED_BUFFER_BYTES
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, ReplyHeader};
 use crate::rpc::transport::buffer::{Inbox, Outbox};
+use crate::rpc::transport::shm::Shm;
 use crate::rpc::transport::stream::{Peer, Stream};
 use crate::sys::Time;
 use crate::{Error, Result};
@@ -30,6 +31,8 @@ pub struct Connection {
     hung_up: bool,
     /// Under TLS, the peer has yet to prove who it is.
     unidentified: bool,
+    /// The last flush left something.
+    blocked: bool,
     watching_writes: bool,
     last_progress: Time,
     weight: Weight,
@@ -58,6 +61,7 @@ impl Connection {
             outbox: Outbox::default(),
             readable: true,
             hung_up: false,
+            blocked: false,
             watching_writes: false,
             last_progress: now,
             weight: Weight::default(),
@@ -79,6 +83,21 @@ impl Connection {
     pub fn became_readable(&mut self, hung_up: bool) {
         self.readable = true;
         self.hung_up |= hung_up;
+        if let Some(shm) = self.shm() {
+            shm.socket_became_ready();
+        }
+    }
+
+    pub fn ring_became_readable(&mut self) {
+        self.readable = true;
+    }
+
+    pub fn shm(&self) -> Option<&Arc<Shm>> {
+        self.stream.shm()
+    }
+
+    pub fn sends_on_ring(&self) -> bool {
+        self.shm().is_some_and(|shm| shm.sends_on_ring())
     }
 
     /// The peer is behind with its replies, so its requests wait.
@@ -136,14 +155,23 @@ impl Connection {
     }
 
     pub fn flush(&mut self, now: Time, registry: &Registry) -> io::Result<()> {
+        let mut sent = self.outbox.flush(&self.stream)?;
+        if self.outbox.unsent() > 0
+            && let Some(shm) = self.shm().filter(|shm| shm.sends_on_ring())
+        {
+            shm.ask_for_room();
+            sent += self.outbox.flush(&self.stream)?;
+        }
         // A reply to a long wait starts the stall clock afresh.
-        if self.outbox.flush(&self.stream)? > 0 || !self.watching_writes {
+        if sent > 0 || !self.blocked {
             self.last_progress = now;
         }
-        let blocked = self.outbox.unsent() > 0;
-        if blocked != self.watching_writes {
-            self.watching_writes = blocked;
-            let interest = if blocked { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        self.blocked = self.outbox.unsent() > 0;
+        // Room in a ring is announced by a doorbell.
+        let watch = self.blocked && !self.sends_on_ring();
+        if watch != self.watching_writes {
+            self.watching_writes = watch;
+            let interest = if watch { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
             registry.reregister(&mut SourceFd(&self.stream.as_fd().as_raw_fd()), self.token, interest)?;
         }
         Ok(())

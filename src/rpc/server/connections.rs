@@ -10,11 +10,12 @@ use super::buffer_budget::BufferBudget;
 use super::connection::{Connection, Requests};
 use super::read_queue::{Class, ReadQueue};
 use super::reply_cache::{ConnectionId, Transmit};
+use super::rings::Rings;
 use super::slice::Slice;
 use crate::limits::{MAX_BUFFERED_BYTES, MAX_OUTBOX_BYTES, MAX_STALL};
 use crate::rpc::protocol::wire::ReplyHeader;
 use crate::rpc::transport::lossy::Lossy;
-use crate::rpc::transport::stream::{Peer, Stream, refusal_in};
+use crate::rpc::transport::stream::{Peer, Stream, Transport, refusal_in};
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind};
 
@@ -24,6 +25,7 @@ struct Entry {
     awaits_read: bool,
     awaits_flush: bool,
     budgeted_bytes: usize,
+    shared_bytes: usize,
 }
 
 pub struct Connections {
@@ -32,6 +34,7 @@ pub struct Connections {
     last_id: ConnectionId,
     lossy: Lossy,
     budget: BufferBudget,
+    rings: Rings,
     read_queue: ReadQueue,
     unflushed: VecDeque<ConnectionId>,
     /// Read since the last flush. Their replies do not wait behind those of a crowd.
@@ -51,13 +54,14 @@ pub enum Swept {
 }
 
 impl Connections {
-    pub fn new(registry: Registry, lossy: Lossy) -> Self {
+    pub fn new(registry: Registry, transport: &Transport) -> Self {
         Self {
             registry,
             open: BTreeMap::new(),
             last_id: 0,
-            lossy,
+            lossy: Lossy::new(transport.loss_percent),
             budget: BufferBudget::default(),
+            rings: Rings::new(transport),
             read_queue: ReadQueue::default(),
             unflushed: VecDeque::new(),
             just_read: Vec::new(),
@@ -82,7 +86,8 @@ impl Connections {
     pub fn add(&mut self, now: Time, stream: Stream, peer: Peer) -> io::Result<()> {
         self.last_id += 1;
         let connection = Connection::new(now, stream, peer, Token(self.last_id as usize), &self.registry)?;
-        let mut entry = Entry { connection, awaits_read: false, awaits_flush: false, budgeted_bytes: 0 };
+        let mut entry =
+            Entry { connection, awaits_read: false, awaits_flush: false, budgeted_bytes: 0, shared_bytes: 0 };
         entry.queue_for_reading(self.last_id, &mut self.read_queue);
         self.open.insert(self.last_id, Box::new(entry));
         Ok(())
@@ -92,7 +97,37 @@ impl Connections {
         if let Some(entry) = self.open.get_mut(&id) {
             entry.connection.became_readable(hung_up);
             entry.queue_for_reading(id, &mut self.read_queue);
+            // A doorbell may mean room as well as bytes.
+            if entry.connection.unsent() > 0 && entry.connection.sends_on_ring() {
+                entry.queue_for_flushing(id, &mut self.unflushed);
+            }
         }
+    }
+
+    /// The memory goes with the next reply. A client that gets none stays on its socket.
+    pub fn share_memory(&mut self, id: ConnectionId, bytes: usize) {
+        if let Some(entry) = self.open.get_mut(&id)
+            && let Some(shm) = entry.connection.shm()
+            && entry.shared_bytes == 0
+            && self.rings.reserve(bytes)
+        {
+            shm.offer(bytes);
+            entry.shared_bytes = bytes;
+        }
+    }
+
+    pub fn rings(&self) -> &Rings {
+        &self.rings
+    }
+
+    /// Queues the polled rings that have bytes.
+    pub fn poll_rings(&mut self, now: Time) {
+        self.rings.poll(now, queue_ring(&mut self.open, &mut self.read_queue));
+    }
+
+    /// The same, for the last time before a sleep.
+    pub fn stop_polling_rings(&mut self) {
+        self.rings.stop_polling(queue_ring(&mut self.open, &mut self.read_queue));
     }
 
     pub fn became_writable(&mut self, id: ConnectionId) {
@@ -139,6 +174,11 @@ impl Connections {
 
     pub fn finish_reading(&mut self, id: ConnectionId, requests: Requests, served_until: Option<Time>) {
         let Some(entry) = self.open.get_mut(&id) else { return };
+        if let Some(shm) = entry.connection.shm().filter(|shm| shm.receives_on_ring())
+            && self.rings.was_read(requests.read_at, id, shm)
+        {
+            entry.connection.ring_became_readable();
+        }
         entry.connection.return_requests(requests, served_until);
         entry.queue_for_reading(id, &mut self.read_queue);
         entry.update_budget(id, &mut self.budget);
@@ -233,8 +273,22 @@ impl Connections {
         let Some(entry) = self.open.remove(&id) else { return };
         log_later!(Debug, "connection from {} ended: {cause}", entry.connection.host());
         self.budget.resize(id, entry.budgeted_bytes, 0);
+        self.rings.closed(id, entry.shared_bytes);
         entry.connection.close(&self.registry);
         self.closed.push(id);
+    }
+}
+
+/// What to do with a ring that has bytes. It says whether the connection now waits to be read.
+fn queue_ring(
+    open: &mut BTreeMap<ConnectionId, Box<Entry>>,
+    queue: &mut ReadQueue,
+) -> impl FnMut(ConnectionId) -> bool {
+    |id| {
+        let entry = open.get_mut(&id).expect("only open connections are polled");
+        entry.connection.ring_became_readable();
+        entry.queue_for_reading(id, queue);
+        entry.awaits_read
     }
 }
 

@@ -13,6 +13,7 @@ use super::service::{Context, Request, Service};
 use super::shared::Shared;
 use super::slice::Slice;
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
+use crate::rpc::protocol::marshal::Reader;
 use crate::rpc::protocol::wire::{self, RequestHeader, reply_header};
 use crate::rpc::server::reply_cache::{CallId, ConnectionId, Transmit};
 use crate::rpc::transport::stream::Peer;
@@ -30,6 +31,8 @@ struct EarlyCall {
 pub struct Dispatcher {
     pub context: Context,
     pub service: Option<Box<dyn Service>>,
+    /// A call has gone to the pool since the network thread last waited.
+    pub handed_over: bool,
     shared: Arc<Shared>,
     early: VecDeque<EarlyCall>,
     /// How many at the front have not been tried since the procedures last changed.
@@ -47,6 +50,7 @@ impl Dispatcher {
         Self {
             context,
             service: None,
+            handed_over: false,
             shared,
             early: VecDeque::new(),
             untried: 0,
@@ -83,6 +87,10 @@ impl Dispatcher {
             return;
         }
         let (header, arguments) = wire::split_frame::<RequestHeader>(frame);
+        if header.procedure == wire::SHARE_MEMORY {
+            let bytes = Reader::new(arguments).read_last::<u32>().unwrap_or(0);
+            return self.context.connections.share_memory(connection, bytes as usize);
+        }
         let Context { now, reply_cache, connections, .. } = &mut self.context;
         let call = reply_cache.receive(*now, connection, header, arguments, connections);
         self.pass_on_notices();
@@ -168,6 +176,7 @@ impl Dispatcher {
         let cost = size_of::<EarlyCall>() + arguments.len();
         if let Some(handler) = handler {
             self.count(procedure);
+            self.handed_over = true;
             let (server, arguments) = (self.shared.commands.clone(), arguments.to_vec());
             let queued = self.shared.pool.run(arguments.len(), move |started| match started {
                 Ok(()) => handler(Call::new(server, call, arguments)),

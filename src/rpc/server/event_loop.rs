@@ -3,10 +3,10 @@
 //! It works in turns. Each kind of work gets one slice of a turn, and what is left waits for the next.
 
 use std::collections::VecDeque;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
@@ -21,7 +21,6 @@ use super::service::{Context, SERVICE_TOKEN_BIT};
 use super::shared::Shared;
 use super::slice::Slice;
 use crate::limits::{MAX_STALL, STOP_GRACE};
-use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::rpc::transport::stream::Transport;
 use crate::sys::{self, Time, log_later};
@@ -35,6 +34,15 @@ const POLLS_PER_TURN: usize = 16;
 const TURNS_TO_SETTLE: u32 = 256;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// Asking the kernel for events takes as long as serving a ring, so it is done only this often between rings.
+const EVENT_INTERVAL: Duration = Duration::from_micros(20);
+
+/// What a wait has looked at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Looked {
+    AtMemory,
+    AtEverything,
+}
 
 pub struct EventLoop {
     poll: Poll,
@@ -45,6 +53,7 @@ pub struct EventLoop {
     spinner: Spinner,
     /// The service's descriptors that are readable.
     ready: VecDeque<usize>,
+    events_due_at: Time,
     accept_at: Time,
     /// The last try failed, and the log has been told.
     accept_failing: bool,
@@ -65,7 +74,7 @@ impl EventLoop {
         let context = Context {
             now: Time::now(),
             reply_cache: ReplyCache::new(sys::random_u64()),
-            connections: Connections::new(poll.registry().try_clone()?, Lossy::new(transport.loss_percent)),
+            connections: Connections::new(poll.registry().try_clone()?, transport),
             scratch: Vec::new(),
         };
         Ok(Self {
@@ -76,6 +85,7 @@ impl EventLoop {
             commands,
             spinner: Spinner::new(transport.poll),
             ready: VecDeque::new(),
+            events_due_at: Time::ZERO,
             accept_at: Time::NEVER,
             accept_failing: false,
             sweep_connections_at: Time::NEVER,
@@ -91,21 +101,24 @@ impl EventLoop {
             if full_turns == 0 {
                 polling_since = self.dispatcher.context.now;
             }
-            if !self.wait(due) {
-                continue;
-            }
-            self.dispatcher.context.now = Time::now();
+            let Some(looked) = self.wait(due) else { continue };
+            let now = Time::now();
+            self.dispatcher.context.now = now;
+            self.dispatcher.context.connections.poll_rings(now);
             crate::fault::Site::ServerThread.pass();
             if !self.events.is_empty() || self.dispatcher.context.connections.have_work() {
                 self.plan_sweeps();
             }
             self.dispatcher.report_closed_connections();
-            let seen_every_event = self.note_events();
-            let seen_every_newcomer = self.accept();
-            full_turns += 1;
-            if (seen_every_event && seen_every_newcomer) || full_turns == TURNS_TO_SETTLE {
-                self.dispatcher.context.connections.polled(polling_since);
-                full_turns = 0;
+            if looked == Looked::AtEverything {
+                self.events_due_at = now + EVENT_INTERVAL;
+                let seen_every_event = self.note_events();
+                let seen_every_newcomer = self.accept();
+                full_turns += 1;
+                if (seen_every_event && seen_every_newcomer) || full_turns == TURNS_TO_SETTLE {
+                    self.dispatcher.context.connections.polled(polling_since);
+                    full_turns = 0;
+                }
             }
             self.tell_service();
             if !self.obey_commands() {
@@ -116,23 +129,45 @@ impl EventLoop {
         }
     }
 
-    /// Polls, then sleeps, until there is work. False if the wait was interrupted.
-    fn wait(&mut self, due: Time) -> bool {
-        let Self { poll, events, commands, .. } = self;
-        let context = &self.dispatcher.context;
-        if due <= context.now || context.connections.have_work() || !self.ready.is_empty() {
-            return poll.poll(events, Some(Duration::ZERO)).is_ok();
+    /// Polls, then sleeps, until there is work. `None` if the wait was interrupted.
+    fn wait(&mut self, due: Time) -> Option<Looked> {
+        let Self { poll, events, commands, spinner, .. } = self;
+        let Dispatcher { context, handed_over, .. } = &mut self.dispatcher;
+        let rings = context.connections.rings();
+        let mut events_due_at = if rings.are_polled() { self.events_due_at } else { Time::ZERO };
+        let has_news = || rings.have_unread() || !commands.is_empty();
+        // A handler may need this very core.
+        let is_eager = !mem::take(handed_over) && rings.are_polled() && rings.peer_is_elsewhere();
+        events.clear();
+        if due <= context.now
+            || context.connections.have_work()
+            || !self.ready.is_empty()
+            || (is_eager && spinner.spin_eagerly(has_news))
+        {
+            if context.now < due.min(events_due_at) {
+                return Some(Looked::AtMemory);
+            }
+            return poll.poll(events, Some(Duration::ZERO)).is_ok().then_some(Looked::AtEverything);
         }
-        let found = self.spinner.spin(FirstPoll::AtOnce, || {
+        let found = spinner.spin(FirstPoll::AtOnce, || {
+            if rings.are_polled() {
+                let now = Time::now();
+                if now < events_due_at {
+                    return has_news().then_some(Looked::AtMemory);
+                }
+                events_due_at = now + EVENT_INTERVAL;
+            }
             let polled = poll.poll(events, Some(Duration::ZERO)).is_ok();
-            (polled && !(events.is_empty() && commands.is_empty())).then_some(())
+            (polled && (!events.is_empty() || has_news())).then_some(Looked::AtEverything)
         });
         if found.is_some() {
-            return true;
+            return found;
         }
+        context.connections.stop_polling_rings();
         commands.while_asleep(|| {
-            let timeout = if commands.is_empty() { due.timeout() } else { Some(Duration::ZERO) };
-            poll.poll(events, timeout).is_ok()
+            let is_idle = commands.is_empty() && !context.connections.have_work();
+            let timeout = if is_idle { due.timeout() } else { Some(Duration::ZERO) };
+            poll.poll(events, timeout).is_ok().then_some(Looked::AtEverything)
         })
     }
 

@@ -10,6 +10,7 @@ mod event_loop;
 mod listener;
 mod read_queue;
 pub mod reply_cache;
+mod rings;
 pub mod service;
 mod shared;
 mod slice;
@@ -48,7 +49,7 @@ pub struct Server {
 impl Server {
     /// Listens at once. A bare port means loopback, and port 0 a free one.
     ///
-    /// The address takes the options `poll=off` and `count=N`, which overrides `RPC_COUNT`.
+    /// The address takes the options `poll=off`, `shm=off` and `count=N`, which overrides `RPC_COUNT`.
     /// With `tls_cert`, `tls_key` and `tls_ca` it takes only clients that the authority vouches for.
     pub fn listen(address: &str) -> Result<Self> {
         let (endpoint, options) = address::split(address)?;

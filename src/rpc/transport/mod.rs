@@ -1,8 +1,9 @@
-//! How bytes travel: addresses, and sockets with or without TLS behind one stream.
+//! How bytes travel: addresses, and sockets, TLS and shared memory behind one stream.
 
 pub mod address;
 pub mod buffer;
 pub mod lossy;
+pub mod shm;
 mod socket;
 pub mod spin;
 pub mod stream;

@@ -17,15 +17,41 @@ const MAX_DEBT: Duration = Duration::from_millis(4);
 const STARVED_PENALTY: u32 = 100;
 const MAX_PAUSE: Duration = Duration::from_millis(500);
 const MAX_SKIPS: u32 = 256;
+/// Several round trips through shared memory, and about what it costs to switch threads.
+const EAGER_BUDGET: Duration = Duration::from_micros(3);
+const POLLS_PER_CLOCK_READ: u32 = 32;
 
 #[derive(Clone, Copy)]
 pub struct Spinner {
     paused_until: Time,
     /// Time lost to starving, less the time polled since.
     debt: Duration,
-    /// Waits to sleep through before the next try, and how many after the next miss.
+    yielding: Backoff,
+    eager: Backoff,
+}
+
+/// Tries to skip before the next one, and how many after the next miss.
+#[derive(Clone, Copy, Default)]
+struct Backoff {
     skips: u32,
     next_skips: u32,
+}
+
+impl Backoff {
+    fn skip(&mut self) -> bool {
+        let skipped = self.skips > 0;
+        self.skips -= u32::from(skipped);
+        skipped
+    }
+
+    fn hit(&mut self) {
+        self.next_skips = 0;
+    }
+
+    fn miss(&mut self) {
+        self.skips = self.next_skips;
+        self.next_skips = (self.next_skips * 2 + 1).min(MAX_SKIPS);
+    }
 }
 
 /// When to poll for the first time.
@@ -40,13 +66,35 @@ pub enum FirstPoll {
 impl Spinner {
     pub fn new(enabled: bool) -> Self {
         let paused_until = if enabled { Time::ZERO } else { Time::NEVER };
-        Self { paused_until, debt: Duration::ZERO, skips: 0, next_skips: 0 }
+        Self { paused_until, debt: Duration::ZERO, yielding: Backoff::default(), eager: Backoff::default() }
+    }
+
+    /// Polls memory for a moment, and keeps the core. Only for a peer that runs on another.
+    pub fn spin_eagerly(&mut self, mut is_ready: impl FnMut() -> bool) -> bool {
+        if self.paused_until == Time::NEVER || self.eager.skip() {
+            return false;
+        }
+        let mut until = Time::NEVER;
+        loop {
+            for _ in 0..POLLS_PER_CLOCK_READ {
+                if is_ready() {
+                    self.eager.hit();
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            let now = Time::now();
+            until = until.min(now + EAGER_BUDGET);
+            if now >= until {
+                self.eager.miss();
+                return false;
+            }
+        }
     }
 
     /// Calls `poll` until it has something. `None` means that it is time to sleep.
     pub fn spin<T>(&mut self, first: FirstPoll, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
-        if self.skips > 0 {
-            self.skips -= 1;
+        if self.yielding.skip() {
             return None;
         }
         let started = Time::now();
@@ -60,12 +108,11 @@ impl Spinner {
             self.account(now, now - before);
             polls += 1;
             if found.is_some() {
-                self.next_skips = 0;
+                self.yielding.hit();
                 return found;
             }
             if polls >= MIN_POLLS && now - started > BUDGET {
-                self.skips = self.next_skips;
-                self.next_skips = (self.next_skips * 2 + 1).min(MAX_SKIPS);
+                self.yielding.miss();
                 break;
             }
         }

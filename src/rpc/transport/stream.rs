@@ -1,25 +1,30 @@
-//! A connected, non-blocking socket, plain or under TLS, and the options that both of its ends take.
+//! A connected, non-blocking socket, plain, under TLS or with shared memory, and the options that both
+//! of its ends take.
 
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 
 use super::address::Options;
 use super::lossy;
+use super::shm::Shm;
 use super::socket::{closed, zero_if_not_now};
 use super::tls::{Acceptor, Connector, Credentials, Session};
-use crate::{Error, Result, sys};
+use crate::sys::{self, Event, Readiness, Time};
+use crate::{Error, Result};
 
 /// How an end of a connection behaves.
 #[derive(Clone, Debug)]
 pub struct Transport {
     /// Poll briefly before sleeping.
     pub poll: bool,
+    /// Move a plain Unix socket's bytes to shared memory.
+    pub shm: bool,
     pub loss_percent: u32,
     pub tls: Option<Credentials>,
 }
@@ -28,6 +33,7 @@ impl Transport {
     pub fn from_options(options: &mut Options) -> Result<Self> {
         Ok(Self {
             poll: options.switch("poll")?.unwrap_or(true),
+            shm: options.switch("shm")?.unwrap_or(true),
             loss_percent: lossy::percent_from_environment()?,
             tls: Credentials::from_options(options)?,
         })
@@ -50,6 +56,8 @@ pub struct Stream {
     socket: Socket,
     /// Locked, because one thread of a client may send while another reads.
     tls: Option<Mutex<Session>>,
+    /// Every plain Unix socket has this, whether or not it ever gets the memory.
+    shm: Option<Arc<Shm>>,
 }
 
 impl Stream {
@@ -90,11 +98,14 @@ impl Stream {
                 TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5));
             socket.set_tcp_keepalive(&probes.with_retries(3))?;
         }
-        Ok(Self { socket, tls: None })
+        Ok(Self { socket, tls: None, shm: remote.is_unix().then(Arc::default) })
     }
 
     fn secure(self, session: Option<io::Result<Session>>) -> io::Result<Self> {
-        Ok(Self { tls: session.transpose()?.map(Mutex::new), ..self })
+        Ok(match session.transpose()? {
+            Some(session) => Self { tls: Some(Mutex::new(session)), shm: None, ..self },
+            None => self,
+        })
     }
 
     fn session(&self) -> Option<MutexGuard<'_, Session>> {
@@ -103,6 +114,10 @@ impl Stream {
 
     pub fn is_tls(&self) -> bool {
         self.tls.is_some()
+    }
+
+    pub fn shm(&self) -> Option<&Arc<Shm>> {
+        self.shm.as_ref()
     }
 
     /// The name in the peer's certificate, once the handshake is done.
@@ -120,11 +135,23 @@ impl Stream {
         self.session().is_some_and(|session| session.has_unread())
     }
 
+    /// Sleeps until the stream is ready, as `sys::wait_for_socket` does.
+    pub fn wait(&self, readiness: Readiness, interrupt: Option<&Event>, until: Time) {
+        match &self.shm {
+            Some(shm) => shm.wait(&self.socket, readiness, interrupt, until),
+            None if self.has_unread() => {}
+            None => sys::wait_for_socket(Some((self.as_fd(), readiness)), interrupt, until),
+        }
+    }
+
     /// Zero bytes means "not now". What it does not take must come first next time.
     /// It never raises SIGPIPE.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         if let Some(mut session) = self.session() {
             return session.send(&self.socket, bytes);
+        }
+        if let Some(shm) = &self.shm {
+            return shm.send(&self.socket, bytes);
         }
         self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)
     }
@@ -133,6 +160,9 @@ impl Stream {
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
         if let Some(mut session) = self.session() {
             return session.receive(&self.socket, buffer);
+        }
+        if let Some(shm) = &self.shm {
+            return shm.receive(&self.socket, buffer);
         }
         match (&self.socket).read(buffer) {
             Ok(0) => Err(closed()),

@@ -12,7 +12,8 @@ const CROWD: ConnectionId = 100;
 /// Connections 1 to `CROWD`, each read once, and their other ends.
 fn crowd() -> (Connections, Vec<UnixStream>) {
     let registry = mio::Poll::new().unwrap().registry().try_clone().unwrap();
-    let (mut connections, mut peers) = (Connections::new(registry, Lossy::new(0)), Vec::new());
+    let transport = Transport { poll: true, shm: true, loss_percent: 0, tls: None };
+    let (mut connections, mut peers) = (Connections::new(registry, &transport), Vec::new());
     for id in 1..=CROWD {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let (stream, peer) = Stream::accepted(ours.into(), &SockAddr::unix("").unwrap(), None).unwrap();

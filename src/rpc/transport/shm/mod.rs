@@ -1,0 +1,267 @@
+//! A Unix socket whose bytes move to shared memory. `docs/protocol.md` has the steps.
+//!
+//! The server passes the memory along with a reply. Each end then switches between two of its sends,
+//! and notes in the memory how many bytes it had sent by then. What follows those on the socket is
+//! only a doorbell for a sleeper. If the memory never arrives, nobody switches.
+
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
+mod ring;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use socket2::Socket;
+
+use self::ring::{End, Moved, Rings};
+use super::socket::{closed, zero_if_not_now};
+use crate::sys::{self, Event, Mapping, Readiness, Time, log_later};
+
+/// One thread at a time may send, and one at a time receive.
+#[derive(Debug, Default)]
+pub struct Shm {
+    rings: OnceLock<Rings<Mapping>>,
+    /// The size of the memory that a client has asked for, until it comes.
+    expected_bytes: AtomicUsize,
+    sends_on_ring: AtomicBool,
+    receives_on_ring: AtomicBool,
+    /// The socket may have a doorbell, or its end.
+    socket_is_ready: AtomicBool,
+    sending: Mutex<Sending>,
+    receiving: Mutex<Receiving>,
+}
+
+#[derive(Debug, Default)]
+struct Sending {
+    on_socket: u64,
+    /// The size of the memory that a server passes with its next bytes.
+    offer: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+struct Receiving {
+    on_socket: u64,
+    /// Once the socket has ended, how much more the ring can hold that was written before.
+    last_bytes: Option<usize>,
+}
+
+impl Shm {
+    /// For a client that is asking for memory of this size.
+    pub fn expect(&self, bytes: usize) {
+        self.expected_bytes.store(bytes, Relaxed);
+    }
+
+    /// For a server whose client has asked. It is tried once.
+    pub fn offer(&self, bytes: usize) {
+        locked(&self.sending).offer = Some(bytes);
+    }
+
+    /// As `Stream::send`.
+    pub fn send(&self, socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
+        if let Some(rings) = self.outgoing() {
+            rings.announce_processor(sys::current_processor());
+            return Ok(ring_doorbell(socket, rings.write(bytes)?));
+        }
+        let mut sending = locked(&self.sending);
+        if self.outgoing().is_some() {
+            drop(sending);
+            return self.send(socket, bytes);
+        }
+        let count = match sending.offer.take().and_then(|size| self.send_with_memory(socket, bytes, size)) {
+            Some(count) => count,
+            None => socket.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)?,
+        };
+        sending.on_socket += count as u64;
+        Ok(count)
+    }
+
+    /// As `Stream::receive`. On the ring it looks at the socket only after `socket_became_ready`.
+    pub fn receive(&self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.incoming() {
+            Some(rings) if !self.socket_is_ready.load(Relaxed) => {
+                Ok(ring_doorbell(socket, rings.read(buffer)?))
+            }
+            Some(rings) => self.receive_after_doorbell(socket, rings, buffer),
+            None => self.receive_on_socket(socket, buffer),
+        }
+    }
+
+    /// As `Stream::wait`.
+    pub fn wait(&self, socket: &Socket, readiness: Readiness, interrupt: Option<&Event>, until: Time) {
+        let on_socket = if self.sends_on_ring() { Readiness::Read } else { readiness };
+        self.ask_for_bytes();
+        if readiness == Readiness::ReadOrWrite {
+            self.ask_for_room();
+        }
+        if !self.is_ready(readiness) {
+            sys::wait_for_socket(Some((socket.as_fd(), on_socket)), interrupt, until);
+            self.socket_became_ready();
+        }
+        self.stop_asking_for_bytes();
+    }
+
+    pub fn socket_became_ready(&self) {
+        self.socket_is_ready.store(true, Relaxed);
+    }
+
+    pub fn sends_on_ring(&self) -> bool {
+        self.outgoing().is_some()
+    }
+
+    pub fn receives_on_ring(&self) -> bool {
+        self.incoming().is_some()
+    }
+
+    /// Whether `receive` has something that no new event on the socket will announce.
+    #[inline]
+    pub fn has_unread(&self) -> bool {
+        self.incoming().is_some_and(|rings| rings.has_unread() || self.socket_is_ready.load(Relaxed))
+    }
+
+    #[inline]
+    pub fn is_ready(&self, readiness: Readiness) -> bool {
+        self.has_unread()
+            || (readiness == Readiness::ReadOrWrite && self.outgoing().is_some_and(Rings::has_room))
+    }
+
+    /// Bytes that `has_unread` does not show after this will make the socket readable.
+    pub fn ask_for_bytes(&self) {
+        if let Some(rings) = self.incoming() {
+            rings.ask_for_bytes();
+        }
+    }
+
+    /// Room that `send` or `is_ready` does not find after this will make the socket readable.
+    pub fn ask_for_room(&self) {
+        if let Some(rings) = self.outgoing() {
+            rings.ask_for_room();
+        }
+    }
+
+    pub fn stop_asking_for_bytes(&self) {
+        if let Some(rings) = self.incoming() {
+            rings.stop_asking_for_bytes();
+        }
+    }
+
+    /// Whether the peer last wrote from another processor, and so can answer while this thread keeps its own.
+    pub fn peer_is_elsewhere(&self) -> bool {
+        self.incoming().is_some_and(|rings| rings.peers_processor() != sys::current_processor())
+    }
+
+    #[inline]
+    fn outgoing(&self) -> Option<&Rings<Mapping>> {
+        if self.sends_on_ring.load(Acquire) { self.rings.get() } else { None }
+    }
+
+    #[inline]
+    fn incoming(&self) -> Option<&Rings<Mapping>> {
+        if self.receives_on_ring.load(Acquire) { self.rings.get() } else { None }
+    }
+
+    /// `None` if nothing was sent.
+    fn send_with_memory(&self, socket: &Socket, bytes: &[u8], size: usize) -> Option<usize> {
+        let sent = Mapping::create(size).and_then(|(memory, file)| {
+            let count = sys::send_with_descriptor(socket.as_fd(), bytes, file.as_fd())?;
+            self.rings.get_or_init(|| Rings::new(memory, End::Server));
+            Ok(count)
+        });
+        sent.map_err(stay_on_socket).ok()
+    }
+
+    fn receive_on_socket(&self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        let outcome = match self.read_socket(socket, buffer) {
+            Ok(0) => Err(closed()),
+            other => other.or_else(zero_if_not_now),
+        };
+        let count = *outcome.as_ref().unwrap_or(&0);
+        let mut receiving = locked(&self.receiving);
+        // Looked at after the read, since the peer announces its switch before its first doorbell.
+        if let Some(rings) = self.rings.get()
+            && let Some(total) = rings.peers_switch()
+        {
+            self.switch_sending(rings);
+            let left = total.checked_sub(receiving.on_socket).ok_or_else(ring::garbled)?;
+            if left <= count as u64 {
+                drop(receiving);
+                self.receives_on_ring.store(true, Release);
+                self.socket_became_ready();
+                return if left > 0 { Ok(left as usize) } else { self.receive(socket, buffer) };
+            }
+        }
+        receiving.on_socket += count as u64;
+        outcome
+    }
+
+    fn read_socket(&self, mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.rings.get().is_some() || self.expected_bytes.load(Relaxed) == 0 {
+            return socket.read(buffer);
+        }
+        let (count, passed) = sys::receive_with_descriptor(socket.as_fd(), buffer)?;
+        if let Some(file) = passed.map(File::from) {
+            match Mapping::of(&file, self.expected_bytes.swap(0, Relaxed)) {
+                Ok(memory) => self.switch_sending(self.rings.get_or_init(|| Rings::new(memory, End::Client))),
+                Err(cause) => stay_on_socket(cause),
+            }
+        }
+        Ok(count)
+    }
+
+    fn switch_sending(&self, rings: &Rings<Mapping>) {
+        let sending = locked(&self.sending);
+        if !self.sends_on_ring.load(Relaxed) {
+            rings.announce_switch(sending.on_socket);
+            self.sends_on_ring.store(true, Release);
+        }
+    }
+
+    /// What the peer wrote before it closed is delivered, and a peer that goes on writing is cut off.
+    fn receive_after_doorbell(
+        &self,
+        mut socket: &Socket,
+        rings: &Rings<Mapping>,
+        buffer: &mut [u8],
+    ) -> io::Result<usize> {
+        let mut receiving = locked(&self.receiving);
+        if receiving.last_bytes.is_none() {
+            let mut doorbells = [0; 256];
+            match socket.read(&mut doorbells) {
+                Ok(count @ 1..) => self.socket_is_ready.store(count == doorbells.len(), Relaxed),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    self.socket_is_ready.store(false, Relaxed)
+                }
+                Ok(0) | Err(_) => receiving.last_bytes = Some(rings.capacity()),
+            }
+        }
+        let Some(left) = &mut receiving.last_bytes else {
+            return Ok(ring_doorbell(socket, rings.read(buffer)?));
+        };
+        let wanted = buffer.len().min(*left);
+        let count = rings.read(&mut buffer[..wanted])?.count;
+        *left -= count;
+        if count == 0 { Err(closed()) } else { Ok(count) }
+    }
+}
+
+fn ring_doorbell(socket: &Socket, moved: Moved) -> usize {
+    if moved.wake_peer {
+        // A full socket has doorbells enough, and `receive` finds a broken one.
+        let _ = socket.send_with_flags(&[0], libc::MSG_NOSIGNAL);
+    }
+    moved.count
+}
+
+fn stay_on_socket(cause: io::Error) {
+    log_later!(Debug, "a connection stays on its socket, for want of shared memory: {cause}");
+}
+
+/// The counts are whole between statements.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,134 @@
+//! Memory that is shared with another process, which may write to any of it at any time.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+
+use super::{Origin, checked};
+
+/// No reference to its bytes is ever made: they are copied, or read as atomics.
+#[derive(Debug)]
+pub struct Mapping {
+    start: *mut u8,
+    size: usize,
+    origin: Origin,
+}
+
+// SAFETY: the memory belongs to no thread, and every access allows for other writers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed memory, and the descriptor with which another process maps it. Nobody can change its size.
+    pub fn create(size: usize) -> io::Result<(Self, OwnedFd)> {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` is writable.
+        checked(unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) })?;
+        // Going past it would raise SIGXFSZ.
+        if limit.rlim_cur < size as libc::rlim_t {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+        // SAFETY: the name ends in NUL.
+        let fd = checked(unsafe { libc::memfd_create(c"yfs-rings".as_ptr(), flags) })?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        let mut file = unsafe { File::from_raw_fd(fd) };
+        // The file is open only for a moment, but perhaps as 1 or 2. A stray write to that lands past the end.
+        file.seek(SeekFrom::Start(size as u64))?;
+        // Allocated now, since a shortage at the first touch would be a SIGBUS.
+        // SAFETY: no pointers are passed.
+        checked(unsafe { libc::fallocate(fd, 0, 0, size as libc::off_t) })?;
+        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
+        // SAFETY: no pointers are passed.
+        checked(unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, seals) })?;
+        Ok((Self::of(&file, size)?, file.into()))
+    }
+
+    /// Maps a file that has exactly this size, and is sealed so that it keeps it.
+    pub fn of(file: &File, size: usize) -> io::Result<Self> {
+        // SAFETY: no pointers are passed.
+        let seals = checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) })?;
+        if seals & libc::F_SEAL_SHRINK == 0 || file.metadata()?.len() != size as u64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks an address that is not in use.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), size, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let mapping = Self { start: start.cast(), size, origin: Origin::here() };
+        // SAFETY: the range is the new mapping. A child never uses it, since its handles check their origin.
+        checked(unsafe { libc::madvise(start, size, libc::MADV_DONTFORK) })?;
+        Ok(mapping)
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The eight bytes from `8 * index`.
+    #[inline]
+    pub fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.size / 8);
+        // SAFETY: it is inside the mapping, which is aligned to a page and outlives the reference.
+        unsafe { AtomicU64::from_ptr(self.start.cast::<u64>().add(index)) }
+    }
+
+    #[inline]
+    pub fn copy_in(&self, offset: usize, bytes: &[u8]) {
+        assert!(offset <= self.size && bytes.len() <= self.size - offset);
+        // SAFETY: the range is inside the mapping, to which no slice points.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start.add(offset), bytes.len()) };
+    }
+
+    #[inline]
+    pub fn copy_out(&self, offset: usize, buffer: &mut [u8]) {
+        assert!(offset <= self.size && buffer.len() <= self.size - offset);
+        // SAFETY: as in `copy_in`. A peer that writes meanwhile changes only which bytes the copy has.
+        unsafe { ptr::copy_nonoverlapping(self.start.add(offset), buffer.as_mut_ptr(), buffer.len()) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // A forked child lacks the mapping, and may have something else at its address.
+        if self.origin.is_here() {
+            // SAFETY: the range is this mapping, and no reference into it outlives `self`.
+            unsafe { libc::munmap(self.start.cast(), self.size) };
+        }
+    }
+}
+
+/// The processor that runs this thread, for the moment.
+#[inline]
+pub fn current_processor() -> u64 {
+    // SAFETY: no pointers are passed.
+    unsafe { libc::sched_getcpu() as u64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forked_child_does_not_have_the_memory() {
+        let (mapping, _) = Mapping::create(4096).unwrap();
+        let mut status = 0;
+        // SAFETY: the child makes only system calls, and none of them touches the memory.
+        unsafe {
+            let is_mapped = || libc::msync(mapping.start.cast(), mapping.size, libc::MS_ASYNC) == 0;
+            let child = checked(libc::fork()).unwrap();
+            if child == 0 {
+                libc::_exit(if is_mapped() { 1 } else { 7 });
+            }
+            libc::waitpid(child, &mut status, 0);
+            assert!(is_mapped());
+        }
+        assert_eq!(libc::WEXITSTATUS(status), 7);
+    }
+}
