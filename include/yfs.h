@@ -354,7 +354,7 @@ int lock_client_acquire_timeout(yfs_lock_client *client, uint64_t lid, uint32_t 
 
 /*
  Releases a lock. YFS_IOERR if the client does not hold it, and YFS_LOST if it was lost while
- held. Blocks for the server's answer, unless the lock stays cached.
+ held. Blocks for the server's answer, unless the lock stays cached or the client has release=async.
  */
 int lock_client_release(yfs_lock_client *client, uint64_t lid);
 

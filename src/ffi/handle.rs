@@ -37,6 +37,8 @@ pub(super) unsafe fn hold<T: Handle>(handle: *const T) -> Result<Arc<T>> {
 }
 
 /// `guard` and `hold`, at less cost when `shortcut`, which has no cancellation point, does the job.
+/// It takes no reference, whose count all threads would write. Nor does it wait for anything that a
+/// free would end, so no program can know that it has begun, and free the handle meanwhile.
 ///
 /// Safety: as for `hold`.
 #[inline]
@@ -47,17 +49,13 @@ pub(super) unsafe fn call_with_shortcut<T: Handle, R>(
 ) -> c_int {
     guard_pure(|| {
         // SAFETY: the caller's promise.
+        if unsafe { handle.as_ref() }.and_then(shortcut).is_some() {
+            return Ok(());
+        }
+        let _no_cancel = NoCancel::enter();
+        // SAFETY: the caller's promise.
         let handle = unsafe { hold(handle) }?;
-        if shortcut(&handle).is_none() {
-            let (_no_cancel, handle) = (NoCancel::enter(), handle);
-            return long_way(&handle).map(drop);
-        }
-        // After a free on another thread, letting go of it closes descriptors.
-        if let Some(last) = Arc::into_inner(handle) {
-            let _no_cancel = NoCancel::enter();
-            drop(last);
-        }
-        Ok(())
+        long_way(&handle).map(drop)
     })
 }
 

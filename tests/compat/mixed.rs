@@ -212,3 +212,15 @@ fn the_c_tester_passes_against_the_other_server_under_loss() {
         assert_contains(&Process::start(&mut command).exits_with(0).stdout(), "passed all tests");
     }
 }
+
+#[test]
+fn async_releases_reach_an_old_server_and_are_never_overtaken() {
+    let site = Site::new(Old);
+    let client = yfs::lock::Client::connect(&format!("{}?lease=100s&release=async", site.address)).unwrap();
+    client.lock("a").unwrap().release().unwrap();
+    for _ in 0..500 {
+        let locks = [("a".into(), yfs::lock::Mode::Exclusive)];
+        client.acquire(&locks, std::time::Duration::ZERO).unwrap().release().unwrap();
+    }
+    site.finish(site.lock(Old, "lease=100s", &["a"]));
+}

@@ -109,6 +109,12 @@ fn obey(client: &Arc<Client>, line: &str, hoard: &mut Vec<File>) -> yfs::Result<
             log::set_logger(&BlockedLog).unwrap();
             log::set_max_level(log::LevelFilter::Debug);
         }
+        "pairs_then_exit" => {
+            for _ in 0..200 {
+                client.lock(name.clone())?.release()?;
+            }
+            std::process::exit(0)
+        }
         "exit" => std::process::exit(0),
         _ => panic!("unknown order {line}"),
     }

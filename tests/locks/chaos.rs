@@ -77,7 +77,7 @@ fn no_acknowledged_update_is_lost() {
     let (counter_server, mut daemon) = (serve(&counter), Daemon::with_state());
     let address = daemon.address.clone();
     let start = |index: usize| {
-        let options = ["", "&cache=on"][index % 2];
+        let options = ["&release=async", "&cache=on", "", "&cache=on&release=async"][index];
         let loss = [("RPC_LOSSY", ["0", "5"][index / 2])];
         let mut worker = Actor::start_with(&format!("{address}?lease=500ms&timeout=60s{options}"), &loss);
         worker.order(&format!("count {}", counter_server.address()));

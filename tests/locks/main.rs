@@ -6,6 +6,7 @@ mod proxy;
 mod shim;
 mod support;
 
+mod async_release;
 mod bad_input;
 mod basics;
 mod breaks;

@@ -86,7 +86,7 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
 }
 
 /// Releases a lock. YFS_IOERR if the client does not hold it, and YFS_LOST if it was lost while
-/// held. Blocks for the server's answer, unless the lock stays cached.
+/// held. Blocks for the server's answer, unless the lock stays cached or the client has release=async.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: u64) -> c_int {
     let names = [Name::from(lid)];

@@ -1,10 +1,11 @@
-//! A normal exit of a program that has not freed its clients: idle cached locks go back, and a
-//! session that holds nothing ends, so that no restarted server waits for it.
+//! A normal exit of a program that has not freed its clients: releases are seen through, idle cached
+//! locks go back, and a session that holds nothing ends, so that no restarted server waits for it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use super::driver::{Driver, Shared};
+use super::session::Shelf;
 use crate::sys::{self, PerProcess, ThreadId, Time};
 use crate::{ErrorKind, Map, Result};
 
@@ -12,12 +13,14 @@ use crate::{ErrorKind, Map, Result};
 pub const EXIT_TIME: Duration = Duration::from_secs(2);
 /// A process that lives this long after the hook may be waiting for a thread that waits for a lock.
 const RESUME_TIME: Duration = Duration::from_millis(500);
+/// Time for each thread that was preempted inside a shelf to run again.
+const SHELF_TIME: Duration = Duration::from_millis(500);
 
 /// The clients of this process, and not of its parent.
 #[derive(Default)]
 struct Registry {
-    /// By address, with whether each caches.
-    clients: Map<usize, (Weak<Shared>, bool)>,
+    /// By address, with the shelf of each that caches.
+    clients: Map<usize, (Weak<Shared>, Option<Arc<Shelf>>)>,
     /// The hook is registered, and has yet to run.
     hooked: bool,
 }
@@ -27,9 +30,9 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn register(shared: &Arc<Shared>, caches: bool) {
+pub fn register(shared: &Arc<Shared>, shelf: Option<Arc<Shelf>>) {
     let mut registry = registry();
-    registry.clients.insert(Arc::as_ptr(shared).addr(), (Arc::downgrade(shared), caches));
+    registry.clients.insert(Arc::as_ptr(shared).addr(), (Arc::downgrade(shared), shelf));
     // Again for a client that a later exit handler makes.
     let was_hooked = std::mem::replace(&mut registry.hooked, true);
     drop(registry);
@@ -49,14 +52,17 @@ extern "C" fn on_exit() {
         let Registry { clients, .. } = std::mem::take(&mut *registry());
         // All begin before any is waited for, so that a silent server costs the others nothing.
         let (mut begun, mut busy) = (Vec::new(), Vec::new());
-        busy.extend(clients.into_values().filter_map(|(client, caches)| Some((client.upgrade()?, caches))));
+        busy.extend(clients.into_values().filter_map(|(client, shelf)| Some((client.upgrade()?, shelf))));
         // An exit from a signal handler may have interrupted this very thread inside a client's mutex.
         while !busy.is_empty() && Time::now() < until {
-            for (shared, caches) in std::mem::take(&mut busy) {
-                if !shared.is_unlocked() {
-                    busy.push((shared, caches));
+            for (shared, shelf) in std::mem::take(&mut busy) {
+                let turn_ends = Time::now() + SHELF_TIME;
+                if !(shelf.as_ref().is_none_or(|shelf| shelf.is_unlocked_by(turn_ends))
+                    && shared.is_unlocked())
+                {
+                    busy.push((shared, shelf));
                 } else if begin(&shared).is_ok() {
-                    begun.push((shared, caches));
+                    begun.push((shared, shelf.is_some()));
                 }
             }
             std::thread::yield_now();
@@ -85,7 +91,7 @@ fn wait(shared: &Shared, caches: bool, until: Time) -> Result<()> {
     }
     state.await_until(until, |driver| {
         let session = &driver.session;
-        let nothing_to_give_up = !caches && session.holds_any();
+        let nothing_to_give_up = !caches && session.holds_any() && !session.has_unconfirmed_release();
         let hopeless = has_no_server(driver) && !session.is_returning();
         nothing_to_give_up || hopeless || session.is_ready_for_exit(Time::now())
     })

@@ -15,11 +15,11 @@ use super::lease_thread::LeaseThread;
 use super::probe;
 use super::search::Search;
 use super::search_thread::SearchThread;
-use super::session::{Acquired, Done, Release, Session, errors};
+use super::session::{Acquired, Done, Release, Session, Shelf, errors};
 use super::settings::Settings;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::rpc::client::shared_connection::Locked;
-use crate::sys::{Event, LogThread, Origin, ThreadId, Time};
+use crate::sys::{Event, LogThread, Origin, RoughClock, ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// A holder of locks. Any number of threads may share it, and any of them may release.
@@ -31,7 +31,9 @@ pub struct Client {
     /// Taken by the close.
     threads: Mutex<Option<(LeaseThread, SearchThread)>>,
     ready: OnceBox<Arc<Event>>,
-    caches: bool,
+    /// With `cache=on`.
+    shelf: Option<Arc<Shelf>>,
+    releases_async: bool,
     margin: Duration,
     timeout: Duration,
     close_time: Duration,
@@ -41,7 +43,7 @@ pub struct Client {
 impl Client {
     /// Connects to a server, or to the active one of several: `a:7749,b:7749?lease=2s&cache=on`.
     ///
-    /// The options are `lease`, `cache`, `label`, `pid`, `timeout`, `poll`, `stat_procedure` and `tls_*`.
+    /// The options are `lease`, `cache`, `release`, `label`, `pid`, `timeout`, `poll`, `stat_procedure` and `tls_*`.
     /// `pid` is for a client that holds locks for another process: status shows that one, and the
     /// locks outlast this one's death until the lease ends, also over a Unix socket.
     pub fn connect(address: &str) -> Result<Self> {
@@ -51,7 +53,7 @@ impl Client {
         let mut session = Session::new(Time::now(), settings.profile.clone(), timeout);
         let mut search = Search::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
-        let margin = session.margin();
+        let (margin, shelf, releases_async) = (session.margin(), session.shelf(), settings.releases_async);
         let shared = Arc::new(Shared::new(channel, Driver::new(session, search, caches))?);
 
         let lease_thread = LeaseThread::start(shared.clone(), caches)?;
@@ -63,30 +65,34 @@ impl Client {
                 return Err(error);
             }
         };
-        exit::register(&shared, caches);
+        exit::register(&shared, shelf.clone());
         let (ready, _log) = (OnceBox::new(), LogThread::keep());
-        Ok(Self { shared, threads, ready, caches, margin, timeout, close_time, _log })
+        Ok(Self { shared, threads, ready, shelf, releases_async, margin, timeout, close_time, _log })
     }
 
     /// The short way to a cached lock. It makes no system call and wakes nobody; where more is
     /// needed it changes nothing, and the caller goes the long way.
     #[inline]
     pub(crate) fn reuse(&self, name: &Name, mode: Mode) -> Option<Token> {
-        if self.caches { self.shared.touch(|driver| driver.reuse(name, mode)) } else { None }
+        self.shelf()?.reuse(name, mode, Some(ThreadId::current()), RoughClock::now_at_the_latest)
     }
 
     /// The short way back into the cache, likewise.
     #[inline]
     pub(crate) fn put_back(&self, name: &Name, token: Option<Token>) -> Option<()> {
-        if !self.caches {
-            return None;
-        }
-        self.shared.touch(|driver| driver.session.put_back(Time::now(), name, token))
+        self.shelf()?.put_back(name, token, Time::now)
+    }
+
+    #[inline]
+    fn shelf(&self) -> Option<&Shelf> {
+        self.shelf.as_deref().filter(|_| self.origin().is_here())
     }
 
     pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], mut timeout: Duration) -> Result<Token> {
         if let [(name, mode)] = locks
-            && let Some(token) = self.reuse(name, *mode)
+            && self.shelf.is_some()
+            && let Some(token) =
+                self.reuse(name, *mode).or_else(|| self.shared.touch(|driver| driver.reuse(name, *mode)))
         {
             return Ok(token);
         }
@@ -111,9 +117,12 @@ impl Client {
     /// thread's own grant, if it has one.
     ///
     /// [`ErrorKind::NotHeld`] changes nothing. [`ErrorKind::Lost`] means that they were lost first.
+    /// With `release=async` it does not wait for the server, and reports only a loss that is known.
     pub fn release(&self, names: &[Name], token: Option<Token>) -> Result<()> {
         if let [name] = names
-            && self.put_back(name, token).is_some()
+            && self.shelf.is_some()
+            && (self.put_back(name, token).is_some()
+                || self.shared.touch(|driver| driver.session.put_back(Time::now(), name, token)).is_some())
         {
             return Ok(());
         }
@@ -137,6 +146,9 @@ impl Client {
         let mut state = close::flush(&self.shared, state, &leaving)?;
         state.user.closing.remove_taken_over(&mut leaving);
         let left_to_close = leaving.is_empty();
+        if self.releases_async && !left_to_close && state.user.session.may_release_async() {
+            return state.drive(|session| session.give_back_async(Time::now(), leaving));
+        }
         let Some(id) = state.user.session.give_back(Time::now(), leaving) else {
             state.pump();
             return if left_to_close { Ok(()) } else { Err(errors::lost(&name)) };
@@ -160,6 +172,9 @@ impl Client {
     }
 
     fn find_token(&self, name: &Name, token: Option<Token>) -> Result<Token> {
+        if let Some(token) = self.shelf().and_then(|shelf| shelf.token(name, token, Time::now)) {
+            return Ok(token);
+        }
         let mut state = self.state()?;
         let found = state.user.session.token(Time::now(), name, token, ThreadId::current());
         if state.user.session.has_output() {
@@ -272,7 +287,7 @@ impl Client {
         let threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner).take();
         let Some((lease_thread, search_thread)) = threads else { return };
         // An error means that the client has failed, which ends its threads too.
-        if self.caches {
+        if self.shelf.is_some() {
             let _ = close::empty_cache(&self.shared);
         }
         let _ = close::end_session(&self.shared, self.close_time);

@@ -14,6 +14,8 @@ pub struct Schedule {
     wakes_at: Time,
     /// A caller has waited since the lease thread last looked.
     callers_active: bool,
+    /// It may look far more often than that, for postponed releases.
+    stands_back_until: Time,
     /// It reads only because no caller did, and steps back when one comes.
     yields: bool,
 }
@@ -21,9 +23,12 @@ pub struct Schedule {
 impl Schedule {
     /// The lease thread's next wait. It `must_read` if replies are due that no caller waits for.
     pub fn next_wait(&mut self, now: Time, due: Time, must_read: bool) -> (Role, Time) {
-        let stands_back = std::mem::take(&mut self.callers_active) && !must_read;
+        if std::mem::take(&mut self.callers_active) {
+            self.stands_back_until = now + STAND_BACK;
+        }
+        let stands_back = now < self.stands_back_until && !must_read;
         self.yields = !stands_back && !must_read;
-        self.wakes_at = if stands_back { due.min(now + STAND_BACK) } else { due };
+        self.wakes_at = if stands_back { due.min(self.stands_back_until) } else { due };
         (if stands_back { Role::Bystander } else { Role::Listener }, self.wakes_at)
     }
 

@@ -15,6 +15,7 @@ pub struct Settings {
     pub transport: Transport,
     pub profile: Profile,
     pub timeout: Option<Duration>,
+    pub releases_async: bool,
     /// An option was given that a classic server cannot honour.
     pub needs_extensions: bool,
     pub stat_procedure: u32,
@@ -36,6 +37,11 @@ impl Settings {
                 .map(Some),
         })?;
         let cache = options.switch("cache")?.unwrap_or(false);
+        let releases_async = options.parsed("release", "wait or async", |value| match value {
+            "wait" => Some(false),
+            "async" => Some(true),
+            _ => None,
+        })?;
         let label = options.bytes("label").unwrap_or_default();
         if label.len() > MAX_LABEL_BYTES {
             return Err(
@@ -50,6 +56,7 @@ impl Settings {
         let settings = Self {
             endpoints,
             timeout: options.duration("timeout")?,
+            releases_async: releases_async.unwrap_or(false),
             transport: Transport::from_options(&mut options)?,
             profile: Profile {
                 lease: lease.unwrap_or(Some(DEFAULT_LEASE)),

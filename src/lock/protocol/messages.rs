@@ -7,7 +7,7 @@ use smallvec::{Array, SmallVec};
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
-use crate::rpc::protocol::marshal::wire_struct;
+use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
 
@@ -18,6 +18,8 @@ pub const FIRST_VERSION: u8 = 1;
 /// From this version on, the RETRY that ends an acquire has a result: the server's outage, if it
 /// has one, as an `Option<String>`.
 pub const OUTAGE_VERSION: u8 = 2;
+/// From this version on, an acquire can carry releases.
+pub const CARRYING_VERSION: u8 = 2;
 
 /// The version that both ends use, given the other end's highest.
 pub fn agree_on_version(theirs: u8) -> Result<u8> {
@@ -58,6 +60,7 @@ const BREAK: u32 = 0x7109;
 const GRANT_COUNT: u32 = 0x710a;
 const CONDITION: u32 = 0x710b;
 const EVICT: u32 = 0x710c;
+const RELEASE_AND_ACQUIRE: u32 = 0x710d;
 const LAST_RESERVED: u32 = 0x71ff;
 
 /// The lab's acquire and release have exactly this many bytes, and ours always have more.
@@ -156,6 +159,8 @@ pub enum Message {
         request: u64,
         is_try: bool,
         locks: Locks,
+        /// Done first, as by `Release`.
+        releases: Grants,
     },
     /// The acquire's own reply tells how it ended.
     Cancel {
@@ -194,6 +199,7 @@ pub enum Message {
 impl Message {
     pub fn procedure(&self) -> u32 {
         match self {
+            Self::Acquire { releases, .. } if !releases.is_empty() => RELEASE_AND_ACQUIRE,
             Self::ClassicAcquire { .. } | Self::Acquire { .. } => ACQUIRE,
             Self::ClassicRelease { .. } | Self::Release { .. } => RELEASE,
             Self::ClassicStat { procedure, .. } => *procedure,
@@ -216,6 +222,7 @@ impl Message {
     /// The version that introduced it.
     pub fn version(&self) -> u8 {
         match self {
+            Self::Acquire { releases, .. } if !releases.is_empty() => CARRYING_VERSION,
             Self::Condition | Self::Evict { .. } => 2,
             _ => FIRST_VERSION,
         }
@@ -262,12 +269,7 @@ impl Message {
             }),
             RENEW => input.read_last().map(|session| Self::Renew { session }),
             WATCH => input.read_last().map(|session| Self::Watch { session }),
-            ACQUIRE => input.read_last().map(|(session, request, is_try, Few(locks))| Self::Acquire {
-                session,
-                request,
-                is_try,
-                locks,
-            }),
+            ACQUIRE | RELEASE_AND_ACQUIRE => Self::parse_acquire(procedure, input),
             CANCEL => input.read_last().map(|(session, request)| Self::Cancel { session, request }),
             RELEASE => input.read_last().map(|(session, Few(grants))| Self::Release { session, grants }),
             BUSY => input.read_last().map(|(session, name, token)| Self::Busy { session, name, token }),
@@ -279,6 +281,18 @@ impl Message {
             EVICT => input.read_last().map(|session| Self::Evict { session }),
             _ => Err(ErrorKind::NoProcedure.into()),
         }
+    }
+
+    fn parse_acquire(procedure: u32, mut input: Reader<'_>) -> Result<Self> {
+        let mut releases = Grants::new();
+        if procedure == RELEASE_AND_ACQUIRE {
+            Few(releases) = input.read()?;
+            if releases.is_empty() {
+                return Err(malformed("a release of no lock"));
+            }
+        }
+        let (session, request, is_try, Few(locks)) = input.read_last()?;
+        Ok(Self::Acquire { session, request, is_try, locks, releases })
     }
 }
 
@@ -295,7 +309,10 @@ impl Encode for Message {
             | Self::Watch { session }
             | Self::Close { session }
             | Self::Evict { session } => session.encode(out),
-            Self::Acquire { session, request, is_try, locks } => {
+            Self::Acquire { session, request, is_try, locks, releases } => {
+                if !releases.is_empty() {
+                    releases.as_slice().encode(out);
+                }
                 (session, request, is_try, locks.as_slice()).encode(out)
             }
             Self::Cancel { session, request } => (session, request).encode(out),

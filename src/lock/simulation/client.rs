@@ -31,6 +31,7 @@ pub struct Client {
     pub pid: Pid,
     pub kind: Kind,
     pub caches: bool,
+    pub releases_async: bool,
     pub session: Session,
     pub program: Program,
     pub channel: Option<Channel>,
@@ -51,11 +52,14 @@ impl Client {
         let mut servers: Vec<_> = (0..env.plan.server_count()).map(endpoint).collect();
         env.rng.shuffle(&mut servers);
         env.set_alarm(pid, Time::ZERO);
+        let mut session = Session::new(env.clock(pid), profile, patience);
+        session.postpone_at_the_pace_of(Duration::from_micros(env.plan.pace));
         Self {
             pid,
             kind,
             caches,
-            session: Session::new(env.clock(pid), profile, patience),
+            releases_async: env.rng.bool(),
+            session,
             program: Program::default(),
             channel: None,
             binding: None,

@@ -110,7 +110,7 @@ impl Env {
 
     /// Moves time on to the next event that a running process gets, or else to `limit`.
     pub fn next_event(&mut self, limit: Micros) -> Option<(Pid, Event)> {
-        while let Some(&Reverse((at, _, key))) = self.queue.peek().filter(|next| next.0.0 <= limit) {
+        while let Some(&Reverse((at, order, key))) = self.queue.peek().filter(|next| next.0.0 <= limit) {
             self.queue.pop();
             self.now = at;
             let (pid, event) = self.events.remove(key as usize);
@@ -122,7 +122,8 @@ impl Env {
             if host.paused_until > at {
                 // After a pause, a reply or a thread may well get in before the timers.
                 let wait = host.paused_until - at + u64::from(is_alarm && self.rng.bool());
-                self.schedule(wait, pid, event);
+                // It keeps its number, so that frames stay in order however a pause is prolonged.
+                self.queue.push(Reverse((at + wait, order, self.events.insert((pid, event)) as u32)));
                 continue;
             }
             if is_alarm {

@@ -6,7 +6,7 @@ use super::event::{Micros, Pid};
 use super::host::Host;
 use crate::Map;
 use crate::lock::protocol::messages::{Message, OK, SessionId};
-use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::lock::server::manager::Outcome;
 use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Nonce, Xid};
@@ -62,6 +62,8 @@ pub struct Oracle {
     evicted: BTreeSet<SessionId>,
     /// Those whose eviction a server has confirmed.
     confirmed: BTreeSet<SessionId>,
+    /// Released by a program, and not yet at a server: the session, and the first request after it.
+    releases_on_their_way: Vec<(SessionId, u64, (Name, Token))>,
     /// The last server that had the right to serve, and until when by its own clock.
     active: Option<(Pid, Time)>,
 }
@@ -86,8 +88,29 @@ impl Oracle {
                 }
             }
             Message::Evict { session } => _ = self.to_evict.insert(*session),
+            Message::Release { grants, .. } => {
+                self.releases_on_their_way.retain(|(.., grant)| !grants.contains(grant));
+            }
+            Message::Acquire { session, request, releases, .. } => {
+                self.releases_on_their_way.retain(|(.., grant)| !releases.contains(grant));
+                let mut on_their_way = self.releases_on_their_way.iter();
+                let overtaken = on_their_way.find(|(owner, later, _)| owner == session && later <= request);
+                assert!(overtaken.is_none(), "{message:?} overtook the release of {overtaken:?}");
+            }
+            // What it does not claim is free.
+            Message::Reclaim { session, claims, .. } => {
+                self.releases_on_their_way.retain(|(owner, _, grant)| {
+                    owner != session
+                        || claims.iter().any(|(name, _, token)| (name, token) == (&grant.0, &grant.1))
+                })
+            }
             _ => {}
         }
+    }
+
+    /// No acquire from `request` on may reach a server before these releases do.
+    pub fn expect_release(&mut self, session: SessionId, request: u64, grants: Grants) {
+        self.releases_on_their_way.extend(grants.into_iter().map(|grant| (session, request, grant)));
     }
 
     /// To be called after a call begins or the store changes, and before any answer.

@@ -82,7 +82,9 @@ impl Client {
 
     /// The token check, which is all that a program has to go by.
     pub fn believes(&mut self, env: &Env, thread: usize, name: &Name, token: Token) -> bool {
-        self.session.token(env.clock(self.pid), name, Some(token), ThreadId(thread)).is_ok()
+        let now = env.clock(self.pid);
+        self.session.shelf().is_some_and(|shelf| shelf.token(name, Some(token), || now).is_some())
+            || self.session.token(now, name, Some(token), ThreadId(thread)).is_ok()
     }
 
     pub fn break_lock(&mut self, env: &mut Env, name: Name) {
@@ -215,6 +217,12 @@ impl Client {
         // Without a user it is a non-blocking acquire.
         let user = (classic || env.chance(750)).then_some(ThreadId(thread));
         trace!(env, "p{} thread {thread} wants {locks:?} within {timeout:?}", self.pid);
+        if let ([(name, mode)], Some(shelf)) = (&locks[..], self.session.shelf())
+            && let Some(token) = shelf.reuse(name, *mode, user, |_| env.clock(self.pid))
+        {
+            env.coverage.reach(Path::LoanTaken);
+            return self.hold(env, thread, locks, token);
+        }
         if let ([(name, mode)], true) = (&locks[..], env.chance(500))
             && let Some(token) = self.session.reuse(env.clock(self.pid), name, *mode, user)
         {
@@ -265,6 +273,12 @@ impl Client {
     fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
         trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
+        if let ([name], Some(shelf)) = (&names[..], self.session.shelf())
+            && shelf.put_back(name, Some(held.token), || env.clock(self.pid)).is_some()
+        {
+            env.coverage.reach(Path::LoanPutBack);
+            return self.rest(env, thread);
+        }
         if let ([name], true) = (&names[..], env.chance(500))
             && self.session.put_back(env.clock(self.pid), name, Some(held.token)).is_some()
         {
@@ -291,6 +305,17 @@ impl Client {
     fn give_back(&mut self, env: &mut Env, thread: usize, grants: Grants) -> Thread {
         for (name, token) in &grants {
             env.oracle.drop_claim(self.pid, name, *token);
+        }
+        if self.releases_async && !grants.is_empty() && self.session.may_release_async() {
+            let held = grants.iter().filter(|(name, token)| self.session.has_grant(name, *token));
+            let held: Grants = held.cloned().collect();
+            if self.session.give_back_async(env.clock(self.pid), grants).is_ok() {
+                env.coverage.reach(Path::AsyncRelease);
+                if let Some(session) = self.session.id().filter(|_| !env.plan.reorders) {
+                    env.oracle.expect_release(session, self.session.next_id(), held);
+                }
+            }
+            return self.rest(env, thread);
         }
         match self.session.give_back(env.clock(self.pid), grants) {
             Some(op) => Thread::Releasing(op),

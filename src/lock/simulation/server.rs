@@ -334,7 +334,8 @@ impl Server {
 fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status: i32, result: &Outcome) {
     let coverage = &mut env.coverage;
     match (message, status, result) {
-        (Message::Acquire { locks, .. }, OK, Outcome::Granted(_)) => {
+        (Message::Acquire { locks, releases, .. }, OK, Outcome::Granted(_)) => {
+            coverage.reach_if(!releases.is_empty(), Path::ReleaseCarried);
             coverage.reach(Path::Grant);
             coverage.reach_if(locks.len() > 1, Path::SeveralLocksGranted);
         }

@@ -25,11 +25,14 @@ pub fn send(env: &mut Env, from: Pid, wire: Wire, frame: Frame) {
         return sever(env, wire);
     }
     let to = env.network.peer_of(wire, from);
-    if env.mishap(env.plan.duplicate_rate) {
-        let wait = transit(env, wire) + env.span(1000 * MS);
-        env.schedule(wait, to, Event::Frame(wire, frame.clone()));
-    }
+    let copy = env.mishap(env.plan.duplicate_rate).then(|| frame.clone());
     deliver(env, wire, to, Event::Frame(wire, frame), !env.plan.reorders);
+    if let Some(copy) = copy {
+        // A stream lets no copy arrive ahead of its original.
+        let soonest = if env.plan.reorders { 0 } else { env.network.arrival_in_order(wire, to, 0) - env.now };
+        let wait = soonest + transit(env, wire) + env.span(1000 * MS);
+        env.schedule(wait, to, Event::Frame(wire, copy));
+    }
 }
 
 /// What was sent before still arrives.

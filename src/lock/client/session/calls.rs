@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::output::OpId;
-use crate::lock::protocol::messages::{Greeting, Message, OUTAGE_VERSION, SessionId, Term, agree_on_version};
+use crate::lock::protocol::messages::{
+    CARRYING_VERSION, Greeting, Message, OUTAGE_VERSION, SessionId, Term, agree_on_version,
+};
 use crate::rpc::client::calls::Tag;
 use crate::sys::Time;
 use crate::{Map, Result};
@@ -102,6 +104,10 @@ impl Calls {
     /// Whether a refused acquire's reply says if the server has an outage.
     pub fn hears_of_outages(&self) -> bool {
         matches!(self.binding, Some(Binding::Extended { version: OUTAGE_VERSION.., .. }))
+    }
+
+    pub fn carries_releases(&self) -> bool {
+        matches!(self.binding, Some(Binding::Extended { version: CARRYING_VERSION.., .. }))
     }
 
     pub fn bind(&mut self, binding: Binding) {

@@ -14,7 +14,7 @@ impl Session {
         self.trim_cache(now);
     }
 
-    /// The program may want to flush these before a close.
+    /// The program may want to flush these before a close. It comes after `stop_caching`, which ends the loans.
     pub fn grants_in_use(&self) -> Vec<(Name, Token)> {
         let in_use = self.holds.grants().filter(|(_, grant)| grant.is_in_use());
         in_use.map(|(name, grant)| (name.clone(), grant.token())).collect()
@@ -23,6 +23,7 @@ impl Session {
     /// Gives up every lock and fails every wait. The server knows once [`is_quiet`](Self::is_quiet).
     pub fn close(&mut self, now: Time) {
         self.closed = true;
+        self.postponed.take_all();
         self.fail_ops(now, &errors::closed(), |op| !op.is_release());
         if self.calls.is_classic() {
             let grants: Vec<_> =
@@ -53,6 +54,8 @@ impl Session {
         self.check_lease(now);
         self.exit = Some(Exit::new(self.ops.next_id()));
         self.lease.keep_later_sessions_short();
+        self.send_carried_again(now);
+        self.send_postponed(now);
         self.stop_caching(now);
         self.send_what_is_due(now);
     }
@@ -64,6 +67,7 @@ impl Session {
             && self.lease.next_close().is_none_or(|at| at > now)
             && !(self.holds.is_empty() && self.lease.is_open())
             && !self.is_returning()
+            && !self.has_unconfirmed_release()
     }
 
     /// Whether any grant waits for its callback.

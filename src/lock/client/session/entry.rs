@@ -6,10 +6,11 @@ use smallvec::SmallVec;
 
 use super::errors;
 use super::output::OpId;
+use super::shelf::{Loan, Shelf};
 use crate::Result;
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::sys::ThreadId;
+use crate::sys::{RoughClock, ThreadId, Time};
 
 /// One acquire that is not yet released, by the thread that made it, if that one waited.
 pub type User = Option<ThreadId>;
@@ -69,6 +70,8 @@ pub struct Entry {
     /// A recall can overtake its grant, so the highest ones are kept while anyone is asking.
     recalled_up_to: Token,
     broken_up_to: Token,
+    /// While its one grant is lent, only this slot of the shelf knows who uses it.
+    slot: Option<usize>,
 }
 
 /// What a release found.
@@ -125,6 +128,28 @@ impl Entry {
         Some(())
     }
 
+    /// Lends the grant that has just been put back, if the shelf has room.
+    pub fn lend(&mut self, shelf: &Shelf, name: &Name, valid_until: Time) {
+        let (Grant { token, mode, .. }, clock) = (&self.grants[0], RoughClock::default());
+        let loan = || Loan { name: name.clone(), token: *token, mode: *mode, user: None, valid_until, clock };
+        self.slot = shelf.lend(name, loan);
+    }
+
+    #[inline]
+    pub fn take_back_from(&mut self, shelf: Option<&Shelf>) {
+        if let (Some(slot), Some(shelf)) = (self.slot, shelf) {
+            self.end_loan(shelf.take_back(slot).expect("a loan stays in its slot"));
+        }
+    }
+
+    pub fn end_loan(&mut self, loan: Loan) {
+        self.slot = None;
+        if let (Some((user, mode)), Some(grant)) = (loan.user, self.grants.first_mut()) {
+            grant.used_as = mode;
+            grant.users.push(user);
+        }
+    }
+
     /// Whether a release would find something to end.
     pub fn has_use(&self, token: Option<Token>, thread: ThreadId) -> bool {
         self.find_use(token, thread).is_some()
@@ -164,6 +189,7 @@ impl Entry {
     /// Without a token that is the calling thread's own. For any other thread a lost one comes
     /// first, so that a stale holder never frees, or vouches for, its successor's grant.
     fn find_use(&self, token: Option<Token>, thread: ThreadId) -> Option<(Token, User, bool)> {
+        assert!(self.slot.is_none(), "a use was looked for while its grant was lent");
         let live = self
             .grants
             .iter()

@@ -1,8 +1,10 @@
 //! The locks that a client has: in use, cached, on their way back, or lost.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use super::entry::{Entry, Grant, GrantState, User};
+use super::shelf::Shelf;
 use crate::Map;
 use crate::limits::MAX_CACHED_LOCKS;
 use crate::lock::protocol::messages::Granted;
@@ -14,6 +16,8 @@ pub struct Holds {
     entries: Map<Name, Entry>,
     grant_count: usize,
     caching: bool,
+    /// Every change to an entry first takes its grant back from here.
+    shelf: Option<Arc<Shelf>>,
     /// Cached grants, oldest first; some have gone since.
     cache_order: VecDeque<(Name, Token)>,
     /// Broken grants, and when they go back even if their callback has not returned.
@@ -22,7 +26,11 @@ pub struct Holds {
 
 impl Holds {
     pub fn new(caching: bool) -> Self {
-        Self { caching, ..Self::default() }
+        Self { caching, shelf: caching.then(|| Arc::new(Shelf::new())), ..Self::default() }
+    }
+
+    pub fn shelf(&self) -> Option<Arc<Shelf>> {
+        self.shelf.clone()
     }
 
     /// It has no grant, in any state.
@@ -34,18 +42,43 @@ impl Holds {
         self.entries.iter().flat_map(|(name, entry)| entry.grants().iter().map(move |grant| (name, grant)))
     }
 
+    /// It may not know who uses the lock; the one from `get_mut` does.
     pub fn get(&self, name: &Name) -> Option<&Entry> {
         self.entries.get(name)
     }
 
     #[inline]
     pub fn get_mut(&mut self, name: &Name) -> Option<&mut Entry> {
-        self.entries.get_mut(name)
+        let entry = self.entries.get_mut(name)?;
+        entry.take_back_from(self.shelf.as_deref());
+        Some(entry)
     }
 
     /// Makes one if there is none; `tidy` removes it.
     pub fn entry(&mut self, name: &Name) -> &mut Entry {
-        self.entries.entry(name.clone()).or_default()
+        let entry = self.entries.entry(name.clone()).or_default();
+        entry.take_back_from(self.shelf.as_deref());
+        entry
+    }
+
+    /// Ends the only use of a cached lock that nobody waits for, and lends it to the shelf.
+    /// `None`, with no change, in any other case.
+    #[inline]
+    pub fn put_back(&mut self, name: &Name, token: Option<Token>, valid_until: Time) -> Option<()> {
+        let shelf = self.shelf.as_deref().filter(|_| self.caching)?;
+        let entry = self.entries.get_mut(name).filter(|entry| entry.first_in_queue().is_none())?;
+        entry.take_back_from(Some(shelf));
+        entry.put_back(token)?;
+        entry.lend(shelf, name, valid_until);
+        Some(())
+    }
+
+    pub fn end_loans(&mut self) {
+        for loan in self.shelf.iter().flat_map(|shelf| shelf.take_all_back()) {
+            if let Some(entry) = self.entries.get_mut(&loan.name) {
+                entry.end_loan(loan);
+            }
+        }
     }
 
     pub fn tidy(&mut self, name: &Name) {
@@ -75,7 +108,7 @@ impl Holds {
 
     /// False unless that grant is on its way back.
     pub fn remove(&mut self, name: &Name, token: Token) -> bool {
-        if !self.entries.get_mut(name).is_some_and(|entry| entry.remove_grant(token)) {
+        if !self.get_mut(name).is_some_and(|entry| entry.remove_grant(token)) {
             return false;
         }
         self.grant_count -= 1;
@@ -85,6 +118,7 @@ impl Holds {
 
     /// Returns the grants that the program has yet to hear of.
     pub fn lose_all(&mut self) -> Vec<(Name, Token)> {
+        self.end_loans();
         let mut news = Vec::new();
         for (name, entry) in &mut self.entries {
             entry.lose_grants(name, &mut news);
@@ -103,6 +137,7 @@ impl Holds {
 
     pub fn stop_caching(&mut self) {
         self.caching = false;
+        self.end_loans();
     }
 
     /// The oldest grant of a cache that holds more than it may.
@@ -113,7 +148,7 @@ impl Holds {
 
     /// Returns the grant's old state, if there is such a grant.
     pub fn break_grant(&mut self, name: &Name, token: Token, back_by: Time) -> Option<GrantState> {
-        let before = self.entries.get_mut(name)?.break_grant(token)?;
+        let before = self.get_mut(name)?.break_grant(token)?;
         self.breaking.push_back((back_by, name.clone(), token));
         Some(before)
     }

@@ -1,7 +1,10 @@
 //! What the simulation needs to see of a session.
 
+use std::time::Duration;
+
 use super::Session;
 use super::output::Output;
+use super::postponed::Postponed;
 use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::{Name, Token};
 use crate::sys::Time;
@@ -25,6 +28,10 @@ impl Session {
 
     /// It remembers nothing but idle cached locks.
     pub fn is_at_rest(&self) -> bool {
-        self.ops.is_empty() && self.holds.is_at_rest()
+        self.ops.is_empty() && self.postponed.is_empty() && self.holds.is_at_rest()
+    }
+
+    pub fn postpone_at_the_pace_of(&mut self, pace: Duration) {
+        self.postponed = Postponed::slowed_to(pace);
     }
 }

@@ -75,6 +75,10 @@ impl Lease {
         self.open.as_ref().is_some_and(|open| open.valid_until <= now)
     }
 
+    pub fn valid_until(&self) -> Time {
+        self.open.as_ref().map_or(Time::ZERO, |open| open.valid_until)
+    }
+
     /// When it runs out or must be renewed.
     pub fn next_deadline(&self) -> Time {
         self.open.as_ref().map_or(Time::NEVER, |open| open.valid_until.min(open.renew_at))

@@ -1,8 +1,8 @@
 //! The lock client as a state machine: the program's requests, the server's replies and the time
 //! go in; outputs come out.
 //!
-//! [`Calls`], [`Lease`], [`Holds`] and [`Ops`] each own a part of the state. This file has the steps
-//! that move several of them together, and each kind of input has a file that builds on it.
+//! [`Calls`], [`Lease`], [`Holds`], [`Ops`] and [`Postponed`] each own a part of the state. This file
+//! has the steps that move several of them together, and each kind of input has a file that builds on it.
 
 // The parts.
 mod calls;
@@ -13,9 +13,12 @@ mod holds;
 mod lease;
 mod ops;
 mod output;
+mod postponed;
+mod shelf;
 
 // The inputs.
 mod ending;
+mod releases;
 mod replies;
 mod requests;
 mod timeouts;
@@ -26,6 +29,7 @@ mod inspect;
 mod tests;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::calls::Binding;
@@ -37,6 +41,8 @@ pub use self::lease::DEFAULT_LEASE;
 use self::lease::Lease;
 use self::ops::{Acquire, Op, Ops, Stage, Task};
 pub use self::output::{Acquired, Done, OpId, Output, Release};
+use self::postponed::Postponed;
+pub use self::shelf::Shelf;
 use crate::lock::protocol::messages::{Message, Profile};
 use crate::lock::protocol::name::{Grants, Locks, Name, Token};
 use crate::sys::{Time, log_later};
@@ -51,6 +57,7 @@ pub struct Session {
     lease: Lease,
     holds: Holds,
     ops: Ops,
+    postponed: Postponed,
     /// The outputs that are for the program.
     news: VecDeque<Output>,
     /// How long a request waits for a server, when no lease decides that.
@@ -67,6 +74,7 @@ impl Session {
             holds: Holds::new(profile.cache),
             lease: Lease::new(profile),
             ops: Ops::default(),
+            postponed: Postponed::new(),
             news: VecDeque::new(),
             patience,
             last_tick: now,
@@ -90,6 +98,11 @@ impl Session {
     /// How long before the server's deadline the client gives up.
     pub fn margin(&self) -> Duration {
         self.lease.margin()
+    }
+
+    /// With caching, what to try before the session.
+    pub fn shelf(&self) -> Option<Arc<Shelf>> {
+        self.holds.shelf()
     }
 
     pub fn is_bound(&self) -> bool {
@@ -172,14 +185,15 @@ impl Session {
 
     /// Tells the server. `None` if the grants were lost, or given back, in the meantime.
     pub fn give_back(&mut self, now: Time, grants: Grants) -> Option<OpId> {
-        self.check_lease(now);
-        let mut leaving = Grants::new();
-        for (name, token) in grants {
-            if self.holds.remove(&name, token) {
-                leaving.push((name, token));
-            }
-        }
+        let leaving = self.remove_grants(now, grants);
         if leaving.is_empty() { None } else { Some(self.start_release(now, leaving)) }
+    }
+
+    /// Returns those that were still on their way back.
+    fn remove_grants(&mut self, now: Time, mut grants: Grants) -> Grants {
+        self.check_lease(now);
+        grants.retain(|(name, token)| self.holds.remove(name, *token));
+        grants
     }
 
     fn start_release(&mut self, now: Time, grants: Grants) -> OpId {
@@ -210,8 +224,13 @@ impl Session {
             _ => return self.ops.defer(id),
         };
         match message {
-            Ok(message) => {
-                self.ops.mark_sent(id);
+            Ok(mut message) => {
+                let mut carried = Grants::new();
+                if let Message::Acquire { releases, .. } = &mut message {
+                    carried = self.postponed.take_for_acquire(now);
+                    releases.clone_from(&carried);
+                }
+                self.ops.mark_sent(id, carried);
                 self.lease.mark_used(now);
                 self.calls.make(now, Purpose::Op(id), message);
             }
@@ -221,6 +240,8 @@ impl Session {
 
     /// Their calls were forgotten. Those that still want their locks will ask again.
     fn unsend_ops(&mut self, now: Time) {
+        // What is postponed, or was carried, is free: its session has ended, or will not reclaim it.
+        self.postponed.take_all();
         for id in self.ops.select(Op::was_sent) {
             let error = match self.ops.mark_unsent(id).as_acquire() {
                 Some(Acquire { locks, cancelled: Some(ErrorKind::Retry), .. }) => {

@@ -40,6 +40,8 @@ pub struct Op {
     timer: Time,
     /// The program has had its result; the op lives on to release, or to undo a grant.
     reported: bool,
+    /// The releases that rode with an acquire.
+    carried: Grants,
 }
 
 impl Op {
@@ -92,9 +94,13 @@ impl Op {
     /// `None` if it needs a session, and there is none.
     pub fn message(&self, id: OpId, session: Option<SessionId>, version: u8) -> Option<Result<Message>> {
         Some(match &self.task {
-            Task::Acquire(Acquire { locks, is_try, .. }) => {
-                Ok(Message::Acquire { session: session?, request: id, is_try: *is_try, locks: locks.clone() })
-            }
+            Task::Acquire(Acquire { locks, is_try, .. }) => Ok(Message::Acquire {
+                session: session?,
+                request: id,
+                is_try: *is_try,
+                locks: locks.clone(),
+                releases: Grants::new(),
+            }),
             Task::Release(grants) => Ok(Message::Release { session: session?, grants: grants.clone() }),
             Task::Query(message) => message.check_version(version).map(|()| message.clone()),
         })
@@ -130,6 +136,8 @@ pub struct Ops {
     deferred: BTreeSet<OpId>,
     timers: BTreeSet<(Time, OpId)>,
     last_id: OpId,
+    /// Releases that are reported already.
+    unconfirmed: usize,
 }
 
 impl Ops {
@@ -141,7 +149,14 @@ impl Ops {
 
     pub fn add(&mut self, now: Time, task: Task) -> OpId {
         let id = self.next_id();
-        let op = Op { task, stage: Stage::Local, started: now, timer: Time::NEVER, reported: false };
+        let op = Op {
+            task,
+            stage: Stage::Local,
+            started: now,
+            timer: Time::NEVER,
+            reported: false,
+            carried: Grants::new(),
+        };
         self.ops.insert(id, op);
         id
     }
@@ -150,6 +165,7 @@ impl Ops {
         let op = self.ops.remove(&id)?;
         self.timers.remove(&(op.timer, id));
         self.deferred.remove(&id);
+        self.unconfirmed -= usize::from(op.reported && op.is_release());
         let is_clean = self.timers.len().max(self.deferred.len()) <= self.ops.len();
         assert!(is_clean, "an op left its timer or its place behind");
         Some(op)
@@ -185,16 +201,25 @@ impl Ops {
         op
     }
 
-    pub fn mark_sent(&mut self, id: OpId) {
+    pub fn mark_sent(&mut self, id: OpId, carried: Grants) {
         let op = self.existing(id);
         assert_eq!(op.stage, Stage::Unsent, "an op is in flight once at the most");
-        op.stage = Stage::Sent;
+        (op.stage, op.carried) = (Stage::Sent, carried);
     }
 
     pub fn mark_reported(&mut self, id: OpId) {
         let op = self.existing(id);
         assert!(!op.reported, "an op has one result");
         op.reported = true;
+        self.unconfirmed += usize::from(op.is_release());
+    }
+
+    pub fn unconfirmed_releases(&self) -> usize {
+        self.unconfirmed
+    }
+
+    pub fn take_carried(&mut self, id: OpId) -> Grants {
+        std::mem::take(&mut self.existing(id).carried)
     }
 
     pub fn mark_cancelled(&mut self, id: OpId, why: ErrorKind) {

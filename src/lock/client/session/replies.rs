@@ -156,6 +156,14 @@ impl Session {
                 return self.lose_session(now, &error);
             }
         }
+        // Nobody would hear that the lock is stranded.
+        if self.ops.get(id).is_some_and(|op| op.is_release() && op.is_reported()) && !self.calls.is_classic()
+        {
+            return self.lose_session(now, &error);
+        }
+        // The refusal may have come before the releases, and a second copy frees nothing.
+        let carried = self.ops.take_carried(id);
+        self.send_unawaited(now, carried);
         self.finish(now, id, Err(error));
     }
 

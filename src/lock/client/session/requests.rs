@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::calls::Binding;
-use super::entry::{Entry, Released, User};
+use super::entry::{Released, User};
 use super::ops::{Acquire, Task, classic_id};
 use super::output::{Acquired, OpId, Release};
 use super::{Session, errors};
@@ -20,7 +20,10 @@ impl Session {
     /// The whole of an acquire that the cache can serve. `None` changes nothing.
     #[inline]
     pub fn reuse(&mut self, now: Time, name: &Name, mode: Mode, user: User) -> Option<Token> {
-        let entry = self.unqueued_entry(now, name)?;
+        if !self.holds.is_caching() || self.lease.has_run_out(now) {
+            return None;
+        }
+        let entry = self.holds.get_mut(name).filter(|entry| entry.first_in_queue().is_none())?;
         let token = entry.take_cached(mode, user)?;
         entry.forget_loss_of(user);
         Some(token)
@@ -29,15 +32,10 @@ impl Session {
     /// The whole of a release that leaves the lock idle in the cache. `None` changes nothing.
     #[inline]
     pub fn put_back(&mut self, now: Time, name: &Name, token: Option<Token>) -> Option<()> {
-        self.unqueued_entry(now, name)?.put_back(token)
-    }
-
-    #[inline]
-    fn unqueued_entry(&mut self, now: Time, name: &Name) -> Option<&mut Entry> {
-        if !self.holds.is_caching() || self.lease.has_run_out(now) {
+        if self.lease.has_run_out(now) {
             return None;
         }
-        self.holds.get_mut(name).filter(|entry| entry.first_in_queue().is_none())
+        self.holds.put_back(name, token, self.lease.valid_until())
     }
 
     /// A timeout of zero tries, and `Duration::MAX` waits for ever.
@@ -106,11 +104,12 @@ impl Session {
         Ok(release)
     }
 
-    fn check_all_held(&self, names: &[Name], token: Option<Token>, thread: ThreadId) -> Result<()> {
+    fn check_all_held(&mut self, names: &[Name], token: Option<Token>, thread: ThreadId) -> Result<()> {
         check_names(names.iter())?;
-        let is_held = |name: &Name| self.holds.get(name).is_some_and(|entry| entry.has_use(token, thread));
+        let mut is_held =
+            |name: &Name| self.holds.get_mut(name).is_some_and(|entry| entry.has_use(token, thread));
         // A token that fits one of them names a grant, whose other locks must not be stranded.
-        if token.is_some() && names.iter().any(is_held) {
+        if token.is_some() && names.iter().any(&mut is_held) {
             return Ok(());
         }
         match names.iter().find(|name| !is_held(name)) {
@@ -121,11 +120,12 @@ impl Session {
 
     pub fn token(&mut self, now: Time, name: &Name, token: Option<Token>, thread: ThreadId) -> Result<Token> {
         self.check_lease(now);
-        self.holds.get(name).ok_or_else(|| errors::not_held(name))?.token(name, token, thread)
+        self.holds.get_mut(name).ok_or_else(|| errors::not_held(name))?.token(name, token, thread)
     }
 
     pub fn query(&mut self, now: Time, message: Message) -> Result<OpId> {
         self.check_room()?;
+        self.send_postponed(now);
         let check_at = if message.is_prompt() { Time::NEVER } else { now + self.margin() };
         let id = self.ops.add(now, Task::Query(message));
         self.ops.set_timer(id, check_at);

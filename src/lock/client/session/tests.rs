@@ -1,4 +1,6 @@
 mod exits;
+mod loans;
+mod releases;
 mod versions;
 
 use super::*;

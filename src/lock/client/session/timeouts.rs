@@ -17,6 +17,11 @@ impl Session {
     pub fn tick(&mut self, now: Time) {
         self.last_tick = now;
         self.check_lease(now);
+        if self.postponed.due() <= now {
+            self.send_postponed(now);
+        }
+        // Which makes room for the locks that are in demand now.
+        self.holds.end_loans();
         self.renew_if_due(now);
         while let Some(grant) = self.holds.next_overdue_break(now) {
             self.give_back(now, [grant].into());
@@ -37,7 +42,7 @@ impl Session {
         let resume = self.exit.as_ref().map(Exit::resume_at);
         let usual =
             self.lease.next_deadline().min(self.ops.next_timer()).min(self.holds.next_break_deadline());
-        [stall, close, resume].into_iter().flatten().fold(usual, Time::min)
+        [stall, close, resume].into_iter().flatten().fold(usual.min(self.postponed.due()), Time::min)
     }
 
     fn time_out(&mut self, now: Time, id: OpId) {

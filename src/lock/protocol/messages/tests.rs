@@ -16,8 +16,8 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
     (vec((name(), mode, any::<Token>()), 0..4), name(), any::<([u64; 3], u32, bool)>())
         .prop_map(|(claims, name, ([session, term, number], clt, flag))| {
             let (lid, request, token) = (number, number, number);
-            let locks = claims.iter().map(|(name, mode, _)| (name.clone(), *mode)).collect();
-            let grants = claims.iter().map(|(name, _, token)| (name.clone(), *token)).collect();
+            let locks: Locks = claims.iter().map(|(name, mode, _)| (name.clone(), *mode)).collect();
+            let grants: Grants = claims.iter().map(|(name, _, token)| (name.clone(), *token)).collect();
             let lease = flag.then(|| Duration::from_millis(clt.into()));
             let profile =
                 Profile { lease, cache: flag, pid: clt, host: name.as_bytes().into(), label: vec![] };
@@ -30,7 +30,14 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 Message::Reclaim { term, session, claims, last: flag },
                 Message::Renew { session },
                 Message::Watch { session },
-                Message::Acquire { session, request, is_try: flag, locks },
+                Message::Acquire {
+                    session,
+                    request,
+                    is_try: flag,
+                    locks: locks.clone(),
+                    releases: Grants::new(),
+                },
+                Message::Acquire { session, request, is_try: flag, locks, releases: grants.clone() },
                 Message::Cancel { session, request },
                 Message::Release { session, grants },
                 Message::Busy { session, name: name.clone(), token },

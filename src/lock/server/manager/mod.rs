@@ -17,6 +17,7 @@ mod recalls;
 mod reports;
 mod requests;
 mod sessions;
+mod token_clock;
 mod waiters;
 
 use std::sync::Arc;
@@ -31,6 +32,7 @@ use self::pins::Pins;
 use self::recalls::Recalls;
 use self::reports::{Reports, View};
 use self::sessions::{Session, Sessions};
+use self::token_clock::TokenClock;
 use self::waiters::{Standing, Waiters};
 use super::recovery::RecoveryPeriod;
 use super::store::{Change, Snapshot};
@@ -53,6 +55,7 @@ const FEW_LOCKS: usize = 8;
 pub struct LockManager {
     term: Term,
     table: Table,
+    token_clock: TokenClock,
     waiters: Waiters,
     sessions: Sessions,
     endings: Endings,
@@ -72,7 +75,8 @@ pub struct LockManager {
 }
 
 impl LockManager {
-    /// `stored` is `None` without a state store. Tokens start at `token_floor` or above.
+    /// `stored` is `None` without a state store. Tokens start at `token_floor`, the date in
+    /// microseconds, or above.
     pub fn new(
         now: Time,
         term: Term,
@@ -90,9 +94,11 @@ impl LockManager {
             broken.inherit(id, record.broken);
             awaited.push((id, profile));
         }
+        let first_token = token_ceiling.max(token_floor).max(1);
         let mut manager = Self {
             term,
-            table: Table::new(Tokens::new(token_ceiling.max(token_floor).max(1))),
+            table: Table::new(Tokens::new(first_token)),
+            token_clock: TokenClock::new(now, token_floor, first_token),
             waiters: Waiters::default(),
             sessions,
             endings: Endings::default(),
@@ -117,6 +123,10 @@ impl LockManager {
     /// `Hello` is the driver's to answer.
     pub fn handle(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) {
         self.idle = false;
+        // Those that wait for the clock have the first of its new tokens, in the next tick.
+        if !self.table.has_ready_waiter() {
+            self.follow_clock(now);
+        }
         match self.dispatch(now, call, peer, message) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -170,6 +180,7 @@ impl LockManager {
 
     /// Does one slice of the work that is left, and ends what had run out by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
+        self.follow_clock(now);
         self.idle = self.work(now, settled);
         if self.journal.check_progress(now) {
             self.idle = false;
@@ -181,7 +192,13 @@ impl LockManager {
         if !self.idle {
             return Time::ZERO;
         }
-        self.sessions.next_deadline().min(self.pins.next_deadline()).min(self.journal.next_deadline())
+        let due =
+            self.sessions.next_deadline().min(self.pins.next_deadline()).min(self.journal.next_deadline());
+        let tokens = self.table.tokens();
+        if self.table.has_ready_waiter() && tokens.await_the_clock() {
+            return due.min(self.token_clock.time_of(tokens.next()));
+        }
+        due
     }
 
     pub fn next_effect(&mut self) -> Option<Effect> {
@@ -254,6 +271,10 @@ impl LockManager {
 
     fn condition(&self, recovery: Option<Recovery>) -> Condition {
         Condition { recovery, store_failure: self.journal.failure().map(Error::to_string) }
+    }
+
+    fn follow_clock(&mut self, now: Time) {
+        self.table.tokens_mut().set_clock_limit(self.token_clock.limit(now));
     }
 
     fn has_lease(&self, owner: OwnerId) -> bool {

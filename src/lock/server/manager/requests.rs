@@ -39,9 +39,12 @@ impl LockManager {
                 self.forget_if_idle(owner);
                 return result;
             }
-            Message::Acquire { session, request, is_try, locks } => {
+            Message::Acquire { session, request, is_try, locks, releases } => {
                 check_names(locks.iter().map(|(name, _)| name))?;
                 self.sessions.check_active(session, call.caller)?;
+                for (name, token) in &releases {
+                    self.release(now, name, (*token, session));
+                }
                 return self.acquire(now, session, call, Some(request), locks, is_try);
             }
             Message::ClassicRelease { clt, lid } => {

@@ -227,6 +227,11 @@ impl Table {
         None
     }
 
+    /// Whether a waiter needs nothing but a token.
+    pub fn has_ready_waiter(&self) -> bool {
+        !self.frozen && !self.ready.is_empty()
+    }
+
     pub fn tokens(&self) -> &Tokens {
         &self.tokens
     }

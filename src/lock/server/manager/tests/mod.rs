@@ -1,3 +1,4 @@
 mod limits;
 mod races;
+mod tokens;
 mod transcript;

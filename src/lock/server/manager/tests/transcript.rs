@@ -95,7 +95,13 @@ impl Player {
             ["watch"] => Message::Watch { session },
             ["acquire", name] => {
                 let locks = [(name.into(), Mode::Exclusive)].into();
-                Message::Acquire { session, request: self.calls.len() as u64, is_try: false, locks }
+                Message::Acquire {
+                    session,
+                    request: self.calls.len() as u64,
+                    is_try: false,
+                    locks,
+                    releases: Default::default(),
+                }
             }
             ["release", name] => Message::Release { session, grants: [(name.into(), token(name))].into() },
             ["release", name, "and", "its", "next", "grant"] => {
@@ -105,7 +111,13 @@ impl Player {
             ["classic", "acquire", lid] => Message::ClassicAcquire { clt: 1, lid: lid.parse().unwrap() },
             ["try", name] => {
                 let locks = [(name.into(), Mode::Exclusive)].into();
-                Message::Acquire { session, request: self.calls.len() as u64, is_try: true, locks }
+                Message::Acquire {
+                    session,
+                    request: self.calls.len() as u64,
+                    is_try: true,
+                    locks,
+                    releases: Default::default(),
+                }
             }
             ["close"] => Message::Close { session },
             ["evict", other] => Message::Evict { session: self.sessions[&other.parse().unwrap()] },

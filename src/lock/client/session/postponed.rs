@@ -1,0 +1,90 @@
+//! Releases that nobody waits for, kept back for a moment to ride with the next acquire.
+//!
+//! A wrong guess keeps a lock from its waiters, and costs more than the message that it would have
+//! saved. So only a client that is taking one lock after another, with no pause, postpones any.
+
+use std::time::Duration;
+
+use crate::limits::MAX_LOCKS_PER_CALL;
+use crate::lock::protocol::name::Grants;
+use crate::sys::Time;
+
+/// How long a release may wait for an acquire to ride with.
+const MAX_DELAY: Duration = Duration::from_millis(1);
+/// An acquire this soon after a release is worth waiting for.
+const AT_ONCE: Duration = Duration::from_micros(50);
+/// So many in a row make a run. A few locks and then a rest do not.
+const RUN: u8 = 4;
+
+pub struct Postponed {
+    grants: Grants,
+    /// It outlives the grants that an acquire takes, so that a run wakes the timer's thread only
+    /// when that is due, and not for each release.
+    due: Time,
+    last_release: Option<Time>,
+    /// Whether an acquire has come since then.
+    followed: bool,
+    /// The releases in a row that an acquire followed at once.
+    run: u8,
+    at_once: Duration,
+    max_delay: Duration,
+}
+
+impl Postponed {
+    pub fn new() -> Self {
+        Self {
+            grants: Grants::new(),
+            due: Time::NEVER,
+            last_release: None,
+            followed: true,
+            run: 0,
+            at_once: AT_ONCE,
+            max_delay: MAX_DELAY,
+        }
+    }
+
+    /// The simulation's programs are thousands of times slower than real ones.
+    #[cfg(test)]
+    pub fn slowed_to(pace: Duration) -> Self {
+        Self { at_once: pace, max_delay: 4 * pace, run: RUN, ..Self::new() }
+    }
+
+    /// Notes a release of so many locks, and says whether to postpone it. One that was long in
+    /// coming is not: waiters may have gathered, and one message is little beside that time.
+    pub fn note_release(&mut self, now: Time, count: usize) -> bool {
+        let is_quick = self.last_release.is_some_and(|last| now - last < self.max_delay);
+        (self.last_release, self.followed) = (Some(now), false);
+        is_quick && self.run >= RUN && self.grants.len() + count <= MAX_LOCKS_PER_CALL
+    }
+
+    pub fn add(&mut self, now: Time, grants: Grants) {
+        if self.grants.is_empty() {
+            (self.grants, self.due) = (grants, now + self.max_delay);
+        } else {
+            self.grants.extend(grants);
+        }
+    }
+
+    /// Notes an acquire that is being sent, and returns what it is to carry.
+    pub fn take_for_acquire(&mut self, now: Time) -> Grants {
+        if !std::mem::replace(&mut self.followed, true) {
+            let at_once = self.last_release.is_some_and(|last| now - last <= self.at_once);
+            self.run = if at_once { RUN.min(self.run + 1) } else { 0 };
+        }
+        std::mem::take(&mut self.grants)
+    }
+
+    pub fn take_all(&mut self) -> Grants {
+        self.due = Time::NEVER;
+        std::mem::take(&mut self.grants)
+    }
+
+    /// When to stop waiting for an acquire.
+    pub fn due(&self) -> Time {
+        self.due
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.grants.is_empty()
+    }
+}
