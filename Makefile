@@ -118,9 +118,10 @@ packages = $(sort $(foreach tool,$(1),$(lastword $(subst :, ,$(tool)))))
 MISSING = $(strip $(foreach tool,$(TOOLS),$(if $(shell command -v $(firstword $(subst :, ,$(tool)))),,$(tool))))
 
 # Spark has a target of its own, and an actor is the body of another test's child process.
+# Only root can play several users.
 test-tools:
 	$(if $(MISSING),$(error these tests need more programs; on Debian: apt-get install $(call packages,$(MISSING))))
-	$(CARGO) test $(CARGO_FLAGS) --tests -- --ignored --skip spark:: --skip actor::
+	$(CARGO) test $(CARGO_FLAGS) --tests -- --ignored --skip spark:: --skip actor:: $(if $(AS_ROOT),--skip as_root)
 
 tool-packages:
 	@echo $(call packages,$(TOOLS))

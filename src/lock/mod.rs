@@ -21,6 +21,8 @@ mod simulation;
 
 // Their drivers.
 mod client;
+#[doc(hidden)]
+pub mod local;
 mod server;
 
 #[cfg(any(test, fuzzing))]

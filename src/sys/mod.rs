@@ -6,10 +6,12 @@ mod cache;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod children;
 mod clock;
+pub(crate) mod daemon;
 pub(crate) mod deferred_log;
 mod event;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod files;
+pub(crate) mod folder;
 mod fork;
 mod mapping;
 mod passing;

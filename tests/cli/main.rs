@@ -2,6 +2,7 @@
 
 mod daemon;
 mod flock;
+mod local;
 mod manuals;
 mod recovery;
 mod safety;

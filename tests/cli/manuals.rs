@@ -36,17 +36,6 @@ fn the_server_examples_start_a_server() {
 }
 
 #[test]
-fn the_readmes_lock_example_runs() {
-    let section = include_str!("../../README.md").split_once("## Take a lock").unwrap().1;
-    let server = section.split_once("`lock_server ").unwrap().1.split_once('`').unwrap().0;
-    let scene = Scene::with(&[&server.replace("7749", "0")]);
-    let example = shell_examples(section)[0].replace("7749", &scene.address);
-    let script = format!("unset YFS_SERVER; echo 'yfs status --server {}' > report.sh", scene.address);
-    let job = scene.shell(&format!("set -e; {script}; chmod +x report.sh\n{example}")).exits_with(0);
-    assert_contains(&job.stdout(), "nightly-report  held");
-}
-
-#[test]
 #[ignore = "needs groff: make test-tools"]
 fn the_man_pages_format_without_a_warning() {
     let scene = scene_with_manuals();

@@ -21,7 +21,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use yfs::lock::Server;
+use yfs::lock::{Server, local};
 use yfs::rpc::Options;
 
 const FAILOVER: &str = "Failover (in a build made with `make FEATURES=etcd`)";
@@ -150,6 +150,9 @@ impl Arguments {
 const STORE_OPTIONS: &[&str] = &["state", "etcd"];
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == local::FLAG) {
+        return local::serve(&Vec::from_iter(std::env::args_os().skip(2))).into();
+    }
     let arguments: Arguments = common::parse_arguments();
     let outcome = match &arguments.write_manuals {
         Some(share) => common::manual::write_all(Arguments::command(), share).map_err(Into::into),

@@ -14,8 +14,9 @@ const DEFAULT: &str = "7749";
 
 #[derive(Args)]
 pub struct ServerFlag {
-    /// The lock server: [HOST:]PORT or unix:PATH [default: $YFS_SERVER, or 7749]
+    /// The lock server: [HOST:]PORT, unix:PATH or local:DIR [default: $YFS_SERVER, or 7749]
     ///
+    /// local:DIR needs no running server: the first client starts one for that folder.
     /// Options may follow, as in "locks:7749?lease=30s&timeout=5s".
     #[arg(long, value_name = "ADDRESS")]
     server: Option<String>,

@@ -38,6 +38,11 @@ pub fn find_first(settings: &Settings, search: &mut Search, session: &mut Sessio
 
 /// There is a channel if something was found.
 pub fn probe(settings: &Settings, server: &Endpoint, timeout: Duration) -> (Result<Found>, Option<Channel>) {
+    let server = &match settings.starter.as_ref().map(|starter| starter.start(timeout)) {
+        Some(Ok(started)) => started,
+        Some(Err(error)) => return (Err(error), None),
+        None => server.clone(),
+    };
     let client = match rpc::Client::for_one_thread(server.clone(), &settings.transport) {
         Ok(client) => client,
         Err(error) => return (Err(error), None),
@@ -64,6 +69,9 @@ fn greet(client: &rpc::Client, settings: &Settings, server: &Endpoint, timeout: 
             Err(error) if error.kind() != ErrorKind::NoProcedure => return Err(error),
             Err(_) => {}
         }
+    }
+    if settings.starter.is_some() {
+        return Err(ErrorKind::Standby.because(format!("the lock server at {server} is still starting")));
     }
     if settings.needs_extensions {
         return Err(ErrorKind::Unsupported

@@ -58,6 +58,13 @@ fn run(shared: &Shared, settings: &Settings) -> Result<()> {
 }
 
 fn follow_up(state: &mut Locked<'_, Driver>, found: Result<Found>, channel: Option<Channel>) {
+    // The folder of `local:DIR` is gone.
+    if let Err(error) = &found
+        && error.kind() == ErrorKind::Lost
+    {
+        state.user.session.lose_server(Time::now(), error);
+        state.connection.channel.fail_all(error);
+    }
     let (now, Driver { search, session, .. }) = (Time::now(), &mut state.user);
     match search.probed(now, session, found) {
         Verdict::Connect(binding) => {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::search::DEFAULT_TIMEOUT;
 use super::session::DEFAULT_LEASE;
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
+use crate::lock::local::Starter;
 use crate::lock::protocol::messages::{Profile, STAT};
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::Transport;
@@ -12,6 +13,8 @@ use crate::{ErrorKind, Result, sys};
 
 pub struct Settings {
     pub endpoints: Vec<Endpoint>,
+    /// For `local:DIR`.
+    pub starter: Option<Starter>,
     pub transport: Transport,
     pub profile: Profile,
     pub timeout: Option<Duration>,
@@ -24,8 +27,11 @@ pub struct Settings {
 impl Settings {
     pub fn parse(address: &str) -> Result<Self> {
         let (endpoints, mut options) = address::split(address)?;
-        let endpoints =
-            endpoints.split(',').map(|text| Endpoint::parse(text.trim())).collect::<Result<Vec<_>>>()?;
+        let starter = Starter::parse(endpoints, &mut options)?;
+        let endpoints = match &starter {
+            Some(starter) => vec![starter.endpoint()],
+            None => endpoints.split(',').map(|text| Endpoint::parse(text.trim())).collect::<Result<_>>()?,
+        };
         if endpoints.len() > MAX_SERVERS {
             return Err(ErrorKind::Limit.because(format!("an address lists at most {MAX_SERVERS} servers")));
         }
@@ -55,6 +61,7 @@ impl Settings {
         })?;
         let settings = Self {
             endpoints,
+            starter,
             timeout: options.duration("timeout")?,
             releases_async: releases_async.unwrap_or(false),
             transport: Transport::from_options(&mut options)?,

@@ -13,13 +13,14 @@ mod term;
 mod versions;
 mod work;
 
+use std::path::Path;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam::channel::{Sender, bounded, unbounded};
 
 use self::service::{LockService, Order};
-use self::settings::Settings;
+use self::settings::{Settings, Storage};
 use self::store::Reporter;
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::Ticker;
@@ -54,6 +55,17 @@ impl Server {
         let (endpoint, mut options) = address::split(address)?;
         let settings = Settings::from_options(&mut options)?;
         let rpc = rpc::Server::listen_with(endpoint, options)?;
+        let mut server = Self::start(&rpc, settings)?;
+        server._own_rpc = Some(rpc);
+        Ok(server)
+    }
+
+    /// The server of `local:DIR`, for one who holds the folder's lock.
+    pub(super) fn listen_local(folder: &Path, socket: &str) -> Result<Self> {
+        let mut options = Options::default();
+        let mut settings = Settings::from_options(&mut options)?;
+        settings.storage = Storage::Local(folder.into());
+        let rpc = rpc::Server::listen_with(&format!("unix:{}", folder.join(socket).display()), options)?;
         let mut server = Self::start(&rpc, settings)?;
         server._own_rpc = Some(rpc);
         Ok(server)

@@ -8,6 +8,7 @@ use crate::lock::server::store::Reporter;
 use crate::lock::server::store::directory::Directory;
 #[cfg(feature = "etcd")]
 use crate::lock::server::store::etcd::{self, Etcd};
+use crate::lock::server::store::local::Local;
 use crate::lock::server::store::writer::{self, Store};
 use crate::rpc::transport::address::Options;
 use crate::{ErrorKind, Result};
@@ -26,6 +27,7 @@ impl Settings {
 pub enum Storage {
     Memory,
     Directory(PathBuf),
+    Local(PathBuf),
     #[cfg(feature = "etcd")]
     Etcd(Box<etcd::Settings>),
 }
@@ -63,6 +65,7 @@ impl Storage {
         let store: Box<dyn Store> = match self {
             Self::Memory => return Ok(None),
             Self::Directory(path) => Box::new(Directory::open(path)?),
+            Self::Local(path) => Box::new(Local::open(path)?),
             #[cfg(feature = "etcd")]
             Self::Etcd(settings) => Box::new(Etcd::open(settings, listening, reporter)?),
         };

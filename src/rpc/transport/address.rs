@@ -28,6 +28,9 @@ impl Endpoint {
         if let Some(path) = text.strip_prefix("unix:") {
             return if path.is_empty() { Err(bad("the path is empty")) } else { Ok(Self::Unix(path.into())) };
         }
+        if text.strip_prefix("local:").is_some_and(|rest| rest.parse::<u16>().is_err()) {
+            return Err(bad("local:DIR is for a lock client, as its only server, which it starts itself"));
+        }
         let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
         let port = port.parse().map_err(|_| bad("the port is not a number from 0 to 65535"))?;
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {

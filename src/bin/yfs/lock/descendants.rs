@@ -2,6 +2,8 @@
 //!
 //! Killing them needs no new descriptor. /proc is open already, `waitid` tells which of its
 //! processes are our children, and the children of those that die become ours in turn.
+//!
+//! The server of a `local:` address is nobody's, whoever started it, so it does not count.
 
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
@@ -18,6 +20,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpid};
+use yfs::lock::local;
 
 use super::background::Background;
 use crate::failure::{Failure, Status};
@@ -32,6 +35,8 @@ pub struct Descendants {
     proc: Dir,
     /// Children that were here first, such as the `tee` of `yfs lock ... > >(tee log)`.
     spared: Vec<Pid>,
+    /// The last scan found a `local:` server among our children.
+    has_server: bool,
 }
 
 impl Descendants {
@@ -51,7 +56,7 @@ impl Descendants {
             spared = all_processes(&mut proc).map_err(unreadable)?;
             spared.retain(|&pid| is_child(Id::Pid(pid)));
         }
-        Ok(Self { proc, spared })
+        Ok(Self { proc, spared, has_server: false })
     }
 
     /// Parents come first, so that a shell is stopped before it can react to its child's end.
@@ -67,12 +72,25 @@ impl Descendants {
         }
         let mut found = children.remove(&own_pid).unwrap_or_default();
         found.retain(|child| !self.spared.contains(child));
+        let count = found.len();
+        found.retain(|&child| !is_local_server(child));
+        self.has_server = found.len() < count;
         let mut next = 0;
         while let Some(pid) = found.get(next) {
-            found.extend(children.remove(pid).unwrap_or_default());
+            let below = children.remove(pid).unwrap_or_default();
+            found.extend(below.into_iter().filter(|&child| !is_local_server(child)));
             next += 1;
         }
         Ok(found)
+    }
+
+    /// Dead ones count until they are reaped.
+    pub fn any_left(&mut self) -> bool {
+        has_children() && !self.scan().is_ok_and(|found| found.is_empty() && self.spares_any())
+    }
+
+    fn spares_any(&self) -> bool {
+        self.has_server || !self.spared.is_empty()
     }
 
     pub fn ask_to_stop(&mut self) {
@@ -89,7 +107,7 @@ impl Descendants {
             let obstacle = match self.scan() {
                 // Spared children hide the kernel's answer. A scan can miss a process that forks
                 // meanwhile, but not the child of ours above it, which stays until we reap it.
-                Ok(found) if found.is_empty() && !self.spared.is_empty() => return,
+                Ok(found) if found.is_empty() && self.spares_any() => return,
                 Ok(found) if found.is_empty() => Some("/proc does not show them".into()),
                 Ok(found) => kill_each(&found).map(|pid| format!("process {pid} runs as another user")),
                 Err(cause) => Some(format!("cannot read /proc: {cause}")),
@@ -122,7 +140,7 @@ fn kill_each(pids: &[Pid]) -> Option<Pid> {
     forbidden
 }
 
-pub fn has_children() -> bool {
+fn has_children() -> bool {
     is_child(Id::All)
 }
 
@@ -148,6 +166,12 @@ fn all_processes(proc: &mut Dir) -> nix::Result<Vec<Pid>> {
         }
     }
     Ok(pids)
+}
+
+/// With no descriptor to spare a server is stopped like the rest, and its clients start another.
+fn is_local_server(pid: Pid) -> bool {
+    let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+    name.trim_ascii_end() == local::PROCESS_NAME.to_bytes()
 }
 
 fn read_parent(pid: Pid) -> Option<Pid> {

@@ -160,7 +160,7 @@ impl Supervisor {
 
     /// Returns when no process needs the lock any more.
     fn supervise(&mut self, events: &Receiver<Event>) {
-        while descendants::has_children() {
+        while self.command.is_some() || self.descendants.any_left() {
             if self.command.is_none() && self.kill_at.is_none() {
                 if self.aborted {
                     self.stop_within(WIND_DOWN);

@@ -218,6 +218,10 @@ impl Lease {
         }
     }
 
+    pub fn forget_closes(&mut self) {
+        self.to_close.clear();
+    }
+
     pub fn send_due_closes(&mut self, now: Time, calls: &mut Calls) {
         while calls.binding().is_some()
             && let Some(&(at, session)) = self.to_close.front()

@@ -110,12 +110,23 @@ impl Session {
             "the server does not know this client's session; it ran out or was evicted, or the server \
              restarted without its state",
         );
+        self.end_unknown_session(now, &error);
+    }
+
+    fn end_unknown_session(&mut self, now: Time, cause: &Error) {
         if !self.holds.is_empty() {
-            return self.lose_session(now, &error);
+            return self.lose_session(now, cause);
         }
         self.lease.end(now, &mut self.calls);
-        self.fail_ops(now, &error, Op::is_release);
+        self.fail_ops(now, cause, Op::is_release);
         self.unsend_ops(now);
+    }
+
+    /// The server's state is gone for good, so there is nothing to reclaim and nobody to tell.
+    pub fn lose_server(&mut self, now: Time, cause: &Error) {
+        self.disconnect(now);
+        self.end_unknown_session(now, cause);
+        self.lease.forget_closes();
     }
 
     fn op_answered(&mut self, now: Time, id: OpId, answer: Result<Answer<'_>>) {

@@ -5,6 +5,7 @@ pub mod directory;
 #[cfg(any(test, feature = "etcd"))]
 pub mod etcd;
 mod events;
+pub mod local;
 mod queue;
 mod state;
 pub mod state_file;

@@ -1,0 +1,146 @@
+//! Finding the server's program, and running it.
+//!
+//! It is run as `PROGRAM --serve-local DIR IDLE_MILLISECONDS`, and forks at once. The child prints one
+//! line, a status code and its cause, when a server listens or when none will.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use once_cell::race::OnceBox;
+
+use super::folder::refusal;
+use crate::rpc::protocol::wire::printable;
+use crate::sys::folder as sys;
+use crate::{Error, ErrorKind, Result};
+
+/// The first argument of a program that is to call [`serve`](super::serve) with the others.
+pub const FLAG: &str = "--serve-local";
+const NAME: &str = "lock_server";
+const VARIABLE: &str = "YFS_LOCK_SERVER";
+/// The rest of the environment may hold secrets, and would outlive its owner.
+const PASSED_ON: [&str; 2] = ["LD_LIBRARY_PATH", "YFS_LOG"];
+const MAX_REPORT_BYTES: u64 = 16 << 10;
+
+static BUILT_IN: OnceBox<(PathBuf, Vec<OsString>)> = OnceBox::new();
+
+/// For a package that carries its own server: the command to run in place of `lock_server`.
+/// The first call stands.
+pub fn set_program(program: PathBuf, arguments: Vec<OsString>) {
+    let _ = BUILT_IN.set(Box::new((program, arguments)));
+}
+
+/// Returns once a server listens in the folder, this one or another.
+pub fn start(folder: &Path, idle: Duration, timeout: Duration) -> Result<()> {
+    let Some(mut command) = find() else {
+        let cause = format!(
+            "the program {NAME} is not beside this program or library, nor on PATH; install it, or name it \
+             in {VARIABLE}"
+        );
+        return Err(refusal(ErrorKind::System, folder, cause));
+    };
+    command.arg(FLAG).arg(folder).arg(idle.as_millis().to_string());
+    let program = PathBuf::from(command.get_program());
+    let (kind, cause) = match run(command, timeout) {
+        Ok(report) => match read_report(&report) {
+            Some(outcome) => return outcome,
+            None if report.is_empty() => (ErrorKind::Unreachable, "it ended without a word".into()),
+            None => (ErrorKind::System, format!("it may be too old, and said: {}", printable(&report))),
+        },
+        Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => (ErrorKind::Timeout, "timed out".into()),
+        Err(cause) => (ErrorKind::System, cause.to_string()),
+    };
+    Err(refusal(kind, folder, format_args!("cannot start {program:?}: {cause}")))
+}
+
+/// The line that the program prints.
+pub fn report(outcome: &Result<()>) -> String {
+    match outcome {
+        Ok(()) => "0 \n".into(),
+        Err(error) => format!("{} {error}\n", error.kind().code()),
+    }
+}
+
+fn read_report(line: &[u8]) -> Option<Result<(), Error>> {
+    let (code, cause) = str::from_utf8(line).ok()?.split_once(' ')?;
+    match code.parse().ok()? {
+        0 => Some(Ok(())),
+        code => Some(Err(ErrorKind::from_code(code)?.because(cause))),
+    }
+}
+
+/// Reads a line, not to the end: a child that the host forks meanwhile keeps the other end open.
+fn run(mut command: Command, timeout: Duration) -> io::Result<Vec<u8>> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
+    let theirs = OwnedFd::from(theirs);
+    command.stdin(Stdio::null()).stdout(theirs.try_clone()?).stderr(theirs).process_group(0).env_clear();
+    for name in PASSED_ON {
+        if let Some(value) = variable(name) {
+            command.env(name, value);
+        }
+    }
+    let mut child = command.spawn()?;
+    drop(command);
+    let mut line = Vec::new();
+    let outcome = BufReader::new(ours.take(MAX_REPORT_BYTES)).read_until(b'\n', &mut line);
+    line.pop_if(|last| *last == b'\n');
+    // What is not our program may never end.
+    if !matches!(read_report(&line), Some(Ok(()))) && matches!(child.try_wait(), Ok(None)) {
+        let _ = child.kill();
+    }
+    // It fails if the host reaps every child, or ignores them.
+    let _ = child.wait();
+    outcome.map(|_| line)
+}
+
+fn find() -> Option<Command> {
+    if let Some(program) = variable(VARIABLE) {
+        return Some(Command::new(program));
+    }
+    if let Some((program, arguments)) = BUILT_IN.get() {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        return Some(command);
+    }
+    for own in [own_file(), env::current_exe().ok()].into_iter().flatten() {
+        // A folder such as /tmp is everyone's, so what lies near is not always ours.
+        let owners = [0, sys::user(), fs::metadata(&own).map_or(0, |own| own.uid())];
+        for place in [".", "../bin", "../../bin"] {
+            let program = own.with_file_name(place).join(NAME);
+            if owner_of_program(&program).is_some_and(|owner| owners.contains(&owner)) {
+                return Some(Command::new(program));
+            }
+        }
+    }
+    let path = variable("PATH")?;
+    let mut programs = env::split_paths(&path).map(|place| place.join(NAME));
+    programs.find(|program| program.is_absolute() && owner_of_program(program).is_some()).map(Command::new)
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty() && sys::trusts_environment())
+}
+
+fn owner_of_program(path: &Path) -> Option<u32> {
+    fs::metadata(path).ok().filter(|file| file.is_file() && file.mode() & 0o111 != 0).map(|file| file.uid())
+}
+
+/// The shared library or program that holds this code.
+fn own_file() -> Option<PathBuf> {
+    let here = (own_file as *const ()).addr();
+    let maps = fs::read("/proc/self/maps").ok()?;
+    String::from_utf8_lossy(&maps).lines().find_map(|line| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        if range.contains(&here) { Some(line[line.find('/')?..].into()) } else { None }
+    })
+}

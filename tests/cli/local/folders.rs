@@ -1,0 +1,121 @@
+//! The folder: its permissions, its path, and its removal.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use nix::sys::signal::{Signal, kill};
+use yfs::ErrorKind;
+use yfs::lock::{Client, Server};
+
+use super::{PATIENCE, Place, losses, wait_for_end};
+use crate::support::{YFS, assert_contains, wait_for};
+
+#[test]
+fn holders_hear_of_a_folder_that_is_removed_or_replaced() {
+    for change in ["rm -r top/d", "mv top/d e", "mv top up", "mv top/d e; cp -a e top/d"] {
+        let place = Place::new();
+        // Longer than the test waits, so the news is not the lease's.
+        let holder = place.client("top/d?lease=1h");
+        let (losses, guard) = (losses(&holder), holder.lock("a").unwrap());
+        let (server, token) = (place.server("top/d").unwrap(), guard.token());
+        place.shell(change).exits_with(0);
+        wait_for_end(server);
+        assert_eq!(losses.recv_timeout(PATIENCE), Ok(token), "{change}");
+        assert_eq!(guard.release().unwrap_err().kind(), ErrorKind::Lost);
+        // A copy awaits the session that it has a record of.
+        if !change.contains("cp") {
+            assert!(!place.path("top/d").exists(), "{change}");
+            assert!(holder.lock("a").unwrap().token() > token);
+        }
+    }
+}
+
+#[test]
+fn a_removed_socket_costs_no_lock() {
+    let place = Place::new();
+    let holder = place.client("d");
+    let guard = holder.lock("a").unwrap();
+    fs::remove_file(place.path("d/yfs.sock")).unwrap();
+    wait_for("another server", || place.server("d"));
+    guard.release().unwrap();
+}
+
+#[test]
+fn any_path_works_and_all_its_spellings_are_one() {
+    let (place, long) = (Place::new(), "long, with a comma ".repeat(10) + "/d");
+    let holder = place.client(&long);
+    let guard = holder.lock("a").unwrap();
+    kill(place.server(&long).unwrap(), Signal::SIGKILL).unwrap();
+    place.shell(&format!("ln -s '{long}' d; yfs lock b true; yfs lock -n a true")).exits_with(1);
+    guard.release().unwrap();
+    fs::remove_dir_all(place.path(&long)).unwrap();
+    // One that comes before the news may be lost at once.
+    wait_for("a lock in a new folder", || holder.lock("a").ok().filter(|_| place.path(&long).exists()))
+        .release()
+        .unwrap();
+
+    place.shell("yfs lock --server 'local:?dir=a%3F%FF' a true; test -S $'a?\\xff/yfs.sock'").exits_with(0);
+}
+
+#[test]
+fn a_new_folder_is_private_and_its_files_follow_its_permissions() {
+    let place = Place::new();
+    let mode = |name: &str| fs::metadata(place.path(name)).unwrap().mode() & 0o777;
+    place.shell("umask 0; yfs lock a true").exits_with(0);
+    assert_eq!((mode("d"), mode("d/yfs.sock")), (0o700, 0o600));
+    for (folder, files) in [(0o770, 0o660), (0o755, 0o600), (0o777, 0o666)] {
+        let server = place.server("d").unwrap();
+        fs::set_permissions(place.path("d"), Permissions::from_mode(folder)).unwrap();
+        wait_for_end(server);
+        place.shell("umask 77; yfs lock a true").exits_with(0);
+        for file in fs::read_dir(place.path("d")).unwrap().map(Result::unwrap) {
+            assert_eq!(file.metadata().unwrap().mode() & 0o777, files, "{file:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs setpriv, and root: make test-tools"]
+fn as_root_the_folders_permissions_say_who_may_use_it() {
+    let place = Place::new();
+    let setup = format!("chmod 755 .; cp {YFS} $(which lock_server) .; mkdir -m 770 d; chown 4001:4000 d");
+    place.shell(&setup).exits_with(0);
+    let run = |user: u32, groups: &str| {
+        place.shell(&format!("setpriv --reuid {user} --regid {user} --groups {groups} ./yfs lock a true"))
+    };
+    for user in [4002, 4001] {
+        run(user, "4000").exits_with(0);
+        run(4003, "4000").exits_with(0);
+        assert_contains(&run(4004, "4004").exits_with(77).stderr(), "Permission denied");
+        let server = place.server("d").unwrap();
+        kill(server, Signal::SIGKILL).unwrap();
+        wait_for_end(server);
+    }
+    assert_contains(&place.shell("yfs status").exits_with(77).stderr(), "user 4001 controls it");
+}
+
+#[test]
+fn a_bad_folder_or_address_gets_a_clear_error() {
+    let place = Place::new();
+    let setup = "touch file; mkdir -m 1777 sticky; mkdir linked damaged; ln -s ../file linked/yfs.state.0
+                 echo rubbish | tee damaged/yfs.state.{0,1}";
+    place.shell(setup).exits_with(0);
+    for (address, status, words) in [
+        ("local:", 64, "name one folder"),
+        ("local:file", 64, "not a folder"),
+        ("local:sticky", 77, "name a folder inside it"),
+        ("local:linked", 76, "yfs.state.0"),
+        ("local:damaged", 76, "remove the directory"),
+        ("local:a,local:b", 64, "one of several"),
+        ("unix:a,local:b", 64, "its only server"),
+        ("local:a?idle=0s", 64, "100ms or more"),
+    ] {
+        assert_contains(
+            &place.shell(&format!("yfs status --server '{address}'")).exits_with(status).stderr(),
+            words,
+        );
+    }
+    assert_contains(&Server::listen("local:d").err().unwrap().to_string(), "is for a lock client");
+    assert!(Client::connect(&format!("local:{}?misspelt=1", place.path("a").display())).is_err());
+    assert!(!place.path("a").exists());
+}
