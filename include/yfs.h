@@ -569,7 +569,9 @@ int unmarshall_done(yfs_unmarshall *unmarshall);
 /*
  Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
  [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
- With retransmit=off a call is sent only once. Blocks to look up a host name.
+ With retransmit=off a call is sent only once. With rebind=on the client goes on with a restarted
+ server: only calls that may have reached the old one get YFS_SERVER_RESTARTED. It does not block:
+ a host name that does not resolve makes rpcc_bind return YFS_UNREACHABLE.
  */
 int rpcc_new(const char *address, yfs_rpcc **out);
 
@@ -597,8 +599,8 @@ int rpcc_call(yfs_rpcc *client,
               uint32_t ms);
 
 /*
- The client's random number, which a classic server sees as its clt_nonce; 0 with retransmit=off,
- and for NULL.
+ The client's random number, which a classic server sees as its clt_nonce until a rebind; 0 with
+ retransmit=off, and for NULL.
  */
 uint32_t rpcc_id(const yfs_rpcc *client);
 

@@ -33,7 +33,9 @@ impl Handle for yfs_rpcc {
 
 /// Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
 /// [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
-/// With retransmit=off a call is sent only once. Blocks to look up a host name.
+/// With retransmit=off a call is sent only once. With rebind=on the client goes on with a restarted
+/// server: only calls that may have reached the old one get YFS_SERVER_RESTARTED. It does not block:
+/// a host name that does not resolve makes rpcc_bind return YFS_UNREACHABLE.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rpcc_new(
     address: *const c_char,
@@ -85,8 +87,8 @@ pub unsafe extern "C" fn rpcc_call(
     })
 }
 
-/// The client's random number, which a classic server sees as its clt_nonce; 0 with retransmit=off,
-/// and for NULL.
+/// The client's random number, which a classic server sees as its clt_nonce until a rebind; 0 with
+/// retransmit=off, and for NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn rpcc_id(client: Option<&yfs_rpcc>) -> u32 {
     client.map_or(0, |client| client.0.id())

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::ptr;
 
-use super::{Time, checked};
+use super::{ReservedStdio, Time, checked};
 
 /// A flag that `poll` can wait for: readable from `set` until `clear`.
 #[derive(Debug)]
@@ -13,6 +13,7 @@ pub struct Event(File);
 
 impl Event {
     pub fn new() -> io::Result<Self> {
+        let _stdio = ReservedStdio::new();
         // SAFETY: no pointers are passed.
         let fd = checked(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) })?;
         // SAFETY: the descriptor is new, so nothing else owns it.

@@ -19,6 +19,8 @@ mod per_process;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod plugin;
 mod process;
+mod socket;
+mod stdio;
 mod thread;
 
 #[cfg(feature = "mapreduce")]
@@ -32,6 +34,8 @@ pub use mapping::{Mapping, current_processor};
 pub use passing::{receive_with_descriptor, send_with_descriptor};
 pub use per_process::PerProcess;
 pub use process::{at_exit, error_text, host_name, peer_pid, random_u64, return_free_memory, watch_process};
+pub use socket::{has_hung_up, undelivered_bytes};
+pub use stdio::ReservedStdio;
 #[cfg(test)]
 pub use thread::refuse_threads;
 pub use thread::{NoCancel, ThreadId, spawn};

@@ -1,18 +1,20 @@
 //! Asking one address whether the active server is there. It blocks, and needs one descriptor.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::search::{Found, Search, Step, Verdict};
 use super::session::{Binding, Session};
 use super::settings::Settings;
 use crate::lock::protocol::messages::{self, OK, decode_result};
-use crate::rpc::client::channel::Channel;
+use crate::rpc::client::channel::{Channel, Duty};
 use crate::rpc::transport::address::Endpoint;
+use crate::rpc::transport::address::host::{Host, NO_LOOKUP_ANSWER, Next};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result, rpc};
 
-/// Enough for a few redials, so that a cut connection does not pass for a closed port.
-const REFUSAL_TIME: Duration = Duration::from_millis(10);
+/// How long a lookup keeps the other servers waiting. It goes on, and a later round has its result.
+const LOOKUP_TIME: Duration = Duration::from_millis(250);
 
 /// Waits for a first server, and connects the session to it.
 pub fn find_first(settings: &Settings, search: &mut Search, session: &mut Session) -> Result<Channel> {
@@ -36,30 +38,59 @@ pub fn find_first(settings: &Settings, search: &mut Search, session: &mut Sessio
     }
 }
 
-/// There is a channel if something was found.
+/// There is a channel if an active server was found.
 pub fn probe(settings: &Settings, server: &Endpoint, timeout: Duration) -> (Result<Found>, Option<Channel>) {
     let server = &match settings.starter.as_ref().map(|starter| starter.start(timeout)) {
         Some(Ok(started)) => started,
         Some(Err(error)) => return (Err(error), None),
         None => server.clone(),
     };
-    let client = match rpc::Client::for_one_thread(server.clone(), &settings.transport) {
-        Ok(client) => client,
+    let until = Time::now() + timeout;
+    let client = settings.hosts.get(server).and_then(|host| match await_address(&host, until)? {
+        true => rpc::Client::for_one_thread(host, &settings.transport).map(Some),
+        false => Ok(None),
+    });
+    let client = match client {
+        Ok(Some(client)) => client,
+        Ok(None) => {
+            let cause = format!("cannot reach {server} ({NO_LOOKUP_ANSWER})");
+            return (Ok(Found::Unresolved(ErrorKind::Unreachable.because(cause))), None);
+        }
         Err(error) => return (Err(error), None),
     };
-    match greet(&client, settings, server, timeout) {
-        Ok(found) => (Ok(found), Some(client.into_channel())),
-        Err(error) => (Err(error), None),
+    let found = greet(&client, settings, server, until - Time::now());
+    let mut channel = client.into_channel();
+    if matches!(found, Ok(Found::Active(_))) {
+        channel.set_duty(Duty::Session);
+        return (found, Some(channel));
+    }
+    channel.pass_over_address();
+    (found, None)
+}
+
+/// False if a first lookup is still under way.
+fn await_address(host: &Arc<Host>, until: Time) -> Result<bool> {
+    loop {
+        let now = Time::now();
+        match host.next(now) {
+            Next::Dial(_) => return Ok(true),
+            Next::Unresolved(error) => return Err(error),
+            Next::Lookup { began, .. } if now >= until.min(began + LOOKUP_TIME) => return Ok(false),
+            Next::Lookup { ask_again, .. } => std::thread::sleep(ask_again - now),
+        }
     }
 }
 
 fn greet(client: &rpc::Client, settings: &Settings, server: &Endpoint, timeout: Duration) -> Result<Found> {
-    client.bind_unless_down(timeout, REFUSAL_TIME).map_err(|error| match error.kind() {
+    let until = Time::now() + timeout;
+    client.bind(timeout).map_err(|error| match error.kind() {
         ErrorKind::Unreachable => no_server(server, &client.why_unreachable()),
         _ => error,
     })?;
     // A classic server would abort on a procedure that it does not know.
     if client.is_extended()? {
+        // Over a slow link, bind's two round trips leave too little for one more.
+        let timeout = (until - Time::now()).max(timeout / 2);
         match client.call_bytes(messages::HELLO, &[messages::VERSION], timeout) {
             Ok(rpc::Reply { status: OK, value }) => return Found::greeted(&decode_result(&value)?),
             Ok(rpc::Reply { status, .. }) => {

@@ -15,8 +15,24 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(750);
 /// A closed port is given this long to open, which covers a server started a moment ago.
 const STARTUP_GRACE: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const MAX_PAUSE: Duration = Duration::from_millis(250);
+/// Even a probe that begins as the timeout ends gets this long.
+const SHORTEST_PROBE: Duration = Duration::from_millis(100);
+/// Between rounds. Each grows by half, and jitter takes up to a third off it.
+const FIRST_PAUSE: Duration = Duration::from_millis(60);
+const MAX_PAUSE: Duration = Duration::from_millis(300);
+
+/// Of the errors of a round, the one that says most about the right server gives its kind,
+/// whatever the order of the list.
+const MOST_TELLING: [ErrorKind; 8] = [
+    ErrorKind::Standby,
+    ErrorKind::Denied,
+    ErrorKind::System,
+    ErrorKind::Limit,
+    ErrorKind::Unsupported,
+    ErrorKind::ServerRestarted,
+    ErrorKind::Timeout,
+    ErrorKind::Unreachable,
+];
 
 /// What the driver does next.
 #[derive(Debug, PartialEq, Eq)]
@@ -37,6 +53,8 @@ pub enum Found {
     Active(Binding),
     /// With where it thinks the active server is.
     Standby(Option<Endpoint>),
+    /// Its name is still being looked up.
+    Unresolved(Error),
 }
 
 impl Found {
@@ -53,7 +71,7 @@ impl Found {
 pub enum Verdict {
     /// Use it from now on, and call `Session::connect`.
     Connect(Binding),
-    /// The bound server answers a new connection, so it is the old one that is dead.
+    /// The bound server answers a new connection, so it is the old one that is dead. Dial as the probe did.
     Redial,
     Discard,
     /// No first server was found in time. The search goes on if it is polled again.
@@ -81,6 +99,8 @@ struct Round {
     untried: Vec<Endpoint>,
     tried: Vec<Endpoint>,
     errors: Vec<Error>,
+    /// How long a first search goes on for the sake of the most hopeful server.
+    patience: Duration,
 }
 
 impl Search {
@@ -114,7 +134,7 @@ impl Search {
 
     pub fn poll(&mut self, now: Time, session: &Session) -> Step {
         assert!(!self.probing, "a search makes one probe at a time");
-        self.first_poll.get_or_insert(now);
+        let first_poll = *self.first_poll.get_or_insert(now);
         if !self.is_wanted(now, session) {
             (self.round, self.pause, self.failure) = (Round::default(), FIRST_PAUSE, None);
             return Step::Idle;
@@ -129,9 +149,15 @@ impl Search {
         }
         let server = self.round.untried.pop().expect("a round has a server");
         let is_only = self.servers == std::slice::from_ref(&server);
+        let mut timeout = if is_only { self.patience() } else { PROBE_TIMEOUT };
+        if self.in_use.is_none() {
+            // Silent servers early in the list must leave time for the rest.
+            let share = (first_poll + self.patience() - now) / (self.round.untried.len() as u32 + 1);
+            timeout = timeout.min(share).max(SHORTEST_PROBE);
+        }
         self.round.tried.push(server.clone());
         self.probing = true;
-        Step::Probe { server, timeout: if is_only { self.patience() } else { PROBE_TIMEOUT } }
+        Step::Probe { server, timeout }
     }
 
     pub fn probed(&mut self, now: Time, session: &Session, found: Result<Found>) -> Verdict {
@@ -153,9 +179,18 @@ impl Search {
                 }
                 ErrorKind::Standby.because(format!("the lock server at {server} is a standby"))
             }
+            Ok(Found::Unresolved(error)) => {
+                self.round.patience = self.patience();
+                error
+            }
             Err(error) => error,
         };
-        let Round { untried, tried, errors } = &mut self.round;
+        self.round.patience = self.round.patience.max(match error.kind() {
+            ErrorKind::Unreachable => self.timeout.unwrap_or(STARTUP_GRACE),
+            ErrorKind::Standby | ErrorKind::Timeout | ErrorKind::ServerRestarted => self.patience(),
+            _ => Duration::ZERO,
+        });
+        let Round { untried, tried, errors, .. } = &mut self.round;
         errors.push(error);
         untried.retain(|server| !tried.contains(server));
         // Standbys that keep naming new servers do not make a round endless.
@@ -173,34 +208,38 @@ impl Search {
             self.in_use = Some((server, binding));
             return Verdict::Connect(binding);
         }
-        if session.wants_server(now) { Verdict::Redial } else { Verdict::Discard }
+        if !session.wants_server(now) {
+            return Verdict::Discard;
+        }
+        self.in_use = Some((server, binding));
+        Verdict::Redial
     }
 
     fn found_none(&mut self, now: Time) -> Verdict {
-        let errors = self.end_round(now).errors;
-        // The kind that gives the most hope decides how long a first search goes on.
-        let mut hopeful = [ErrorKind::Standby, ErrorKind::Timeout].into_iter();
-        let kind = hopeful.find(|&kind| errors.iter().any(|error| error.kind() == kind));
+        // The first retry is immediate, so that a probe that was cut costs no time.
+        let is_first = self.pause == FIRST_PAUSE && self.failure.is_none();
+        let round = if is_first { std::mem::take(&mut self.round) } else { self.end_round(now) };
+        let Round { errors, patience, .. } = round;
+        let kind = MOST_TELLING.into_iter().find(|&kind| errors.iter().any(|error| error.kind() == kind));
         let kind = kind.unwrap_or(errors[0].kind());
         let failure = kind.because(errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; "));
         self.failure = Some(failure.clone());
-        let patience = match kind {
-            ErrorKind::Unreachable => self.timeout.unwrap_or(STARTUP_GRACE),
-            ErrorKind::Standby | ErrorKind::Timeout | ErrorKind::ServerRestarted => self.patience(),
-            _ => Duration::ZERO,
-        };
-        if self.in_use.is_none() && now - self.first_poll.unwrap_or(now) >= patience {
-            return Verdict::GiveUp(failure);
+        if self.in_use.is_none() {
+            let deadline = self.first_poll.unwrap_or(now) + patience;
+            if now >= deadline {
+                self.first_poll = None;
+                return Verdict::GiveUp(failure);
+            }
+            self.next_round_at = self.next_round_at.min(deadline);
         }
         Verdict::Discard
     }
 
     fn end_round(&mut self, now: Time) -> Round {
-        self.next_round_at = now + self.pause;
-        // Only the clients of a server that has gone all search at the same time.
-        if self.in_use.is_some() {
-            self.pause = MAX_PAUSE.min(self.pause + self.pause / 4);
-        }
+        // The clock's nanoseconds differ between clients, which is all that jitter needs.
+        let jitter = fastrand::Rng::with_seed((now - Time::ZERO).as_nanos() as u64).u32(..256);
+        self.next_round_at = now + (self.pause - self.pause / 3 * jitter / 256);
+        self.pause = MAX_PAUSE.min(self.pause + self.pause / 2);
         std::mem::take(&mut self.round)
     }
 

@@ -1,6 +1,6 @@
 //! The thread that looks for another server while the bound one is not heard from.
 //!
-//! A name lookup or a silent server would delay the news of a loss, so this is not the lease thread's
+//! A silent server would delay the news of a loss, so this is not the lease thread's
 //! work. It starts with the client, since there may be no thread to be had when a server restarts.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -34,6 +34,7 @@ impl SearchThread {
 
 fn run(shared: &Shared, settings: &Settings) -> Result<()> {
     let mut state = shared.lock()?;
+    let mut is_short = false;
     while !state.user.closing.is_stopped() {
         let Driver { search, session, .. } = &mut state.user;
         match search.poll(Time::now(), session) {
@@ -41,12 +42,13 @@ fn run(shared: &Shared, settings: &Settings) -> Result<()> {
             Step::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
             Step::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
-                if !session.is_bound() && search.failure().is_some_and(|it| it.kind() == ErrorKind::System) {
-                    state.connection.channel.redial("its descriptor is needed");
+                if is_short && !session.is_bound() {
+                    state.connection.channel.retire();
                 }
                 drop(state);
                 let (found, channel) = catch_unwind(AssertUnwindSafe(|| probe(settings, &server, timeout)))
                     .unwrap_or_else(|_| (Err(ErrorKind::Internal.into()), None));
+                is_short = found.as_ref().is_err_and(|error| error.kind() == ErrorKind::System);
                 state = shared.lock()?;
                 if !state.user.closing.is_stopped() {
                     follow_up(&mut state, found, channel);
@@ -73,7 +75,9 @@ fn follow_up(state: &mut Locked<'_, Driver>, found: Result<Found>, channel: Opti
             state.connection.replace_channel(channel);
             state.user.session.connect(now, binding);
         }
-        Verdict::Redial => state.connection.channel.redial("the connection went silent"),
+        Verdict::Redial => {
+            state.connection.channel.redial_as(channel.expect("a server that answered has a channel"));
+        }
         Verdict::Discard | Verdict::GiveUp(_) => {}
     }
     state.pump();

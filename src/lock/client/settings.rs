@@ -1,7 +1,10 @@
 //! A lock client's address string.
 
+mod hosts;
+
 use std::time::Duration;
 
+use self::hosts::Hosts;
 use super::search::DEFAULT_TIMEOUT;
 use super::session::DEFAULT_LEASE;
 use crate::limits::{MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
@@ -15,6 +18,7 @@ pub struct Settings {
     pub endpoints: Vec<Endpoint>,
     /// For `local:DIR`.
     pub starter: Option<Starter>,
+    pub hosts: Hosts,
     pub transport: Transport,
     pub profile: Profile,
     pub timeout: Option<Duration>,
@@ -59,12 +63,16 @@ impl Settings {
         let stat_procedure = options.parsed("stat_procedure", "a number such as 0x7004", |value| {
             u32::from_str_radix(value.strip_prefix("0x")?, 16).ok()
         })?;
-        let settings = Self {
+        let timeout = options.duration("timeout")?;
+        let transport = Transport::from_options(&mut options)?;
+        options.finish()?;
+        Ok(Self {
+            hosts: Hosts::new(if starter.is_some() { &[] } else { &endpoints }),
             endpoints,
             starter,
-            timeout: options.duration("timeout")?,
+            timeout,
             releases_async: releases_async.unwrap_or(false),
-            transport: Transport::from_options(&mut options)?,
+            transport,
             profile: Profile {
                 lease: lease.unwrap_or(Some(DEFAULT_LEASE)),
                 cache,
@@ -74,9 +82,7 @@ impl Settings {
             },
             needs_extensions: cache || lease.flatten().is_some(),
             stat_procedure: stat_procedure.unwrap_or(STAT),
-        };
-        options.finish()?;
-        Ok(settings)
+        })
     }
 
     pub fn patience(&self) -> Duration {

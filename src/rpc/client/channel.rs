@@ -3,31 +3,50 @@
 //! It runs under the client's mutex, so it never blocks, not even on the log.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::{io, mem};
-
-use socket2::SockAddr;
 
 use super::calls::{BULKY_BYTES, Calls, Tag, Ticket};
 use super::dialled::{Dialled, NO_WELCOME, Reading, Stage};
+use super::dialler::Dialler;
 use super::redial::{Redial, Trouble};
+use super::silence::{Remedy, Silence};
 use crate::limits::MAX_OUTBOX_BYTES;
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader};
 use crate::rpc::transport::address::Endpoint;
+use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::Spinner;
-use crate::rpc::transport::stream::{Stream, Transport, refusal_in};
-use crate::rpc::transport::tls::Connector;
+use crate::rpc::transport::stream::{Transport, refusal_in};
 use crate::sys::{self, Origin, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
+/// A reserved procedure. No server has it, and an extended one says so at once.
+pub const PING: u32 = 0xffff_ff03;
+
+const SILENT: &str = "the connection went silent";
+
+/// Who looks after a connection that fails or goes silent.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    /// The channel does.
+    Plain,
+    /// Likewise, but bind fails once every address has: a search paces its own tries.
+    Probe,
+    /// A lock session, whose renewals show a silence.
+    Session,
+}
+
 pub struct Channel {
     calls: Calls,
-    endpoint: Endpoint,
-    targets: Vec<SockAddr>,
-    tls: Option<Connector>,
+    duty: Duty,
+    dialler: Dialler,
     dialled: Option<Dialled>,
     redial: Redial,
+    silence: Silence,
+    /// The last reply on this connection came from the server that the client is bound to.
+    confirmed: bool,
     spinner: Spinner,
     /// Calls that ended without a reply, for the shared connection to deliver.
     failed: VecDeque<(Tag, Error)>,
@@ -44,14 +63,15 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(endpoint: Endpoint, transport: &Transport, nonce: Nonce) -> Result<Self> {
+    pub fn new(host: Arc<Host>, transport: &Transport, nonce: Nonce, duty: Duty) -> Result<Self> {
         Ok(Self {
             calls: Calls::new(nonce),
-            targets: endpoint.resolve()?,
-            tls: transport.tls.as_ref().map(|tls| tls.connector(&endpoint)).transpose()?,
-            endpoint,
+            duty,
+            dialler: Dialler::new(host, transport)?,
             dialled: None,
             redial: Redial::default(),
+            silence: Silence::default(),
+            confirmed: false,
             spinner: Spinner::new(transport.poll),
             failed: VecDeque::new(),
             disturbed: false,
@@ -69,7 +89,7 @@ impl Channel {
     }
 
     pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+        self.dialler.host().endpoint()
     }
 
     pub fn trouble(&self) -> Option<&Trouble> {
@@ -77,25 +97,56 @@ impl Channel {
     }
 
     /// The best guess at why a call has had no reply.
-    pub fn cause_of_silence(&self) -> &str {
-        match self.trouble() {
+    pub fn cause_of_silence(&self) -> String {
+        self.with_lookup_trouble(match self.trouble() {
             Some(trouble) => &trouble.cause,
             None if self.stage() == Some(Stage::AwaitingWelcome) => NO_WELCOME,
             None => "no answer",
-        }
+        })
     }
 
     /// The same for the middle of a sentence: `connection refused`, with no error number.
     pub fn brief_cause_of_silence(&self) -> String {
         match (self.trouble(), self.os_error) {
-            (Some(_), Some(number)) => sys::error_text(number).to_lowercase(),
-            _ => self.cause_of_silence().into(),
+            (Some(_), Some(number)) => self.with_lookup_trouble(&sys::error_text(number).to_lowercase()),
+            _ => self.cause_of_silence(),
+        }
+    }
+
+    fn with_lookup_trouble(&self, cause: &str) -> String {
+        let host = self.dialler.host();
+        match host.lookup_trouble(Time::now()) {
+            Some(trouble) if host.address_count() == 0 => trouble,
+            Some(trouble) => format!("{cause} at its last known address; {trouble}"),
+            None => cause.into(),
         }
     }
 
     /// Takes bind's result.
     pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
         self.calls.bound(answer)
+    }
+
+    /// Forgets the server, so that the client can bind again as a stranger with this nonce.
+    pub fn unbind(&mut self, nonce: Nonce, error: &Error) {
+        self.fail_all(error);
+        // A late reply must not be taken for that of a new call with the same xid.
+        self.disconnect(error);
+        (self.calls, self.replay) = (Calls::new(nonce), None);
+    }
+
+    /// Whether a call that began now would go to the bound server, as far as can be known.
+    pub fn is_confirmed(&self) -> bool {
+        self.confirmed && self.dialled.as_ref().is_some_and(|dialled| !dialled.has_hung_up())
+    }
+
+    pub fn set_duty(&mut self, duty: Duty) {
+        self.duty = duty;
+    }
+
+    /// For a probe that did not find its server: the next one begins with the host's next address.
+    pub fn pass_over_address(&mut self) {
+        self.dialler.move_on(Time::now());
     }
 
     /// Starts a call.
@@ -126,16 +177,22 @@ impl Channel {
         Ok(ticket)
     }
 
-    /// Gives up on a call, and says whether it may have run.
-    pub fn abandon(&mut self, ticket: Ticket) -> bool {
+    /// Gives up on a call.
+    pub fn abandon(&mut self, ticket: Ticket) {
         let was_sent = self.calls.was_sent(ticket);
         self.calls.finish(ticket);
         if self.dialled.as_ref().is_some_and(|dialled| dialled.unsent() > MAX_OUTBOX_BYTES) {
             self.disconnect("the server is not reading");
         } else if was_sent {
             self.forget(ticket);
+            // A classic server has no ping, so only a call that timed out speaks against its connection.
+            if !self.minds_silence()
+                && (self.retransmit || self.calls.is_idle())
+                && self.poll_silence().is_some()
+            {
+                self.leave_silent_address();
+            }
         }
-        was_sent
     }
 
     /// Ends every pending call with an error.
@@ -146,10 +203,20 @@ impl Channel {
         }
     }
 
-    /// For a server that is known to answer: drops the connection, and dials with no backoff.
-    pub fn redial(&mut self, cause: &str) {
-        self.disconnect(cause);
+    /// For a server that has answered this probe: drops the connection, and dials with no backoff
+    /// where the probe did, which may be another of the server's names.
+    pub fn redial_as(&mut self, mut probe: Self) {
+        self.disconnect(SILENT);
+        mem::swap(&mut self.dialler, &mut probe.dialler);
         self.redial.skip_backoff();
+    }
+
+    /// For a server that is of no more use: frees the descriptor, and never dials again.
+    pub fn retire(&mut self) {
+        self.reachable = false;
+        if self.dialled.is_some() {
+            self.disconnect("its descriptor is needed");
+        }
     }
 
     pub fn set_reachable(&mut self, reachable: bool) {
@@ -164,12 +231,16 @@ impl Channel {
     pub(super) fn advance(&mut self) {
         while self.dialled.is_none() && self.dial_time() <= Time::now() {
             self.disturbed = true;
-            match Stream::dial(&self.targets[0], self.tls.as_ref()) {
-                Ok(stream) => {
+            match self.dialler.dial(Time::now()) {
+                Ok(None) => break,
+                Ok(Some(stream)) => {
                     self.dialled = Some(Dialled::new(stream));
                     self.flush();
                 }
                 // Waiting for a server that starts late would not cure these.
+                Err(cause) if cause.raw_os_error() == Some(libc::EACCES) && !self.calls.is_bound() => {
+                    self.refused(&ErrorKind::Denied.because(format!("cannot connect: {cause}")));
+                }
                 Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::EACCES)) => {
                     self.refused(&Error::system("connect", cause));
                 }
@@ -181,13 +252,15 @@ impl Channel {
 
     /// When to dial, if there is no connection.
     pub(super) fn dial_time(&self) -> Time {
-        if self.reachable && !self.calls.is_idle() { self.redial.at() } else { Time::NEVER }
+        let is_needed = self.reachable && !self.calls.is_idle();
+        if is_needed { self.redial.at().max(self.dialler.ready_at()) } else { Time::NEVER }
     }
 
     /// `None` while there is no connection.
     pub(super) fn start_reading(&mut self) -> Option<Reading> {
         self.disturbed = false;
-        Some(self.dialled.as_mut()?.start_reading(self.spinner))
+        let until = self.next_look();
+        Some(self.dialled.as_mut()?.start_reading(self.spinner, until))
     }
 
     /// False once the connection that it reads has been dropped.
@@ -197,9 +270,76 @@ impl Channel {
 
     pub(super) fn finish_reading(&mut self, reading: Reading) {
         self.spinner = reading.spinner();
+        let heard = reading.has_heard();
         if let Some(dialled) = &mut self.dialled {
             dialled.finish_reading(reading);
         }
+        if heard {
+            self.silence.end();
+        } else {
+            self.look_into_silence();
+        }
+    }
+
+    /// When the reader must stop waiting, for `look_into_silence`.
+    fn next_look(&mut self) -> Time {
+        let mut until = if self.may_move() { self.dialler.review_at() } else { Time::NEVER };
+        if self.duty != Duty::Session && self.stage() == Some(Stage::InUse) && !self.calls.is_idle() {
+            let due = self.silence.expect(Time::now());
+            if self.minds_silence() {
+                until = until.min(due);
+            }
+        }
+        until
+    }
+
+    fn look_into_silence(&mut self) {
+        let connected = matches!(self.stage(), Some(Stage::AwaitingWelcome | Stage::InUse));
+        if self.may_move() && self.dialler.has_better(Time::now(), connected) {
+            return self.leave_silent_address();
+        }
+        if !self.minds_silence() {
+            return;
+        }
+        match self.poll_silence() {
+            // Bind is its own ping.
+            Some(Remedy::Ping) if self.calls.is_bound() => self.ping(),
+            Some(Remedy::Ping) | None => {}
+            Some(Remedy::Redial) => self.leave_silent_address(),
+        }
+    }
+
+    /// Nothing that may be slow has been sent, so no answer speaks against the address.
+    fn may_move(&self) -> bool {
+        self.stage().is_some_and(|stage| stage != Stage::InUse || (self.retransmit && !self.calls.is_bound()))
+    }
+
+    /// Whether the server can be made to answer at once, and the calls can be sent again.
+    fn minds_silence(&self) -> bool {
+        self.retransmit && (self.calls.is_extended() || !self.calls.is_bound())
+    }
+
+    fn poll_silence(&mut self) -> Option<Remedy> {
+        let dialled = self.dialled.as_ref()?;
+        self.silence.poll(Time::now(), || dialled.backlog())
+    }
+
+    /// A call that is given up at once: only the bytes of its answer matter.
+    fn ping(&mut self) {
+        match self.calls.begin(0, PING, &()) {
+            Ok(ticket) => {
+                let frame = self.calls.frame(ticket).to_vec();
+                self.calls.finish(ticket);
+                self.send_one_way(&frame);
+            }
+            // Every lane is taken, so nothing can be learnt.
+            Err(_) => self.silence.end(),
+        }
+    }
+
+    fn leave_silent_address(&mut self) {
+        self.dialler.move_on(Time::now());
+        self.disconnect(SILENT);
     }
 
     /// Whether the reading thread must look again at what it waits for.
@@ -224,7 +364,10 @@ impl Channel {
             return None;
         }
         self.redial.reset();
+        self.dialler.answered();
+        self.confirmed = !answer.as_ref().is_err_and(disowns);
         let ticket = self.calls.find(&header)?;
+        self.silence.reset();
         if self.lossy.is_on() && self.retransmit && self.calls.is_extended() {
             self.consider_replay(ticket);
         }
@@ -255,10 +398,11 @@ impl Channel {
     /// There will be no such connection. A client that has yet to bind gives up. A bound one
     /// keeps trying to learn the results of calls that may have run.
     pub(super) fn refused(&mut self, refusal: &Error) {
-        let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint));
+        let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint()));
         if !self.calls.is_bound() {
             self.fail_all(&error);
         }
+        self.dialler.broke(Time::now());
         self.disconnect(refusal);
         // After the break, so that a caller that tries again at once meets the backoff.
         if refusal.kind() == ErrorKind::Denied {
@@ -270,8 +414,14 @@ impl Channel {
         if let Some(refusal) = refusal_in(&cause) {
             return self.refused(refusal);
         }
+        self.dialler.broke(Time::now());
         self.disconnect(&cause);
         self.os_error = cause.raw_os_error();
+        if self.duty == Duty::Probe && !self.calls.is_bound() && self.dialler.has_failed_everywhere() {
+            let cut = ErrorKind::Timeout.because(format!("no reply from {} ({cause})", self.endpoint()));
+            self.fail_where(Calls::was_sent, &cut);
+            self.fail_all(&ErrorKind::Unreachable.into());
+        }
     }
 
     fn stage(&self) -> Option<Stage> {
@@ -320,18 +470,16 @@ impl Channel {
 
     /// Drops the connection. Pending calls go out again on the next one.
     fn disconnect(&mut self, cause: impl ToString) {
-        if self.stage() != Some(Stage::InUse) {
-            self.targets.rotate_left(1);
-        }
         if let Some(dialled) = self.dialled.take() {
             dialled.shut_down();
         }
-        (self.disturbed, self.os_error) = (true, None);
+        self.silence.end();
+        (self.disturbed, self.os_error, self.confirmed) = (true, None, false);
         let cause = cause.to_string();
-        log_later!(Debug, "connection to {} ended: {cause}", self.endpoint);
+        log_later!(Debug, "connection to {} ended: {cause}", self.endpoint());
         if !self.retransmit {
             let lost = ErrorKind::Timeout
-                .because(format!("{}: {cause}; the call may have run, once", self.endpoint));
+                .because(format!("{}: {cause}; the call may have run, once", self.endpoint()));
             self.fail_where(Calls::was_sent, &lost);
         }
         if self.calls.is_idle() {
@@ -365,6 +513,11 @@ impl Channel {
             Some((_, due)) => *due = true,
         }
     }
+}
+
+/// Whether the server that sent this error may not know the client.
+pub fn disowns(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Forgotten)
 }
 
 impl Drop for Channel {

@@ -13,7 +13,7 @@ use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::rpc::transport::stream::Stream;
 use crate::sys::{self, Event, Readiness, Time};
 
-/// After this the host's next address gets its turn.
+/// After this a dial starts afresh, since the kernel's own retries grow far apart.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Buffers up to this size are kept for the next call.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
@@ -64,6 +64,15 @@ impl Dialled {
         self.stream.has_ended()
     }
 
+    pub fn has_hung_up(&self) -> bool {
+        sys::has_hung_up(self.stream.as_fd())
+    }
+
+    /// The bytes that have yet to reach the other host.
+    pub fn backlog(&self) -> usize {
+        self.unsent() + sys::undelivered_bytes(self.stream.as_fd())
+    }
+
     pub fn shut_down(&self) {
         self.stream.shut_down();
     }
@@ -108,7 +117,7 @@ impl Dialled {
         Ok(())
     }
 
-    pub fn start_reading(&mut self, spinner: Spinner) -> Reading {
+    pub fn start_reading(&mut self, spinner: Spinner, until: Time) -> Reading {
         let only_reads = match self.stage {
             Stage::AwaitingWelcome => true,
             Stage::HelloUnsent | Stage::Unused => false,
@@ -119,7 +128,8 @@ impl Dialled {
             inbox: mem::take(&mut self.inbox),
             spinner,
             readiness: if only_reads { Readiness::Read } else { Readiness::ReadOrWrite },
-            deadline: self.deadline,
+            deadline: self.deadline.min(until),
+            heard: false,
         }
     }
 
@@ -140,6 +150,7 @@ pub struct Reading {
     spinner: Spinner,
     readiness: Readiness,
     deadline: Time,
+    heard: bool,
 }
 
 impl Reading {
@@ -148,10 +159,12 @@ impl Reading {
         if self.readiness != Readiness::Read {
             return None;
         }
-        self.spinner.spin(FirstPoll::AfterYield, || match self.inbox.fill(&self.stream) {
+        let filled = self.spinner.spin(FirstPoll::AfterYield, || match self.inbox.fill(&self.stream) {
             Ok(0) if !interrupted.load(Ordering::Relaxed) => None,
             filled => Some(filled),
-        })
+        });
+        self.heard |= matches!(filled, Some(Ok(1..)));
+        filled
     }
 
     /// Sleeps until there is something to do, and reads what came.
@@ -160,7 +173,14 @@ impl Reading {
             let socket = (self.stream.as_fd(), self.readiness);
             sys::wait_for_socket(Some(socket), interrupt, until.min(self.deadline));
         }
-        self.inbox.fill(&self.stream)
+        let count = self.inbox.fill(&self.stream)?;
+        self.heard |= count > 0;
+        Ok(count)
+    }
+
+    /// Whether any byte came.
+    pub fn has_heard(&self) -> bool {
+        self.heard
     }
 
     pub fn next_frame(&mut self) -> Result<Option<&[u8]>> {

@@ -68,13 +68,13 @@ impl Redial {
     }
 }
 
-/// Nothing at first, then doubling, with jitter so that clients do not return in step.
+/// Nothing at first, then four times as long each time, with jitter so that clients do not return in step.
 fn backoff(breaks: u32, jitter: u8) -> Duration {
-    let Some(doublings) = breaks.checked_sub(FREE_REDIALS + 1) else {
+    let Some(steps) = breaks.checked_sub(FREE_REDIALS + 1) else {
         return Duration::ZERO;
     };
-    let ceiling = MAX_BACKOFF.min(Duration::from_millis(1 << doublings.min(16)));
-    ceiling / 2 + ceiling / 2 * u32::from(jitter) / 256
+    let ceiling = MAX_BACKOFF.min(Duration::from_millis(1 << (2 * steps.min(8))));
+    ceiling - ceiling / 3 * u32::from(jitter) / 256
 }
 
 #[cfg(test)]
@@ -82,13 +82,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_pause_is_nothing_at_first_and_doubles_up_to_a_limit() {
+    fn the_pause_is_nothing_at_first_and_grows_up_to_a_limit() {
         let mut redial = Redial::default();
-        let pauses = [(); 16].map(|()| {
+        let pauses = [(); 12].map(|()| {
             redial.broke(Time::ZERO, String::new(), 0);
             (redial.at() - Time::ZERO).as_millis()
         });
-        assert_eq!(pauses, [0, 0, 0, 0, 0, 1, 2, 4, 8, 16, 32, 64, 128, 200, 200, 200]);
+        assert_eq!(pauses, [0, 0, 0, 0, 1, 4, 16, 64, 256, 400, 400, 400]);
+        assert_eq!(backoff(u32::MAX, u8::MAX).as_millis(), 267);
     }
 
     #[test]

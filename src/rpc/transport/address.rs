@@ -1,15 +1,21 @@
 //! Address strings: `7749`, `host:7749`, `[::1]:7749`, `unix:PATH`, with `?name=value&...` options.
 
+pub mod host;
+
 use std::ffi::OsString;
-use std::fmt;
+use std::fs::File;
 use std::net::ToSocketAddrs;
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{env, fmt, io};
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use socket2::SockAddr;
 
+use crate::sys::ReservedStdio;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,17 +50,62 @@ impl Endpoint {
         Ok(Self::Tcp { host: host.into(), port })
     }
 
-    /// IPv4 first, since that is all a classic peer has.
+    /// For a server, which may block. A client goes through a [`Host`](host::Host).
     pub fn resolve(&self) -> Result<Vec<SockAddr>> {
         let addresses = match self {
             Self::Unix(path) => SockAddr::unix(path).map(|address| vec![address]),
-            Self::Tcp { host, port } => (host.as_str(), *port).to_socket_addrs().map(|found| {
-                let mut found: Vec<_> = found.map(SockAddr::from).collect();
-                found.sort_by_key(SockAddr::is_ipv6);
-                found
-            }),
+            Self::Tcp { host, port } => look_up(host, *port),
         };
-        addresses.map_err(|cause| ErrorKind::Invalid.because(format!("cannot resolve {self}: {cause}")))
+        addresses.map_err(|cause| self.unresolvable(&cause))
+    }
+
+    pub fn unresolvable(&self, cause: &io::Error) -> Error {
+        ErrorKind::Invalid.because(format!("cannot resolve {self}: {cause}"))
+    }
+}
+
+/// Blocks. There is at least one address, and IPv4 comes first, since that is all a classic peer has.
+pub fn look_up(host: &str, port: u16) -> io::Result<Vec<SockAddr>> {
+    let _stdio = ReservedStdio::new();
+    let (mut found, ipv6): (Vec<_>, Vec<_>) =
+        (host, port).to_socket_addrs()?.map(SockAddr::from).partition(SockAddr::is_ipv4);
+    found.extend(ipv6);
+    if found.is_empty() { Err(io::Error::other("it has no IP address")) } else { Ok(found) }
+}
+
+/// A Unix socket's path that means the same after the host has changed its working directory.
+pub struct SocketPath {
+    path: PathBuf,
+    _directory: Option<File>,
+}
+
+impl SocketPath {
+    pub fn new(given: &Path) -> Result<Self> {
+        let plain = |path| Ok(Self { path, _directory: None });
+        let fits = |path: &Path| SockAddr::unix(path).is_ok();
+        // A leading NUL names no file.
+        if given.is_absolute() || given.as_os_str().as_bytes().starts_with(b"\0") {
+            return plain(given.into());
+        }
+        if let Ok(here) = env::current_dir()
+            && here.exists()
+            && fits(&here.join(given))
+        {
+            return plain(here.join(given));
+        }
+        // The way from the root is too long for a socket's address, or is closed to this user.
+        let _stdio = ReservedStdio::new();
+        let directory = File::options().read(true).custom_flags(libc::O_PATH).open(".");
+        let directory = directory.map_err(|cause| Error::system("open the working directory", cause))?;
+        let here = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        if here.exists() && fits(&here.join(given)) {
+            return Ok(Self { path: here.join(given), _directory: Some(directory) });
+        }
+        plain(given.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 }
 
@@ -131,9 +182,12 @@ impl Options {
         Some(self.given.remove(index).1)
     }
 
-    /// Takes a path, which need not be UTF-8.
+    /// Takes a path, which need not be UTF-8. It is made absolute, since the host may change its
+    /// working directory.
     pub fn path(&mut self, name: &'static str) -> Option<PathBuf> {
-        self.bytes(name).map(|bytes| OsString::from_vec(bytes).into())
+        let path = PathBuf::from(OsString::from_vec(self.bytes(name)?));
+        // If it is empty, or the working directory is gone, opening it gives the error.
+        Some(std::path::absolute(&path).unwrap_or(path))
     }
 
     /// `expected` completes the sentence "it takes ...".

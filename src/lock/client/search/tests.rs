@@ -43,7 +43,11 @@ impl Script {
 
     #[track_caller]
     fn pause(&mut self) -> Duration {
-        let Step::Wait(until) = self.poll() else { panic!("the round is not over") };
+        assert!(self.search.round.tried.is_empty(), "the round is not over");
+        if self.search.next_round_at <= self.now {
+            return Duration::ZERO;
+        }
+        let Step::Wait(until) = self.poll() else { panic!("it did not wait") };
         until - std::mem::replace(&mut self.now, until)
     }
 }
@@ -73,9 +77,52 @@ fn a_first_search_gives_a_closed_port_a_second_and_a_standby_the_timeout() {
     ] {
         let mut script = Script::new(1);
         while script.probe(1, Err(kind.into())) == Verdict::Discard {
-            assert_eq!(script.pause(), FIRST_PAUSE);
+            script.pause();
         }
         assert_eq!((script.now, script.search.failure().unwrap().kind()), (Time::ZERO + patience, kind));
+    }
+}
+
+#[test]
+fn a_bad_entry_decides_neither_how_long_a_first_search_lasts_nor_how_it_ends() {
+    for (bad, good, patience) in [
+        (ErrorKind::Invalid, ErrorKind::Unreachable, STARTUP_GRACE),
+        (ErrorKind::BadReply, ErrorKind::Unreachable, STARTUP_GRACE),
+        (ErrorKind::Denied, ErrorKind::Standby, DEFAULT_TIMEOUT),
+        (ErrorKind::Unreachable, ErrorKind::Denied, STARTUP_GRACE),
+    ] {
+        for kinds in [[bad, good], [good, bad]] {
+            let mut script = Script::new(2);
+            let error = loop {
+                script.probe(1, Err(kinds[0].into()));
+                if let Verdict::GiveUp(error) = script.probe(2, Err(kinds[1].into())) {
+                    break error;
+                }
+                script.pause();
+            };
+            assert_eq!((script.now, error.kind()), (Time::ZERO + patience, good), "{kinds:?}");
+        }
+    }
+}
+
+#[test]
+fn a_slow_lookup_gets_the_whole_timeout() {
+    let mut script = Script::new(1);
+    while script.probe(1, Ok(Found::Unresolved(ErrorKind::Unreachable.into()))) == Verdict::Discard {
+        script.pause();
+    }
+    assert_eq!(script.now, Time::ZERO + DEFAULT_TIMEOUT);
+}
+
+#[test]
+fn silent_servers_share_the_timeout_of_a_first_search() {
+    let mut script = Script::new(4);
+    script.search.timeout = Some(1000 * MS);
+    for port in 1..=4 {
+        assert_eq!(script.poll(), Step::Probe { server: server(port), timeout: 250 * MS });
+        script.now = script.now + 250 * MS;
+        let verdict = script.search.probed(script.now, &script.session, Err(ErrorKind::Timeout.into()));
+        assert_eq!(matches!(verdict, Verdict::GiveUp(_)), port == 4);
     }
 }
 
@@ -116,8 +163,9 @@ fn a_later_search_backs_off_to_a_limit_and_outlasts_any_failure() {
         assert_eq!(script.probe(1, Err(kind.into())), Verdict::Discard);
         pauses.push(script.pause());
     }
-    assert!(pauses.is_sorted());
-    assert_eq!((pauses[0], pauses[119]), (FIRST_PAUSE, MAX_PAUSE));
+    assert!(pauses[0].is_zero() && pauses[1] <= FIRST_PAUSE && pauses[..5].is_sorted(), "{pauses:?}");
+    let (least, most) = (pauses[5..].iter().min().unwrap(), pauses[5..].iter().max().unwrap());
+    assert!((200 * MS..220 * MS).contains(least) && (280 * MS..=MAX_PAUSE).contains(most), "{pauses:?}");
     assert!(matches!(script.probe(1, active(2)), Verdict::Connect(_)));
     assert!(script.search.failure().is_none());
 }

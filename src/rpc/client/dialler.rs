@@ -1,0 +1,119 @@
+//! Whom a channel dials, and what the host learns from how that goes.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::SockAddr;
+
+use crate::rpc::transport::address::host::{FIRST_TURN, Host, Next};
+use crate::rpc::transport::stream::{Stream, Transport};
+use crate::rpc::transport::tls::Connector;
+use crate::sys::{ReservedStdio, Time};
+use crate::{ErrorKind, Result};
+
+const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
+/// An address that has accepted the connection may only be busy, so its turn is this much longer.
+const CONNECTED_TURNS: u32 = 4;
+
+pub struct Dialler {
+    host: Arc<Host>,
+    tls: Option<Connector>,
+    attempt: Option<Attempt>,
+    /// Attempts in a row that were refused or cut.
+    failures: usize,
+    /// When a lookup may have ended.
+    ready_at: Time,
+}
+
+struct Attempt {
+    address: SockAddr,
+    began: Time,
+    review_at: Time,
+    answered: bool,
+}
+
+impl Dialler {
+    pub fn new(host: Arc<Host>, transport: &Transport) -> Result<Self> {
+        let tls = transport.tls.as_ref().map(|tls| tls.connector(host.endpoint())).transpose()?;
+        Ok(Self { host, tls, attempt: None, failures: 0, ready_at: Time::ZERO })
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub fn ready_at(&self) -> Time {
+        self.ready_at
+    }
+
+    /// `None` while it waits for a first address; try again at [`ready_at`](Self::ready_at).
+    pub fn dial(&mut self, now: Time) -> io::Result<Option<Stream>> {
+        self.attempt = None;
+        let address = match self.host.next(now) {
+            Next::Dial(address) => address,
+            Next::Lookup { ask_again, .. } => {
+                self.ready_at = ask_again;
+                return Ok(None);
+            }
+            Next::Unresolved(error) if error.kind() == ErrorKind::System => {
+                return Err(io::Error::other(error));
+            }
+            // Not a refusal, since the name may yet appear.
+            Next::Unresolved(error) => return Err(io::Error::other(error.to_string())),
+        };
+        let review_at = if self.host.is_name() { now + FIRST_TURN } else { Time::NEVER };
+        let attempt = self.attempt.insert(Attempt { address, began: now, review_at, answered: false });
+        let _stdio = ReservedStdio::new();
+        Stream::dial(&attempt.address, self.tls.as_ref()).map(Some)
+    }
+
+    #[inline]
+    pub fn answered(&mut self) {
+        if let Some(attempt) = &mut self.attempt
+            && !attempt.answered
+        {
+            (attempt.answered, attempt.review_at, self.failures) = (true, Time::NEVER, 0);
+            self.host.worked(&attempt.address);
+        }
+    }
+
+    /// The connection was refused or cut. An address that had answered is dialled once more.
+    pub fn broke(&mut self, now: Time) {
+        if let Some(attempt) = self.attempt.take().filter(|attempt| !attempt.answered) {
+            self.failures += 1;
+            self.host.failed(now, &attempt.address);
+        }
+    }
+
+    pub fn has_failed_everywhere(&self) -> bool {
+        self.failures >= self.host.address_count()
+    }
+
+    /// The address is silent, or its server is not the one wanted. One that has had no time to
+    /// answer keeps its turn.
+    pub fn move_on(&mut self, now: Time) {
+        self.failures = 0;
+        if let Some(attempt) = self.attempt.take()
+            && (attempt.answered || now - attempt.began >= FIRST_TURN)
+        {
+            self.host.failed(now, &attempt.address);
+        }
+    }
+
+    /// When to call [`has_better`](Self::has_better).
+    pub fn review_at(&self) -> Time {
+        self.attempt.as_ref().map_or(Time::NEVER, |attempt| attempt.review_at)
+    }
+
+    /// For an attempt that has had no answer yet: whether to try another address.
+    pub fn has_better(&mut self, now: Time, connected: bool) -> bool {
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.review_at <= now) else {
+            return false;
+        };
+        attempt.review_at = now + REVIEW_INTERVAL;
+        self.host.look_up_again(now);
+        let waited = (now - attempt.began) / if connected { CONNECTED_TURNS } else { 1 };
+        self.host.has_better(&attempt.address, waited)
+    }
+}
