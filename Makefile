@@ -83,7 +83,7 @@ bench: all
 	$(BENCH) $(BENCH_FLAGS)
 
 bench-page: all
-	$(BENCH) --page docs/performance.md --rounds 15 $(BENCH_FLAGS)
+	$(BENCH) --page docs/performance.md --readme README.md --rounds 15 $(BENCH_FLAGS)
 
 bench-stalls: all
 	python3 benches/locks/stalls.py --built $(OUT) $(BENCH_FLAGS)

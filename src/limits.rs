@@ -79,6 +79,8 @@ pub const LOG_FLUSH_TIME: Duration = Duration::from_secs(1);
 pub const MAX_NAME_BYTES: usize = 1_024;
 /// Each is checked against the others, and joins a queue, in one step of the server.
 pub const MAX_LOCKS_PER_CALL: usize = 256;
+/// Releases that nobody waits for and the server has yet to confirm; the next one waits.
+pub const MAX_UNCONFIRMED_RELEASES: usize = 1_024;
 /// Twice the million that the benchmark holds.
 pub const MAX_LOCKS_PER_CLIENT: usize = 2_000_000;
 /// Under 3 GiB with short names. A shared lock counts once for each holder.

@@ -1,6 +1,7 @@
 """Child processes that always end with the run, and what they cost."""
 
 import os
+import re
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,6 +91,20 @@ class CpuMeter:
 
 def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def most_resident_bytes(pid: int) -> int:
+    """With all the shared memory that it maps, since traffic will touch the rest of that in time."""
+    mappings = re.findall(
+        r"^\w+-\w+ ...(.) .*?^Size: +(\d+).*?^Rss: +(\d+)",
+        Path(f"/proc/{pid}/smaps").read_text(),
+        re.MULTILINE | re.DOTALL,
+    )
+    return 1024 * sum(int(size if sharing == "s" else resident) for sharing, size, resident in mappings)
+
+
+def private_bytes(pid: int) -> int:
+    return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 @contextmanager

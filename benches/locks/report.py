@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 from statistics import median
 
-from rows import CHARTED, Headline, Results
-from services import PEERS, POLLING_ECHO, YFS
+from rows import CHARTED, SUMMARY, Headline, Results
+from services import ASYNC, POLLING_ECHO, YFS, is_peer
 from trials import Figures, Trial, Work
 
 COLUMNS = {
@@ -77,6 +77,21 @@ def figures_table(results: Results) -> str:
     return table(lines, 2)
 
 
+def summary_table(results: Results) -> str:
+    lines, groups = [["Where", "Work", "Options", "Best peer", "yfs", "Peer", "Ratio"]], by_work(results)
+    for where, trials in SUMMARY.items():
+        for index, trial in enumerate(trials):
+            rates = {other: figures["rate"] for other, figures in groups[trial.work]}
+            best = next(other for other in rates if is_peer(other.service))
+            work = trial.work.name.removeprefix("One host, ").removeprefix(f"{where}, ")
+            options = trial.service.name.partition(", ")[2]
+            figures = (rates[trial], rates[best], Headline("", trial, [best]).value(results))
+            lines.append(
+                [where if index == 0 else "", work, options, best.service.name, *map(number, figures)]
+            )
+    return table(lines, 4)
+
+
 def chart(results: Results) -> str:
     """Bars on one linear scale. Caching is left out, since it would flatten the rest."""
     line, left, longest, width = 22, 200, 440, 720
@@ -84,7 +99,7 @@ def chart(results: Results) -> str:
         work: [
             (trial.service, figures["rate"])
             for trial, figures in group
-            if trial.service in (YFS, POLLING_ECHO) or trial.service.driver in PEERS
+            if trial.service in (YFS, ASYNC, POLLING_ECHO) or is_peer(trial.service)
         ]
         for work, group in by_work(results).items()
         if work in CHARTED
@@ -96,10 +111,11 @@ def chart(results: Results) -> str:
         parts.append(f'<text x="12" y="{y}" font-weight="bold">{escape(work.name)}</text>')
         for service, rate in bars:
             y += line
+            label = service.name.replace("`", "")
             length = longest * rate / top
-            colour = {YFS: "#0b62d6", POLLING_ECHO: "#d5d9de"}.get(service, "#7d8590")
+            colour = {YFS: "#0b62d6", ASYNC: "#0b62d6", POLLING_ECHO: "#d5d9de"}.get(service, "#7d8590")
             parts += [
-                f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(service.name)}</text>',
+                f'<text x="{left - 8}" y="{y}" text-anchor="end">{escape(label)}</text>',
                 f'<rect x="{left}" y="{y - 13}" width="{length:.1f}" height="17" fill="{colour}"/>',
                 f'<text x="{left + length + 6:.1f}" y="{y}">{number(rate)}</text>',
             ]

@@ -1,4 +1,4 @@
-"""Measures yfs beside Redis, PostgreSQL, etcd and a bare echo. docs/performance.md gives the method."""
+"""Measures yfs beside flock(2), Redis, PostgreSQL, etcd and an echo. docs/performance.md has the method."""
 
 import argparse
 import math
@@ -39,13 +39,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", type=Path, metavar="DIR", help="look here for the peers' programs before PATH")
     add("--built", type=Path, metavar="DIR", default=CHECKOUT / "target/release", help="where make left yfs")
     add("--page", type=Path, metavar="FILE", help="rewrite the figures in this page, and the chart beside it")
+    add("--readme", type=Path, metavar="FILE", help="rewrite the short table in this file")
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]!r}; the rows are {', '.join(ROWS)}")
     if not all(0 < value < math.inf for value in (arguments.rounds, arguments.seconds, arguments.scale)):
         parser.error("--rounds, --seconds and --scale must be above zero")
-    if arguments.page and arguments.rows:
-        parser.error("--page needs every row")
+    if (arguments.page or arguments.readme) and arguments.rows:
+        parser.error("--page and --readme need every row")
     if not arguments.etcd and (arguments.page or "etcd" in arguments.rows):
         parser.error("the row etcd needs a build with FEATURES=etcd")
     arguments.rows = arguments.rows or [row for row in ROWS if row != "etcd" or arguments.etcd]
@@ -92,9 +93,10 @@ def conditions(bench: Bench, trials: Sequence[Trial], rounds: int) -> str:
 
 
 def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
-    page: Path | None = arguments.page
-    if page and not FIGURES.search(page.read_text(encoding="utf-8")):
-        raise Failure(f"{page} has no place marked for the figures")
+    pages: list[Path] = [page for page in (arguments.page, arguments.readme) if page]
+    for page in pages:
+        if not FIGURES.search(page.read_text(encoding="utf-8")):
+            raise Failure(f"{page} has no place marked for the figures")
     built = arguments.built.resolve()
     # Not under /tmp, which may be in memory: etcd and --state are to sync to a real disk.
     scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=built)))
@@ -104,7 +106,7 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
     rows = [row for name, row in ROWS.items() if name in arguments.rows]
     probes = list(dict.fromkeys(probe for row in rows for probe in row.probes()))
     missing = missing_peers(bench, probes)
-    if page and missing:
+    if pages and missing:
         raise Failure("the page needs every peer")
     trials = [probe for probe in probes if isinstance(probe, Trial) and probe.service.driver not in missing]
     trials = [trial for trial in trials if trial.service != LAB or arguments.server]
@@ -127,11 +129,16 @@ def run(arguments: argparse.Namespace, cleanup: ExitStack) -> None:
         parts.append(report.figures_table(results))
     text = "\n\n".join(parts)
     print(text)
-    if page:
-        page.write_text(
-            FIGURES.sub(lambda _: f"\n{text}\n\n", page.read_text(encoding="utf-8")), encoding="utf-8"
-        )
-        page.with_suffix(".svg").write_text(report.chart(results), encoding="utf-8")
+    if arguments.page:
+        fill(arguments.page, text)
+        arguments.page.with_suffix(".svg").write_text(report.chart(results), encoding="utf-8")
+    if arguments.readme:
+        fill(arguments.readme, f"{report.summary_table(results)}\n\n{parts[0]}")
+
+
+def fill(page: Path, text: str) -> None:
+    filled = FIGURES.sub(lambda _: f"\n{text}\n\n", page.read_text(encoding="utf-8"))
+    page.write_text(filled, encoding="utf-8")
 
 
 def main() -> None:

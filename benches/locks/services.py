@@ -10,7 +10,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from processes import PATIENCE_SECONDS, Command, Failure, Process, hear, running
 SOURCES = Path(__file__).resolve().parent / "c"
 CHECKOUT = SOURCES.parents[2]
 POLL_MICROSECONDS = 100
+WIRE_MICROSECONDS = 1000
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ PEERS = {
 class Server:
     address: str
     pid: int | None
+    # A peer listens on a Unix socket too.
+    local_address: str = field(default="", kw_only=True)
+
+    @property
+    def port(self) -> str:
+        return self.address.rpartition(":")[2]
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Service:
     address_options: str = ""
     driver_option: int = 0
     lossy: bool = False
+    # Reading the clock would slow the quickest pairs, so only those whose number fits this are timed.
+    sample_mask: int = 0
 
 
 @dataclass
@@ -80,6 +90,10 @@ class Bench:
 
     def directory(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def socket_directory(self) -> str:
+        """The checkout's path may be too long for a socket."""
+        return self.cleanup.enter_context(tempfile.TemporaryDirectory())
 
     def program(self, name: str, *more: str) -> Path:
         """Compiles c/NAME.c, once."""
@@ -146,9 +160,11 @@ def start_peer(bench: Bench, command: Command, port: int, ready: str, **options:
 
 
 def start_redis(bench: Bench) -> Server:
-    port = free_port()
+    port, path = free_port(), f"{bench.socket_directory()}/redis"
     command = [bench.find("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    return start_peer(bench, command, port, "ready to accept connections", cwd=bench.directory())
+    command += ["--unixsocket", path]
+    server = start_peer(bench, command, port, "ready to accept connections", cwd=bench.directory())
+    return replace(server, local_address=path)
 
 
 def start_postgres(bench: Bench) -> Server:
@@ -170,8 +186,9 @@ def start_postgres(bench: Bench) -> Server:
         data,
     ]
     subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
-    command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""]
-    return start_peer(bench, command, port, "ready to accept connections", **options)
+    command = [postgres, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", data]
+    server = start_peer(bench, command, port, "ready to accept connections", **options)
+    return replace(server, local_address=f"{data}:{port}")
 
 
 def start_etcd(bench: Bench) -> Server:
@@ -200,8 +217,7 @@ def start_yfs(bench: Bench, address: str = "127.0.0.1:0", *flags: object, lossy:
 
 
 def start_yfs_on_unix_socket(bench: Bench) -> Server:
-    # The checkout's path may be too long for a socket.
-    return start_yfs(bench, f"unix:{bench.cleanup.enter_context(tempfile.TemporaryDirectory())}/locks")
+    return start_yfs(bench, f"unix:{bench.socket_directory()}/locks")
 
 
 def start_yfs_on_etcd(bench: Bench) -> Server:
@@ -215,11 +231,41 @@ def echo(name: str, poll: int) -> Service:
 
 
 def start_rpc(bench: Bench) -> Server:
-    return start_ours(bench, [bench.program("rpc_server")])
+    return start_ours(bench, [bench.program("rpc_server"), "127.0.0.1:0"])
+
+
+def start_rpc_on_unix_socket(bench: Bench) -> Server:
+    return start_ours(bench, [bench.program("rpc_server"), f"unix:{bench.socket_directory()}/rpc"])
+
+
+def with_option(service: Service, option: str) -> Service:
+    options = service.address_options + ("&" if service.address_options else "?") + option
+    return replace(service, name=f"{service.name}, `{option}`", address_options=options)
+
+
+def on_unix_socket(peer: Service) -> Service:
+    def start(bench: Bench) -> Server:
+        server = bench.server(peer)
+        return Server(server.local_address, server.pid)
+
+    return replace(peer, start=start)
+
+
+@cache
+def distant(service: Service) -> Service:
+    """The same server, behind a relay that delays every byte."""
+
+    def start(bench: Bench) -> Server:
+        server = bench.server(service)
+        relay = start_ours(bench, [bench.program("relay"), server.port, WIRE_MICROSECONDS])
+        return Server(relay.address, server.pid)
+
+    return replace(service, start=start)
 
 
 YFS = Service("yfs", "yfs", start_yfs)
-CACHING = Service("yfs, `cache=on`", "yfs", start_yfs, "?cache=on")
+ASYNC = with_option(YFS, "release=async")
+CACHING = replace(with_option(YFS, "cache=on"), sample_mask=1023)
 SLEEPING = Service(
     "yfs, `poll=off`", "yfs", lambda bench: start_yfs(bench, "127.0.0.1:0?poll=off"), "?poll=off"
 )
@@ -227,14 +273,27 @@ STATEFUL = Service(
     "yfs, `--state`", "yfs", lambda bench: start_yfs(bench, "127.0.0.1:0", "--state", bench.directory())
 )
 ON_ETCD = Service("yfs, `--etcd`", "yfs", start_yfs_on_etcd)
-UNIX = Service("yfs, Unix socket", "yfs", start_yfs_on_unix_socket)
+UNIX = Service("yfs", "yfs", start_yfs_on_unix_socket, sample_mask=15)
+UNIX_ASYNC = with_option(UNIX, "release=async")
+UNIX_CACHING = replace(with_option(UNIX, "cache=on"), sample_mask=1023)
+FLOCK = Service("flock(2)", "flock", lambda bench: Server(str(bench.directory()), None), sample_mask=15)
 LOSSY = Service("yfs, 5% loss", "yfs", lambda bench: start_yfs(bench, lossy=True), lossy=True)
 LAB = Service("the given server", "yfs", lambda bench: Server(str(bench.lab_server), None))
 REDIS = Service("Redis", "redis", start_redis)
-PATIENT_REDIS = Service("Redis, retrying every 1 ms", "redis", start_redis, driver_option=1000)
+PATIENT_REDIS = Service("Redis, retrying every 1 ms", "redis", start_redis, driver_option=1)
+HASTY_REDIS = Service("Redis, release not awaited", "redis", start_redis, driver_option=2)
+BATCHING_REDIS = Service("Redis, release kept for the next acquire", "redis", start_redis, driver_option=3)
 POSTGRES = Service("PostgreSQL", "postgres", start_postgres)
 ETCD = Service("etcd", "etcd", start_etcd)
 SLEEPING_ECHO = echo("sleeping echo", 0)
 POLLING_ECHO = echo("polling echo", POLL_MICROSECONDS)
 EMPTY_CALL = Service("`rpcc_call`, 0 bytes", "rpc", start_rpc)
 LARGE_CALL = Service("`rpcc_call`, 1 MB", "rpc", start_rpc, driver_option=1_000_000)
+UNIX_EMPTY_CALL = replace(EMPTY_CALL, start=start_rpc_on_unix_socket)
+UNIX_LARGE_CALL = replace(LARGE_CALL, start=start_rpc_on_unix_socket)
+UNIX_REDIS, UNIX_PATIENT_REDIS, UNIX_POSTGRES = map(on_unix_socket, (REDIS, PATIENT_REDIS, POSTGRES))
+
+
+def is_peer(service: Service) -> bool:
+    """The batching client is none: its lock stays taken until it asks for another."""
+    return service.driver in (*PEERS, "flock") and service != BATCHING_REDIS

@@ -38,7 +38,10 @@ class Benchmark(unittest.TestCase):
     def test_every_row_runs_and_reaches_the_page(self) -> None:
         with tempfile.TemporaryDirectory() as directory:
             page = Path(shutil.copy(CHECKOUT / "docs/performance.md", directory))
-            printed = benchmark("--etcd", "--page", str(page))
+            readme = Path(shutil.copy(CHECKOUT / "README.md", directory))
+            printed = benchmark("--etcd", "--page", str(page), "--readme", str(readme))
+            self.assertIn(printed.splitlines()[0], readme.read_text())
+            self.assertRegex(readme.read_text(), r"\| A 1 ms wire +\| 1 client .*\d \|")
             self.assertIn(printed, page.read_text())
             labels = set(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
         self.assertLessEqual({"yfs", "Redis", "PostgreSQL", "etcd", "polling echo"}, labels)

@@ -7,8 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
-from processes import CpuMeter, Process, finish, hear, on_one_core, resident_bytes, running, tell
-from services import LOSSY, YFS, Bench, Server, Service, loss, start_yfs
+from processes import (
+    CpuMeter,
+    Process,
+    finish,
+    hear,
+    most_resident_bytes,
+    on_one_core,
+    private_bytes,
+    resident_bytes,
+    running,
+    tell,
+)
+from services import LOSSY, YFS, Bench, Server, Service, loss, start_yfs, start_yfs_on_unix_socket
 
 Figures = dict[str, float]
 Probe = Callable[[Bench], Figures]
@@ -42,9 +53,8 @@ class Trial:
     def __call__(self, bench: Bench) -> Figures:
         work, service = self.work, self.service
         program, server = bench.load_program(service.driver), bench.server(service)
-        sample_mask = 1023 if "cache=on" in service.address_options else 0
         command = [program, server.address + service.address_options, service.driver_option]
-        command += [work.processes, work.threads, int(work.one_lock), sample_mask, bench.seconds]
+        command += [work.processes, work.threads, int(work.one_lock), service.sample_mask, bench.seconds]
         with work.setting(bench, server), running(command, env=loss(service.lossy)) as load:
             hear(load)
             ends = {"client_cpu": load.pid, "server_cpu": server.pid}
@@ -105,6 +115,26 @@ def crowd(bench: Bench, server: Server, locks_each: int) -> Iterator[None]:
         release_ballast(holders)
         for holder in holders:
             finish(holder)
+
+
+@contextmanager
+def light_crowd(bench: Bench, server: Server) -> Iterator[None]:
+    """The same work for the server, from one thread: real clients would be on other machines."""
+    clients = BALLAST_PROCESSES * share_of(CROWD_CLIENTS, bench)
+    with running([bench.program("crowd"), server.port, clients]) as holder:
+        hear(holder)
+        yield
+        release_ballast([holder])
+        finish(holder)
+
+
+def local_memory(bench: Bench) -> Figures:
+    server = start_yfs_on_unix_socket(bench)
+    assert server.pid
+    with ExitStack() as owner:
+        holders = add_ballast(bench, server, owner, share_of(CROWD_CLIENTS, bench), 1)
+        clients = sum(private_bytes(holder.pid) for holder in holders)
+        return {"server_mib": most_resident_bytes(server.pid) / 2**20, "clients_mib": clients / 2**20}
 
 
 @dataclass(frozen=True)

@@ -24,16 +24,8 @@ static void echo(int fd) {
 int main(int argc, char **argv) {
     if (argc != 2) errx(2, "usage: POLL_MICROSECONDS");
     uint64_t poll_ns = atol(argv[1]) * 1000;
-    struct sockaddr_in address = loopback(0);
-    socklen_t length = sizeof address;
-    int listener = socket_without_delay(), epoll = epoll_create1(0);
-    if (bind(listener, (struct sockaddr *)&address, length) || listen(listener, SOMAXCONN) ||
-        getsockname(listener, (struct sockaddr *)&address, &length)) {
-        err(1, "listen");
-    }
+    int listener = listen_and_say_where(), epoll = epoll_create1(0);
     watch(epoll, listener);
-    printf("%d\n", ntohs(address.sin_port));
-    fflush(stdout);
 
     for (;;) {
         struct epoll_event events[MAX_EVENTS];

@@ -1,6 +1,9 @@
-/* PostgreSQL's advisory locks through libpq, as prepared statements in binary format. */
+/* PostgreSQL's advisory locks through libpq, as prepared statements in binary format.
+   The address is a port, or a socket's directory, a colon and a port. */
 #include <endian.h>
 #include <libpq-fe.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "driver.h"
 
@@ -22,8 +25,11 @@ static PGresult *execute(PGconn *connection, const char *name, uint64_t lock) {
     return checked(connection, PQexecPrepared(connection, name, 1, &value, &length, &format, BINARY), PGRES_TUPLES_OK);
 }
 
-client *connect_client(const char *port, long unused) {
-    PGconn *connection = PQsetdbLogin("127.0.0.1", port, NULL, NULL, "postgres", "bench", NULL);
+client *connect_client(const char *address, long unused) {
+    const char *colon = strrchr(address, ':');
+    char *host = colon ? strndup(address, colon - address) : strdup("127.0.0.1");
+    PGconn *connection = PQsetdbLogin(host, colon ? colon + 1 : address, NULL, NULL, "postgres", "bench", NULL);
+    free(host);
     (void)unused;
     if (PQstatus(connection) != CONNECTION_OK) errx(1, "postgres: %s", PQerrorMessage(connection));
     prepare(connection, "acquire", "SELECT pg_advisory_lock($1::bigint)");

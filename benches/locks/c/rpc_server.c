@@ -10,10 +10,11 @@ static int measure(void *user, yfs_unmarshall *args, yfs_marshall *result) {
     return unmarshall_done(args) == YFS_OK ? marshall_u64(result, size) : YFS_BAD_ARGUMENTS;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     yfs_rpcs *server;
 
-    check(rpcs_new("127.0.0.1:0", &server));
+    if (argc != 2) errx(2, "usage: ADDRESS");
+    check(rpcs_new(argv[1], &server));
     check(rpcs_reg(server, MEASURE, measure, NULL, NULL));
     say_and_wait(rpcs_address(server));
     rpcs_free(server);

@@ -32,6 +32,20 @@ static inline int dial(const char *port) {
     return fd;
 }
 
+/* Prints the port that it was given. */
+static inline int listen_and_say_where(void) {
+    struct sockaddr_in address = loopback(0);
+    socklen_t length = sizeof address;
+    int listener = socket_without_delay();
+    if (bind(listener, (struct sockaddr *)&address, length) || listen(listener, SOMAXCONN) ||
+        getsockname(listener, (struct sockaddr *)&address, &length)) {
+        err(1, "listen");
+    }
+    printf("%d\n", ntohs(address.sin_port));
+    fflush(stdout);
+    return listener;
+}
+
 static inline void send_all(int fd, const void *bytes, size_t length) {
     if (send(fd, bytes, length, MSG_NOSIGNAL) != (ssize_t)length) err(1, "send");
 }

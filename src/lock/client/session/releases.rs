@@ -6,12 +6,9 @@
 use super::ops::Task;
 use super::{Session, errors};
 use crate::Result;
-use crate::limits::MAX_LOCKS_PER_CALL;
+use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
 use crate::lock::protocol::name::Grants;
 use crate::sys::Time;
-
-/// Releases that nobody waits for and the server has yet to confirm; the next one waits.
-pub const MAX_UNCONFIRMED_RELEASES: usize = 1_024;
 
 impl Session {
     /// Whether a release need not wait. Nothing would see one through once the process is exiting,

@@ -1,8 +1,7 @@
 //! Releases that the program does not wait for.
 
 use super::*;
-use crate::limits::MAX_LOCKS_PER_CALL;
-use crate::lock::client::session::releases::MAX_UNCONFIRMED_RELEASES;
+use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
 
 impl Script {
     fn release_async(&mut self, id: u64) {
