@@ -112,7 +112,7 @@ test:
 	$(CARGO) test $(CARGO_FLAGS)
 
 # The tests that `make test` ignores because they need another program, as PROGRAM:DEBIAN-PACKAGE.
-TOOLS := clang++:clang cmake:cmake g++:g++ groff:groff-base openssl:openssl pkg-config:pkg-config
+TOOLS := clang++:clang cmake:cmake g++:g++ groff:groff-base haproxy:haproxy openssl:openssl pkg-config:pkg-config
 TOOLS += promtool:prometheus python3:python3 script:bsdutils systemd-analyze:systemd unshare:util-linux
 packages = $(sort $(foreach tool,$(1),$(lastword $(subst :, ,$(tool)))))
 MISSING = $(strip $(foreach tool,$(TOOLS),$(if $(shell command -v $(firstword $(subst :, ,$(tool)))),,$(tool))))

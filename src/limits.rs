@@ -55,6 +55,10 @@ pub const MAX_CERTIFICATE_CHAIN_BYTES: usize = 12 << 10;
 /// Several times a system's whole bundle of authorities.
 #[cfg(feature = "tls")]
 pub const MAX_PEM_FILE_BYTES: usize = 4 * MIB;
+/// A dial waits this long for its certificate files, and then uses what it read last. A file system
+/// that hangs costs this once, which is within the margin of a default lease.
+#[cfg(feature = "tls")]
+pub const MAX_CERTIFICATE_READ_TIME: Duration = Duration::from_secs(1);
 
 /// Handlers block and nest, so the pool grows; this keeps it within common thread quotas.
 pub const MAX_POOL_THREADS: usize = 4_096;
@@ -128,5 +132,9 @@ pub const MAX_UNCONNECTED_WATCHES: usize = 64;
 /// Keep a status page inside one frame, and its making under a millisecond.
 pub const MAX_PARTIES_PER_LOCK: usize = 1_000;
 pub const MAX_PARTIES_PER_PAGE: usize = 1_000;
+/// Some twenty thousand rules.
+pub const MAX_ACCESS_FILE_BYTES: usize = MIB;
+/// A status page may skip to each of its caller's prefixes, at the cost of listing a holder.
+pub const MAX_PREFIXES_PER_RIGHT: usize = 1_000;
 /// A search asks each in turn.
 pub const MAX_SERVERS: usize = 16;

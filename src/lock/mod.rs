@@ -29,7 +29,7 @@ mod server;
 pub(crate) mod fuzzing;
 
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
-pub use client::{Client, Finished, Guard, RequestId};
+pub use client::{Client, Finished, Guard, Health, RequestId};
 pub use protocol::condition::{AwaitedClient, Condition, Recovery};
 pub use protocol::name::{Mode, Name, Token};
 pub use protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};

@@ -29,9 +29,9 @@ pub fn error_text(number: i32) -> String {
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The process at the other end of a Unix socket, if it is visible from here.
-pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<u32> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+/// The process at the other end of a Unix socket, if it is visible from here, and its user.
+pub fn peer_pid_and_uid(socket: BorrowedFd<'_>) -> (Option<u32>, Option<u32>) {
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: `peer` is writable, and `length` is its size.
     unsafe {
@@ -43,7 +43,10 @@ pub fn peer_pid(socket: BorrowedFd<'_>) -> Option<u32> {
             &mut length,
         )
     };
-    u32::try_from(peer.pid).ok().filter(|&pid| pid != 0)
+    (
+        u32::try_from(peer.pid).ok().filter(|&pid| pid != 0),
+        Some(peer.uid).filter(|&uid| uid != libc::uid_t::MAX),
+    )
 }
 
 /// A descriptor that becomes readable when the process has ended.

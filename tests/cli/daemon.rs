@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use yfs::lock::{Client, Mode};
+use yfs::lock::Mode;
 
 use crate::support::{LOCK_SERVER, Process, Scene, assert_contains, wait_until};
 
@@ -15,7 +15,7 @@ fn lock_server(arguments: &[&str]) -> Process {
     Process::start(Command::new(LOCK_SERVER).args(arguments))
 }
 
-fn metrics_address(scene: &Scene) -> String {
+pub fn metrics_address(scene: &Scene) -> String {
     scene.server.stderr().split("http://").nth(1).unwrap().split('/').next().unwrap().into()
 }
 
@@ -28,7 +28,7 @@ fn http(scene: &Scene, request: &[u8]) -> String {
 }
 
 /// The status code and the body.
-fn get(scene: &Scene, path: &str) -> (u16, String) {
+pub fn get(scene: &Scene, path: &str) -> (u16, String) {
     let response = http(scene, format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes());
     (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.into())
 }
@@ -148,23 +148,6 @@ fn metrics_satisfy_promtool() {
     assert_eq!(code, 200);
     fs::write(scene.path("metrics"), text).unwrap();
     scene.shell("promtool check metrics < metrics").exits_with(0);
-}
-
-#[test]
-fn a_recovering_server_is_healthy_but_not_ready() {
-    let flags = ["--state", "state", "--metrics", "0"];
-    let mut scene = Scene::with(&[&["0"], &flags[..]].concat());
-    assert_eq!([get(&scene, "/health"), get(&scene, "/ready")], [(200, "ok\n".into()), (200, "ok\n".into())]);
-
-    // This holder knows the server under another address, so it never comes back to reclaim.
-    let mut other = Scene::with(&["0", "--state", "state"]);
-    let holder = Client::connect(&format!("{}?lease=300s", other.address)).unwrap();
-    holder.lock("a").unwrap().keep();
-    other.server.signal(Signal::SIGKILL);
-    other.server.wait();
-    scene.restart(&["--state", other.path("state").to_str().unwrap(), "--metrics", "0"]);
-    assert_eq!(get(&scene, "/health"), (200, "recovering\n".into()));
-    assert_eq!(get(&scene, "/ready"), (503, "recovering\n".into()));
 }
 
 #[test]

@@ -1,12 +1,17 @@
 //! Drives the real `lock_server` and `yfs` programs.
 
+mod access;
 mod daemon;
 mod flock;
 mod local;
 mod manuals;
+mod probes;
 mod recovery;
 mod safety;
+#[path = "../scarcity/shim.rs"]
+mod shim;
 mod signals;
+mod socket;
 mod status;
 mod support;
 mod terminal;

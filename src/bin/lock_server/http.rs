@@ -1,7 +1,9 @@
 //! Just enough HTTP for a scraper: one GET for each connection, bounded in size, time and number.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,6 +17,9 @@ const MAX_REQUEST_BYTES: usize = 16 * 1024;
 const MAX_HEADERS: usize = 100;
 /// How long a peer may take over its request, and over reading the answer.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// For probes, once lock clients have taken every other. One of them may snatch a spare as it is
+/// given up, so there are several.
+const SPARE_DESCRIPTORS: usize = 4;
 /// Keeps a lack of descriptors from becoming a busy loop.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -37,12 +42,15 @@ pub fn serve(
     answer: impl Fn(&str) -> Response + Send + Sync + 'static,
 ) -> io::Result<()> {
     let answer = Arc::new(answer);
+    let mut spares = Vec::new();
+    add_spares(&mut spares);
     start_thread("metrics", move || {
         for connection in listener.incoming() {
             match connection {
                 // Each connection's thread holds one reference.
                 Ok(_) if Arc::strong_count(&answer) > MAX_CONNECTIONS => {}
                 Ok(stream) => {
+                    add_spares(&mut spares);
                     let (stream, answer) = (Arc::new(stream), answer.clone());
                     let respond = move || drop(serve_connection(&stream, &*answer));
                     // An unanswered probe would get a working server restarted.
@@ -50,10 +58,28 @@ pub fn serve(
                         respond();
                     }
                 }
-                Err(_) => thread::sleep(ACCEPT_RETRY),
+                Err(_) => {
+                    drop(spares.pop());
+                    let Ok((stream, _)) = listener.accept() else {
+                        thread::sleep(ACCEPT_RETRY);
+                        continue;
+                    };
+                    let _ = serve_connection(&stream, &*answer);
+                    // Closing it would hand its descriptor to the next lock client.
+                    let _ = stream.shutdown(Shutdown::Both);
+                    spares.push(stream.into());
+                }
             }
         }
     })
+}
+
+fn add_spares(spares: &mut Vec<OwnedFd>) {
+    while spares.len() < SPARE_DESCRIPTORS
+        && let Ok(file) = File::open("/dev/null")
+    {
+        spares.push(file.into());
+    }
 }
 
 fn serve_connection(mut stream: &TcpStream, answer: &impl Fn(&str) -> Response) -> io::Result<()> {

@@ -5,6 +5,7 @@ mod common;
 mod http;
 mod logger;
 mod metrics;
+mod systemd;
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -19,7 +20,7 @@ use clap::{CommandFactory, Parser};
 use log::LevelFilter;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use yfs::lock::{Server, local};
 use yfs::rpc::Options;
@@ -40,7 +41,7 @@ Exit status:
 /// Serve locks to yfs clients
 ///
 /// Prints one line saying where it listens, then serves until SIGINT or SIGTERM.
-/// The log goes to standard error.
+/// SIGHUP reloads the certificates and the access file. The log goes to standard error.
 #[derive(Parser)]
 #[command(name = "lock_server", version, after_help = AFTER_HELP)]
 struct Arguments {
@@ -76,6 +77,17 @@ struct Arguments {
     #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
     etcd_key: Option<PathBuf>,
 
+    /// Who may connect to a Unix socket, as for chmod [default: by the umask]
+    #[arg(long, value_name = "OCTAL")]
+    socket_mode: Option<OsString>,
+
+    /// Allow only what this file's rules allow
+    ///
+    /// A rule is a line such as "alice lock,see team-a/": the name in a certificate or uid:NUMBER,
+    /// then rights among lock, see and break, then a prefix of lock names, or * for all.
+    #[arg(long, value_name = "FILE")]
+    access: Option<PathBuf>,
+
     /// Serve /metrics, /health and /ready over HTTP
     #[arg(long, value_name = "[HOST:]PORT")]
     metrics: Option<String>,
@@ -92,7 +104,11 @@ struct Arguments {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_ca: Option<PathBuf>,
 
-    /// Let only clients with these names in their certificates break locks and evict clients
+    /// Refuse the client certificates on these revocation lists (PEM)
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_crl: Option<PathBuf>,
+
+    /// Let only these identities break locks and evict clients
     #[arg(long, value_name = "NAME,NAME")]
     breakers: Option<String>,
 
@@ -127,6 +143,9 @@ impl Arguments {
             ("tls_cert", self.tls_cert.as_ref().map(|path| path.as_os_str())),
             ("tls_key", self.tls_key.as_ref().map(|path| path.as_os_str())),
             ("tls_ca", self.tls_ca.as_ref().map(|path| path.as_os_str())),
+            ("tls_crl", self.tls_crl.as_ref().map(|path| path.as_os_str())),
+            ("socket_mode", self.socket_mode.as_deref()),
+            ("access", self.access.as_ref().map(|path| path.as_os_str())),
             ("breakers", self.breakers.as_ref().map(|names| names.as_ref())),
             ("max_lease", self.max_lease.as_deref()),
             ("etcd", self.etcd.as_deref()),
@@ -182,9 +201,11 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     let metrics_listener = arguments.metrics.as_deref().map(http::listen).transpose()?;
 
     let address = arguments.full_address();
+    // A reload must not kill a server that is starting, but the other two must end one that hangs.
+    let unwatched = |cause| format!("cannot watch for signals: {cause}");
+    let mut signals = Signals::new([SIGHUP]).map_err(unwatched)?;
     let server = Arc::new(Server::listen(&address)?);
-    let mut signals =
-        Signals::new([SIGINT, SIGTERM]).map_err(|cause| format!("cannot watch for signals: {cause}"))?;
+    signals.add_signal(SIGINT).and_then(|()| signals.add_signal(SIGTERM)).map_err(unwatched)?;
     let options = Options::of(&address)?;
     if !STORE_OPTIONS.iter().any(|option| options.has(option)) {
         log::warn!("without --state DIR, a restart loses every held lock");
@@ -197,12 +218,21 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     // A full or closed standard output is no reason not to serve, nor to miss a signal.
     let listening = server.address();
     common::start_thread("announce", move || {
+        systemd::notify_ready(&listening);
         log::logger().flush();
         let _ = writeln!(io::stdout(), "lock_server: listening on {listening}");
     })?;
 
-    let signal = signals.forever().next().and_then(signal_hook::low_level::signal_name);
-    log::info!("stopping on {}", signal.unwrap_or("a signal"));
+    for signal in signals.forever() {
+        if signal != SIGHUP {
+            log::info!("stopping on {}", signal_hook::low_level::signal_name(signal).unwrap_or("a signal"));
+            break;
+        }
+        match server.reload() {
+            Ok(()) => log::info!("reloaded on SIGHUP"),
+            Err(error) => log::error!("cannot reload, so the old files stay in force: {error}"),
+        }
+    }
     stop(server);
     Ok(())
 }

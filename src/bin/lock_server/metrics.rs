@@ -1,5 +1,7 @@
 //! The pages behind `--metrics`. No lock name or label appears in them.
 
+use std::time::SystemTime;
+
 use yfs::lock::Metrics;
 
 use crate::http::Response;
@@ -13,15 +15,18 @@ pub fn answer(path: &str, read: impl FnOnce() -> Option<Metrics>) -> Response {
         return ("404 Not Found", "try /metrics, /health or /ready\n".into());
     }
     let Some(metrics) = read() else { return (UNAVAILABLE, "not serving\n".into()) };
-    // A server that recovers or stands by is healthy: restarting it would only set it back.
-    let if_not_granting = if path == "/health" { OK } else { UNAVAILABLE };
-    match metrics {
-        _ if path == "/metrics" => (OK, exposition(&metrics)),
-        Metrics { store_failing: true, .. } => (UNAVAILABLE, "store failing\n".into()),
-        Metrics { active: false, .. } => (if_not_granting, "standby\n".into()),
-        Metrics { recovering: true, .. } => (if_not_granting, "recovering\n".into()),
-        _ => (OK, "ok\n".into()),
+    if path == "/metrics" {
+        return (OK, exposition(&metrics));
     }
+    let state = match metrics {
+        Metrics { active: false, store_failing: true, .. } => "standby, store failing",
+        Metrics { active: false, .. } => "standby",
+        Metrics { store_failing: true, .. } => "store failing",
+        Metrics { recovering: true, .. } => "recovering",
+        _ => "ok",
+    };
+    // A restart mends none of these, and holders must reach the active server to reclaim and renew.
+    (if path == "/health" || metrics.active { OK } else { UNAVAILABLE }, format!("{state}\n"))
 }
 
 /// Prometheus's text format, version 0.0.4.
@@ -40,13 +45,21 @@ fn exposition(metrics: &Metrics) -> String {
         ("waiters", "Acquires queued now.", metrics.waiters),
         ("active", "1 unless this server is a standby.", metrics.active.into()),
         ("recovering", "1 while holders reclaim their locks after a restart.", metrics.recovering.into()),
-        ("store_failing", "1 while the state store cannot be written.", metrics.store_failing.into()),
+        ("store_failing", "1 while the state store cannot be used.", metrics.store_failing.into()),
     ];
     let mut text = String::new();
     for (kind, rows) in [("counter", &counters[..]), ("gauge", &gauges[..])] {
         for (name, help, value) in rows {
             text += &format!("{}yfs_{name} {value}\n", heading(name, kind, help));
         }
+    }
+    if let Some(expires) = metrics.certificate_expires {
+        let seconds =
+            |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let left = i128::from(seconds(expires)) - i128::from(seconds(SystemTime::now()));
+        text +=
+            &heading("certificate_expiry_seconds", "gauge", "Time until the server's certificate expires.");
+        text += &format!("yfs_certificate_expiry_seconds {left}\n");
     }
     text += &heading("wait_seconds", "histogram", "Time from queueing to grant.");
     for (bound, count) in &metrics.wait_time_buckets {

@@ -44,7 +44,10 @@ pub fn condition(client: &Client) -> yfs::Result<Condition> {
     }
 }
 
-/// The lock's holders in words; `None` if it has none.
+/// The lock's holders in words; `None` if it has none, or the caller may not see them.
 pub fn held_by(client: &Client, name: &Name) -> yfs::Result<Option<String>> {
-    Ok(client.status(&Query::named(name.clone()))?.first().and_then(text::held_by))
+    match client.status(&Query::named(name.clone())) {
+        Err(error) if error.kind() == ErrorKind::Denied => Ok(None),
+        page => Ok(page?.first().and_then(text::held_by)),
+    }
 }

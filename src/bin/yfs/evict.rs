@@ -26,7 +26,7 @@ Exit status:
 /// End the session of a client that is known to be dead
 ///
 /// Its locks pass on without waiting for its lease, a recovering server stops waiting for it,
-/// and it can never reclaim them. This needs the right to break locks, and is logged.
+/// and it can never reclaim them. This needs the right to break any lock, and is logged.
 ///
 /// It sets aside the guarantees that two clients never hold one lock, that a holder hears of a
 /// loss first, and that a restart takes no lock from a holder. If the client is alive, it may

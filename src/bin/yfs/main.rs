@@ -6,6 +6,7 @@ mod common;
 mod connection;
 mod evict;
 mod failure;
+mod health;
 mod lock;
 #[cfg_attr(not(feature = "mapreduce"), path = "no_mr.rs")]
 mod mr;
@@ -46,6 +47,7 @@ enum Command {
     Status(status::Arguments),
     Break(break_lock::Arguments),
     Evict(evict::Arguments),
+    Health(health::Arguments),
     /// Run MapReduce jobs
     #[command(subcommand)]
     Mr(mr::Command),
@@ -81,6 +83,7 @@ fn run(Arguments { server, command }: Arguments) -> Result<u8, Failure> {
         Command::Status(arguments) => arguments.run(&server)?,
         Command::Break(arguments) => arguments.run(&server)?,
         Command::Evict(arguments) => arguments.run(&server)?,
+        Command::Health(arguments) => return arguments.run(&server),
         Command::Mr(command) => command.run().map_err(|error| Status::General.because(error))?,
         Command::WriteManuals { share } => common::manual::write_all(Arguments::command(), &share)?,
     }

@@ -25,6 +25,7 @@ mod search_thread;
 
 // What the program sees.
 mod handle;
+mod health;
 
 mod guard;
 mod operator;
@@ -32,3 +33,4 @@ mod operator;
 pub use self::completions::{Finished, RequestId};
 pub use self::guard::Guard;
 pub use self::handle::Client;
+pub use self::health::Health;

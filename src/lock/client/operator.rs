@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::handle::Client;
 use super::session::Done;
+use crate::limits::MAX_NAME_BYTES;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Name, Token};
@@ -27,8 +28,13 @@ impl Client {
     }
 
     /// One page of the locks that are held or waited for, in name order; empty at the end.
+    /// Under an access file it has only those that the caller may see.
     pub fn status(&self, query: &Query) -> Result<Vec<LockStatus>> {
-        self.ask(Message::Status(query.clone()))
+        let prefix = query.prefix.as_ref().map_or(&[][..], Name::as_bytes);
+        let after = query.after.clone().max(last_name_before(prefix));
+        let mut page: Vec<LockStatus> = self.ask(Message::Status(Query { after, ..query.clone() }))?;
+        page.retain(|lock| lock.name.as_bytes().starts_with(prefix));
+        Ok(page)
     }
 
     /// Whether the server is recovering, and for whom it waits, and whether its store is failing.
@@ -90,7 +96,7 @@ impl Client {
 
     /// A lock that a client without a lease held before the restart shows only after recovery.
     fn break_inherited(&self, name: &Name) -> Result<()> {
-        while self.condition()?.recovery.is_some_and(|recovery| recovery.awaited.is_empty()) {
+        while self.condition()?.recovery.is_some_and(|recovery| recovery.awaited_count == 0) {
             std::thread::sleep(RECOVERY_POLL);
         }
         match self.holders(name)?.iter().find(|holder| holder.kind == PartyKind::BeforeRestart) {
@@ -141,6 +147,16 @@ impl Client {
             _ => unreachable!("a query ends with an answer"),
         }
     }
+}
+
+/// No name sorts between this and `prefix`.
+fn last_name_before(prefix: &[u8]) -> Option<Name> {
+    let mut name = prefix.to_vec();
+    if let Some(lower) = name.pop()?.checked_sub(1) {
+        name.push(lower);
+        name.resize(MAX_NAME_BYTES.max(name.len()), u8::MAX);
+    }
+    Some(Name::from(&*name))
 }
 
 fn not_held(name: &Name) -> Error {

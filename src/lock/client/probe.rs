@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::search::{Found, Search, Step, Verdict};
 use super::session::{Binding, Session};
 use super::settings::Settings;
-use crate::lock::protocol::messages::{self, OK, decode_result};
+use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
 use crate::rpc::client::channel::{Channel, Duty};
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::{Host, NO_LOOKUP_ANSWER, Next};
@@ -92,7 +92,11 @@ fn greet(client: &rpc::Client, settings: &Settings, server: &Endpoint, timeout: 
         // Over a slow link, bind's two round trips leave too little for one more.
         let timeout = (until - Time::now()).max(timeout / 2);
         match client.call_bytes(messages::HELLO, &[messages::VERSION], timeout) {
-            Ok(rpc::Reply { status: OK, value }) => return Found::greeted(&decode_result(&value)?),
+            Ok(rpc::Reply { status: OK, value }) => {
+                let greeting = decode_result(&value)?;
+                explain_lone_standby(client, server, &greeting, until - Time::now())?;
+                return Found::greeted(&greeting);
+            }
             Ok(rpc::Reply { status, .. }) => {
                 let cause = format!("{server} answered hello with status {status}");
                 return Err(ErrorKind::BadReply.because(cause));
@@ -109,6 +113,24 @@ fn greet(client: &rpc::Client, settings: &Settings, server: &Endpoint, timeout: 
             .because(format!("{server} is a classic lab server, which has no leases and no caching")));
     }
     Ok(Found::Active(Binding::Classic { clt: client.id(), stat_procedure: settings.stat_procedure }))
+}
+
+/// One that knows of no active server may be cut off from etcd, and only its refusals say so.
+fn explain_lone_standby(
+    client: &rpc::Client,
+    server: &Endpoint,
+    greeting: &Greeting,
+    timeout: Duration,
+) -> Result<()> {
+    let (question, is_lone) = (Message::Condition, greeting.term.is_none() && greeting.leader.is_none());
+    if is_lone
+        && question.version() <= greeting.version
+        && let Err(refusal) = client.call_bytes(question.procedure(), &[], timeout)
+        && refusal.kind() == ErrorKind::Standby
+    {
+        return Err(ErrorKind::Standby.because(format!("{server}: {refusal}")));
+    }
+    Ok(())
 }
 
 fn no_server(server: &Endpoint, cause: &str) -> Error {

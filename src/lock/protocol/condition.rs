@@ -28,7 +28,7 @@ wire_struct! {
     pub struct Recovery {
         /// How long it lasts if none of them returns.
         pub remaining: Duration,
-        /// The first 1,000 of them.
+        /// The first 1,000 of them; none, under an access file, unless the caller may see every lock.
         pub awaited: Vec<AwaitedClient>,
         /// All of them.
         pub awaited_count: u64,
@@ -50,6 +50,15 @@ wire_struct! {
         pub label: Vec<u8>,
         /// How much longer the server waits for it.
         pub remaining: Duration,
+    }
+}
+
+impl Condition {
+    /// For a caller that may not see who they are.
+    pub(crate) fn hide_clients(&mut self) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.awaited.clear();
+        }
     }
 }
 
@@ -77,6 +86,8 @@ impl fmt::Display for Recovery {
         }
         match self.awaited_count.saturating_sub(named.len() as u64) {
             0 => Ok(()),
+            1 if named.is_empty() => f.write_str(", and waits for 1 client"),
+            others if named.is_empty() => write!(f, ", and waits for {others} clients"),
             others => write!(f, " and {others} more"),
         }
     }

@@ -1,23 +1,36 @@
 //! What a server tells its operator.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::name::{Mode, Name, Token};
 use crate::Result;
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
-wire_struct! {
-    /// Which locks [`Client::status`](crate::lock::Client::status) lists; by default all.
-    #[derive(Clone, Debug, Default, PartialEq, Eq)]
-    #[non_exhaustive]
-    pub struct Query {
-        /// Only this lock.
-        pub name: Option<Name>,
-        /// Only names after this one: the last of the page before.
-        pub after: Option<Name>,
-        /// Only locks that have waiters.
-        pub contended: bool,
+/// Which locks [`Client::status`](crate::lock::Client::status) lists; by default all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Query {
+    /// Only this lock.
+    pub name: Option<Name>,
+    /// Only names after this one: the last of the page before.
+    pub after: Option<Name>,
+    /// Only locks that have waiters.
+    pub contended: bool,
+    /// Only names that start with this.
+    pub prefix: Option<Name>,
+}
+
+/// The prefix is not sent: the client turns it into `after`, which every server knows.
+impl Encode for Query {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (&self.name, &self.after, self.contended).encode(out);
+    }
+}
+
+impl Decode for Query {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Ok(Self { name: input.read()?, after: input.read()?, contended: input.read()?, prefix: None })
     }
 }
 
@@ -114,7 +127,7 @@ pub struct Metrics {
     pub active: bool,
     /// It waits for clients to reclaim their locks, and grants none meanwhile.
     pub recovering: bool,
-    /// Its last write to the state store failed.
+    /// Its last write to the state store failed, or it is a standby that cannot use etcd.
     pub store_failing: bool,
     /// Acquires granted.
     pub grants: u64,
@@ -140,6 +153,8 @@ pub struct Metrics {
     pub wait_time_total: Duration,
     /// How many of those waited no longer than each bound.
     pub wait_time_buckets: Vec<(Duration, u64)>,
+    /// Under TLS, when the first certificate of its chain expires.
+    pub certificate_expires: Option<SystemTime>,
 }
 
 impl Default for Metrics {
@@ -160,6 +175,7 @@ impl Default for Metrics {
             wait_time_count: 0,
             wait_time_total: Duration::ZERO,
             wait_time_buckets: (2..=8).map(|power| (Duration::from_micros(10u64.pow(power)), 0)).collect(),
+            certificate_expires: None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The lock server's handle.
 
-mod access;
+pub(super) mod access;
 pub(super) mod manager;
 mod memory;
 mod processes;
@@ -13,18 +13,21 @@ mod term;
 mod versions;
 mod work;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam::channel::{Sender, bounded, unbounded};
 
+use self::access::Rules;
 use self::service::{LockService, Order};
 use self::settings::{Settings, Storage};
 use self::store::Reporter;
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::Ticker;
 use crate::rpc::transport::address::{self, Options};
+use crate::rpc::transport::tls::Acceptor;
 use crate::sys::Origin;
 use crate::{ErrorKind, Result, rpc};
 
@@ -33,9 +36,10 @@ const ORDER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A lock server. It serves from its own threads until it is dropped.
 ///
-/// Its options are `state=DIR`, which lets locks survive a restart; `breakers=NAME,NAME`, the TLS
-/// identities that may break locks and evict clients; and `max_lease=TIME`, which refuses a longer
-/// lease and `lease=off`. With the cargo feature `etcd`, servers given the same
+/// Its options are `state=DIR`, which lets locks survive a restart; `access=FILE`, the rules of
+/// `docs/access.md`; `breakers=NAME,NAME`, the only identities that may break locks and evict
+/// clients; and `max_lease=TIME`, which refuses a longer lease and `lease=off`.
+/// With the cargo feature `etcd`, servers given the same
 /// `etcd=URL,URL` stand by for each other; `docs/deployment.md` has the options that go with it.
 pub struct Server {
     orders: Sender<Order>,
@@ -45,6 +49,10 @@ pub struct Server {
     address: String,
     port: Option<u16>,
     origin: Origin,
+    tls: Option<Acceptor>,
+    /// Locked through a reload, so that older contents never follow newer ones. It has the rules
+    /// in force too, so that the network thread is not the one to free them.
+    access_file: Mutex<(Option<PathBuf>, Rules)>,
     /// Present unless the RPC server is the caller's. It stops last.
     _own_rpc: Option<rpc::Server>,
 }
@@ -88,14 +96,24 @@ impl Server {
             let (orders, inbox) = unbounded();
             let waker = ticker.clone();
             let (reporter, store_events) = Reporter::new(move || waker.tick());
+            let rules = settings.access.rules().clone();
             let mut service = LockService::new(store_events, inbox, settings.access);
             let store_thread = settings.storage.start(&reporter, &rpc.address())?;
             if store_thread.is_none() {
                 service.serve_without_store();
             }
-            let (address, port, origin) = (rpc.address(), rpc.port(), rpc.origin());
-            server =
-                Some(Self { orders, ticker, reporter, store_thread, address, port, origin, _own_rpc: None });
+            server = Some(Self {
+                orders,
+                ticker,
+                reporter,
+                store_thread,
+                address: rpc.address(),
+                port: rpc.port(),
+                origin: rpc.origin(),
+                tls: rpc.tls().cloned(),
+                access_file: Mutex::new((settings.access_file, rules)),
+                _own_rpc: None,
+            });
             Ok(Box::new(service))
         })?;
         server.ok_or_else(|| ErrorKind::Internal.into())
@@ -116,9 +134,30 @@ impl Server {
         self.origin.check()?;
         let (reply, answer) = bounded(1);
         self.order(Order::Report(reply));
-        answer
+        let metrics = answer
             .recv_timeout(ORDER_TIMEOUT)
-            .map_err(|_| ErrorKind::Unreachable.because("the lock server is not running"))
+            .map_err(|_| ErrorKind::Unreachable.because("the lock server is not running"))?;
+        let certificate_expires = self.tls.as_ref().and_then(Acceptor::expires);
+        Ok(Metrics { certificate_expires, ..metrics })
+    }
+
+    /// Reads the access file again, and the RPC server's certificate, authorities and revocation
+    /// lists. If one of them cannot be used, nothing changes. Locks that are held stay held, but
+    /// for those of a client whose certificate is no longer accepted.
+    pub fn reload(&self) -> Result<()> {
+        self.origin.check()?;
+        let (path, in_force) = &mut *self.access_file.lock().unwrap_or_else(PoisonError::into_inner);
+        let rules = path.as_deref().map(access::file::read_again).transpose()?;
+        if let Some(tls) = &self.tls {
+            tls.reload()?;
+        }
+        if let Some(rules) = rules {
+            self.order(Order::Enforce(rules.clone()));
+            // Orders are obeyed in turn, so this answer shows that the rules are in force.
+            self.metrics()?;
+            *in_force = rules;
+        }
+        Ok(())
     }
 
     pub(crate) fn origin(&self) -> Origin {

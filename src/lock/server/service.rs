@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use crossbeam::channel::{Receiver, Sender};
 
-use super::access::Access;
+use super::access::{Access, Rules};
 use super::memory::Trimmer;
-use super::store::StoreEvent;
+use super::store::{ChangeQueue, Snapshot, StoreEvent};
 use super::term::{ActiveTerm, EndedTerm};
 use super::versions::Versions;
 use crate::lock::protocol::messages::{self, FIRST_VERSION, Greeting, Message, OK, SessionId};
@@ -19,6 +19,7 @@ use crate::{Error, ErrorKind, Result};
 /// From the [`Server`](super::Server) handle.
 pub enum Order {
     Report(Sender<Metrics>),
+    Enforce(Rules),
     /// Dropping the sender says that it is done.
     Stop(Sender<()>),
 }
@@ -28,6 +29,8 @@ pub struct LockService {
     ended: VecDeque<EndedTerm>,
     serve_until: Time,
     leader: Option<String>,
+    /// Why this standby could not take over.
+    store_failure: Option<Error>,
     stopped: bool,
     /// Kept until every waiting call has been refused.
     stop_done: Option<Sender<()>>,
@@ -47,6 +50,7 @@ impl LockService {
             ended: VecDeque::new(),
             serve_until: Time::ZERO,
             leader: None,
+            store_failure: None,
             stopped: false,
             stop_done: None,
             counters: Metrics::default(),
@@ -60,7 +64,13 @@ impl LockService {
 
     pub fn serve_without_store(&mut self) {
         self.serve_until = Time::NEVER;
-        self.active = Some(ActiveTerm::begin(Time::now(), None, self.counters.clone()));
+        self.begin_term(Time::now(), None);
+    }
+
+    fn begin_term(&mut self, now: Time, store: Option<(Snapshot, ChangeQueue)>) {
+        let mut active = ActiveTerm::begin(now, store, self.counters.clone());
+        active.manager().set_rules(self.access.rules().clone());
+        (self.active, self.store_failure) = (Some(active), None);
     }
 
     fn end_term(&mut self, context: &mut Context) {
@@ -84,13 +94,13 @@ impl LockService {
             match (event, self.active.as_mut().map(ActiveTerm::manager)) {
                 (StoreEvent::ServeUntil(deadline), _) => self.serve_until = deadline,
                 (StoreEvent::Leader(leader), _) => self.leader = leader,
+                (StoreEvent::StandingBy(outcome), _) => self.store_failure = outcome.err(),
                 (StoreEvent::TermBegan(..), _) if self.stopped => {}
                 (StoreEvent::TermBegan(snapshot, store), _) => {
                     self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
                     context.now = Time::now();
-                    self.active =
-                        Some(ActiveTerm::begin(context.now, Some((snapshot, store)), self.counters.clone()));
+                    self.begin_term(context.now, Some((snapshot, store)));
                 }
                 (StoreEvent::TermOver, _) => self.serve_until = Time::ZERO,
                 (StoreEvent::Stored(count), Some(manager)) => manager.stored(count),
@@ -115,11 +125,17 @@ impl LockService {
             Order::Report(reply) => {
                 let metrics = match &mut self.active {
                     Some(active) => active.manager().report(),
-                    None => self.counters.clone(),
+                    None => Metrics { store_failing: self.store_failure.is_some(), ..self.counters.clone() },
                 };
                 let (connections, duplicates) =
                     (context.connection_count() as u64, context.duplicate_count());
                 let _ = reply.send(Metrics { connections, duplicates, ..metrics });
+            }
+            Order::Enforce(rules) => {
+                if let Some(active) = &mut self.active {
+                    active.manager().set_rules(rules.clone());
+                }
+                self.access.set_rules(rules);
             }
             Order::Stop(done) => {
                 (self.stopped, self.stop_done) = (true, Some(done));
@@ -151,16 +167,22 @@ impl LockService {
             );
             return Ok(());
         }
+        let owner = self.access.as_owner(&message, peer);
         let Some(active) = self.active(context) else { return Err(self.refusal()) };
-        active.manager().handle(context.now, call, peer, message);
+        active.manager().handle(context.now, call, owner.as_ref().unwrap_or(peer), message);
         Ok(())
     }
 
     fn refusal(&self) -> Error {
-        ErrorKind::Standby.because(match &self.leader {
+        ErrorKind::Standby.because(match (&self.leader, &self.store_failure) {
             _ if self.stopped => "the lock server has stopped".into(),
-            Some(leader) => format!("this server is a standby; the active one is {leader}"),
-            None => "this server is a standby, and knows of no active one".into(),
+            // The cause may name a key, and so a lock.
+            (_, Some(_)) if self.access.rules().are_in_force() => {
+                "this server is a standby, and cannot use etcd; its log says why".into()
+            }
+            (_, Some(cause)) => format!("this server is a standby, and its store is failing: {cause}"),
+            (Some(leader), None) => format!("this server is a standby; the active one is {leader}"),
+            (None, None) => "this server is a standby, and knows of no active one".into(),
         })
     }
 
@@ -180,6 +202,10 @@ impl LockService {
 impl Service for LockService {
     fn serves(&self, procedure: u32) -> bool {
         messages::is_lock_procedure(procedure)
+    }
+
+    fn keeps_users_apart(&self) -> bool {
+        self.access.rules().are_in_force()
     }
 
     fn call(&mut self, context: &mut Context, request: Request<'_>) {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
-use crate::lock::server::access::Access;
+use crate::lock::server::access::{self, Access};
 use crate::lock::server::store::Reporter;
 use crate::lock::server::store::directory::Directory;
 #[cfg(feature = "etcd")]
@@ -16,11 +16,15 @@ use crate::{ErrorKind, Result};
 pub struct Settings {
     pub storage: Storage,
     pub access: Access,
+    pub access_file: Option<PathBuf>,
 }
 
 impl Settings {
     pub fn from_options(options: &mut Options) -> Result<Self> {
-        Ok(Self { storage: Storage::from_options(options)?, access: Access::from_options(options)? })
+        let storage = Storage::from_options(options)?;
+        let access_file = options.path("access");
+        let rules = access_file.as_deref().map(access::file::read).transpose()?.unwrap_or_default();
+        Ok(Self { storage, access: Access::new(options, rules)?, access_file })
     }
 }
 

@@ -9,6 +9,7 @@ use super::program_state::{Thread, Use};
 use super::server::Server;
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::{Party, PartyKind, Query};
+use crate::lock::server::access::Prefixes;
 use crate::lock::server::manager::LockManager;
 use crate::sys::Time;
 
@@ -33,8 +34,10 @@ impl World {
     }
 
     pub fn holders(&self) -> Vec<(Name, Party)> {
-        let locks =
-            self.manager().into_iter().flat_map(|manager| manager.status(Time::ZERO, &Query::default()));
+        let locks = self
+            .manager()
+            .into_iter()
+            .flat_map(|manager| manager.status(Time::ZERO, &Query::default(), &Prefixes::everything()));
         locks.flat_map(|lock| lock.holders.into_iter().map(move |party| (lock.name.clone(), party))).collect()
     }
 

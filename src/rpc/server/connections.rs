@@ -93,6 +93,10 @@ impl Connections {
         Ok(())
     }
 
+    pub fn last_added(&self) -> ConnectionId {
+        self.last_id
+    }
+
     pub fn became_readable(&mut self, id: ConnectionId, hung_up: bool) {
         if let Some(entry) = self.open.get_mut(&id) {
             entry.connection.became_readable(hung_up);

@@ -212,7 +212,7 @@ impl EventLoop {
         let slice = Slice::from(context.now);
         while self.accept_at <= context.now {
             let outcome = match self.listener.accept() {
-                Ok(Accepted::Connection(stream, peer)) => context.connections.add(context.now, stream, peer),
+                Ok(Accepted::Connection(stream, peer)) => context.add_connection(stream, peer),
                 Ok(Accepted::Nothing) => Ok(()),
                 Ok(Accepted::NoMore) => {
                     self.accept_at = Time::NEVER;
@@ -266,6 +266,9 @@ impl EventLoop {
                 }
                 Command::Reply(call, Err(error)) => context.fail(call, &error),
                 Command::Attach(attached) => {
+                    if attached.keeps_users_apart() {
+                        context.reply_cache.check_identities();
+                    }
                     *service = Some(attached);
                     self.dispatcher.procedures_changed();
                 }

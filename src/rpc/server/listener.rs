@@ -1,14 +1,13 @@
 //! The listening socket.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
-use std::path::Path;
 
 use socket2::{SockAddr, Socket, Type};
 
+use super::socket_file::SocketFile;
 use crate::rpc::protocol::wire::refusal_frame;
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::stream::{Peer, Stream};
@@ -24,6 +23,7 @@ pub enum Accepted {
 }
 
 pub struct Listener {
+    file: Option<SocketFile>,
     socket: Socket,
     /// With the port that the kernel chose.
     endpoint: Endpoint,
@@ -33,19 +33,31 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn open(endpoint: &Endpoint, tls: Option<Acceptor>) -> Result<Self> {
-        Self::open_at(endpoint, &endpoint.resolve()?[0], tls)
+    pub fn open(endpoint: &Endpoint, mode: Option<u32>, tls: Option<Acceptor>) -> Result<Self> {
+        let address = &endpoint.resolve()?[0];
+        if mode.is_some() && address.as_pathname().is_none() {
+            return Err(ErrorKind::Invalid.because("option \"socket_mode\" is for a unix:PATH address"));
+        }
+        Self::open_at(endpoint, address, mode, tls)
             .map_err(|cause| Error::system(format_args!("listen on {endpoint}"), cause))
     }
 
-    fn open_at(endpoint: &Endpoint, address: &SockAddr, tls: Option<Acceptor>) -> io::Result<Self> {
+    fn open_at(
+        endpoint: &Endpoint,
+        address: &SockAddr,
+        mode: Option<u32>,
+        tls: Option<Acceptor>,
+    ) -> io::Result<Self> {
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+        let mut file = None;
         match endpoint {
-            Endpoint::Unix(path) if is_abandoned(path, address) => fs::remove_file(path)?,
-            Endpoint::Unix(_) => {}
-            Endpoint::Tcp { .. } => socket.set_reuse_address(true)?,
+            Endpoint::Unix(_) if address.as_abstract_namespace().is_some() => socket.bind(address)?,
+            Endpoint::Unix(path) => file = Some(SocketFile::bind(&socket, path, address, mode)?),
+            Endpoint::Tcp { .. } => {
+                socket.set_reuse_address(true)?;
+                socket.bind(address)?;
+            }
         }
-        socket.bind(address)?;
         socket.listen(i32::MAX)?;
         socket.set_nonblocking(true)?;
         let local = socket.local_addr()?.as_socket();
@@ -56,11 +68,15 @@ impl Listener {
             Some(local) => Endpoint::Tcp { host: local.ip().to_string(), port: local.port() },
             None => endpoint.clone(),
         };
-        Ok(Self { socket, endpoint, spare: File::open("/dev/null").ok(), tls })
+        Ok(Self { file, socket, endpoint, spare: File::open("/dev/null").ok(), tls })
     }
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    pub fn tls(&self) -> Option<&Acceptor> {
+        self.tls.as_ref()
     }
 
     /// After an error, try again later.
@@ -98,12 +114,6 @@ impl Listener {
     }
 }
 
-/// A socket file that a killed server left behind.
-fn is_abandoned(path: &Path, address: &SockAddr) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-        && Stream::dial(address, None).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-}
-
 impl AsRawFd for Listener {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
@@ -112,9 +122,8 @@ impl AsRawFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Endpoint::Unix(path) = &self.endpoint {
-            let _ = fs::remove_file(path);
-        }
+        // First, since from the shutdown on another server may take the file for abandoned.
+        self.file = None;
         // Frees the port even while a forked child has the socket.
         let _ = self.socket.shutdown(Shutdown::Both);
     }

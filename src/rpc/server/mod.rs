@@ -14,6 +14,7 @@ mod rings;
 pub mod service;
 mod shared;
 mod slice;
+mod socket_file;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -33,7 +34,7 @@ use crate::rpc::protocol::wire;
 use crate::rpc::transport::address::{self, Endpoint, Options};
 use crate::rpc::transport::lossy;
 use crate::rpc::transport::stream::Transport;
-use crate::rpc::transport::tls::Credentials;
+use crate::rpc::transport::tls::{Acceptor, Credentials};
 use crate::sys::{self, LogThread, Origin};
 use crate::{Error, ErrorKind, Result};
 
@@ -41,6 +42,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Server {
     shared: Arc<Shared>,
     endpoint: Endpoint,
+    tls: Option<Acceptor>,
     thread: Mutex<Option<JoinHandle<()>>>,
     origin: Origin,
     _log: LogThread,
@@ -49,7 +51,8 @@ pub struct Server {
 impl Server {
     /// Listens at once. A bare port means loopback, and port 0 a free one.
     ///
-    /// The address takes the options `poll=off`, `shm=off` and `count=N`, which overrides `RPC_COUNT`.
+    /// The address takes the options `poll=off`, `shm=off` and `count=N`, which overrides `RPC_COUNT`,
+    /// and for a Unix socket `socket_mode=OCTAL`, which sets who may connect.
     /// With `tls_cert`, `tls_key` and `tls_ca` it takes only clients that the authority vouches for.
     pub fn listen(address: &str) -> Result<Self> {
         let (endpoint, options) = address::split(address)?;
@@ -60,9 +63,12 @@ impl Server {
         let transport = Transport::from_options(&mut options)?;
         let report_every = options.parsed("count", "a whole number", |value| value.parse().ok())?;
         let report_every = report_every.map_or_else(|| lossy::number_from_environment("RPC_COUNT"), Ok)?;
+        let mode = options.parsed("socket_mode", "an octal mode such as 660", |value| {
+            u32::from_str_radix(value, 8).ok().filter(|&mode| mode <= 0o777)
+        })?;
         options.finish()?;
         let tls = transport.tls.as_ref().map(Credentials::acceptor).transpose()?;
-        let listener = Listener::open(&Endpoint::parse(endpoint)?, tls)?;
+        let listener = Listener::open(&Endpoint::parse(endpoint)?, mode, tls)?;
         Self::start(listener, &transport, report_every)
     }
 
@@ -72,13 +78,13 @@ impl Server {
         let (sender, receiver) = commands::channel(poll.registry()).map_err(no_descriptor)?;
         let shared = Arc::new(Shared::new(sender));
         let _log = LogThread::keep();
-        let endpoint = listener.endpoint().clone();
+        let (endpoint, tls) = (listener.endpoint().clone(), listener.tls().cloned());
         let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), receiver, report_every)
             .map_err(no_descriptor)?;
         // A panic there drops the loop, which closes the port and every connection.
         let thread = sys::spawn("yfs-server", move || event_loop.run())
             .map_err(|cause| Error::system("start a server's thread", cause))?;
-        Ok(Self { shared, endpoint, thread: Mutex::new(Some(thread)), origin: Origin::here(), _log })
+        Ok(Self { shared, endpoint, tls, thread: Mutex::new(Some(thread)), origin: Origin::here(), _log })
     }
 
     /// Where it listens, in a form that a client takes.
@@ -116,6 +122,14 @@ impl Server {
         removed
             .map(drop)
             .ok_or_else(|| ErrorKind::NotFound.because(format!("procedure {procedure:#x} is not registered")))
+    }
+
+    /// Reads the certificate, the authorities and the revocation lists again, if it has any. If one
+    /// of them cannot be used, nothing changes. A connection that they would not have accepted is
+    /// closed before it is served again.
+    pub fn reload(&self) -> Result<()> {
+        self.origin.check()?;
+        self.tls.as_ref().map_or(Ok(()), Acceptor::reload)
     }
 
     /// While unreachable the server discards requests. For testing partitions.
@@ -159,6 +173,10 @@ impl Server {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn tls(&self) -> Option<&Acceptor> {
+        self.tls.as_ref()
     }
 
     pub(crate) fn origin(&self) -> Origin {

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::server::reply_cache::window::Body;
 use crate::rpc::server::reply_cache::{CallId, Notice, ReplyCache};
-use crate::rpc::transport::stream::Peer;
+use crate::rpc::transport::stream::{Peer, Stream};
 use crate::sys::Time;
 
 /// Marks the event tokens that belong to the service.
@@ -26,6 +26,11 @@ pub struct Request<'a> {
 
 pub trait Service: Send {
     fn serves(&self, procedure: u32) -> bool;
+
+    /// Whether a client that one Unix user bound is refused to another.
+    fn keeps_users_apart(&self) -> bool {
+        false
+    }
 
     /// The call is owed one reply, now or later.
     fn call(&mut self, context: &mut Context, request: Request<'_>);
@@ -72,6 +77,15 @@ impl Context {
 
     pub fn unwatch(&mut self, descriptor: BorrowedFd<'_>) {
         let _ = self.connections.registry().deregister(&mut SourceFd(&descriptor.as_raw_fd()));
+    }
+
+    pub(super) fn add_connection(&mut self, stream: Stream, peer: Peer) -> std::io::Result<()> {
+        let user = peer.user.clone();
+        self.connections.add(self.now, stream, peer)?;
+        if let Some(user) = user {
+            self.reply_cache.note_user(self.connections.last_added(), user.into());
+        }
+        Ok(())
     }
 
     pub fn connection_count(&self) -> usize {

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod buffer;
 pub mod lossy;
+pub mod setting_file;
 pub mod shm;
 mod socket;
 pub mod spin;

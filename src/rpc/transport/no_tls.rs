@@ -1,6 +1,7 @@
 //! Stands in for `tls` in a build without that feature. Its types have no values.
 
 use std::io;
+use std::time::SystemTime;
 
 use socket2::Socket;
 
@@ -13,6 +14,7 @@ pub const BUSY_ALERT: [u8; 0] = [];
 #[derive(Clone, Debug)]
 pub enum Credentials {}
 pub enum Connector {}
+#[derive(Clone)]
 pub enum Acceptor {}
 #[derive(Debug)]
 pub enum Session {}
@@ -39,6 +41,14 @@ impl Connector {
 }
 
 impl Acceptor {
+    pub fn reload(&self) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn expires(&self) -> Option<SystemTime> {
+        match *self {}
+    }
+
     pub fn session(&self) -> io::Result<Session> {
         match *self {}
     }

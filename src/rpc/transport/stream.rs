@@ -49,6 +49,15 @@ pub struct Peer {
     pub pid: Option<u32>,
     /// Known over TLS, where the certificate vouches for it.
     pub identity: Option<String>,
+    /// Such as `uid:1000`, over a Unix socket without TLS.
+    pub user: Option<String>,
+}
+
+impl Peer {
+    /// What an operator calls it.
+    pub fn name(&self) -> Option<&str> {
+        self.identity.as_deref().or(self.user.as_deref())
+    }
 }
 
 #[derive(Debug)]
@@ -83,7 +92,11 @@ impl Stream {
     pub fn accepted(socket: Socket, from: &SockAddr, tls: Option<&Acceptor>) -> io::Result<(Self, Peer)> {
         let peer = match from.as_socket() {
             Some(from) => Peer { host: from.ip().to_canonical().to_string(), ..Peer::default() },
-            None => Peer { host: "unix".into(), pid: sys::peer_pid(socket.as_fd()), identity: None },
+            None => {
+                let (pid, uid) = sys::peer_pid_and_uid(socket.as_fd());
+                let user = uid.filter(|_| tls.is_none()).map(|uid| format!("uid:{uid}"));
+                Peer { host: "unix".into(), pid, identity: None, user }
+            }
         };
         Ok((Self::prepare(socket, from)?.secure(tls.map(Acceptor::session))?, peer))
     }

@@ -1,6 +1,7 @@
 //! The daemon's TLS flags and its warning.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -49,6 +50,22 @@ fn the_manuals_server_and_client_work_together() {
     let complaint = String::from_utf8_lossy(&output.stderr);
     assert_eq!((&*output.stdout, output.status.code()), (&b"locked\n"[..], Some(77)), "{complaint}");
     assert!(complaint.contains("\"alice\" is not among"), "{complaint}");
+}
+
+#[test]
+#[ignore = "needs openssl: make test-tools"]
+fn the_metrics_count_down_to_the_certificates_expiry() {
+    for (name, days) in [("server", 364..=365), ("expired", i64::MIN..=-1)] {
+        let files = format!("--tls-cert {name}.pem --tls-key {name}.key --tls-ca ca.pem");
+        let mut daemon = Daemon::start(&format!("lock_server 0 --metrics 0 {files}"));
+        let mut log = BufReader::new(daemon.child.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let url = log.find_map(|line| Some(line.split_once("http://")?.1.to_owned())).unwrap();
+        let mut stream = TcpStream::connect(url.strip_suffix("/metrics").unwrap()).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        let page = std::io::read_to_string(stream).unwrap();
+        let seconds = page.lines().find_map(|line| line.strip_prefix("yfs_certificate_expiry_seconds "));
+        assert!(days.contains(&(seconds.unwrap().parse::<i64>().unwrap() / 86_400)), "{page}");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod daemon;
 mod files;
 mod refusals;
+mod reloads;
 mod services;
 mod traffic;
 

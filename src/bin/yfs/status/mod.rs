@@ -49,6 +49,10 @@ pub struct Arguments {
     /// Show only this lock
     name: Option<OsString>,
 
+    /// Show only locks whose names start with this
+    #[arg(long, conflicts_with = "name")]
+    prefix: Option<OsString>,
+
     /// Show only locks that have waiters
     #[arg(long)]
     contended: bool,
@@ -93,6 +97,7 @@ impl Arguments {
         let client = Client::connect(&self.server.address(outer)?)?;
         let mut query = Query::default();
         (query.name, query.contended) = (name, self.contended);
+        query.prefix = self.prefix.as_ref().map(|prefix| prefix.as_encoded_bytes().into());
         let redraws = self.watch.is_some() && !self.json && io::stdout().is_terminal();
         loop {
             let shown =
@@ -206,5 +211,9 @@ fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
             break;
         }
     }
-    Ok(graph.cycles(query.name.as_ref()))
+    let mut cycles = graph.cycles(query.name.as_ref());
+    if let Some(prefix) = &query.prefix {
+        cycles.retain(|cycle| cycle.iter().any(|step| step.lock.as_bytes().starts_with(prefix.as_bytes())));
+    }
+    Ok(cycles)
 }

@@ -27,9 +27,10 @@ pub struct Table {
 
 impl Table {
     pub fn new(query: &Query, shows_clients: bool) -> Self {
+        let under = query.prefix.as_ref().map(|prefix| format!(" under {prefix}")).unwrap_or_default();
         let if_empty = match (&query.name, query.contended) {
-            (None, false) => "no locks are held".into(),
-            (None, true) => "nobody is waiting".into(),
+            (None, false) => format!("no locks are held{under}"),
+            (None, true) => format!("nobody is waiting{under}"),
             (Some(name), false) => format!("{name} is free"),
             (Some(name), true) => format!("nobody is waiting for {name}"),
         };
@@ -84,6 +85,9 @@ impl Format for Table {
 fn write_recovery(recovery: &Recovery, out: &mut dyn Write) -> io::Result<()> {
     let (until, remaining) = (text::time_after(recovery.remaining), text::age(recovery.remaining));
     writeln!(out, "\nThe server is recovering, until {until} at the latest ({remaining} more).")?;
+    if recovery.awaited.is_empty() {
+        return writeln!(out, "It grants nothing meanwhile. Clients awaited: {}.", recovery.awaited_count);
+    }
     writeln!(out, "It grants nothing while it waits for these clients; `yfs evict` skips a dead one:")?;
     for awaited in &recovery.awaited {
         writeln!(out, "  {awaited}, for up to {}", text::age(awaited.remaining))?;

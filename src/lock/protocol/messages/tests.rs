@@ -42,7 +42,11 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 Message::Release { session, grants },
                 Message::Busy { session, name: name.clone(), token },
                 Message::Close { session },
-                Message::Status(Query { name: flag.then(|| name.clone()), after: None, contended: flag }),
+                Message::Status(Query {
+                    name: flag.then(|| name.clone()),
+                    contended: flag,
+                    ..Query::default()
+                }),
                 Message::Break { name, below: flag.then_some(token) },
                 Message::GrantCount,
                 Message::Condition,

@@ -309,16 +309,21 @@ impl LockManager {
         {
             budget.spend(1);
             let result = match report {
-                Report::Status(query) => {
-                    let page = self.status(now, &query);
+                Report::Status(query, visible) => {
+                    let page = self.status(now, &query, &visible);
+                    budget.spend(visible.count());
                     budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
                     Outcome::Page(page)
                 }
-                Report::Condition => {
+                Report::Condition { shows_clients } => {
                     let recovery =
                         self.recovery.as_ref().map(|recovery| recovery.report(now, MAX_AWAITED_LISTED));
                     budget.spend(recovery.as_ref().map_or(0, |recovery| recovery.awaited.len()));
-                    Outcome::Condition(Box::new(self.condition(recovery)))
+                    let mut condition = self.condition(recovery);
+                    if !shows_clients {
+                        condition.hide_clients();
+                    }
+                    Outcome::Condition(Box::new(condition))
                 }
             };
             self.effects.reply(call, OK, result);

@@ -34,6 +34,7 @@ use self::reports::{Reports, View};
 use self::sessions::{Session, Sessions};
 use self::token_clock::TokenClock;
 use self::waiters::{Standing, Waiters};
+use super::access::{Prefixes, Rules};
 use super::recovery::RecoveryPeriod;
 use super::store::{Change, Snapshot};
 use super::table::{HoldKey, Load, OwnerId, Table, Tokens, Waiter, WaiterId};
@@ -67,6 +68,8 @@ pub struct LockManager {
     journal: Journal,
     pins: Pins,
     reports: Reports,
+    /// The service has checked each message by them. Here they decide what an answer may show.
+    rules: Rules,
     metrics: Metrics,
     effects: Effects,
     slice: usize,
@@ -110,6 +113,7 @@ impl LockManager {
             recovery: Some(RecoveryPeriod::begin(now, awaited.into_iter(), pinned)),
             journal,
             reports: Reports::default(),
+            rules: Rules::default(),
             metrics,
             effects: Effects::default(),
             slice: SLICE,
@@ -118,6 +122,10 @@ impl LockManager {
         // With nothing to recover, the first request finds it ready.
         manager.tick(now, now);
         manager
+    }
+
+    pub fn set_rules(&mut self, rules: Rules) {
+        self.rules = rules;
     }
 
     /// `Hello` is the driver's to answer.
@@ -247,9 +255,9 @@ impl LockManager {
         self.table.total_load().holds + self.table.wanted_count() + self.sessions.count()
     }
 
-    pub fn status(&self, now: Time, query: &Query) -> Vec<LockStatus> {
+    pub fn status(&self, now: Time, query: &Query, visible: &Prefixes) -> Vec<LockStatus> {
         let Self { table, sessions, classic, broken, .. } = self;
-        View { now, table, sessions, classic, broken }.page(query)
+        View { now, table, sessions, classic, broken }.page(query, visible)
     }
 
     /// A small slice lets a test put inputs between any two steps.
@@ -334,7 +342,10 @@ impl LockManager {
     }
 
     fn answer_retry(&mut self, now: Time, call: CallId) {
-        let condition = self.condition(self.recovery.as_ref().map(|recovery| recovery.summary(now)));
+        let mut condition = self.condition(self.recovery.as_ref().map(|recovery| recovery.summary(now)));
+        if self.rules.are_in_force() {
+            condition.hide_clients();
+        }
         let outage = (condition != Condition::default()).then(|| condition.to_string());
         self.effects.reply(call, RETRY, Outcome::Outage(outage));
     }

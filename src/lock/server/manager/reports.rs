@@ -1,7 +1,7 @@
 //! Status pages. A request of forty bytes can ask for a megabyte, so they too wait for a slice.
 
 use std::collections::VecDeque;
-use std::ops::Bound::{Excluded, Unbounded};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use super::breaks::BrokenHolds;
 use super::owners::ClassicOwners;
@@ -10,14 +10,18 @@ use crate::limits::{MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, 
 use crate::lock::protocol::messages::Profile;
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
+use crate::lock::server::access::Prefixes;
 use crate::lock::server::table::{OwnerId, Table, Usage};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
 pub enum Report {
-    Status(Query),
-    Condition,
+    /// With the names that the caller may see.
+    Status(Query, Prefixes),
+    Condition {
+        shows_clients: bool,
+    },
 }
 
 /// The reports that have been asked for.
@@ -30,7 +34,7 @@ impl Reports {
             return Err(ErrorKind::Limit
                 .because(format!("{MAX_PENDING_REPORTS} requests for the status are waiting already")));
         }
-        if let Report::Status(query) = &mut report {
+        if let Report::Status(query, _) = &mut report {
             // More bytes than these change no answer, and could fill a frame.
             for name in query.name.iter_mut().chain(&mut query.after) {
                 if let Some(enough) = name.as_bytes().get(..=MAX_NAME_BYTES) {
@@ -61,12 +65,12 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    pub fn page(&self, query: &Query) -> Vec<LockStatus> {
+    pub fn page(&self, query: &Query, visible: &Prefixes) -> Vec<LockStatus> {
         let mut page = Vec::new();
         if let Some(name) = &query.name {
             let lock = self.lock_status(name);
             let listed = lock.waiter_count > 0 || (lock.holder_count > 0 && !query.contended);
-            if listed && query.after.as_ref().is_none_or(|after| name > after) {
+            if listed && visible.cover(name) && query.after.as_ref().is_none_or(|after| name > after) {
                 page.push(lock);
             }
             return page;
@@ -75,6 +79,12 @@ impl View<'_> {
         while parties < MAX_PARTIES_PER_PAGE
             && let Some(name) = self.table.next_name(after, query.contended)
         {
+            // One jump, however many locks are hidden: their number must not set a page's cost.
+            if !visible.cover(name) {
+                let Some(next) = visible.next_after(name) else { break };
+                after = Included(next);
+                continue;
+            }
             let lock = self.lock_status(name);
             parties += lock.holders.len() + lock.waiters.len();
             page.push(lock);

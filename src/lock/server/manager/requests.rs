@@ -12,6 +12,7 @@ use crate::limits::{
 };
 use crate::lock::protocol::messages::{IOERR, Message, OK, Profile, RETRY, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
+use crate::lock::server::access::Right;
 use crate::lock::server::table::{Hold, OwnerId, Submitted, Usage, Waiter};
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
@@ -105,8 +106,14 @@ impl LockManager {
                     below.map(|below| below.min(self.table.tokens().bound())),
                 );
             }
-            Message::Status(query) => return self.reports.ask(call, Report::Status(query)),
-            Message::Condition => return self.reports.ask(call, Report::Condition),
+            Message::Status(query) => {
+                return self.reports.ask(call, Report::Status(query, self.rules.visible_to(peer)));
+            }
+            Message::Condition => {
+                // An awaited client may hold any lock.
+                let shows_clients = self.rules.allows_all(peer, Right::See);
+                return self.reports.ask(call, Report::Condition { shows_clients });
+            }
             Message::ClassicStat { .. } => {
                 (OK, Outcome::Int(self.metrics.grants.min(i32::MAX as u64) as u32))
             }

@@ -32,7 +32,7 @@ enum Stage {
 pub struct Session {
     id: SessionId,
     profile: Profile,
-    /// The TLS identity that opened it.
+    /// The identity that opened it.
     identity: Option<String>,
     peer: Arc<Peer>,
     stage: Stage,
@@ -161,7 +161,9 @@ impl Sessions {
     /// Whether it is the caller's, or from the last term and nobody's yet.
     pub fn check_own(&self, id: SessionId, caller: Caller, peer: &Peer) -> Result<()> {
         let session = self.get(id).ok_or(ErrorKind::NotFound)?;
-        if session.identity != peer.identity {
+        // A Unix user has an identity only under an access file, which may come or go at a restart.
+        let is_unchecked = peer.user.is_some() && (session.identity.is_none() || peer.identity.is_none());
+        if session.identity != peer.identity && !is_unchecked {
             return Err(ErrorKind::Denied.because("the session belongs to another identity"));
         }
         if session.is_opening() || session.caller.is_some_and(|owner| owner != caller) {

@@ -7,8 +7,8 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 
 use super::queue::{self, ChangeQueue, ChangeReceiver};
 use super::state::Snapshot;
-use crate::Error;
 use crate::sys::Time;
+use crate::{Error, Result};
 
 /// They arrive in order.
 pub enum StoreEvent {
@@ -18,6 +18,8 @@ pub enum StoreEvent {
     /// The address that this server gives to clients while it is a standby.
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     Leader(Option<String>),
+    /// Whether a standby can use its store.
+    StandingBy(Result<()>),
     TermBegan(Snapshot, ChangeQueue),
     /// Before a term: earlier extensions were for another.
     TermOver,

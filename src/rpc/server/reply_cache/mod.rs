@@ -27,6 +27,7 @@ use crate::{Error, ErrorKind};
 pub struct ReplyCache {
     records: Records,
     identities: BTreeMap<ConnectionId, Arc<str>>,
+    checks_identities: bool,
     anonymous_calls: Lane,
     /// Retries answered from a window, or recognised as still running.
     pub duplicates: u64,
@@ -41,6 +42,7 @@ impl ReplyCache {
         Self {
             records: Records::new(random, max_clients),
             identities: BTreeMap::new(),
+            checks_identities: false,
             anonymous_calls: 0,
             duplicates: 0,
         }
@@ -103,7 +105,18 @@ impl ReplyCache {
 
     /// Says who is on a TLS connection, before its first request.
     pub fn identify(&mut self, connection: ConnectionId, identity: Arc<str>) {
-        self.identities.insert(connection, identity);
+        self.note_user(connection, identity);
+        self.check_identities();
+    }
+
+    /// Says who is on a Unix socket. That counts only after `check_identities`, since a daemon that
+    /// drops its privileges comes back as another user.
+    pub fn note_user(&mut self, connection: ConnectionId, user: Arc<str>) {
+        self.identities.insert(connection, user);
+    }
+
+    pub fn check_identities(&mut self) {
+        self.checks_identities = true;
     }
 
     pub fn disconnected(&mut self, now: Time, connection: ConnectionId) {
@@ -210,7 +223,8 @@ impl ReplyCache {
 
     fn is_bound_by(&self, nonce: Nonce, connection: ConnectionId) -> bool {
         let identity = self.identities.get(&connection);
-        self.record(nonce).is_some_and(|record| record.binding().identity.as_ref() == identity)
+        !self.checks_identities
+            || self.record(nonce).is_some_and(|record| record.binding().identity.as_ref() == identity)
     }
 
     /// Makes a record for an unknown client, unless an earlier one may have been dropped.

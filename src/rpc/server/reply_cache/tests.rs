@@ -113,6 +113,19 @@ fn clients_that_chose_the_same_nonce_are_given_different_ones() {
 }
 
 #[test]
+fn a_unix_user_is_kept_from_anothers_client_only_once_identities_are_checked() {
+    let mut bench = Bench::new(9);
+    for (connection, user) in [(7, "uid:0"), (8, "uid:1"), (9, "uid:2"), (10, "uid:0")] {
+        bench.reply_cache.note_user(connection, user.into());
+    }
+    let client = bench.bind(7, true).unwrap();
+    assert!(bench.call(Client { connection: 8, ..client }, 2).is_some());
+    bench.reply_cache.check_identities();
+    assert_eq!(bench.repeat(Client { connection: 9, ..client }, 3), ErrorKind::Denied.code());
+    assert!(bench.call(Client { connection: 10, ..client }, 3).is_some());
+}
+
+#[test]
 fn a_connected_client_that_is_forgotten_hears_so_for_its_running_calls() {
     for extended in [false, true] {
         let mut bench = Bench::new(1);

@@ -9,6 +9,7 @@ use crate::{Error, ErrorKind};
 pub const BUSY_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 
 const EXPIRED: &str = "has expired or is not valid yet";
+const REVOKED: &str = "has been revoked";
 const UNKNOWN: &str = "is signed by an unknown authority";
 
 /// Explains an error that arose on `side`.
@@ -21,6 +22,7 @@ pub fn explain(side: Side, error: &rustls::Error) -> Error {
             return ErrorKind::Limit.because("the server cannot take more connections");
         }
         rustls::Error::AlertReceived(Alert::CertificateExpired) => ours(EXPIRED),
+        rustls::Error::AlertReceived(Alert::CertificateRevoked) => ours(REVOKED),
         // The second is what a namesake of a known authority leads to.
         rustls::Error::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => ours(UNKNOWN),
         rustls::Error::AlertReceived(Alert::UnsupportedCertificate) => ours(&format!("is not for a {we}")),
@@ -32,6 +34,7 @@ pub fn explain(side: Side, error: &rustls::Error) -> Error {
                 theirs(&format!("{EXPIRED} ({fault})"))
             }
             Certificate::Expired | Certificate::NotValidYet => theirs(EXPIRED),
+            Certificate::Revoked => theirs(REVOKED),
             Certificate::UnknownIssuer | Certificate::BadSignature => theirs(UNKNOWN),
             Certificate::NotValidForNameContext { .. } => {
                 theirs(&format!("is for another name; see tls_name ({fault})"))

@@ -6,9 +6,12 @@ use rustls::{Connection, Side};
 use socket2::Socket;
 
 use super::refusal::explain;
+use super::stack::with_ample_stack;
+use super::trust::Admission;
 use crate::rpc::protocol::marshal::Reader;
 use crate::rpc::protocol::wire::{self, Xid, reply_header};
 use crate::rpc::transport::socket::{closed, zero_if_not_now};
+use crate::sys::log_later;
 use crate::{ErrorKind, Result};
 
 #[derive(Debug)]
@@ -20,15 +23,18 @@ pub struct Session {
     owes_a_byte: bool,
     /// A client has spoken TLS to this server.
     greeted: bool,
+    /// On a server.
+    admission: Option<Admission>,
 }
 
 impl Session {
-    pub(super) fn new(connection: Connection) -> Self {
-        Self { connection: Box::new(connection), owes_a_byte: false, greeted: false }
+    pub(super) fn new(connection: Connection, admission: Option<Admission>) -> Self {
+        Self { connection: Box::new(connection), owes_a_byte: false, greeted: false, admission }
     }
 
     /// As `Stream::send`. The bytes that it did not take must come first in the next call.
     pub fn send(&mut self, socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
+        self.check_admission()?;
         if !self.flush(socket)? {
             return Ok(0);
         }
@@ -49,6 +55,24 @@ impl Session {
     /// As `Stream::receive`: unless it fills the buffer, nothing more has arrived.
     /// It also moves the handshake on. An error that holds a [`crate::Error`] is a refusal.
     pub fn receive(&mut self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.decrypt(socket, buffer)?;
+        // Afterwards, since a request may come with the end of a handshake that a reload crossed.
+        self.check_admission()?;
+        Ok(count)
+    }
+
+    /// The failure is not a refusal: the client may have a new certificate, and dials again with that.
+    fn check_admission(&mut self) -> io::Result<()> {
+        let chain = self.connection.peer_certificates().filter(|_| !self.connection.is_handshaking());
+        let (Some(admission), Some(chain)) = (&mut self.admission, chain) else { return Ok(()) };
+        let Err(error) = admission.check(chain) else { return Ok(()) };
+        let (who, why) =
+            (self.identity().and_then(Result::ok).unwrap_or_default(), explain(Side::Server, &error));
+        log_later!(Warn, "closed a connection of {who:?} after a reload: {why}");
+        Err(io::Error::other(error))
+    }
+
+    fn decrypt(&mut self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
         if !self.greeted
             && self.side() == Side::Server
             && let Err(error) = self.expect_hello(socket)
@@ -149,11 +173,6 @@ impl Session {
         }
         Ok(true)
     }
-}
-
-/// Key and handshake code needs more than the 32 KiB stacks that lab programs call from.
-pub(super) fn with_ample_stack<T>(work: impl FnOnce() -> T) -> T {
-    stacker::maybe_grow(256 << 10, 512 << 10, work)
 }
 
 /// The socket as rustls sees it.

@@ -84,6 +84,7 @@ impl Writer {
                     self.complain_at = Time::now() + COMPLAINT_INTERVAL;
                     log_later!(Warn, "not serving: {error}");
                 }
+                self.reporter.report(StoreEvent::StandingBy(Err(error)));
                 std::thread::sleep(RETRY_PAUSE);
             }
         }

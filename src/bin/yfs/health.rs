@@ -1,0 +1,60 @@
+//! `yfs health`.
+
+use std::io::{self, Write};
+
+use clap::Args;
+use yfs::lock::Health;
+
+use crate::connection::ServerFlag;
+use crate::failure::{Failure, Status};
+
+const AFTER_HELP: &str = "\
+Examples:
+  yfs health           # restart the server if this fails
+  yfs health --ready   # send clients to it if this succeeds
+
+Exit status:
+  0   it is healthy, or with --ready, ready
+  1   with --ready, it is a standby
+  64  bad arguments
+  68  the server could not be reached
+  76  the server refused
+  77  permission denied";
+
+/// Say whether a server is healthy, or ready for clients
+///
+/// Prints its state: ok, recovering, store failing, standby or full. In each it is healthy, since
+/// a restart would not help. Of several servers it asks each, and succeeds if one does.
+#[derive(Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Arguments {
+    /// Fail unless clients should be sent to it, that is, on a standby
+    #[arg(long)]
+    ready: bool,
+
+    #[command(flatten)]
+    server: ServerFlag,
+}
+
+impl Arguments {
+    /// Returns the exit status.
+    pub fn run(&self, outer: &ServerFlag) -> Result<u8, Failure> {
+        let address = self.server.address(outer)?;
+        let (servers, options) = address.split_once('?').unwrap_or((&address, ""));
+        let mut best = u8::MAX;
+        // A folder's name may have commas.
+        for server in servers.splitn(if servers.starts_with("local:") { 1 } else { usize::MAX }, ',') {
+            let status = match Health::of(&format!("{server}?{options}")) {
+                Ok(health) => {
+                    let which =
+                        if server == servers { String::new() } else { format!("{}: ", server.trim()) };
+                    let _ = writeln!(io::stdout(), "{which}{health}");
+                    if self.ready && matches!(health, Health::Standby(_)) { Status::General as u8 } else { 0 }
+                }
+                Err(error) => Failure::from(error).report(),
+            };
+            best = best.min(status);
+        }
+        Ok(best)
+    }
+}

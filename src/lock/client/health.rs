@@ -1,0 +1,78 @@
+//! Asking one server how it is, as a supervisor's or a proxy's probe does.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::settings::Settings;
+use crate::lock::protocol::condition::Condition;
+use crate::lock::protocol::messages::{self, Greeting, Message, decode_result};
+use crate::rpc::{self, Decode};
+use crate::{ErrorKind, Result};
+
+/// A server that answers. Whatever its state, a restart would not help it.
+///
+/// It displays as the state's name, and then any detail.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Health {
+    /// Clients belong here, even while it grants nothing: holders must reclaim and renew.
+    Active(Condition),
+    /// With what it says of the active server, or of etcd.
+    Standby(String),
+    /// It has no descriptor for another connection.
+    Full,
+}
+
+impl Health {
+    /// Asks the one server in a client's address, and no other that it may name. It opens no
+    /// session, and needs no right. For `local:DIR` it starts the server, as any client would.
+    pub fn of(address: &str) -> Result<Self> {
+        let settings = Settings::parse(address)?;
+        let [server] = &settings.endpoints[..] else {
+            return Err(ErrorKind::Invalid.because("ask each server for its health apart"));
+        };
+        let timeout = settings.patience();
+        let server =
+            settings.starter.as_ref().map_or_else(|| Ok(server.clone()), |local| local.start(timeout))?;
+        let client = rpc::Client::for_one_thread(settings.hosts.get(&server)?, &settings.transport)?;
+        match client.bind(timeout).and_then(|()| condition(&client, timeout)) {
+            Ok(condition) => Ok(Self::Active(condition)),
+            Err(error) if error.kind() == ErrorKind::Standby => Ok(Self::Standby(error.to_string())),
+            Err(error) if error.kind() == ErrorKind::Limit => Ok(Self::Full),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn condition(client: &rpc::Client, timeout: Duration) -> Result<Condition> {
+    // A classic server would abort on a procedure that it does not know.
+    if !client.is_extended()? {
+        return Ok(Condition::default());
+    }
+    let greeting: Greeting = ask(client, &Message::Hello { version: messages::VERSION }, timeout)?;
+    if Message::Condition.version() <= greeting.version {
+        return ask(client, &Message::Condition, timeout);
+    }
+    // An older server has no condition to tell, but as a standby it refuses this too.
+    ask::<u64>(client, &Message::GrantCount, timeout).map(|_| Condition::default())
+}
+
+fn ask<T: Decode>(client: &rpc::Client, message: &Message, timeout: Duration) -> Result<T> {
+    let mut arguments = Vec::new();
+    rpc::Encode::encode(message, &mut arguments);
+    decode_result(&client.call_bytes(message.procedure(), &arguments, timeout)?.value)
+}
+
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Active(condition) if condition.store_failure.is_some() => {
+                write!(f, "store failing: {condition}")
+            }
+            Self::Active(condition) if condition.recovery.is_some() => write!(f, "recovering: {condition}"),
+            Self::Active(_) => f.write_str("ok"),
+            Self::Standby(detail) => write!(f, "standby: {detail}"),
+            Self::Full => f.write_str("full: the server cannot take more connections"),
+        }
+    }
+}
