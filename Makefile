@@ -56,7 +56,7 @@ $(OUT)/lock_tester: c_tests/lock_tester.c cargo-build
 		-Wl,-rpath,'$$ORIGIN:$$ORIGIN/$(shell realpath -ms --relative-to="$(BINDIR)" "$(LIBDIR)")'
 
 # MapReduce.
-.PHONY: mrapps test-spark bench-mr
+.PHONY: mrapps test-spark test-duckdb bench-mr
 BUILD_PLUGIN = mkdir -p $(@D) && $(CC) $(C_FLAGS) -shared -fPIC -o $@ $<
 
 mrapps: $(MRAPPS)
@@ -69,6 +69,9 @@ $(OUT)/bench/%.so: benches/mapreduce/%.c include/yfs_mr_plugin.h
 
 test-spark:
 	$(CARGO) test $(CARGO_FLAGS) --test mapreduce -- --ignored --test-threads 1 spark::
+
+test-duckdb:
+	$(CARGO) test $(CARGO_FLAGS) --test mapreduce -- --ignored with_duckdb
 
 bench-mr: all $(OUT)/bench/count_lines.so
 	python3 benches/mapreduce/compare.py $(OUT) $(BENCH_FLAGS)
@@ -114,14 +117,15 @@ test:
 # The tests that `make test` ignores because they need another program, as PROGRAM:DEBIAN-PACKAGE.
 TOOLS := clang++:clang cmake:cmake g++:g++ groff:groff-base haproxy:haproxy openssl:openssl pkg-config:pkg-config
 TOOLS += promtool:prometheus python3:python3 script:bsdutils systemd-analyze:systemd unshare:util-linux
+TOOLS += bzip2:bzip2 lz4:lz4 xz:xz-utils zstd:zstd
 packages = $(sort $(foreach tool,$(1),$(lastword $(subst :, ,$(tool)))))
 MISSING = $(strip $(foreach tool,$(TOOLS),$(if $(shell command -v $(firstword $(subst :, ,$(tool)))),,$(tool))))
 
-# Spark has a target of its own, and an actor is the body of another test's child process.
+# Spark and DuckDB have targets of their own, and an actor is the body of another test's child process.
 # Only root can play several users.
 test-tools:
 	$(if $(MISSING),$(error these tests need more programs; on Debian: apt-get install $(call packages,$(MISSING))))
-	$(CARGO) test $(CARGO_FLAGS) --tests -- --ignored --skip spark:: --skip actor:: $(if $(AS_ROOT),--skip as_root)
+	$(CARGO) test $(CARGO_FLAGS) --tests -- --ignored --skip spark:: --skip with_duckdb --skip actor:: $(if $(AS_ROOT),--skip as_root)
 
 tool-packages:
 	@echo $(call packages,$(TOOLS))

@@ -1,17 +1,31 @@
 //! What to run, and what is reported about it.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::ops::Bound::Included;
 use std::ops::{ControlFlow, RangeBounds};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use humantime::format_duration;
 
+use super::input::format::encoding_named;
 use super::limits::{MAX_REDUCES, MEMORY, MIN_TIMEOUT};
 use super::program::Program;
+use super::shuffle::order::ValueOrder;
 use crate::{Error, ErrorKind, Result};
+
+pub(super) const OUTPUT_PREFIX: &str = "mr-out-";
+
+/// The N of `mr-out-N`.
+pub(super) fn output_number(name: &OsStr) -> Option<u64> {
+    let digits = name.as_bytes().strip_prefix(OUTPUT_PREFIX.as_bytes())?;
+    let number: u64 = str::from_utf8(digits).ok()?.parse().ok()?;
+    // No job writes `+1` or `01`.
+    (itoa::Buffer::new().format(number).as_bytes() == digits).then_some(number)
+}
 
 /// A MapReduce job. [`Job::new`] fills in the defaults.
 #[derive(Clone, Debug)]
@@ -19,7 +33,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Job {
     /// The plugin or commands.
     pub program: Program,
-    /// Files, plain or gzip, and folders of them.
+    /// Files, plain or compressed, folders of them, pipes, and `-` for standard input.
     pub inputs: Vec<PathBuf>,
     /// The folder of `mr-out-N` files, which appears when the whole job has succeeded.
     pub output: PathBuf,
@@ -41,6 +55,24 @@ pub struct Job {
     pub task_timeout: Duration,
     /// An attempt that reads and writes nothing for this long is raced by an idle worker.
     pub backup_after: Duration,
+    /// Unless this is empty, only the files that match one of these globs are read from a folder.
+    pub include: Vec<String>,
+    /// The encoding of text that has no byte order mark, as the web names it. None is UTF-8.
+    pub encoding: Option<String>,
+    /// Whether the inputs are CSV, and so are split only between records.
+    pub csv: bool,
+    /// Whether the first record of CSV is a header, which each piece gets.
+    pub header: bool,
+    /// Whether small files share map tasks. By default they do for a plugin, unless the job is map-only.
+    pub pack: Option<bool>,
+    /// The order of a key's values. None is the order of the input.
+    pub sort_values: Option<ValueOrder>,
+    /// Whether a plugin's results are `key<TAB>value` lines, as a command reads them.
+    pub tab_output: bool,
+    /// Variables for the commands, which replace any others of their names.
+    pub env: Vec<(OsString, OsString)>,
+    /// Whether a pipeline fails if any of its commands does.
+    pub pipefail: bool,
 }
 
 impl Job {
@@ -60,6 +92,15 @@ impl Job {
             worker_timeout: Duration::from_secs(10),
             task_timeout: Duration::from_secs(600),
             backup_after: Duration::from_secs(30),
+            include: Vec::new(),
+            encoding: None,
+            csv: false,
+            header: true,
+            pack: None,
+            sort_values: None,
+            tab_output: false,
+            env: Vec::new(),
+            pipefail: false,
         }
     }
 
@@ -79,7 +120,36 @@ impl Job {
         };
         check_timeout("worker-timeout", self.worker_timeout)?;
         check_timeout("task-timeout", self.task_timeout)?;
-        check_timeout("backup-after", self.backup_after)
+        check_timeout("backup-after", self.backup_after)?;
+        if let Some(label) = &self.encoding {
+            encoding_named(label)?;
+        }
+        match self.conflict() {
+            Some(reason) => Err(ErrorKind::Invalid.because(reason)),
+            None => Ok(()),
+        }
+    }
+
+    /// A setting that would be ignored is refused, since its user counts on it.
+    fn conflict(&self) -> Option<&'static str> {
+        let is_plugin = self.program.is_plugin();
+        let is_malformed = |(name, value): &(OsString, OsString)| {
+            let (name, value) = (name.as_bytes(), value.as_bytes());
+            name.is_empty() || name.contains(&b'=') || name.contains(&0) || value.contains(&0)
+        };
+        let conflicts = [
+            (!self.header && !self.csv, "--no-header needs --csv"),
+            (self.sort_values.is_some() && self.reduces == 0, "with --reduces 0 no values are sorted"),
+            (self.tab_output && !is_plugin, "--tab-output is for a plugin; a command writes its own tabs"),
+            (self.pipefail && is_plugin, "--pipefail is for commands, not for a plugin"),
+            (!self.env.is_empty() && is_plugin, "--env is for commands; a plugin has its worker's variables"),
+            (self.env.iter().any(is_malformed), "--env takes NAME=VALUE, with a name and without NULs"),
+            (
+                self.pack == Some(true) && self.program.names_its_input(),
+                "with --pack a mapper reads several files, so no variable can name its input file",
+            ),
+        ];
+        conflicts.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }
 }
 

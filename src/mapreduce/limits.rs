@@ -5,8 +5,32 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-/// The coordinator keeps a few hundred bytes for each.
-pub const MAX_MAP_TASKS: usize = 1_000_000;
+/// Files, and pieces of files. The coordinator keeps a few hundred bytes for each.
+pub const MAX_SPLITS: usize = 1_000_000;
+
+/// Files in one map task: with the longest paths, its description still fits in a frame.
+pub const MAX_PACKED_FILES: usize = 1024;
+
+/// In packing, opening a file counts as reading this much.
+pub const FILE_COST_BYTES: u64 = 32 << 10;
+
+/// Unasked, packing leaves this many tasks, so that a few slow files still run in parallel.
+pub const MIN_PACKED_TASKS: u64 = 16;
+
+/// `--pack` is suggested where it would save this many tasks, which take a few milliseconds each.
+pub const TASKS_WORTH_PACKING: usize = 200;
+
+/// What a zstd or xz decoder may hold beside the budget: enough for `zstd --long` and `xz -9`.
+pub const MAX_WINDOW_BYTES: u32 = 128 << 20;
+
+/// A CSV header, which every piece repeats.
+pub const MAX_HEADER_BYTES: usize = 1 << 20;
+
+/// In a task, and in a job. Hadoop allows 120.
+pub const MAX_COUNTERS: usize = 1000;
+
+/// A counter's group and name together.
+pub const MAX_COUNTER_NAME_BYTES: usize = 1024;
 
 /// The sorter keeps a record's partition in 16 bits.
 pub const MAX_REDUCES: u32 = 65_536;
@@ -40,6 +64,9 @@ pub const MAX_HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// The longest wait for separate workers to hear of the job's end: ten heartbeats.
 pub const MAX_EXIT_WAIT: Duration = Duration::from_secs(10);
+
+/// How long a cancelled Spark may take to remove its scratch files before it is killed.
+pub const MAX_SPARK_EXIT_WAIT: Duration = Duration::from_secs(30);
 
 /// How often deadlines and child processes are looked at.
 pub const TICK: Duration = Duration::from_millis(10);

@@ -18,6 +18,7 @@
 
 mod activity;
 mod coordinator;
+mod counters;
 mod errors;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
@@ -28,6 +29,7 @@ mod program;
 // For the `yfs` program of the same version; not part of the API.
 #[doc(hidden)]
 pub mod settings;
+mod shell;
 mod shuffle;
 mod spark;
 #[cfg(test)]
@@ -37,6 +39,7 @@ mod worker;
 pub use coordinator::Coordinator;
 pub use job::{Job, Progress};
 pub use program::Program;
+pub use shuffle::order::ValueOrder;
 // For the `yfs` program of the same version; not part of the API.
 #[doc(hidden)]
 pub use spark::executor::run_spark_task;

@@ -10,8 +10,12 @@ use sha2::{Digest, Sha256};
 
 use super::errors::cannot;
 use super::input::split::Reading;
+use super::shell::{Shell, words};
 use crate::sys::plugin::Plugin;
 use crate::{Error, ErrorKind, Result};
+
+/// Hadoop Streaming's present and former names for a mapper's input file.
+pub(super) const INPUT_VARIABLES: [&str; 2] = ["mapreduce_map_input_file", "map_input_file"];
 
 /// The code that a job runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,33 +30,69 @@ pub enum Program {
         /// Turns those lines, sorted by key, into output. A map-only job has none.
         reduce: Option<OsString>,
     },
+    /// The same, with a combiner.
+    CombinedCommands {
+        /// Turns input lines into `key<TAB>value` lines.
+        map: OsString,
+        /// Turns one map task's lines, sorted by key, into fewer that `reduce` takes alike.
+        combine: OsString,
+        /// Turns those lines, sorted by key, into output.
+        reduce: OsString,
+    },
 }
 
 impl Program {
-    /// The flags that name this program on a worker's command line.
-    pub(super) fn flags(&self) -> Vec<OsString> {
-        let flag = |name: &str, value: &OsStr| OsString::from_iter([name.as_ref(), value]);
+    pub(super) fn is_plugin(&self) -> bool {
+        matches!(self, Self::Plugin(_))
+    }
+
+    /// Each command after its flag. Work folders hold a hash of them in this order.
+    fn flagged_scripts(&self) -> Vec<(&'static str, &OsStr)> {
         match self {
-            Self::Plugin(path) => vec![flag("--app=", path.as_ref())],
-            Self::Commands { map, reduce } => {
-                let reduce = reduce.iter().map(|reduce| flag("--reduce=", reduce));
-                reduce.chain([flag("--map=", map)]).collect()
+            Self::Plugin(_) => Vec::new(),
+            Self::Commands { map, reduce: None } => vec![("--map=", map)],
+            Self::Commands { map, reduce: Some(reduce) } => vec![("--reduce=", reduce), ("--map=", map)],
+            Self::CombinedCommands { map, combine, reduce } => {
+                vec![("--reduce=", reduce), ("--map=", map), ("--combine=", combine)]
             }
         }
     }
 
-    /// A hash of the plugin, or of the commands and the scripts that they name.
-    pub(super) fn digest(&self) -> Result<Vec<u8>> {
+    pub(super) fn scripts(&self) -> Vec<&OsStr> {
+        self.flagged_scripts().into_iter().map(|(_, script)| script).collect()
+    }
+
+    pub(super) fn names_its_input(&self) -> bool {
+        self.scripts()
+            .into_iter()
+            .flat_map(words)
+            .any(|word| INPUT_VARIABLES.iter().any(|name| word == *name))
+    }
+
+    /// The flags that name this program on a worker's command line.
+    pub(super) fn flags(&self) -> Vec<OsString> {
+        let flag = |(name, value): (&str, &OsStr)| OsString::from_iter([name.as_ref(), value]);
+        match self {
+            Self::Plugin(path) => vec![flag(("--app=", path.as_ref()))],
+            commands => commands.flagged_scripts().into_iter().map(flag).collect(),
+        }
+    }
+
+    /// A hash of the plugin, or of the commands. Given the `shell`, whose variables may lead to
+    /// them, it also covers the scripts that the commands name.
+    pub(super) fn digest(&self, shell: Option<&Shell>) -> Result<Vec<u8>> {
         let mut hash = Sha256::new();
-        let files = match self {
-            Self::Plugin(path) => vec![path.clone()],
-            Self::Commands { map, reduce } => {
-                for flag in self.flags() {
-                    hash.update(Sha256::digest(flag.as_bytes()));
-                }
-                reduce.iter().chain([map]).flat_map(|command| scripts_in(command)).collect()
+        let mut files = Vec::new();
+        if let Self::Plugin(path) = self {
+            files.push(path.clone());
+        } else {
+            for flag in self.flags() {
+                hash.update(Sha256::digest(flag.as_bytes()));
             }
-        };
+        }
+        if let Some(shell) = shell {
+            files.extend(self.scripts().into_iter().flat_map(|command| scripts_in(command, shell)));
+        }
         for path in files {
             hash.update(Sha256::digest(fs::read(&path).map_err(cannot("read", &path))?));
         }
@@ -62,16 +102,19 @@ impl Program {
     pub(super) fn load(&self) -> Result<App> {
         Ok(match self.clone() {
             Self::Plugin(path) => App::Plugin(Plugin::load(&path)?),
-            Self::Commands { map, reduce } => App::Commands { map, reduce },
+            Self::Commands { map, reduce } => App::Commands(Commands { map, combine: None, reduce }),
+            Self::CombinedCommands { map, combine, reduce } => {
+                App::Commands(Commands { map, combine: Some(combine), reduce: Some(reduce) })
+            }
         })
     }
 }
 
 /// Other files that a command names may be its logs, which change while the program does not.
-fn scripts_in(command: &OsStr) -> impl Iterator<Item = PathBuf> {
+fn scripts_in(command: &OsStr, shell: &Shell) -> impl Iterator<Item = PathBuf> {
     const ENDINGS: [&str; 10] = ["awk", "jar", "jq", "js", "pl", "py", "R", "rb", "sed", "sh"];
     let words = command.as_bytes().split(|byte| b" \t\n;|&()'\"".contains(byte));
-    words.map(|word| expand_start(OsStr::from_bytes(word).as_ref())).filter(|path| {
+    words.map(|word| expand_start(OsStr::from_bytes(word).as_ref(), shell)).filter(|path| {
         let is_source = path.extension().is_some_and(|ending| ENDINGS.iter().any(|e| ending == *e));
         fs::metadata(path)
             .is_ok_and(|file| file.is_file() && (is_source || file.permissions().mode() & 0o111 != 0))
@@ -79,21 +122,27 @@ fn scripts_in(command: &OsStr) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Replaces a first component that is `~`, `$NAME` or `${NAME}`, as the shell will.
-fn expand_start(path: &Path) -> PathBuf {
+fn expand_start(path: &Path, shell: &Shell) -> PathBuf {
     let mut components = path.iter();
     let variable = match components.next().map(OsStr::as_bytes) {
         Some(b"~") => b"HOME",
         Some([b'$', b'{', name @ .., b'}'] | [b'$', name @ ..]) => name,
         _ => return path.to_owned(),
     };
-    let start = std::env::var_os(OsStr::from_bytes(variable)).unwrap_or_default();
+    let start = shell.variable(OsStr::from_bytes(variable)).unwrap_or_default();
     [start.as_os_str()].into_iter().chain(components).collect()
 }
 
 /// A program that is ready to be called.
 pub(super) enum App {
     Plugin(Plugin),
-    Commands { map: OsString, reduce: Option<OsString> },
+    Commands(Commands),
+}
+
+pub(super) struct Commands {
+    pub map: OsString,
+    pub combine: Option<OsString>,
+    pub reduce: Option<OsString>,
 }
 
 impl App {
@@ -115,8 +164,8 @@ impl App {
     pub fn check_reduces(&self, reduces: u32) -> Result<()> {
         match self {
             Self::Plugin(plugin) if reduces > 0 && plugin.reducer().is_none() => Err(no_reducer()),
-            Self::Commands { reduce: None, .. } if reduces > 0 => Err(no_reducer()),
-            Self::Commands { reduce: Some(_), .. } if reduces == 0 => {
+            Self::Commands(Commands { reduce: None, .. }) if reduces > 0 => Err(no_reducer()),
+            Self::Commands(Commands { reduce: Some(_), .. }) if reduces == 0 => {
                 Err(ErrorKind::Invalid.because("with --reduces 0 the reduce command would not run"))
             }
             _ => Ok(()),

@@ -1,7 +1,6 @@
 //! A job's settings by name. `yfs mr` makes its flags from this table, and `yfs_mr_run` reads its
 //! `name=value` strings by it.
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::ops::ControlFlow;
@@ -14,6 +13,7 @@ use bytesize::ByteSize;
 
 use super::job::{Job, Progress};
 use super::program::Program;
+use super::shuffle::order::ValueOrder;
 use crate::{Error, ErrorKind, Result};
 
 /// One setting, which on a command line is one flag.
@@ -36,6 +36,10 @@ pub enum Takes {
     Nothing,
     /// A file or folder.
     Path(&'static str),
+    /// A value that may be left out.
+    Optional(&'static str),
+    /// A value, and the setting may be given many times.
+    Many(&'static str),
     /// Anything else.
     Value(&'static str),
 }
@@ -68,6 +72,13 @@ pub const SETTINGS: &[Setting] = &[
         scope: Scope::Program,
         help: "A shell command that turns input lines into key<TAB>value lines",
         apply: |settings, value| set(&mut settings.map, Some(value.into())),
+    },
+    Setting {
+        name: "combine",
+        takes: Takes::Value("COMMAND"),
+        scope: Scope::Program,
+        help: "A shell command that shrinks each map task's lines, sorted by key",
+        apply: |settings, value| set(&mut settings.combine, Some(value.into())),
     },
     Setting {
         name: "reduce",
@@ -103,6 +114,76 @@ pub const SETTINGS: &[Setting] = &[
         scope: Scope::Job,
         help: "The most of a plain file that one map task takes [default: 32MiB]",
         apply: |settings, value| set(&mut settings.job.split_size, size(value)?),
+    },
+    Setting {
+        name: "include",
+        takes: Takes::Many("GLOB"),
+        scope: Scope::Job,
+        help: "From folders, read only the files that match; may be repeated",
+        apply: |settings, value| add(&mut settings.job.include, parse(value)?),
+    },
+    Setting {
+        name: "encoding",
+        takes: Takes::Value("NAME"),
+        scope: Scope::Job,
+        help: "The encoding of text without a byte order mark, such as latin1 or shift_jis",
+        apply: |settings, value| set(&mut settings.job.encoding, Some(parse(value)?)),
+    },
+    Setting {
+        name: "csv",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Split the inputs between CSV records, and give each piece the header",
+        apply: |settings, value| set(&mut settings.job.csv, switch(value)?),
+    },
+    Setting {
+        name: "no-header",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "With --csv: the first record is data",
+        apply: |settings, value| set(&mut settings.job.header, !switch(value)?),
+    },
+    Setting {
+        name: "pack",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Let small files share a map task, also for a command or a map-only job",
+        apply: |settings, value| set(&mut settings.job.pack, Some(switch(value)?)),
+    },
+    Setting {
+        name: "no-pack",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Give each file a map task of its own, also for a plugin",
+        apply: |settings, value| set(&mut settings.job.pack, Some(!switch(value)?)),
+    },
+    Setting {
+        name: "sort-values",
+        takes: Takes::Optional("ORDER"),
+        scope: Scope::Job,
+        help: "Sort each key's values, by `bytes` (if no order is named) or by `number`",
+        apply: |settings, value| set(&mut settings.job.sort_values, Some(order(value)?)),
+    },
+    Setting {
+        name: "tab-output",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "End a plugin's keys with a tab, so that a command can read its output",
+        apply: |settings, value| set(&mut settings.job.tab_output, switch(value)?),
+    },
+    Setting {
+        name: "env",
+        takes: Takes::Many("NAME=VALUE"),
+        scope: Scope::Job,
+        help: "Set a variable for the commands, on every worker; may be repeated",
+        apply: |settings, value| add(&mut settings.job.env, variable(value)?),
+    },
+    Setting {
+        name: "pipefail",
+        takes: Takes::Nothing,
+        scope: Scope::Job,
+        help: "Fail a pipeline if any of its commands fails",
+        apply: |settings, value| set(&mut settings.job.pipefail, switch(value)?),
     },
     Setting {
         name: "overwrite",
@@ -184,6 +265,32 @@ fn set<T>(field: &mut T, value: T) -> Result<(), String> {
     Ok(())
 }
 
+fn add<T>(list: &mut Vec<T>, value: T) -> Result<(), String> {
+    list.push(value);
+    Ok(())
+}
+
+/// What comes before the first `=`, and what comes after it.
+fn split_at_equals(text: &OsStr) -> Option<(&OsStr, &OsStr)> {
+    let at = text.as_bytes().iter().position(|&byte| byte == b'=')?;
+    Some((OsStr::from_bytes(&text.as_bytes()[..at]), OsStr::from_bytes(&text.as_bytes()[at + 1..])))
+}
+
+fn variable(value: &OsStr) -> Result<(OsString, OsString), String> {
+    match split_at_equals(value) {
+        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("it takes NAME=VALUE".into()),
+    }
+}
+
+fn order(value: &OsStr) -> Result<ValueOrder, String> {
+    match value.as_bytes() {
+        b"" | b"bytes" => Ok(ValueOrder::Bytes),
+        b"number" => Ok(ValueOrder::Number),
+        _ => Err("the order is bytes or number".into()),
+    }
+}
+
 fn parse<T: FromStr<Err: Display>>(value: &OsStr) -> Result<T, String> {
     value.to_string_lossy().parse().map_err(|cause: T::Err| cause.to_string())
 }
@@ -204,6 +311,7 @@ fn switch(value: &OsStr) -> Result<bool, String> {
 pub struct Settings {
     app: Option<PathBuf>,
     map: Option<OsString>,
+    combine: Option<OsString>,
     reduce: Option<OsString>,
     output: Option<PathBuf>,
     /// Holds the settings that have a default. [`Settings::job`] fills in the rest.
@@ -217,26 +325,36 @@ impl Settings {
     fn defaults() -> Self {
         let job = Job::new(Program::Plugin(PathBuf::new()), Vec::new(), PathBuf::new());
         let yfs = "yfs".into();
-        Self { app: None, map: None, reduce: None, output: None, job, workers: None, spark: None, yfs }
+        Self {
+            app: None,
+            map: None,
+            combine: None,
+            reduce: None,
+            output: None,
+            job,
+            workers: None,
+            spark: None,
+            yfs,
+        }
     }
 
-    /// Reads `name=value` strings. Of two with one name, the later counts.
+    /// Reads `name=value` strings. Of two with one name the later counts, unless the setting takes many.
     pub fn parse(strings: &[impl AsRef<OsStr>]) -> Result<Self> {
-        let mut given = BTreeMap::new();
-        for string in strings {
-            let mut parts = string.as_ref().as_bytes().splitn(2, |&byte| byte == b'=');
-            let name = parts.next().unwrap_or_default();
-            given.insert(name, OsStr::from_bytes(parts.next().unwrap_or_default()));
-        }
-        let has = |name: &str| given.contains_key(name.as_bytes());
+        let strings = strings.iter().map(AsRef::as_ref);
+        let given = Vec::from_iter(strings.map(|text| split_at_equals(text).unwrap_or((text, "".as_ref()))));
+        let has = |name: &str| given.iter().any(|&(other, _)| other == name);
         if let Some(other) = NOT_ON_SPARK.into_iter().find(|&other| has("spark") && has(other)) {
             return Err(invalid(format!("the setting {other} cannot be used with spark")));
         }
         let mut settings = Self::defaults();
-        for (name, value) in given {
-            let Some(setting) = SETTINGS.iter().find(|setting| setting.name.as_bytes() == name) else {
-                return Err(invalid(format!("unknown setting \"{}\"", name.escape_ascii())));
+        for (place, &(name, value)) in given.iter().enumerate() {
+            let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) else {
+                return Err(invalid(format!("unknown setting \"{}\"", name.as_bytes().escape_ascii())));
             };
+            let is_repeated = given[place + 1..].iter().any(|&(later, _)| later == name);
+            if is_repeated && !matches!(setting.takes, Takes::Many(_)) {
+                continue;
+            }
             if let Err(cause) = (setting.apply)(&mut settings, value) {
                 return Err(invalid(format!("{} cannot be {value:?}: {cause}", setting.name)));
             }
@@ -246,9 +364,13 @@ impl Settings {
 
     /// The program that they name.
     pub fn program(&self) -> Result<Program> {
-        match (self.app.clone(), self.map.clone(), self.reduce.clone()) {
-            (Some(plugin), None, None) => Ok(Program::Plugin(plugin)),
-            (None, Some(map), reduce) => Ok(Program::Commands { map, reduce }),
+        match (self.app.clone(), self.map.clone(), self.combine.clone(), self.reduce.clone()) {
+            (Some(plugin), None, None, None) => Ok(Program::Plugin(plugin)),
+            (None, Some(map), None, reduce) => Ok(Program::Commands { map, reduce }),
+            (None, Some(map), Some(combine), Some(reduce)) => {
+                Ok(Program::CombinedCommands { map, combine, reduce })
+            }
+            (_, _, Some(_), _) => Err(invalid("the setting combine needs map and reduce, and no app")),
             _ => Err(invalid("a job takes either the setting app, or map and reduce")),
         }
     }
@@ -295,8 +417,9 @@ mod tests {
     fn the_help_and_the_manual_state_the_real_defaults() {
         let manual = include_str!("../../docs/mapreduce.md");
         for setting in SETTINGS.iter().filter(|setting| setting.scope == Scope::Job) {
-            let Takes::Value(_) = setting.takes else { continue };
-            let default = setting.help.split_once("[default: ").unwrap().1.trim_end_matches(']');
+            assert!(manual.contains(&format!("`--{}", setting.name)), "{}", setting.name);
+            let Some((_, default)) = setting.help.split_once("[default: ") else { continue };
+            let default = default.trim_end_matches(']');
             assert_eq!(job_with(&[&format!("{}={default}", setting.name)]), job_with(&[]));
             let row = manual.lines().find(|line| line.starts_with(&format!("| `--{} ", setting.name)));
             assert_eq!(row.unwrap().split('|').nth(2).unwrap().trim_matches([' ', '`']), default);

@@ -64,9 +64,18 @@ impl ProcessGroup {
         reset_signals(command).process_group(self.leader.id() as i32).spawn()
     }
 
+    /// Asks all but the leader to end.
+    pub fn terminate(&self) {
+        self.signal(libc::SIGTERM);
+    }
+
     pub fn kill(&self) {
+        self.signal(libc::SIGKILL);
+    }
+
+    fn signal(&self, signal: libc::c_int) {
         // SAFETY: no pointers. The leader is not reaped yet, so the id still names our group.
-        unsafe { libc::killpg(self.leader.id() as libc::pid_t, libc::SIGKILL) };
+        unsafe { libc::killpg(self.leader.id() as libc::pid_t, signal) };
     }
 }
 

@@ -77,6 +77,10 @@ fn settings_that_cannot_work_are_refused_by_name() {
         ("--reduce cat --reduces 70000", "reduces is 70000, and must be at most 65536"),
         ("--reduce cat --workers 0", "workers is 0"),
         ("--reduce cat --memory 10", "memory is 10 B, and must be at least 1.0 MiB"),
+        ("--reduces 0 --sort-values bytes", "no values are sorted"),
+        ("--reduce cat --tab-output", "is for a plugin"),
+        ("--reduce cat --encoding klingon", "\"klingon\" is unknown"),
+        ("--reduce $map_input_file --pack", "no variable can name"),
         ("--reduce cat --split-size 0", "split-size"),
         ("--reduce cat --task-timeout 0s", "task-timeout is 0s, and must be at least 50ms"),
     ] {

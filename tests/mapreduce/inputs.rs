@@ -60,21 +60,17 @@ fn folders_are_read_in_depth_without_hidden_files_or_the_output() {
 #[test]
 fn a_bad_input_is_named_before_any_work() {
     let sandbox = Sandbox::with_inputs(["good\n"]);
-    sandbox.write("wide", b"\xff\xfea\0\n\0");
+    sandbox.write("wide", b"\xff\xfe\0\0a\0\0\0");
     sandbox.write("packed", b"\x28\xb5\x2f\xfdrest");
-    sandbox.command("mkfifo").args(["pipe"]).succeeds();
-    sandbox.write("chinese", b"\xff\xfe\x9e\x8a");
-    sandbox.write("wide.gz", gzip(b"\xff\xfea\0\n\0"));
+    sandbox.sh("mkdir pipes; mkfifo pipes/1").succeeds();
     sandbox.write("twice.gz", gzip(gzip("a\n")));
     sandbox.write("cut.gz", &gzip("a\n")[..2]);
     sandbox.command("sh").args(["-c", "tar czf gnu.tgz in && tar cf posix.tar --format ustar in"]).succeeds();
     for (name, cause) in [
         ("absent", "No such file"),
-        ("wide", "UTF-16"),
-        ("chinese", "UTF-16"),
-        ("packed", "zstd"),
-        ("pipe", "not a regular file"),
-        ("wide.gz", "holds UTF-16"),
+        ("wide", "UTF-32"),
+        ("packed", "cannot read"),
+        ("pipes", "not a regular file"),
         ("twice.gz", "another gzip"),
         ("cut.gz", "cannot read"),
         ("gnu.tgz", "holds a tar archive"),
@@ -104,6 +100,85 @@ fn an_input_that_changes_during_the_job_fails_it() {
     let sandbox = Sandbox::with_inputs(["a\n", "b\n"]);
     let job = sandbox.mr("run --workers 1 --output out in").commands("cat; echo more >> in/2", "cat");
     assert_mentions(&job.fails(), &["\"in/2\" changed"]);
+}
+
+/// The inputs' names in the order in which the job reads them, and its report.
+fn names_read(sandbox: &Sandbox, arguments: &str) -> (String, String) {
+    let job = r#"yfs mr sequential --reduces 1 --overwrite --output out --reduce "cut -f2 | xargs" "#;
+    let report =
+        sandbox.sh(&format!(r#"{job} --map 'printf "\t%s" $map_input_file' {arguments}"#)).succeeds();
+    (sandbox.read("out/mr-out-0").trim().to_owned(), report)
+}
+
+#[test]
+fn only_a_jobs_output_files_sort_by_number() {
+    let sandbox = Sandbox::new();
+    for name in ["a10", "a2", "mr-out-0", "mr-out-10", "mr-out-2", "mr-out-x10", "mr-out-x2"] {
+        sandbox.write(format!("d/{name}"), "");
+    }
+    for input in ["d", "d/*"] {
+        let expected = "d/a10 d/a2 d/mr-out-0 d/mr-out-2 d/mr-out-10 d/mr-out-x10 d/mr-out-x2";
+        assert_eq!(names_read(&sandbox, input).0, expected);
+    }
+    assert_eq!(names_read(&sandbox, "d/mr-out-10 d/mr-out-2").0, "d/mr-out-10 d/mr-out-2");
+}
+
+#[test]
+fn hadoops_own_files_are_left_out_unless_asked_for() {
+    let sandbox = Sandbox::new();
+    for name in ["_SUCCESS", "_notes", "_temporary/0/part-0", "part-0"] {
+        sandbox.write(format!("d/{name}"), "");
+    }
+    for input in ["d", "d/*"] {
+        assert_eq!(names_read(&sandbox, input).0, "d/_notes d/part-0");
+    }
+    assert_eq!(names_read(&sandbox, "d/_temporary").0, "d/_temporary/0/part-0");
+}
+
+#[test]
+fn include_chooses_among_the_files_of_folders() {
+    let sandbox = Sandbox::new();
+    for name in ["d/a.log", "d/b.parquet", "d/e/c.log", "d/e/f.txt", "d/g.txt", "named"] {
+        sandbox.write(name, "a\n");
+    }
+    symlink("nowhere", sandbox.path("d/broken")).unwrap();
+    let chosen = names_read(&sandbox, "--include '*.log' --include 'e/*.txt' d named").0;
+    assert_eq!(chosen, "d/a.log d/e/c.log d/e/f.txt named");
+    assert_mentions(&names_read(&sandbox, "--include '*.csv' d").1, &["no file matches --include"]);
+    assert_mentions(&sandbox.mr("run --include [ --output new d").app("wc").fails(), &["include cannot be"]);
+}
+
+#[test]
+fn a_file_that_two_paths_reach_counts_twice_with_one_warning() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    sandbox.sh("ln in/1 in/2; ln -s 1 in/3").succeeds();
+    let (names, report) = names_read(&sandbox, "in ./in/1");
+    assert_eq!((names.as_str(), report.matches("counts twice").count()), ("in/1 in/2 in/3", 1));
+    assert_mentions(&report, &["\"in/2\" is the same file as \"in/1\"", "2 such files"]);
+}
+
+#[test]
+fn standard_input_and_pipes_are_read_again_by_a_retry() {
+    let sandbox = Sandbox::new();
+    let map = "cat; if mkdir once 2>/dev/null; then exit 1; fi";
+    let job = format!("yfs mr run --split-size 4 --map '{map}' --reduce cat --output out - pipe -");
+    let report =
+        sandbox.sh(&format!("mkfifo pipe; echo d | gzip > pipe & printf 'a\nb\nc' | {job}")).succeeds();
+    assert_eq!(sandbox.output(), ["a", "b", "c", "d"]);
+    assert_mentions(&report, &["3 map", "1 retried"]);
+    assert!(!sandbox.has(".out.yfs-mr"));
+}
+
+#[test]
+fn a_job_on_standard_input_resumes_only_with_the_same_content() {
+    for (again, reused) in [("a", "1 reused"), ("b", "0 reused")] {
+        let sandbox = Sandbox::new();
+        let job = "yfs mr sequential --resume --reduces 1 --map cat --reduce 'cat go -' --output out -";
+        sandbox.sh(&format!("echo a | {job}")).fails();
+        assert!(!sandbox.has(".out.yfs-mr/pipes"));
+        assert_mentions(&sandbox.sh(&format!("touch go; echo {again} | {job}")).succeeds(), &[reused]);
+        assert_eq!(sandbox.output(), [again]);
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn an_existing_output_is_refused_before_any_work() {
 
 #[test]
 fn overwriting_keeps_the_old_output_until_the_new_is_complete() {
-    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let sandbox = Sandbox::with_inputs(["a\nb\n"]);
     sandbox.mr("run --output out in").commands("cat", "cat").succeeds();
     let old = sandbox.files("out");
     let again = || sandbox.mr("run --overwrite --attempts 1 --reduces 2 --output out/ in");
@@ -143,7 +143,10 @@ fn a_job_that_was_started_with_sigint_ignored_goes_on_ignoring_it() {
 #[test]
 fn a_cancelled_job_ends_spark_submit_and_leaves_nothing() {
     let sandbox = Sandbox::with_inputs(["a\n"]);
-    let script = format!("#!/bin/sh\necho $$ > pid; {}", until("false"));
+    let script = format!(
+        "#!/bin/sh\ntrap 'sleep 0.2; touch tidied; exit' TERM; echo \"$@\" > words; echo $$ > pid; {}",
+        until("false")
+    );
     // Not written by this process, where another test's fork could keep it open and so busy.
     sandbox.write("script", script);
     sandbox.command("install").args(["-D", "script", "bin/spark-submit"]).succeeds();
@@ -154,7 +157,8 @@ fn a_cancelled_job_ends_spark_submit_and_leaves_nothing() {
     job.signal("INT");
     assert_eq!(job.exit_code(), None);
     assert!(!is_running(sandbox.read("pid").trim()));
-    assert!(!sandbox.has("out") && !sandbox.has(".out.yfs-mr"));
+    assert!(sandbox.has("tidied") && !sandbox.has("out") && !sandbox.has(".out.yfs-mr"));
+    assert_mentions(&sandbox.read("words"), &["--master local[1,20] --deploy-mode client"]);
 }
 
 #[test]

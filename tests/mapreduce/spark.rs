@@ -33,12 +33,17 @@ fn with_spark_settings(sandbox: &Sandbox, job: Invocation) -> Invocation {
     job.env("SPARK_LOCAL_IP", "127.0.0.1").env("SPARK_LOCAL_HOSTNAME", "localhost")
 }
 
-fn assert_same_as_sequential(sandbox: &Sandbox, flags: &str, program: impl Fn(Invocation) -> Invocation) {
+fn assert_same_as_sequential(
+    sandbox: &Sandbox,
+    flags: &str,
+    program: impl Fn(Invocation) -> Invocation,
+) -> String {
     let local = program(sandbox.mr(&format!("sequential {flags} --output expected in"))).succeeds();
     let report = program(on_spark(sandbox, &format!("{flags} --output out in"))).succeeds();
     assert!(sandbox.files("out") == sandbox.files("expected"));
     assert_mentions(&report, &[local.rsplit_once(';').unwrap().1]);
     assert!(!sandbox.has(".out.yfs-mr"));
+    report
 }
 
 #[test]
@@ -128,7 +133,54 @@ fn a_plugin_that_always_crashes_fails_the_job() {
 fn an_error_upstream_of_the_mapper_fails_the_job_without_a_hang() {
     // Cut far enough in to pass the check of inputs before the job.
     let whole = gzip(prose(1, 30_000));
-    assert_fails_loudly(&whole[..whole.len() / 2], |job| job.commands("cat", "cat"), "cannot read");
+    let sandbox = Sandbox::with_inputs([&whole[..whole.len() / 2]]);
+    let error = on_spark(&sandbox, "--output out in").commands("cat", "cat").fails();
+    assert_mentions(&error, &["map 0 (\"in/1\") failed: cannot read"]);
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_local_master_retries_a_crash_but_not_a_missing_command() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    let job = sandbox.mr("run --spark local[2] --output out in");
+    let job = job.commands("echo >> runs; [ $(wc -l < runs) -ge 3 ] && ./absent", "cat");
+    assert_mentions(&with_spark_settings(&sandbox, job).fails(), &["in/1", "3 times", "status 127"]);
+    assert_eq!(sandbox.read("runs").len(), 3);
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn every_setting_travels_with_the_job() {
+    let rows = String::from_iter((0..60).map(|n| format!("{};{};\"x\ny\"\r\n", n % 4, 100 - n)));
+    let sandbox = Sandbox::with_inputs([format!("\u{feff}k;n;text\r\n{rows}"), "k;n\n1;7\n".into()]);
+    sandbox.write("in/3", gzip(b"k;n\n\xe9;8\n"));
+    let map =
+        r#"echo reporter:counter:g,maps,1 >&2; awk -F';' 'NR > 1 && NF > 1 { print $1 "\t" $2 }' | cat"#;
+    let flags =
+        "--csv --split-size 500 --encoding latin1 --sort-values number --pipefail --env A=1 --reduces 6";
+    let program =
+        |job: Invocation| job.commands(map, "echo $A $B; cat").args(["--combine", "uniq"]).env("B", "2");
+    let report = assert_same_as_sequential(&sandbox, flags, program);
+    assert_mentions(&report, &["counter g,maps = 4"]);
+}
+
+#[test]
+#[ignore = "needs Spark: make test-spark"]
+fn a_job_without_executors_says_so_and_leaves_no_scratch_files_when_cancelled() {
+    let sandbox = Sandbox::with_inputs(["a\n"]);
+    // No worker has the four cores that an executor asks for.
+    let job =
+        sandbox.interruptible_mr(&format!("run --spark {MASTER} --output out in")).commands("cat", "cat");
+    let job = with_spark_settings(&sandbox, job);
+    let settings = sandbox.read("spark/spark-defaults.conf");
+    let more = "spark.executor.cores 4\nspark.starvation.timeout 1s";
+    sandbox.write("spark/spark-defaults.conf", format!("{settings}\n{more}"));
+    let mut job = job.start();
+    wait_until("it says so", || job.errors().contains("has not accepted any resources") || job.has_ended());
+    let scratch = || std::fs::read_dir(sandbox.path("spark")).unwrap().count() - 1;
+    assert!(scratch() > 0, "{}", job.errors());
+    job.signal("INT");
+    assert_eq!((job.exit_code(), scratch()), (None, 0));
 }
 
 #[test]

@@ -131,6 +131,11 @@ impl Sandbox {
         self.command("env").args(["--default-signal=INT", YFS, "mr"]).args(words.split_whitespace())
     }
 
+    /// A shell script, in which `yfs` is the program under test.
+    pub fn sh(&self, script: &str) -> Invocation {
+        self.command("sh").args(["-ec", &format!("PATH=${{0%/*}}:$PATH\n{script}"), YFS])
+    }
+
     /// `yfs mr` with the space-separated `words`.
     pub fn mr(&self, words: &str) -> Invocation {
         self.command(YFS).args(["mr"]).args(words.split_whitespace())

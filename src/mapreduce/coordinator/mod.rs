@@ -1,5 +1,6 @@
 //! Drives the scheduler: one thread takes workers' calls, keeps the time and accepts files.
 
+mod manifest;
 pub(super) mod plan;
 mod pool;
 pub(super) mod scheduler;
@@ -134,6 +135,10 @@ impl Coordinator {
     fn next_call(&mut self) -> Option<(Call, Poll)> {
         let call = self.calls.recv_deadline(self.last_tick + TICK).ok()?;
         match self.admit(&call) {
+            Ok(poll) if poll.joining => {
+                self.scheduler.hear(self.now, poll.worker);
+                call.reply(0, self.plan.shell());
+            }
             Ok(poll) => return Some((call, poll)),
             Err(refusal) => call.fail(refusal),
         }
@@ -143,7 +148,7 @@ impl Coordinator {
     fn admit(&mut self, call: &Call) -> Result<Poll> {
         let poll: Poll = call.decode()?;
         let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
-        let refusal = if poll.program_digest != self.plan.program_digest() {
+        let refusal = if poll.program_digest != self.plan.program_digest(poll.joining) {
             "this worker's plugin or commands differ from the coordinator's"
         } else if let Some(pool) = &mut self.pool
             && !pool.admit(poll.worker)
@@ -176,20 +181,25 @@ impl Coordinator {
     }
 
     fn apply_effects(&mut self) -> Result<()> {
+        // A failed attempt is discarded just before its task is retried or given up.
+        let mut failed = 0;
         while let Some(effect) = self.scheduler.poll_effect() {
             match effect {
                 Effect::Accept { task, attempt } => self.plan.accept(task, attempt)?,
-                Effect::Discard(attempt) => self.plan.discard(attempt),
+                Effect::Discard(attempt) => {
+                    self.plan.discard(attempt);
+                    failed = attempt;
+                }
                 Effect::Replace(worker) => {
                     if let Some(pool) = &mut self.pool {
                         pool.remove(worker, "never called");
                     }
                 }
                 Effect::Retry { task, reason } => {
-                    log::warn!("retrying {}: {reason}", self.plan.describe(task));
+                    log::warn!("retrying {}: {reason}", self.plan.describe(task, failed));
                 }
                 Effect::Fail { task, failures, reason } => {
-                    return Err(self.plan.failure(task, failures, &reason));
+                    return Err(self.plan.failure(task, failed, failures, &reason));
                 }
             }
         }

@@ -1,29 +1,56 @@
 //! A job that has been checked and cut into tasks: the maps, numbered from 0, then the reduces.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::ops::Range;
 use std::path::PathBuf;
+use std::{fs, io};
 
-use sha2::{Digest, Sha256};
-
-use super::workspace::{Destination, OUTPUT_PREFIX, Workspace};
+use super::manifest;
+use super::workspace::{Destination, Workspace};
+use crate::mapreduce::activity::Activity;
+use crate::mapreduce::counters::Counters;
 use crate::mapreduce::errors::cannot;
-use crate::mapreduce::input::split::{Split, find_splits};
-use crate::mapreduce::job::{Job, Progress};
+use crate::mapreduce::input::find::find_files;
+use crate::mapreduce::input::pack::{packed, unpacked};
+use crate::mapreduce::input::split::{Reading, Split};
+use crate::mapreduce::input::survey::{Input, survey};
+use crate::mapreduce::job::{Job, OUTPUT_PREFIX, Progress};
+use crate::mapreduce::limits::{MIN_PACKED_TASKS, TASKS_WORTH_PACKING};
 use crate::mapreduce::program::App;
+use crate::mapreduce::shell::Shell;
+use crate::mapreduce::worker::notes::{Bookmark, counters_file};
 use crate::mapreduce::worker::task::Task;
-use crate::rpc::Encode;
 use crate::{Error, ErrorKind, Result};
-
-/// Raised whenever the files in a work folder change their form or meaning.
-const FORMAT_VERSION: u32 = 1;
 
 pub struct Plan {
     job: Job,
     app: App,
+    shell: Shell,
     program_digest: Vec<u8>,
+    /// Without the scripts that commands name.
+    joining_digest: Vec<u8>,
     workspace: Workspace,
     splits: Vec<Split>,
+    /// The splits of each map task.
+    maps: Vec<Range<usize>>,
+}
+
+fn map_tasks(job: &Job, inputs: &[Input]) -> Vec<Range<usize>> {
+    match job.pack {
+        Some(true) => packed(inputs, job.split_size, 1),
+        // In a map-only job each task is an output file.
+        None if job.program.is_plugin() && job.reduces > 0 => {
+            packed(inputs, job.split_size, MIN_PACKED_TASKS)
+        }
+        Some(false) => unpacked(inputs),
+        None => {
+            let (tasks, fewer) = (inputs.len(), packed(inputs, job.split_size, 1).len());
+            if tasks - fewer >= TASKS_WORTH_PACKING && !job.program.names_its_input() {
+                let advice = format!("if the mapper can take several at once, --pack makes {fewer} of them");
+                log::warn!("small files make this job slow, with {tasks} map tasks; {advice}");
+            }
+            unpacked(inputs)
+        }
+    }
 }
 
 impl Plan {
@@ -33,22 +60,47 @@ impl Plan {
         let destination = Destination::new(&job.output, job.overwrite)?;
         let app = job.program.load()?;
         app.check_reduces(job.reduces)?;
-        let program_digest = job.program.digest()?;
-        let splits = find_splits(&job.inputs, &job.output, job.split_size, app.reading()?)?;
-
-        let mut hash = Sha256::new_with_prefix(&program_digest);
-        hash.update(job.reduces.to_le_bytes());
-        for split in &splits {
-            let mut bytes = Vec::new();
-            split.encode(&mut bytes);
-            // The change time also tells of a file that was replaced and given its old date.
-            let file = fs::metadata(&split.path).map_err(cannot("read", &split.name))?;
-            (file.ctime(), file.ctime_nsec()).encode(&mut bytes);
-            hash.update(bytes);
+        let reading = app.reading()?;
+        if reading == Reading::WholeBytes && job.encoding.is_some() {
+            return Err(
+                ErrorKind::Invalid.because("the plugin takes files as stored, so --encoding cannot apply")
+            );
         }
-        let manifest = format!("yfs-mr {FORMAT_VERSION} {}\n", hex::encode(hash.finalize()));
-        let workspace = Workspace::open(destination, &manifest, job.resume)?;
-        Ok(Self { job: job.clone(), app, program_digest, workspace, splits })
+        let shell = Shell::new(&job.program.scripts(), &job.env, job.pipefail);
+        let (program_digest, joining_digest) = (job.program.digest(Some(&shell))?, job.program.digest(None)?);
+        let files = find_files(job)?;
+        let workspace = Workspace::lock(destination)?;
+        let inputs = survey(job, files, reading, &workspace.pipes())?;
+
+        let earlier = workspace.manifest().filter(|_| job.resume);
+        let version_1 =
+            earlier.filter(|line| manifest::version_1(job, &program_digest, &inputs).as_ref() == Some(line));
+        let maps = if version_1.is_some() { unpacked(&inputs) } else { map_tasks(job, &inputs) };
+        let current = || manifest::current(job, &program_digest, &shell, &inputs, &maps);
+        workspace.prepare(&version_1.clone().unwrap_or_else(current), job.resume)?;
+        let splits = inputs.into_iter().map(|input| input.split).collect();
+        let plan =
+            Self { job: job.clone(), app, shell, program_digest, joining_digest, workspace, splits, maps };
+        if version_1.is_some() && !job.program.is_plugin() {
+            plan.empty_spare_outputs()?;
+        }
+        Ok(plan)
+    }
+
+    /// Version 1 kept what a reduce command wrote without any input.
+    fn empty_spare_outputs(&self) -> Result<()> {
+        if !(0..self.maps()).all(|task| self.accepted(task).exists()) {
+            return Ok(());
+        }
+        for task in self.maps()..self.tasks() {
+            let output = self.accepted(task);
+            if output.exists() && self.task(task, 0).is_spare(&Activity::default())? {
+                fs::File::create(&output)
+                    .and_then(|file| file.sync_all())
+                    .map_err(cannot("write", &output))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn job(&self) -> &Job {
@@ -59,8 +111,12 @@ impl Plan {
         &self.app
     }
 
-    pub fn program_digest(&self) -> &[u8] {
-        &self.program_digest
+    pub fn shell(&self) -> &Shell {
+        &self.shell
+    }
+
+    pub fn program_digest(&self, joining: bool) -> &[u8] {
+        if joining { &self.joining_digest } else { &self.program_digest }
     }
 
     pub fn attempts_folder(&self) -> PathBuf {
@@ -68,7 +124,7 @@ impl Plan {
     }
 
     pub fn maps(&self) -> usize {
-        self.splits.len()
+        self.maps.len()
     }
 
     pub fn tasks(&self) -> usize {
@@ -87,29 +143,46 @@ impl Plan {
         task.checked_sub(self.maps()).unwrap_or(task)
     }
 
+    fn splits(&self, task: usize) -> &[Split] {
+        self.maps.get(task).map_or(&[], |splits| &self.splits[splits.clone()])
+    }
+
     pub fn task(&self, task: usize, attempt: u64) -> Task {
         Task {
             number: self.number(task) as u32,
-            split: self.splits.get(task).cloned(),
+            splits: self.splits(task).to_vec(),
             maps: self.maps() as u32,
             reduces: self.job.reduces,
             memory: self.job.memory,
+            csv: self.job.csv,
+            header: self.job.header,
+            sort_values: self.job.sort_values,
+            tab_output: self.job.tab_output,
+            shell: self.shell.clone(),
             map_outputs: self.workspace.maps(),
             scratch: self.workspace.attempts(),
+            attempt_file: self.attempt_file(attempt),
             result: self.attempt_file(attempt),
         }
     }
 
-    pub fn describe(&self, task: usize) -> String {
-        match self.splits.get(task) {
-            Some(split) => format!("map {task} ({split})"),
-            None => format!("reduce {}", self.number(task)),
+    /// Of several files, names the one at which `attempt` ended, if that is known.
+    pub fn describe(&self, task: usize, attempt: u64) -> String {
+        match self.splits(task) {
+            [] => format!("reduce {}", self.number(task)),
+            [split] => format!("map {task} ({split})"),
+            all @ [first, .., last] => {
+                match Bookmark::read(&self.attempt_file(attempt)).and_then(|at| all.get(at)) {
+                    Some(split) => format!("map {task} (at {split}, one of {} files)", all.len()),
+                    None => format!("map {task} ({} files, {first} to {last})", all.len()),
+                }
+            }
         }
     }
 
-    pub fn failure(&self, task: usize, attempts: u32, reason: &str) -> Error {
+    pub fn failure(&self, task: usize, attempt: u64, attempts: u32, reason: &str) -> Error {
         let times = if attempts > 1 { format!(" {attempts} times") } else { String::new() };
-        ErrorKind::JobFailed.because(format!("{} failed{times}: {reason}", self.describe(task)))
+        ErrorKind::JobFailed.because(format!("{} failed{times}: {reason}", self.describe(task, attempt)))
     }
 
     fn attempt_file(&self, attempt: u64) -> PathBuf {
@@ -124,13 +197,30 @@ impl Plan {
     }
 
     pub fn accept(&self, task: usize, attempt: u64) -> Result<()> {
+        // First, so that a finished task has its counters after any crash.
+        self.accept_counters(task, attempt)?;
         let file = self.attempt_file(attempt);
         fs::rename(&file, self.accepted(task)).map_err(cannot("accept", &file))
     }
 
-    /// Makes the output appear, once every task has been accepted.
+    pub fn accept_counters(&self, task: usize, attempt: u64) -> Result<()> {
+        let file = counters_file(&self.attempt_file(attempt));
+        let accepted = self.workspace.counters().join(task.to_string());
+        // A run that crashed between its two renames has left another attempt's.
+        let _ = fs::remove_file(&accepted);
+        match fs::rename(&file, accepted) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            renamed => renamed.map_err(cannot("accept", &file)),
+        }
+    }
+
+    /// Makes the output appear, once every task has been accepted, and logs the counters.
     pub fn publish(&self) -> Result<()> {
-        self.workspace.publish()
+        self.workspace.publish()?;
+        if let Err(error) = Counters::log_totals(&self.workspace.counters()) {
+            log::warn!("the counters are lost: {error}");
+        }
+        Ok(())
     }
 
     /// Frees a dead attempt's space early. What this misses goes with the work folder.

@@ -16,7 +16,7 @@ impl Job {
             progress.show(&mut observe)?;
             let attempt = sys::random_u64();
             let records = plan.task(task, attempt).run(plan.app(), &Arc::default());
-            let records = records.map_err(|error| plan.failure(task, 1, &error.to_string()))?;
+            let records = records.map_err(|error| plan.failure(task, attempt, 1, &error.to_string()))?;
             plan.accept(task, attempt)?;
             progress.count_finished(task, records);
         }

@@ -4,7 +4,9 @@
 //! .NAME.yfs-mr/
 //!   lock       held by the coordinator
 //!   manifest   the format's version, and a hash of all that decides the output
-//!   attempts/  a private file for each attempt
+//!   pipes/     copies of the inputs that can be read only once
+//!   attempts/  a private file for each attempt, and its notes
+//!   counters/  those of accepted attempts
 //!   maps/      accepted map outputs
 //!   output/    accepted output files; renaming this folder publishes them
 //! ```
@@ -19,9 +21,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::mapreduce::errors::cannot;
+use crate::mapreduce::job::OUTPUT_PREFIX;
 use crate::{ErrorKind, Result, sys};
-
-pub const OUTPUT_PREFIX: &str = "mr-out-";
 
 /// Where the output goes.
 pub struct Destination {
@@ -72,26 +73,41 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    /// Keeps an earlier run's accepted files only if asked to resume, and `manifest` matches.
-    pub fn open(destination: Destination, manifest: &str, resume: bool) -> Result<Self> {
+    pub fn lock(destination: Destination) -> Result<Self> {
         let name = destination.path.file_name().unwrap_or_default();
         let name = OsString::from_iter([".".as_ref(), name, ".yfs-mr".as_ref()]);
         let root = destination.path.with_file_name(name);
-        let workspace = Self { _lock: lock(&root, &destination.path)?, root, destination };
+        Ok(Self { _lock: lock(&root, &destination.path)?, root, destination })
+    }
 
-        let manifest_path = workspace.root.join("manifest");
-        let earlier = fs::read(&manifest_path).ok();
-        if !(resume && earlier.as_deref() == Some(manifest.as_bytes())) {
+    /// That of an earlier run.
+    pub fn manifest(&self) -> Option<String> {
+        fs::read_to_string(self.root.join("manifest")).ok()
+    }
+
+    /// Keeps an earlier run's accepted files only if asked to resume, and `manifest` matches.
+    pub fn prepare(&self, manifest: &str, resume: bool) -> Result<()> {
+        let earlier = self.manifest();
+        if !(resume && earlier.as_deref() == Some(manifest)) {
             if resume && earlier.is_some() {
                 log::warn!("the inputs, program or settings have changed, so no task is reused");
             }
-            workspace.clear()?;
-            fs::write(&manifest_path, manifest).map_err(cannot("write", &manifest_path))?;
+            self.clear()?;
+            let path = self.root.join("manifest");
+            fs::write(&path, manifest).map_err(cannot("write", &path))?;
         }
-        for folder in [workspace.attempts(), workspace.maps(), workspace.output()] {
+        for folder in [self.attempts(), self.counters(), self.maps(), self.output()] {
             fs::create_dir_all(&folder).map_err(cannot("create", &folder))?;
         }
-        Ok(workspace)
+        Ok(())
+    }
+
+    pub fn pipes(&self) -> PathBuf {
+        self.root.join("pipes")
+    }
+
+    pub fn counters(&self) -> PathBuf {
+        self.root.join("counters")
     }
 
     pub fn attempts(&self) -> PathBuf {
@@ -106,11 +122,11 @@ impl Workspace {
         self.root.join("output")
     }
 
-    /// Removes all but the lock.
+    /// Removes all but the lock and the copies of pipes.
     fn clear(&self) -> Result<()> {
         // The manifest goes first, so that a crash here leaves nothing to resume from.
         let _ = fs::remove_file(self.root.join("manifest"));
-        for name in ["maps", "output", "publishing", "replaced", "attempts"] {
+        for name in ["maps", "output", "publishing", "replaced", "attempts", "counters"] {
             let folder = self.root.join(name);
             match fs::remove_dir_all(&folder) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
@@ -158,6 +174,7 @@ impl Workspace {
 impl Drop for Workspace {
     /// Leaves only what a later run could resume from.
     fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.pipes());
         let holds_files = |folder: PathBuf| fs::read_dir(folder).is_ok_and(|mut d| d.next().is_some());
         if self.output().exists() && (holds_files(self.maps()) || holds_files(self.output())) {
             let _ = fs::remove_dir_all(self.attempts());

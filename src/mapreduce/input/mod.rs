@@ -1,5 +1,11 @@
 //! From the files that a job names to the text that its mappers get.
 
-mod format;
+mod compression;
+pub mod csv;
+pub mod find;
+pub mod format;
+pub mod pack;
+mod pipe;
 pub mod split;
+pub mod survey;
 pub mod text;

@@ -1,11 +1,12 @@
-//! Reads a split as clean text: decompressed, without a byte order mark, every line ending in LF.
+//! Reads a split as clean text: decompressed, decoded, without a byte order mark, every line ending in LF.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
 use memchr::{memchr, memmem, memrchr};
 
-use super::format::gunzip;
+use super::compression::Compression;
+use super::format::{decode, encoding_named};
 use super::split::{Reading, Split};
 use crate::Result;
 use crate::mapreduce::errors::cannot;
@@ -16,8 +17,11 @@ pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -
     let unreadable = cannot("read", &split.name);
     let file = File::open(&split.path).map_err(&unreadable)?;
     let mut source = open(split, &file).map_err(&unreadable)?;
-    let mut buffer = Vec::new();
-    let mut at_start = split.start == 0;
+    if let Some(label) = &split.encoding {
+        source = Box::new(decode(source, encoding_named(label)?));
+    }
+    let mut buffer = Vec::with_capacity(BLOCK_BYTES);
+    let mut at_start = split.start == 0 || split.header > 0;
     loop {
         let searched = buffer.len();
         let mut block = source.by_ref().take(BLOCK_BYTES as u64);
@@ -51,14 +55,23 @@ pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -
 }
 
 fn open<'a>(split: &Split, mut file: &'a File) -> io::Result<Box<dyn Read + 'a>> {
-    if split.gzip {
-        return Ok(Box::new(gunzip(BufReader::with_capacity(BLOCK_BYTES, file))));
+    if split.compressed {
+        let mut stored = BufReader::with_capacity(BLOCK_BYTES, file);
+        let compression = Compression::of(stored.fill_buf()?);
+        return Ok(compression
+            .ok_or_else(|| io::Error::other("it changed while the job ran"))?
+            .read(Box::new(stored)));
     }
+    // Files under /proc claim a size of 0, so a whole file is read to its real end.
+    if (split.start, split.end) == (0, split.size) {
+        return Ok(Box::new(file));
+    }
+    let mut header = vec![0; split.header as usize];
+    file.read_exact(&mut header)?;
     let start = line_start(file, split.start)?;
-    // Files under /proc claim a size of 0, so the last split reads on to the real end.
-    let end = if split.end == split.size { u64::MAX } else { line_start(file, split.end)? };
+    let end = line_start(file, split.end)?;
     file.seek(SeekFrom::Start(start))?;
-    Ok(Box::new(file.take(end.saturating_sub(start))))
+    Ok(Box::new(io::Cursor::new(header).chain(file.take(end.saturating_sub(start)))))
 }
 
 /// Where the first line at or after `offset` starts.
@@ -91,8 +104,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::mapreduce::input::split::find_splits;
-    use crate::mapreduce::testing::seeded;
+    use crate::mapreduce::testing::{seeded, splits_of};
 
     proptest! {
         #![proptest_config(seeded(200))]
@@ -107,13 +119,12 @@ mod tests {
             let text = "x".repeat(padding) + &body;
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, format!("{}{text}", if marked { "\u{feff}" } else { "" })).unwrap();
-            let inputs = [file.path().into()];
             let split_size = split_size + padding as u64;
 
             let ended = if text.is_empty() || text.ends_with('\n') { text } else { text + "\n" };
             for reading in [Reading::Lines, Reading::WholeText] {
                 let mut read = Vec::new();
-                for split in find_splits(&inputs, "".as_ref(), split_size, reading).unwrap() {
+                for split in splits_of(file.path(), reading, |job| job.split_size = split_size) {
                     read_split(&split, reading, |lines| {
                         assert!(lines.last().is_none_or(|&last| last == b'\n'));
                         read.extend_from_slice(lines);

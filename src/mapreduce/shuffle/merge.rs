@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::order::ValueOrder;
 use super::segment::{Cursor, Segment, SegmentWriter};
 use crate::Result;
 use crate::mapreduce::activity::Activity;
@@ -115,16 +116,34 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
+    /// Passes every record to `take` as it was before it was stored for `order`.
+    pub fn drain_restored(
+        self,
+        order: Option<ValueOrder>,
+        mut take: impl FnMut(&[u8], &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let Some(order) = order else { return self.drain(take) };
+        let mut key = Vec::new();
+        self.drain(|stored, value| {
+            let shared = ValueOrder::restore_key(stored, &mut key);
+            take(&key, if order == ValueOrder::Bytes { &stored[shared..] } else { value })
+        })
+    }
+
     /// Passes every key to `take`, once, with a stream of its values.
     pub fn drain_groups(
         mut self,
+        order: Option<ValueOrder>,
         mut take: impl FnMut(&[u8], &mut Group<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
-        let mut key = Vec::new();
+        let (mut shared, mut restored) = (Vec::new(), Vec::new());
         while let Some(cursor) = self.current() {
-            cursor.key().clone_into(&mut key);
-            let mut group = Group { merge: &mut self, key: &key, place: Place::BeforeFirst };
-            take(&key, &mut group)?;
+            cursor.key().clone_into(&mut shared);
+            if order.is_some() {
+                shared.truncate(ValueOrder::restore_key(cursor.key(), &mut restored));
+            }
+            let mut group = Group { merge: &mut self, shared: &shared, order, place: Place::BeforeFirst };
+            take(if order.is_some() { &restored } else { &shared }, &mut group)?;
             while (&mut group).next()?.is_some() {}
         }
         Ok(())
@@ -141,7 +160,9 @@ enum Place {
 /// The values of one key in a merge.
 pub struct Group<'m, 'a> {
     merge: &'m mut Merge<'a>,
-    key: &'m [u8],
+    /// The stored key, or under an order the part of it that all these values share.
+    shared: &'m [u8],
+    order: Option<ValueOrder>,
     place: Place,
 }
 
@@ -152,12 +173,20 @@ impl Values for &mut Group<'_, '_> {
             Place::BeforeFirst => self.place = Place::AtValue,
             Place::AtValue => {
                 self.merge.advance()?;
-                if self.merge.current().is_none_or(|cursor| cursor.key() != self.key) {
+                let belongs = |key: &[u8]| match self.order {
+                    None => key == self.shared,
+                    Some(_) => key.starts_with(self.shared),
+                };
+                if !self.merge.current().map(Cursor::key).is_some_and(belongs) {
                     self.place = Place::PastLast;
                 }
             }
             Place::PastLast => {}
         }
-        Ok(self.merge.current().filter(|_| self.place == Place::AtValue).map(Cursor::value))
+        let cursor = self.merge.current().filter(|_| self.place == Place::AtValue);
+        Ok(cursor.map(|cursor| match self.order {
+            Some(ValueOrder::Bytes) => &cursor.key()[self.shared.len()..],
+            _ => cursor.value(),
+        }))
     }
 }

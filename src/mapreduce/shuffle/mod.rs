@@ -2,6 +2,7 @@
 
 pub mod combiner;
 pub mod merge;
+pub mod order;
 pub mod record;
 pub mod segment;
 pub mod sorter;

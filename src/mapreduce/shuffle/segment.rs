@@ -70,6 +70,10 @@ impl Segment {
         source.check(index_entry(&bytes) == entry && bytes.start <= bytes.end && bytes.end <= file_bytes)?;
         Ok(Self { source: Arc::new(source), bytes })
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
 }
 
 fn index_entry(bytes: &Range<u64>) -> Vec<u8> {

@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use super::merge::{Merge, Scratch};
+use super::order::ValueOrder;
 use super::record::{field_at, partition, prefix, put_record};
 use super::segment::{Segment, SegmentWriter, write_map_output};
 use crate::Result;
@@ -87,6 +88,8 @@ impl Buffer {
 pub struct Sorter<'a> {
     scratch: Scratch<'a>,
     reduces: u32,
+    order: Option<ValueOrder>,
+    stored_key: Vec<u8>,
     buffer: Buffer,
     spill_file: Option<SegmentWriter>,
     /// For each spill, a segment for each partition.
@@ -94,14 +97,30 @@ pub struct Sorter<'a> {
 }
 
 impl<'a> Sorter<'a> {
-    pub fn new(reduces: u32, scratch: Scratch<'a>) -> Self {
-        Self { scratch, reduces, buffer: Buffer::default(), spill_file: None, spills: Vec::new() }
+    pub fn new(reduces: u32, order: Option<ValueOrder>, scratch: Scratch<'a>) -> Self {
+        Self {
+            scratch,
+            reduces,
+            order,
+            stored_key: Vec::new(),
+            buffer: Buffer::default(),
+            spill_file: None,
+            spills: Vec::new(),
+        }
     }
 
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        let partition = partition(key, self.reduces);
+        let (key, value) = match self.order {
+            None => (key, value),
+            Some(order) => {
+                let value = order.store(key, value, &mut self.stored_key)?;
+                (self.stored_key.as_slice(), value)
+            }
+        };
         let Buffer { records, entries } = &mut self.buffer;
-        entries.push(Entry::new(partition(key, self.reduces), key, records.len()));
+        entries.push(Entry::new(partition, key, records.len()));
         put_record(records, key, value);
         if records.len() + size_of_val(entries.as_slice()) >= self.scratch.memory {
             self.spill()?;
@@ -166,7 +185,7 @@ mod tests {
     }
 
     fn write(records: &Records, reduces: u32, scratch: Scratch) -> std::path::PathBuf {
-        let mut sorter = Sorter::new(reduces, scratch);
+        let mut sorter = Sorter::new(reduces, None, scratch);
         for (key, value) in records {
             sorter.push(key, value).unwrap();
         }

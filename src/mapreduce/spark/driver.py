@@ -16,6 +16,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,15 +39,18 @@ FAILURE_MARK = "yfs-mr-failure"
 Piece = tuple[int, int, bytes]  # map task, offset in its output, bytes
 Report = tuple[int, int, int]  # attempt, records, retries
 Reports = dict[int, Report]
+Failure = tuple[tuple[int, int, int], str]  # (task, last attempt, attempts), reason
 
 
-class KeepOneReport(AccumulatorParam[Reports]):
+class KeepOnePerTask(AccumulatorParam[dict[int, Any]]):
     """Spark may run a task again after it succeeded. Either result will do."""
 
-    def zero(self, value: Reports) -> Reports:
+    def zero(self, value: dict[int, Any]) -> dict[int, Any]:
         return {}
 
-    def addInPlace(self, value1: Reports, value2: Reports) -> Reports:
+    def addInPlace(
+        self, value1: dict[int, Any], value2: dict[int, Any]
+    ) -> dict[int, Any]:
         value1.update(value2)
         return value1
 
@@ -76,17 +80,20 @@ class Executor:
     maps: int
     reduces: int
     reports: Accumulator[Reports]
+    # Spark retries any task that raises, so one that cannot succeed says so here instead.
+    fatal: Accumulator[dict[int, Failure]]
 
-    def run(self, number: int, task: str, scratch: Path, result: Path | None) -> None:
+    def run(self, number: int, task: str, scratch: Path, result: Path | None) -> bool:
         """Without `result`, writes an output file for the coordinator to accept."""
         attempt = secrets.randbits(63)
-        result = result or path_from(self.job["attempts_folder"]) / str(attempt)
+        attempt_file = path_from(self.job["attempts_folder"]) / str(attempt)
+        paths = [scratch, result or attempt_file, attempt_file]
         flags = [os.fsdecode(bytes.fromhex(flag)) for flag in self.job["flags"]]
         if self.job["plugin"]:
             flags.append("--app=" + os.path.abspath(SparkFiles.get("app.so")))
         yfs = os.path.abspath(SparkFiles.get("yfs"))
         status = subprocess.run(
-            [yfs, "mr", "spark-task", *flags, str(scratch), str(result)],
+            [yfs, "mr", "spark-task", *flags, *map(str, paths)],
             input=bytes.fromhex(task),
             stdout=sys.stderr,
             cwd=path_from(self.job["current_folder"]),
@@ -95,15 +102,19 @@ class Executor:
         context = TaskContext.get()
         retries = context.attemptNumber() if context else 0
         records, failure = scratch / "records", scratch / "failure"
+        which = (number, attempt, retries + 1)
+        if (scratch / "fatal").exists():
+            reason = (scratch / "fatal").read_text(encoding="utf-8")
+            self.fatal.add({number: (which, reason)})
+            return False
         # A plugin that calls exit(0) has not finished.
         if status != 0 or not records.exists():
             reason = f"its worker {describe_exit(status)}"
             if failure.exists():
                 reason = failure.read_text(encoding="utf-8")
-            raise RuntimeError(
-                FAILURE_MARK + json.dumps([[number, retries + 1], reason])
-            )
+            raise RuntimeError(FAILURE_MARK + json.dumps([which, reason]))
         self.reports.add({number: (attempt, int(records.read_text()), retries)})
+        return True
 
     def map_only(self, numbered: tuple[int, str]) -> None:
         with scratch_folder() as scratch:
@@ -114,7 +125,8 @@ class Executor:
         number, task = numbered
         entry_bytes = self.job["index_entry_bytes"]
         with scratch_folder() as scratch:
-            self.run(number, task, scratch, scratch / "result")
+            if not self.run(number, task, scratch, scratch / "result"):
+                return
             with open(scratch / "result", "rb") as output:
                 for partition in range(self.reduces):
                     place = output.seek(partition * entry_bytes)
@@ -140,7 +152,27 @@ class Executor:
         return []
 
 
-def run_job(spark: SparkContext, job: dict[str, Any], staging: Path) -> list[Report]:
+@contextmanager
+def cancelling_on(fatal: Accumulator[Any], spark: SparkContext) -> Iterator[None]:
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(0.05):
+            if fatal.value:
+                spark.cancelAllJobs()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def run_job(
+    spark: SparkContext, job: dict[str, Any], staging: Path, fatal: Accumulator[Any]
+) -> list[Report]:
     yfs = path_from(job["yfs"])
     spark.addFile(str(shutil.copy(shutil.which(yfs) or yfs, staging / "yfs")))
     if job["plugin"]:
@@ -148,8 +180,8 @@ def run_job(spark: SparkContext, job: dict[str, Any], staging: Path) -> list[Rep
     maps = list(enumerate(job.pop("maps")))
     reduces = len(job["reduces"])
     none: Reports = {}
-    reports = spark.accumulator(none, KeepOneReport())
-    executor = Executor(job, len(maps), reduces, reports)
+    reports = spark.accumulator(none, KeepOnePerTask())
+    executor = Executor(job, len(maps), reduces, reports, fatal)
     tasks = spark.parallelize(maps, max(len(maps), 1))
     if reduces:
         pieces = tasks.flatMap(executor.map).partitionBy(reduces, int)
@@ -161,19 +193,28 @@ def run_job(spark: SparkContext, job: dict[str, Any], staging: Path) -> list[Rep
 
 def main(job_file: Path, outcome_file: Path) -> None:
     job = json.loads(job_file.read_text())
+    # Until it is connected to Java, SparkConf does not see the user's own settings.
+    SparkContext._ensure_initialized()
     settings = SparkConf().setAppName("yfs mr")
     settings.set("spark.task.maxFailures", str(job["attempts"]))
-    settings.setIfMissing("spark.log.level", "ERROR")
+    # That a job gets no executors is a warning.
+    settings.setIfMissing("spark.log.level", "WARN")
     outcome: tuple[list[Report], object]
     with SparkContext(conf=settings) as spark:
+        none: dict[int, Failure] = {}
+        fatal = spark.accumulator(none, KeepOnePerTask())
         try:
-            outcome = run_job(spark, job, job_file.parent), None
+            with cancelling_on(fatal, spark):
+                outcome = run_job(spark, job, job_file.parent, fatal), None
         except Exception as error:  # noqa: BLE001 - whatever it is, the user is told
             ours = re.search(FAILURE_MARK + r"(\[\[.*\])", str(error))
             if ours:
                 outcome = [], json.loads(ours[1])
             else:
                 outcome = [], (None, " ".join(str(error).splitlines()[:2]))
+        if fatal.value:
+            # A reduce task may have started, and failed for want of that map's output.
+            outcome = [], fatal.value[min(fatal.value)]
     outcome_file.write_text(json.dumps(outcome))
 
 

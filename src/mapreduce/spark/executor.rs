@@ -15,23 +15,29 @@ use crate::rpc::Reader;
 use crate::sys::children::die_with_parent;
 use crate::{Error, ErrorKind, Result};
 
-/// For `yfs mr spark-task`: runs the task given on standard input. `scratch`
-/// holds a reduce task's map outputs, and gets the file `records` or the file `failure`.
-pub fn run_spark_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<()> {
+/// For `yfs mr spark-task`: runs the task given on standard input. `scratch` holds a reduce task's
+/// map outputs, and gets the file `records`, or `failure`, or `fatal` if no retry would help.
+pub fn run_spark_task(
+    program: &Program,
+    scratch: PathBuf,
+    result: PathBuf,
+    attempt_file: PathBuf,
+) -> Result<()> {
     die_with_parent();
-    let (name, text, outcome) = match run_task(program, scratch.clone(), result) {
+    let (name, text, outcome) = match run_task(program, scratch.clone(), result, attempt_file) {
         Ok(records) => ("records", records.to_string(), Ok(())),
-        Err(error) => ("failure", error.to_string(), Err(error)),
+        Err(error) if error.kind() == ErrorKind::Handler => ("failure", error.to_string(), Err(error)),
+        Err(error) => ("fatal", error.to_string(), Err(error)),
     };
     let path = scratch.join(name);
     outcome.and(fs::write(&path, text).map_err(cannot("write", &path)))
 }
 
-fn run_task(program: &Program, scratch: PathBuf, result: PathBuf) -> Result<u64> {
+fn run_task(program: &Program, scratch: PathBuf, result: PathBuf, attempt_file: PathBuf) -> Result<u64> {
     let mut bytes = Vec::new();
     std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
     let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
-    let task = Task { map_outputs: scratch.clone(), scratch, result, ..task };
+    let task = Task { map_outputs: scratch.clone(), scratch, result, attempt_file, ..task };
     let running = BackgroundTask::start(&Arc::new(program.load()?), task)?;
     let (mut progress, mut progressed_at) = (0, Instant::now());
     loop {

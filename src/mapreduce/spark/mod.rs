@@ -7,14 +7,15 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
 
 use serde_json::json;
 
 use crate::mapreduce::coordinator::plan::Plan;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::job::{Job, Progress};
-use crate::mapreduce::limits::TICK;
+use crate::mapreduce::limits::{MAX_SPARK_EXIT_WAIT, TICK};
 use crate::mapreduce::program::Program;
 use crate::mapreduce::shuffle::segment::INDEX_ENTRY_BYTES;
 use crate::mapreduce::worker::command::describe_exit;
@@ -25,8 +26,8 @@ use crate::{Error, ErrorKind, Result};
 const DRIVER: &str = include_str!("driver.py");
 
 /// What the driver writes: for each task the attempt to accept, its records and its retries; and
-/// any failure, with the task and its number of attempts if they are known.
-type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<(usize, u32)>, String)>);
+/// any failure, with the task, its last attempt and their number if they are known.
+type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<(usize, u64, u32)>, String)>);
 
 impl Job {
     /// Runs the job on the Spark cluster at `master`, through `spark-submit` on the `PATH`.
@@ -50,11 +51,15 @@ impl Job {
             (reports, None) if reports.len() == plan.tasks() => reports,
             (_, None) => return Err(spark_failed("it did not report every task")),
             (_, Some((None, reason))) => return Err(spark_failed(&reason)),
-            (_, Some((Some((task, attempts)), reason))) => return Err(plan.failure(task, attempts, &reason)),
+            (_, Some((Some((task, last, attempts)), reason))) => {
+                return Err(plan.failure(task, last, attempts, &reason));
+            }
         };
         for (task, (attempt, records, retries)) in reports.into_iter().enumerate() {
             if task >= plan.maps() || self.reduces == 0 {
                 plan.accept(task, attempt)?;
+            } else {
+                plan.accept_counters(task, attempt)?;
             }
             progress.count_finished(task, records);
             progress.retries += retries;
@@ -68,7 +73,27 @@ fn spark_failed(reason: &str) -> Error {
     ErrorKind::JobFailed.because(format!("Spark failed: {reason}"))
 }
 
-/// Kills `spark-submit` if `go_on` fails.
+/// A local master ignores `spark.task.maxFailures`, and takes that number in its own name.
+fn with_attempts(master: &str, attempts: u32) -> String {
+    let threads = master.strip_prefix("local[").and_then(|rest| rest.strip_suffix(']'));
+    match if master == "local" { Some("1") } else { threads } {
+        Some(threads) if !threads.contains(',') => format!("local[{threads},{attempts}]"),
+        _ => master.to_owned(),
+    }
+}
+
+/// Spark removes its scratch files as it exits, so it gets time for that.
+fn stop(group: &ProcessGroup, spark: &mut Child) {
+    group.terminate();
+    let start = Instant::now();
+    while matches!(spark.try_wait(), Ok(None)) && start.elapsed() < MAX_SPARK_EXIT_WAIT {
+        std::thread::sleep(TICK);
+    }
+    group.kill();
+    let _ = spark.wait();
+}
+
+/// Stops `spark-submit` if `go_on` fails.
 fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Result<()>) -> Result<Outcome> {
     // Not in the work folder: Spark reads the script's path as a URI, which few names survive.
     let folder = tempfile::tempdir().map_err(cannot("write in", &std::env::temp_dir()))?;
@@ -77,7 +102,9 @@ fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Resu
     fs::write(&job, describe(plan, yfs)?.to_string()).map_err(cannot("write", &job))?;
 
     let mut command = Command::new("spark-submit");
-    command.args(["--master", master]).args([&driver, &job, &outcome]).stdin(Stdio::null());
+    command.args(["--master", &with_attempts(master, plan.job().attempts)]);
+    // The driver reads and writes files on this machine.
+    command.args(["--deploy-mode", "client"]).args([&driver, &job, &outcome]).stdin(Stdio::null());
     let cannot_run = |error| Error::system("run spark-submit (pip install pyspark)", error);
     let group = ProcessGroup::new().map_err(cannot_run)?;
     let mut child = group.spawn(&mut command).map_err(cannot_run)?;
@@ -86,8 +113,7 @@ fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Resu
             break status;
         }
         if let Err(cancelled) = go_on() {
-            group.kill();
-            let _ = child.wait();
+            stop(&group, &mut child);
             return Err(cancelled);
         }
         std::thread::sleep(TICK);

@@ -1,12 +1,13 @@
 //! Runs a map or reduce command between two pipes.
 
-use std::ffi::OsStr;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 
+use super::reporter::Reporter;
 use crate::mapreduce::activity::Activity;
+use crate::mapreduce::counters::Counters;
 use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::mapreduce::shuffle::record::check_size;
 use crate::sys::children::ProcessGroup;
@@ -39,21 +40,29 @@ impl Feed {
     }
 }
 
-pub fn shell(script: &OsStr) -> Command {
-    let mut command = Command::new("/bin/sh");
-    // With the caller's locale, `sort` or `tr` would give other bytes on another machine.
-    command.args(["-c".as_ref(), "--".as_ref(), script]).env("LC_ALL", "C");
-    command
+/// Runs `command` on what `feed` writes, passes its output to `take`, and adds to `counters`.
+pub fn run(
+    mut command: Command,
+    activity: &Arc<Activity>,
+    counters: &mut Counters,
+    feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
+    take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let (reporter, errors) = Reporter::start(activity, std::mem::take(counters))?;
+    command.stderr(errors);
+    let outcome = run_piped(command, activity, feed, take);
+    *counters = reporter.finish()?;
+    outcome
 }
 
-/// Runs `command` on what `feed` writes, and passes its output to `take`.
-pub fn run(
-    command: &mut Command,
+fn run_piped(
+    mut command: Command,
     activity: &Activity,
     feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
     take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let cannot_run = |error| Error::system("run /bin/sh", error);
+    let shell = command.get_program().to_owned();
+    let cannot_run = |error| Error::system(format_args!("run {}", shell.display()), error);
     let group = Arc::new(ProcessGroup::new().map_err(cannot_run)?);
     let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut child = group.spawn(command).map_err(cannot_run)?;
@@ -119,8 +128,10 @@ fn read_output(
 
 /// How a process ended, as the rest of a sentence about it.
 pub fn describe_exit(status: ExitStatus) -> String {
-    // The standard library knows the names: it prints `signal: 11 (SIGSEGV)`.
-    let signal = |number| ExitStatus::from_raw(number).to_string().replace(':', "");
+    let signal = |number| match signal_hook::low_level::signal_name(number) {
+        Some(name) => format!("signal {number} ({name})"),
+        None => format!("signal {number}"),
+    };
     match status.code() {
         Some(code @ 129..=159) => {
             format!("exited with status {code}, which a shell gives for {}", signal(code - 128))

@@ -11,7 +11,7 @@ use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
 /// A change to these messages takes a new number, so that mixed versions refuse each other.
-pub const POLL: u32 = 0x6d72_0001;
+pub const POLL: u32 = 0x6d72_0002;
 
 /// Gives a worker the identity under which the coordinator that started it expects it.
 pub const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
@@ -32,6 +32,9 @@ pub enum Report {
 wire_struct! {
     pub struct Poll {
         pub worker: WorkerId,
+        /// The first call is answered with the job's `Shell` and not with an order. Its digest
+        /// leaves out the scripts, which the worker may need the job's variables to find.
+        pub joining: bool,
         pub program_digest: Vec<u8>,
         pub report: Report,
     }
@@ -106,6 +109,19 @@ impl Decode for Report {
 }
 
 /// A string of any bytes.
+impl Encode for OsString {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.as_bytes().encode(out);
+    }
+}
+
+impl Decode for OsString {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        input.read().map(Self::from_vec)
+    }
+}
+
+/// A string of any bytes.
 impl Encode for PathBuf {
     fn encode(&self, out: &mut Vec<u8>) {
         self.as_os_str().as_bytes().encode(out);
@@ -114,6 +130,6 @@ impl Encode for PathBuf {
 
 impl Decode for PathBuf {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        Ok(OsString::from_vec(input.read()?).into())
+        input.read::<OsString>().map(Self::from)
     }
 }

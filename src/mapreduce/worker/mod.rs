@@ -3,8 +3,12 @@
 pub(super) mod background;
 pub(super) mod command;
 pub(super) mod messages;
+pub(super) mod notes;
 mod output;
+mod reporter;
 pub(super) mod task;
+mod with_commands;
+mod with_plugin;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +17,7 @@ use self::background::BackgroundTask;
 use self::messages::{Assignment, AttemptId, Order, POLL, Poll, Report, WORKER_ID_VARIABLE, WorkerId};
 use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
 use crate::mapreduce::program::{App, Program};
-use crate::rpc::Client;
+use crate::rpc::{Client, Decode};
 use crate::{ErrorKind, Result, sys};
 
 /// Runs tasks for the coordinator at `address` until its job ends.
@@ -23,13 +27,16 @@ use crate::{ErrorKind, Result, sys};
 pub fn work(program: &Program, address: &str) -> Result<()> {
     let app = Arc::new(program.load()?);
     let given_id = std::env::var(WORKER_ID_VARIABLE).ok().and_then(|id| id.parse().ok());
-    let coordinator = CoordinatorClient {
-        program_digest: program.digest()?,
+    let mut coordinator = CoordinatorClient {
+        joining: true,
+        program_digest: program.digest(None)?,
         worker: given_id.unwrap_or_else(sys::random_u64),
         client: Client::connect(address, 2 * CALL_TIMEOUT)?,
     };
+    let shell = coordinator.report(Report::Idle)?;
+    (coordinator.joining, coordinator.program_digest) = (false, program.digest(Some(&shell))?);
     let outcome = follow_orders(&coordinator, &app);
-    let _ = coordinator.call(Report::Leaving, MAX_HEARTBEAT);
+    let _ = coordinator.call::<Order>(Report::Leaving, MAX_HEARTBEAT);
     match outcome? {
         // The coordinator that started us reports the failure itself.
         Some(failure) if given_id.is_none() => Err(ErrorKind::JobFailed.because(failure)),
@@ -64,19 +71,25 @@ fn follow_orders(coordinator: &CoordinatorClient, app: &Arc<App>) -> Result<Opti
 struct CoordinatorClient {
     client: Client,
     worker: WorkerId,
+    joining: bool,
     program_digest: Vec<u8>,
 }
 
 impl CoordinatorClient {
-    fn call(&self, report: Report, timeout: Duration) -> Result<Order> {
-        let poll = Poll { worker: self.worker, program_digest: self.program_digest.clone(), report };
+    fn call<T: Decode>(&self, report: Report, timeout: Duration) -> Result<T> {
+        let poll = Poll {
+            worker: self.worker,
+            joining: self.joining,
+            program_digest: self.program_digest.clone(),
+            report,
+        };
         Ok(self.client.call(POLL, &poll, timeout)?.value)
     }
 
     /// Tries twice, because a call also times out if this process is stopped during it.
-    fn report(&self, report: Report) -> Result<Order> {
-        if let Ok(order) = self.call(report.clone(), CALL_TIMEOUT) {
-            return Ok(order);
+    fn report<T: Decode>(&self, report: Report) -> Result<T> {
+        if let Ok(answer) = self.call(report.clone(), CALL_TIMEOUT) {
+            return Ok(answer);
         }
         self.call(report, CALL_TIMEOUT)
     }

@@ -28,10 +28,10 @@ impl<'a> OutputFile<'a> {
         self.flush_if_full()
     }
 
-    /// Writes a plugin's pair as the line `key value`.
+    /// Writes a plugin's pair as the line `key value`, or with a `tab` for the space.
     #[inline]
-    pub fn write_pair(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        put_pair(&mut self.buffer, key, value);
+    pub fn write_pair(&mut self, key: &[u8], value: &[u8], tab: bool) -> Result<()> {
+        put_pair(&mut self.buffer, key, value, if tab { b'\t' } else { b' ' });
         self.flush_if_full()
     }
 
@@ -57,15 +57,15 @@ impl<'a> OutputFile<'a> {
 }
 
 #[inline]
-fn put_pair(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
-    put_escaped(out, key, |byte| byte != b' ' && byte != b'\t');
-    out.push(b' ');
+fn put_pair(out: &mut Vec<u8>, key: &[u8], value: &[u8], separator: u8) {
+    put_escaped(out, key, |byte| (byte != separator) & (byte != b'\t'));
+    out.push(separator);
     put_escaped(out, value, |_| true);
     out.push(b'\n');
 }
 
 /// Escapes backslashes, control characters other than tab, invalid UTF-8, and what `allowed`
-/// refuses. So the first space ends the key, and a line is one record.
+/// refuses. So the first separator ends the key, and a line is one record.
 #[inline]
 fn put_escaped(out: &mut Vec<u8>, bytes: &[u8], allowed: impl Fn(u8) -> bool) {
     let is_plain = |byte| matches!(byte, b'\t' | b' '..=b'~') & (byte != b'\\') & allowed(byte);
@@ -125,12 +125,13 @@ mod tests {
     proptest! {
         #![proptest_config(seeded(1000))]
         #[test]
-        fn a_line_is_printable_and_gives_back_its_pair(key in awkward_bytes(), value in awkward_bytes()) {
+        fn a_line_is_printable_and_gives_back_its_pair(key in awkward_bytes(), value in awkward_bytes(), tab: bool) {
+            let separator = if tab { '\t' } else { ' ' };
             let mut line = Vec::new();
-            put_pair(&mut line, &key, &value);
+            put_pair(&mut line, &key, &value, separator as u8);
             let line = str::from_utf8(&line).unwrap().strip_suffix('\n').unwrap();
             prop_assert!(!line.chars().any(|c| c.is_control() && c != '\t'));
-            let (written_key, written_value) = line.split_once(' ').unwrap();
+            let (written_key, written_value) = line.split_once(separator).unwrap();
             prop_assert_eq!((unescape(written_key), unescape(written_value)), (key, value));
         }
     }

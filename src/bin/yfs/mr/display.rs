@@ -19,7 +19,7 @@ impl Display {
         let style = ProgressStyle::with_template("{msg:6} {wide_bar} {pos}/{len} tasks {elapsed}");
         let display = Self { bar: bar.with_style(style.expect("the template is valid")), quiet };
         if !quiet && log::set_logger(Box::leak(Box::new(display.clone()))).is_ok() {
-            log::set_max_level(log::LevelFilter::Warn);
+            log::set_max_level(log::LevelFilter::Info);
         }
         display
     }
@@ -54,12 +54,15 @@ impl Display {
 }
 
 impl log::Log for Display {
-    fn enabled(&self, _: &log::Metadata) -> bool {
-        true
+    /// Below warnings, only what a job says of itself: its counters.
+    fn enabled(&self, message: &log::Metadata) -> bool {
+        message.level() <= log::Level::Warn || message.target().starts_with("yfs::mapreduce")
     }
 
     fn log(&self, record: &log::Record) {
-        self.say(*record.args());
+        if self.enabled(record.metadata()) {
+            self.say(*record.args());
+        }
     }
 
     fn flush(&self) {}

@@ -35,15 +35,21 @@ impl<const LAST_SCOPE: u8> Flags<LAST_SCOPE> {
 /// Whatever `Settings` would refuse, the flag refuses first, so that it is a usage error.
 fn flag(setting: &'static Setting) -> Arg {
     let flag = Arg::new(setting.name).long(setting.name).help(setting.help);
+    let checked = OsStringValueParser::new().try_map(|value| setting.check(&value));
     let flag = match setting.takes {
         Takes::Nothing => flag.action(ArgAction::SetTrue),
         Takes::Path(word) => flag.value_name(word).value_parser(value_parser!(PathBuf)),
-        Takes::Value(word) => flag
-            .value_name(word)
-            .value_parser(OsStringValueParser::new().try_map(|value| setting.check(&value))),
+        Takes::Value(word) => flag.value_name(word).value_parser(checked),
+        Takes::Optional(word) => {
+            flag.value_name(word).value_parser(checked).num_args(0..=1).default_missing_value("")
+        }
+        Takes::Many(word) => flag.value_name(word).value_parser(checked).action(ArgAction::Append),
     };
     match setting.name {
-        "app" => flag.conflicts_with_all(["map", "reduce"]).required_unless_present("map"),
+        "app" => flag.conflicts_with_all(["map", "combine", "reduce"]).required_unless_present("map"),
+        "combine" => flag.requires("reduce"),
+        "no-header" => flag.requires("csv"),
+        "no-pack" => flag.conflicts_with("pack"),
         "output" => flag.required(true),
         "spark" => flag.conflicts_with_all(NOT_ON_SPARK),
         _ => flag,

@@ -54,12 +54,13 @@ pub enum Command {
         flags: ProgramFlags,
         scratch: PathBuf,
         result: PathBuf,
+        attempt_file: PathBuf,
     },
 }
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// Files, plain or gzip, and folders of them
+    /// Files, plain or compressed, folders of them, pipes, or - for standard input
     #[arg(required = true, value_name = "FILE")]
     inputs: Vec<PathBuf>,
     /// Print nothing but errors
@@ -111,8 +112,8 @@ impl Command {
                 }))
             }
             Self::Worker { flags, address } => mapreduce::work(&flags.settings()?.program()?, &address),
-            Self::SparkTask { flags, scratch, result } => {
-                mapreduce::run_spark_task(&flags.settings()?.program()?, scratch, result)
+            Self::SparkTask { flags, scratch, result, attempt_file } => {
+                mapreduce::run_spark_task(&flags.settings()?.program()?, scratch, result, attempt_file)
             }
         }
     }

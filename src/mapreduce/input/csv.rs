@@ -1,0 +1,228 @@
+//! Finds where CSV records end. Fields are the mapper's business, so the text is never changed.
+//!
+//! A quote opens a field only after a separator, and a file does not say which one it has. So a
+//! line ends a record only if it does under each likely separator: a doubt costs a cut, not a record.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder, Terminator};
+
+use super::split::{Reading, Split};
+use super::text::read_split;
+use crate::Result;
+use crate::mapreduce::errors::cannot;
+use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_HEADER_BYTES};
+
+const SEPARATORS: [u8; 4] = *b",;\t|";
+
+struct Parser {
+    reader: Reader,
+    in_record: bool,
+}
+
+impl Parser {
+    fn new(separator: u8) -> Self {
+        let reader = ReaderBuilder::new().delimiter(separator).terminator(Terminator::Any(b'\n')).build();
+        Self { reader, in_record: false }
+    }
+
+    /// Reads up to the end of a record, passes `take` each field as it is written, and gives the bytes read.
+    fn read_record(&mut self, text: &[u8], mut take: impl FnMut(&[u8])) -> usize {
+        let (mut start, mut read, mut unused) = (0, 0, [0; 256]);
+        self.in_record = true;
+        while self.in_record && read < text.len() {
+            let (result, count, _) = self.reader.read_field(&text[read..], &mut unused);
+            read += count;
+            if let ReadFieldResult::Field { record_end } = result {
+                take(&text[start..read - 1]);
+                (start, self.in_record) = (read, !record_end);
+            }
+        }
+        read
+    }
+}
+
+/// How much of `text` comes before its first record: a byte order mark, blank lines, and Excel's `sep=;`.
+fn preamble_length(text: &[u8]) -> usize {
+    let mark = if text.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
+    let lines = text[mark..].split_inclusive(|&byte| byte == b'\n');
+    let is_preamble = |line: &&[u8]| {
+        matches!(line.trim_ascii(), [] | [b's', b'e', b'p', b'='] | [b's', b'e', b'p', b'=', _])
+    };
+    mark + lines.take_while(is_preamble).map(<[u8]>::len).sum::<usize>()
+}
+
+/// Of those that occur, the ones that fit the first record best: they divide it, and leave quotes
+/// only around its fields. The one that makes most fields is first.
+fn likely_separators(head: &[u8]) -> Vec<u8> {
+    let head = &head[preamble_length(head)..];
+    let mut ranked = Vec::new();
+    for separator in SEPARATORS.into_iter().filter(|separator| head.contains(separator)) {
+        let (mut fields, mut tidy) = (0, true);
+        Parser::new(separator).read_record(head, |field| {
+            fields += 1;
+            tidy &= !field.contains(&b'"') || matches!(field.trim_ascii_end(), [b'"', .., b'"']);
+        });
+        ranked.push(((fields > 1, fields > 1 && tidy), fields, separator));
+    }
+    ranked.sort_by_key(|&(fit, fields, _)| Reverse((fit, fields)));
+    let Some(&(best, ..)) = ranked.first() else { return vec![b','] };
+    ranked.into_iter().filter(|&(fit, ..)| fit == best).map(|(.., separator)| separator).collect()
+}
+
+/// Where the first record ends, if it does within `text`.
+pub fn header_length(text: &[u8]) -> Option<usize> {
+    let (mut parser, preamble) = (Parser::new(likely_separators(text)[0]), preamble_length(text));
+    let length = parser.read_record(&text[preamble..], |_| {});
+    (!parser.in_record).then_some(preamble + length)
+}
+
+fn long_header() -> io::Error {
+    io::Error::other(format!("its CSV header does not end within {MAX_HEADER_BYTES} bytes"))
+}
+
+fn long_record() -> io::Error {
+    io::Error::other(format!("a CSV record is over {MAX_CONTENT_BYTES} bytes; a quote may be left open"))
+}
+
+struct Records(Vec<Parser>);
+
+impl Records {
+    fn like(head: &[u8]) -> Self {
+        Self(likely_separators(head).into_iter().map(Parser::new).collect())
+    }
+
+    /// Takes the next line, and tells whether a record ends with it.
+    fn end_with(&mut self, line: &[u8]) -> bool {
+        let has_quote = memchr::memchr(b'"', line).is_some();
+        for parser in &mut self.0 {
+            if has_quote || parser.in_record {
+                parser.read_record(line, |_| {});
+            }
+        }
+        self.0.iter().all(|parser| !parser.in_record)
+    }
+}
+
+/// Gives the header's length, and where each piece of at least `piece` bytes starts.
+pub fn find_cuts(mut file: &File, has_header: bool, piece: u64, size: u64) -> io::Result<(u64, Vec<u64>)> {
+    let mut head = Vec::new();
+    file.rewind()?;
+    file.take(MAX_HEADER_BYTES as u64).read_to_end(&mut head)?;
+    let header = match if has_header { header_length(&head) } else { Some(0) } {
+        Some(length) => length as u64,
+        None if head.len() < MAX_HEADER_BYTES => return Ok((0, vec![0])),
+        None => return Err(long_header()),
+    };
+    let mut place = file.seek(SeekFrom::Start(header))?;
+    let mut lines = BufReader::with_capacity(BLOCK_BYTES, file);
+    let (mut records, mut line) = (Records::like(&head), Vec::new());
+    let (mut starts, mut next_cut) = (vec![0], piece);
+    while next_cut < size && lines.by_ref().take(MAX_CONTENT_BYTES as u64).read_until(b'\n', &mut line)? > 0 {
+        if line.len() == MAX_CONTENT_BYTES {
+            return Err(long_record());
+        }
+        place += line.len() as u64;
+        if records.end_with(&line) && (next_cut..size).contains(&place) {
+            starts.push(place);
+            next_cut = place + piece;
+        }
+        line.clear();
+    }
+    Ok((header, starts))
+}
+
+/// Passes `take` the header followed by some whole records, and the header's length, until none are left.
+pub fn read_records(
+    split: &Split,
+    has_header: bool,
+    mut take: impl FnMut(&[u8], usize) -> Result<()>,
+) -> Result<()> {
+    let unreadable = cannot("read", &split.name);
+    let (mut text, mut records) = (Vec::new(), None);
+    let (mut header, mut scanned, mut has_taken) = (0, 0, false);
+    read_split(split, Reading::Lines, |lines| {
+        text.extend_from_slice(lines);
+        if text.len() > MAX_CONTENT_BYTES {
+            return Err(unreadable(long_record()));
+        }
+        if has_header && header == 0 {
+            header = match header_length(&text) {
+                Some(length) => length,
+                None if text.len() < MAX_HEADER_BYTES => return Ok(()),
+                None => return Err(unreadable(long_header())),
+            };
+            scanned = header;
+        }
+        let records = records.get_or_insert_with(|| Records::like(&text));
+        let mut ready = header;
+        for line in text[scanned..].split_inclusive(|&byte| byte == b'\n') {
+            scanned += line.len();
+            if records.end_with(line) {
+                ready = scanned;
+            }
+        }
+        if ready > header {
+            take(&text[..ready], header)?;
+            text.drain(header..ready);
+            (scanned, has_taken) = (text.len(), true);
+        }
+        Ok(())
+    })?;
+    if text.len() > header || !(has_taken || text.is_empty()) {
+        take(&text, header)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::mapreduce::testing::{seeded, splits_of};
+
+    proptest! {
+        #![proptest_config(seeded(300))]
+        #[test]
+        fn every_piece_is_the_header_and_whole_records(
+            rows in vec([r#"[a,;\t"\n]{0,4}"#; 3], 1..12),
+            separator in prop::sample::select(vec![",", ";", "\t"]),
+            windows: bool,
+            has_header: bool,
+            split_size in 1u64..60,
+        ) {
+            let quote = |field: &str| match field.contains(['"', '\n']) || field.contains(separator) {
+                true => format!("\"{}\"", field.replace('"', "\"\"")),
+                false => field.to_owned(),
+            };
+            let row = |fields: [&str; 3]| format!("x{separator}{}\n", fields.map(quote).join(separator));
+            let header = if has_header { row(["one, two;", "three\nfour", "five"]) } else { String::new() };
+            let rows = Vec::from_iter(rows.iter().map(|fields| row(fields.each_ref().map(String::as_str))));
+            let text = header.clone() + &rows.concat();
+            let stored = if windows { format!("\u{feff}{}", text.replace('\n', "\r\n")) } else { text };
+
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, stored).unwrap();
+            let splits = splits_of(file.path(), Reading::Lines, |job| {
+                (job.csv, job.header, job.split_size) = (true, has_header, split_size);
+            });
+            let mut expected = rows.iter();
+            for split in splits {
+                read_records(&split, has_header, |piece, length| {
+                    assert_eq!(&piece[..length], header.as_bytes());
+                    let mut rest = &piece[length..];
+                    while !rest.is_empty() {
+                        rest = rest.strip_prefix(expected.next().unwrap().as_bytes()).unwrap();
+                    }
+                    Ok(())
+                })
+                .unwrap();
+            }
+            prop_assert_eq!(expected.next(), None);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The shell that runs a job's commands, and the variables that they see on any machine.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use crate::rpc::protocol::marshal::wire_struct;
+
+wire_struct! {
+    #[derive(Clone, Debug, Default)]
+    pub struct Shell {
+        /// The caller's variables that the commands name. A worker's own come before these.
+        pub named: BTreeMap<OsString, OsString>,
+        /// These come before all others.
+        pub given: BTreeMap<OsString, OsString>,
+        pub pipefail: bool,
+    }
+}
+
+/// Each word that could name a variable. It need not follow a `$`: awk has `ENVIRON["NAME"]`.
+pub fn words(script: &OsStr) -> impl Iterator<Item = &OsStr> {
+    let words = script.as_bytes().split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+    // Shells keep their last command in `_`.
+    words.filter(|word| !matches!(word, [] | [b'_'])).map(OsStr::from_bytes)
+}
+
+impl Shell {
+    pub fn new(scripts: &[&OsStr], given: &[(OsString, OsString)], pipefail: bool) -> Self {
+        let given = BTreeMap::from_iter(given.iter().cloned());
+        let names = scripts.iter().flat_map(|script| words(script)).filter(|&name| !given.contains_key(name));
+        let named = names.filter_map(|name| Some((name.to_owned(), env::var_os(name)?))).collect();
+        Self { named, given, pipefail }
+    }
+
+    /// What a command that runs here finds under `name`.
+    pub fn variable(&self, name: &OsStr) -> Option<OsString> {
+        self.given.get(name).cloned().or_else(|| env::var_os(name)).or_else(|| self.named.get(name).cloned())
+    }
+
+    /// `task` has the variables that describe the task, and None for those that must be unset.
+    pub fn command(&self, script: &OsStr, task: &[(&str, Option<&OsStr>)]) -> Command {
+        let mut command = if self.pipefail { strict_shell() } else { Command::new("/bin/sh") };
+        command.args(["-c".as_ref(), "--".as_ref(), script]);
+        command.envs(self.named.iter().filter(|(name, _)| env::var_os(name).is_none()));
+        // With the caller's locale, `sort` or `tr` would give other bytes on another machine.
+        if self.given.keys().any(|name| is_locale(name)) {
+            // `LC_ALL` would hide what was given, so the rest of the locale is left unset, which means C.
+            for name in env::vars_os().map(|(name, _)| name).chain(self.named.keys().cloned()) {
+                if is_locale(&name) {
+                    command.env_remove(name);
+                }
+            }
+        } else {
+            command.env("LC_ALL", "C");
+        }
+        for (name, value) in task {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command.envs(&self.given);
+        command
+    }
+}
+
+fn is_locale(name: &OsStr) -> bool {
+    name == "LANG" || name == "LANGUAGE" || name.as_bytes().starts_with(b"LC_")
+}
+
+/// A shell in which a pipeline fails if any of its commands does.
+fn strict_shell() -> Command {
+    static SH_HAS_PIPEFAIL: LazyLock<bool> = LazyLock::new(|| {
+        let mut probe = Command::new("/bin/sh");
+        probe.args(["-o", "pipefail", "-c", ":"]).stdin(Stdio::null()).stderr(Stdio::null());
+        probe.status().is_ok_and(|status| status.success())
+    });
+    let mut command = Command::new(if *SH_HAS_PIPEFAIL { "/bin/sh" } else { "bash" });
+    if !*SH_HAS_PIPEFAIL {
+        // That is an older dash, whose `echo` reads `\t` as a tab. The flag must not change the output.
+        command.args(["-O", "xpg_echo"]);
+    }
+    command.args(["-o", "pipefail"]);
+    command
+}
