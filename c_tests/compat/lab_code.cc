@@ -69,6 +69,11 @@ inline marshall &operator<<(marshall &out, long long value) { return out << stat
 inline marshall &operator<<(marshall &out, const char *value) { return out << string(value); }
 inline unmarshall &operator>>(unmarshall &in, unsigned long &value) { return value = in.rawbyte(), in; }
 
+// Templates of the user's win over ours too. Their result shows which was chosen.
+template <class A, class B> int operator<<(marshall &, pair<A, B>) { return 0; }
+template <class A, class B> int operator>>(unmarshall &, pair<A, B> &) { return 0; }
+int uses_its_own_pairs(marshall &out, unmarshall &in, pair<int, string> both) { return (out << both) + (in >> both); }
+
 // As some solutions write their operators.
 struct vote {
     int term;

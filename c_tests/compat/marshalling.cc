@@ -47,6 +47,12 @@ CASE(each_type_has_the_labs_encoding) {
     CHECK(hex_of(JSL_DBG_3) == "00000003");
 }
 
+CASE(a_pair_goes_as_its_two_members) {
+    std::map<char, std::pair<std::string, short> > holders;
+    holders['a'] = std::make_pair(std::string("b"), short(7));
+    CHECK(travels_as(holders, "00000001" "61" "0000000162" "0007"));
+}
+
 CASE(a_literal_goes_as_a_string_and_not_as_a_bool) {
     char changeable[] = "hi";
     CHECK(hex_of("hi") == "000000026869");

@@ -61,6 +61,21 @@ inline unmarshall &operator>>(unmarshall &stream, std::string &value) {
 #undef YFS_SPARE_OPERATOR
 #undef YFS_OPERATOR
 
+// No edition has these, but solutions add them to marshall.h. They are spare, as above.
+template <class S, class A, class B>
+typename yfs_compat::if_same<S, marshall>::reference operator<<(S &stream, const std::pair<A, B> &both) {
+    stream << both.first;
+    stream << both.second;
+    return stream;
+}
+
+template <class S, class A, class B>
+typename yfs_compat::if_same<S, unmarshall>::reference operator>>(S &stream, std::pair<A, B> &both) {
+    stream >> both.first;
+    stream >> both.second;
+    return stream;
+}
+
 template <class T> marshall &operator<<(marshall &stream, const std::vector<T> &items) {
     stream << static_cast<unsigned int>(items.size());
     for (size_t i = 0; i < items.size(); i++) {
