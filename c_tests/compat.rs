@@ -102,8 +102,10 @@ fn a_ported_tree_builds_with_its_own_makefile_even_after_make_clean() {
 #[test]
 fn a_ported_tree_keeps_its_edition_and_its_own_additions() {
     let tree = tree(&[
-        ("rpc/marshall.h", "operator>>(unmarshall &u, std::vector<C> &v) {\n\tv.clear();\n"),
-        ("rpc/rpc.h", "static const int unreachable_failure = -8;\n"),
+        ("rpc/marshall.h", "operator>>(unmarshall &u, vector<C> &v) {\n\tv.clear();\n#include \"../task.h\""),
+        ("rpc/rpc.h", "#include <set>\r\nusing namespace std;\r\nint unreachable_failure = -8;\r\n"),
+        ("task.h", "#include \"rpc.h\"\nstruct task;\n"),
+        ("tasks.cc", "#include \"rpc.h\"\nset<task *> tasks;\n"),
         ("rpc/jsl_log.h", "extern int own_addition;\n#define OWN_ADDITION own_addition\n"),
         ("rpc/jsl_log.cc", "int own_addition = 7;\n"),
         ("lang/verify.h", "#pragma once\n#define VERIFY(condition) if (!(condition)) exit(1)\n"),
