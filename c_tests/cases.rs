@@ -44,6 +44,11 @@ fn cpp_locks() {
 }
 
 #[test]
+fn operator() {
+    run_cases(Build::new("c_tests/operator.cc").std("c++11"));
+}
+
+#[test]
 fn guest() {
     run_cases(Build::new("c_tests/guest.c"));
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use yfs::lock::Server;
+use yfs::lock::{Client, Server};
 
 use crate::harness::{Build, source};
 
@@ -32,9 +32,18 @@ fn the_cpp_client_takes_its_locks() {
 }
 
 #[test]
+fn the_status_program_lists_the_locks_under_a_prefix() {
+    let server = Server::listen("0").unwrap();
+    let client = Client::connect(&server.address()).unwrap();
+    let _held = ["a/1", "b/1"].map(|name| client.lock(name).unwrap());
+    let output = Build::new("examples/status.c").link().run(&[&server.address(), "b/"]);
+    assert_eq!(output, format!("pid {} holds b/1\n", std::process::id()));
+}
+
+#[test]
 fn the_code_in_the_manual_comes_from_the_examples() {
     let words = |text: &str| text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let files = ["lock.c", "embedded_server.c", "rpc_service.c", "transfer.cc", "lock.py"];
+    let files = ["lock.c", "embedded_server.c", "status.c", "rpc_service.c", "transfer.cc", "lock.py"];
     let examples = files.map(|file| words(&fs::read_to_string(source("examples").join(file)).unwrap()));
     let page = ["README.md", "docs/c-api.md"].map(|page| fs::read_to_string(source(page)).unwrap()).concat();
     let blocks = page.split("```").skip(1).step_by(2).filter_map(|block| block.split_once('\n'));

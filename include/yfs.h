@@ -182,6 +182,27 @@
 #define YFS_SHARED 1
 
 /*
+ Flags of lock_client_status: the name is a prefix; only locks that have waiters.
+ */
+#define YFS_STATUS_PREFIX 1
+
+#define YFS_STATUS_CONTENDED 2
+
+/*
+ A row's state: a holder; one that may be keeping the lock unused; one that has been told of a
+ break; a waiter; and a client that a recovering server waits for, which may hold any lock.
+ */
+#define YFS_HELD 0
+
+#define YFS_CACHED 1
+
+#define YFS_BREAKING 2
+
+#define YFS_WAITING 3
+
+#define YFS_AWAITED 4
+
+/*
  A call that is owed its reply.
  */
 typedef struct yfs_call yfs_call;
@@ -212,6 +233,11 @@ typedef struct yfs_rpcc yfs_rpcc;
  An RPC server. It serves from its own threads.
  */
 typedef struct yfs_rpcs yfs_rpcs;
+
+/*
+ A listing of locks that is under way. It is for one thread at a time.
+ */
+typedef struct yfs_status yfs_status;
 
 /*
  Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS. The first failure
@@ -266,6 +292,95 @@ typedef void (*yfs_loss_fn)(void *user, const char *name, size_t length, uint64_
  until it returns. It may block and call the client, but not to acquire that lock.
  */
 typedef void (*yfs_return_fn)(void *user, const char *name, size_t length, uint64_t token);
+
+/*
+ Bytes that are lent. They have no final NUL.
+ */
+typedef struct {
+  const char *bytes;
+  size_t length;
+} yfs_bytes;
+
+/*
+ A holder or a waiter. Set `size` to sizeof(yfs_status_row) first.
+ */
+typedef struct {
+  size_t size;
+  /*
+   The lock's name; empty for YFS_AWAITED.
+   */
+  yfs_bytes lock;
+  /*
+   All the lock's holders and waiters, of which the first 1,000 each have a row. For
+   YFS_AWAITED, `holder_count` is the number of such clients.
+   */
+  uint64_t holder_count;
+  uint64_t waiter_count;
+  int state;
+  int mode;
+  /*
+   0 unless it holds the lock.
+   */
+  uint64_t token;
+  /*
+   How long it has held or waited.
+   */
+  uint64_t age_ms;
+  /*
+   For lock_client_evict. It is 0 in the one row for the awaited clients that may not be shown.
+   */
+  uint64_t client;
+  /*
+   Its IP address, or "unix"; then what it says of itself.
+   */
+  yfs_bytes address;
+  yfs_bytes host;
+  yfs_bytes label;
+  uint32_t pid;
+  /*
+   If not, only a release or a break frees its locks.
+   */
+  bool has_lease;
+} yfs_status_row;
+
+/*
+ The figures of the daemon's /metrics. Set `size` to sizeof(yfs_metrics) first.
+ */
+typedef struct {
+  size_t size;
+  /*
+   Counted since the server started.
+   */
+  uint64_t grants;
+  uint64_t waits;
+  uint64_t expiries;
+  uint64_t breaks;
+  uint64_t duplicates;
+  /*
+   As they are now.
+   */
+  uint64_t connections;
+  uint64_t sessions;
+  uint64_t held_locks;
+  uint64_t waiters;
+  /*
+   The acquires that queued and were then granted, how long they waited in all, and how many of
+   them waited at most 100 us, 1 ms, and so on by tens to 100 s.
+   */
+  uint64_t wait_time_count;
+  uint64_t wait_time_total_us;
+  uint64_t wait_time_buckets[7];
+  /*
+   When its certificate expires, in seconds since 1970; 0 without TLS.
+   */
+  uint64_t certificate_expires;
+  /*
+   It is not a standby, so clients belong here.
+   */
+  bool active;
+  bool recovering;
+  bool store_failing;
+} yfs_metrics;
 
 /*
  Serves a call. Runs on a pool thread, perhaps several at once, and may block and make calls.
@@ -446,6 +561,40 @@ int lock_client_on_return(yfs_lock_client *client,
                           yfs_destroy_fn destroy);
 
 /*
+ Begins to list the holders and waiters of one lock, or with a `length` of 0, of all that the
+ client may see. `flags` are YFS_STATUS_ flags, or 0. Blocks for the first page.
+ */
+int lock_client_status(yfs_lock_client *client,
+                       const char *name,
+                       size_t length,
+                       uint32_t flags,
+                       yfs_status **out);
+
+/*
+ Gives the next row, or YFS_NOENT at the end. Awaited clients come first; then the locks in the
+ order of their names, each with its holders and then its queue. The row's bytes are lent until
+ the next call. Blocks to fetch a page now and then, so the listing is not of one moment.
+ */
+int yfs_status_next(yfs_status *status, yfs_status_row *row);
+
+/*
+ It and its client may be freed in either order.
+ */
+void yfs_status_free(yfs_status *status);
+
+/*
+ Takes a lock from its holders, or gives YFS_NOENT if it has none. Blocks until those with a lease
+ have let go or run out. With `force` it evicts them instead, as `yfs break --force` does.
+ */
+int lock_client_break(yfs_lock_client *client, const char *name, size_t length, bool force);
+
+/*
+ Ends the session of a row's `client`, or gives YFS_NOENT if it has none. Blocks until its locks
+ have passed on. It must be dead: one that lives may believe in them until its lease runs out.
+ */
+int lock_client_evict(yfs_lock_client *client, uint64_t evicted);
+
+/*
  Listens at once. The address is as for rpcs_new. With the option state=DIR, as in
  "7749?state=/var/lib/locks", locks survive a restart. Blocks to open that directory.
  */
@@ -472,6 +621,17 @@ uint16_t lock_server_port(const yfs_lock_server *server);
  Where it listens, in the form that lock_client_new takes; lent for the server's life. NULL for NULL.
  */
 const char *lock_server_address(const yfs_lock_server *server);
+
+/*
+ Reads the access file and the TLS files again, as SIGHUP makes the daemon do; after a failure all
+ the old ones stay in force. Blocks to read them, so do not call it from a signal handler.
+ */
+int lock_server_reload(const yfs_lock_server *server);
+
+/*
+ Blocks for the thread that serves locks, so success also shows that the server is healthy.
+ */
+int lock_server_metrics(const yfs_lock_server *server, yfs_metrics *metrics);
 
 /*
  Makes an empty marshall. Never NULL.
@@ -678,6 +838,12 @@ int rpcs_unreg(yfs_rpcs *server, uint32_t procedure);
  While unreachable the server discards requests. For testing partitions.
  */
 int rpcs_set_reachable(yfs_rpcs *server, bool reachable);
+
+/*
+ Reads the server's TLS files again, if it has any; after a failure the old ones stay in force.
+ Blocks to read them.
+ */
+int rpcs_reload(yfs_rpcs *server);
 
 /*
  Answers a call with a status, as a yfs_handler_fn would return it, and a result, which may be

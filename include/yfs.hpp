@@ -281,6 +281,16 @@ public:
     uint16_t port() const noexcept { return lock_server_port(handle_.get()); }
     std::string address() const { return handle_ ? lock_server_address(handle_.get()) : ""; }
 
+    // Reads the access file and the TLS files again. If it throws, the old ones stay in force.
+    void reload() { check(lock_server_reload(handle_.get())); }
+
+    yfs_metrics metrics() const {
+        yfs_metrics figures;
+        figures.size = sizeof figures;
+        check(lock_server_metrics(handle_.get(), &figures));
+        return figures;
+    }
+
 private:
     std::unique_ptr<yfs_lock_server, void (*)(yfs_lock_server *)> handle_;
 };

@@ -26,4 +26,5 @@ mod guard;
 mod handle;
 mod last_error;
 mod logger;
+mod sized;
 mod user_data;

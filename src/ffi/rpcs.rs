@@ -171,6 +171,14 @@ pub unsafe extern "C" fn rpcs_set_reachable(server: *mut yfs_rpcs, reachable: bo
     guard(|| unsafe { hold(server) }?.server.set_reachable(reachable))
 }
 
+/// Reads the server's TLS files again, if it has any; after a failure the old ones stay in force.
+/// Blocks to read them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rpcs_reload(server: *mut yfs_rpcs) -> c_int {
+    // SAFETY: the header's rules.
+    guard(|| unsafe { hold(server) }?.server.reload())
+}
+
 /// Answers a call with a status, as a yfs_handler_fn would return it, and a result, which may be
 /// NULL. Frees `call` whatever it returns. It is safe, and sends nothing, once the server is gone.
 #[unsafe(no_mangle)]

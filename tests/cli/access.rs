@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use yfs::lock::{Client, Mode, Name, Query};
 use yfs::{ErrorKind, rpc};
 
+use crate::probes::strand_a_holder;
 use crate::support::{LOCK_SERVER, Process, Scene, assert_contains, wait_until};
 
 /// A server on a Unix socket, under rules that are all for this user.
@@ -181,9 +182,7 @@ fn a_lock_outlives_restarts_at_which_the_file_comes_and_goes() {
 #[test]
 fn an_awaited_client_is_shown_only_to_one_who_may_see_every_lock() {
     let mut guarded = Guarded::new(&["lock *", "see mine/"]);
-    let holder = guarded.scene.hold(&["--server", "unix:socket?lease=1h&label=secret", "theirs/1"]);
-    guarded.scene.server.signal(Signal::SIGKILL);
-    drop(holder);
+    let _holder = strand_a_holder(&guarded.scene, "secret");
     guarded.restart();
     let told = || {
         let commands =

@@ -28,14 +28,22 @@ fn assert_healthy_and_ready(scene: &Scene, state: &str) {
     }
 }
 
+/// It knows the server by a link that is gone, so it never comes back to reclaim.
+pub fn strand_a_holder(scene: &Scene, label: &str) -> Client {
+    symlink("socket", scene.path("link")).unwrap();
+    let address = format!("unix:{}?lease=1h&label={label}", scene.path("link").display());
+    let holder = Client::connect(&address).unwrap();
+    holder.lock("stranded").unwrap().keep();
+    fs::remove_file(scene.path("link")).unwrap();
+    holder
+}
+
 #[test]
 fn a_recovering_server_is_healthy_and_ready() {
     let flags = ["--state", "state", "--metrics", "0"];
-    let mut scene = Scene::with(&[&["0"], &flags[..]].concat());
+    let mut scene = Scene::with(&[&["unix:socket"], &flags[..]].concat());
     assert_healthy_and_ready(&scene, "ok");
-    let holder = scene.hold(&["--server", &format!("{}?lease=300s", scene.address), "a"]);
-    scene.server.signal(Signal::SIGKILL);
-    drop(holder);
+    let _holder = strand_a_holder(&scene, "");
     scene.restart(&flags);
     assert_healthy_and_ready(&scene, "recovering");
 }

@@ -6,6 +6,8 @@ mod requests;
 
 mod callbacks;
 
+mod operator;
+
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::sync::Arc;

@@ -39,6 +39,9 @@ impl Health {
             Ok(condition) => Ok(Self::Active(condition)),
             Err(error) if error.kind() == ErrorKind::Standby => Ok(Self::Standby(error.to_string())),
             Err(error) if error.kind() == ErrorKind::Limit => Ok(Self::Full),
+            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error
+                .kind()
+                .because(format!("no lock server at {server} ({})", client.why_unreachable()))),
             Err(error) => Err(error),
         }
     }
