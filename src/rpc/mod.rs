@@ -23,7 +23,6 @@ pub(crate) mod fuzzing;
 pub(crate) mod pool;
 pub(crate) mod protocol;
 pub(crate) mod server;
-#[allow(dead_code, reason = "no client asks for shared memory yet")]
 pub(crate) mod transport;
 
 pub use client::{Client, Reply};

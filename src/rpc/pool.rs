@@ -12,6 +12,7 @@ use std::time::Duration;
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
 use crate::limits::{MAX_POOL_QUEUE_BYTES, MAX_WAIT_FOR_A_THREAD};
+use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::sys::{self, ThreadId, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
@@ -35,6 +36,9 @@ struct Shared {
     thread_ended: Condvar,
     /// Whether `State::shortage` has one, to read without the mutex.
     is_short: AtomicBool,
+    polls: AtomicBool,
+    /// Whether `State::poller` has been given a job, likewise.
+    is_given: AtomicBool,
 }
 
 #[derive(Default)]
@@ -45,6 +49,7 @@ struct State {
     /// The last thread stays until the pool stops, and no job is ever turned away.
     reserved: bool,
     shortage: Option<Shortage>,
+    poller: Poller,
     /// Jobs queued or running.
     jobs: usize,
     queued_bytes: usize,
@@ -52,6 +57,15 @@ struct State {
     stoppers: usize,
     members: Vec<ThreadId>,
     handles: Vec<JoinHandle<()>>,
+}
+
+/// One thread that has just ended a job polls for the next. That one skips the queue, which would wake a sleeper.
+#[derive(Default)]
+enum Poller {
+    #[default]
+    Absent,
+    Waiting,
+    Given(Job),
 }
 
 /// A thread could not start.
@@ -67,8 +81,23 @@ impl Pool {
     pub fn new(name: &'static str, max_threads: usize, max_queued: usize) -> Self {
         let (intake, queue) = unbounded();
         let state = Mutex::new(State { intake: Some(intake), ..State::default() });
-        let (thread_ended, is_short) = (Condvar::new(), AtomicBool::new(false));
-        Self(Arc::new(Shared { name, max_threads, max_queued, queue, state, thread_ended, is_short }))
+        let (thread_ended, [is_short, polls, is_given]) = (Condvar::new(), [false; 3].map(AtomicBool::new));
+        Self(Arc::new(Shared {
+            name,
+            max_threads,
+            max_queued,
+            queue,
+            state,
+            thread_ended,
+            is_short,
+            polls,
+            is_given,
+        }))
+    }
+
+    /// For jobs that follow each other closely: a thread polls briefly before it sleeps.
+    pub fn set_polling(&self, polls: bool) {
+        self.0.polls.store(polls, Ordering::Relaxed);
     }
 
     /// Queues a job that holds `bytes` of memory. On an error the job is not called. It is called
@@ -178,6 +207,12 @@ impl Pool {
         }
         state.jobs += 1;
         state.queued_bytes += job.bytes;
+        if matches!(state.poller, Poller::Waiting) {
+            state.poller = Poller::Given(job);
+            drop(state);
+            self.0.is_given.store(true, Ordering::Relaxed);
+            return Ok(());
+        }
         drop(state);
         intake.send(job).map_err(|_| ErrorKind::Internal.into())
     }
@@ -225,11 +260,17 @@ impl Shared {
     fn work(&self) {
         let id = ThreadId::current();
         self.state().members.push(id);
+        let mut spinner = Spinner::new(true);
         loop {
             let outcome = self.queue.recv_timeout(IDLE_THREAD_LIFE);
             let mut state = self.state();
             match outcome {
-                Ok(job) => self.run_job(state, job, Ok(())),
+                Ok(job) => {
+                    self.run_job(state, job, Ok(()));
+                    while let Some((state, job)) = self.poll(&mut spinner) {
+                        self.run_job(state, job, Ok(()));
+                    }
+                }
                 // A job was counted on this thread just as its wait ran out.
                 Err(RecvTimeoutError::Timeout) if state.jobs >= state.threads => {}
                 Err(RecvTimeoutError::Timeout) if state.reserved && state.threads == 1 => {}
@@ -239,6 +280,24 @@ impl Shared {
                     return self.thread_ended.notify_all();
                 }
             }
+        }
+    }
+
+    fn poll(&self, spinner: &mut Spinner) -> Option<(MutexGuard<'_, State>, Job)> {
+        if !self.polls.load(Ordering::Relaxed) || !self.queue.is_empty() {
+            return None;
+        }
+        match &mut self.state().poller {
+            poller @ Poller::Absent => *poller = Poller::Waiting,
+            _ => return None,
+        }
+        let has_job = || self.is_given.load(Ordering::Relaxed) || !self.queue.is_empty();
+        spinner.spin(FirstPoll::AfterYield, || has_job().then_some(()));
+        let mut state = self.state();
+        self.is_given.store(false, Ordering::Relaxed);
+        match std::mem::take(&mut state.poller) {
+            Poller::Given(job) => Some((state, job)),
+            _ => None,
         }
     }
 

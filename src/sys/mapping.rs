@@ -1,7 +1,7 @@
 //! Memory that is shared with another process, which may write to any of it at any time.
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
@@ -35,9 +35,7 @@ impl Mapping {
         // SAFETY: the name ends in NUL.
         let fd = checked(unsafe { libc::memfd_create(c"yfs-rings".as_ptr(), flags) })?;
         // SAFETY: the descriptor is new, so nothing else owns it.
-        let mut file = unsafe { File::from_raw_fd(fd) };
-        // The file is open only for a moment, but perhaps as 1 or 2. A stray write to that lands past the end.
-        file.seek(SeekFrom::Start(size as u64))?;
+        let file = unsafe { File::from_raw_fd(fd) };
         // Allocated now, since a shortage at the first touch would be a SIGBUS.
         // SAFETY: no pointers are passed.
         checked(unsafe { libc::fallocate(fd, 0, 0, size as libc::off_t) })?;

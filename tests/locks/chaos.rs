@@ -68,13 +68,22 @@ pub fn count_until_killed(client: &Client, counter: &str) -> yfs::Result<u64> {
     Ok(0)
 }
 
-/// `YFS_CHAOS_FAULTS` sets the number of faults, for a longer run.
 #[test]
 fn no_acknowledged_update_is_lost() {
+    count_through_faults(Daemon::with_state());
+}
+
+#[test]
+fn no_acknowledged_update_is_lost_over_shared_memory() {
+    count_through_faults(Daemon::on_a_unix_socket());
+}
+
+/// `YFS_CHAOS_FAULTS` sets the number of faults, for a longer run.
+fn count_through_faults(mut daemon: Daemon) {
     let faults = std::env::var("YFS_CHAOS_FAULTS").map_or(20, |count| count.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(faults);
     let counter = Arc::<Mutex<Counter>>::default();
-    let (counter_server, mut daemon) = (serve(&counter), Daemon::with_state());
+    let counter_server = serve(&counter);
     let address = daemon.address.clone();
     let start = |index: usize| {
         let options = ["&release=async", "&cache=on", "", "&cache=on&release=async"][index];
@@ -101,6 +110,9 @@ fn no_acknowledged_update_is_lost() {
             _ => stop_for_a_while(&daemon.process),
         }
     }
+    let maps = format!("/proc/{}/maps", daemon.process.0.id());
+    let shares_memory = || std::fs::read_to_string(&maps).unwrap().contains("yfs-rings");
+    eventually("the transport is the one meant", || shares_memory() == address.starts_with("unix:"));
     drop(workers);
     let counter = counter.lock().unwrap();
     assert_eq!((counter.value, counter.double_holds), (counter.acknowledged, 0));

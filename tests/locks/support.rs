@@ -146,6 +146,14 @@ impl Daemon {
         Self::start(false)
     }
 
+    /// With a state directory.
+    pub fn on_a_unix_socket() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = format!("unix:{}/socket", directory.path().display());
+        let (process, address) = launch(&socket, Some(directory.path()));
+        Self { process, address, directory, durable: true }
+    }
+
     fn start(durable: bool) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let host = format!("127.{}.{}.{}:0", fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));

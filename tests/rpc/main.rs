@@ -10,6 +10,7 @@ mod raw;
 mod serving;
 #[path = "../scarcity/shim.rs"]
 mod shim;
+mod shm;
 mod support;
 #[cfg(feature = "tls")]
 mod tls;

@@ -217,7 +217,6 @@ impl Calls {
     }
 
     /// Asks for shared memory, if the server knows of that.
-    #[allow(dead_code, reason = "no client asks for shared memory yet")]
     pub fn share_memory_frame(&self, bytes: u32) -> Option<Vec<u8>> {
         self.one_way(wire::SHARE_MEMORY, 1, 0, &bytes).filter(|_| self.version >= bind::SHARED_MEMORY)
     }

@@ -11,7 +11,7 @@ use super::dialled::{Dialled, NO_WELCOME, Reading, Stage};
 use super::dialler::Dialler;
 use super::redial::{Redial, Trouble};
 use super::silence::{Remedy, Silence};
-use crate::limits::MAX_OUTBOX_BYTES;
+use crate::limits::{MAX_OUTBOX_BYTES, NARROW_RINGS_BYTES, WIDE_RINGS_BYTES};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader};
 use crate::rpc::transport::address::Endpoint;
@@ -48,6 +48,10 @@ pub struct Channel {
     /// The last reply on this connection came from the server that the client is bound to.
     confirmed: bool,
     spinner: Spinner,
+    /// How much shared memory to ask for.
+    shared_bytes: Option<usize>,
+    /// Another thread is about to call `send_deferred`.
+    defers: bool,
     /// Calls that ended without a reply, for the shared connection to deliver.
     failed: VecDeque<(Tag, Error)>,
     /// The reading thread may be waiting for the wrong thing.
@@ -73,6 +77,12 @@ impl Channel {
             silence: Silence::default(),
             confirmed: false,
             spinner: Spinner::new(transport.poll),
+            shared_bytes: transport.shm.then_some(if duty == Duty::Plain {
+                WIDE_RINGS_BYTES
+            } else {
+                NARROW_RINGS_BYTES
+            }),
+            defers: false,
             failed: VecDeque::new(),
             disturbed: false,
             os_error: None,
@@ -124,7 +134,13 @@ impl Channel {
 
     /// Takes bind's result.
     pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
-        self.calls.bound(answer)
+        self.calls.bound(answer)?;
+        if let (Some(dialled), Some(bytes)) = (&self.dialled, self.shared_bytes)
+            && let Some(frame) = dialled.ask_for_memory(&self.calls, bytes)
+        {
+            self.send_one_way(&frame);
+        }
+        Ok(())
     }
 
     /// Forgets the server, so that the client can bind again as a stranger with this nonce.
@@ -163,6 +179,8 @@ impl Channel {
             Some(dialled) if dialled.stage() == Stage::InUse => {
                 if self.lossy.strikes() {
                     self.disconnect("cut by RPC_LOSSY");
+                } else if self.defers && dialled.defer(self.calls.frame(ticket)) {
+                    self.calls.send(ticket);
                 } else if let Err(cause) = dialled.send(self.calls.send(ticket)) {
                     self.stream_failed(cause);
                 } else {
@@ -248,6 +266,17 @@ impl Channel {
             }
         }
         self.flush();
+    }
+
+    pub(super) fn defer_sends(&mut self, defers: bool) {
+        self.defers = defers;
+    }
+
+    pub(super) fn send_deferred(&mut self) {
+        if self.dialled.as_ref().is_some_and(Dialled::has_deferred) {
+            self.flush();
+            self.disturbed |= self.dialled.as_ref().is_some_and(|dialled| dialled.unsent() > 0);
+        }
     }
 
     /// When to dial, if there is no connection.
@@ -456,8 +485,12 @@ impl Channel {
             Stage::Unused if self.lossy.strikes() => self.disconnect("cut by RPC_LOSSY"),
             Stage::Unused => {
                 let pending = self.calls.pending();
-                let frames: Vec<_> = pending.iter().map(|&ticket| self.calls.frame(ticket)).collect();
-                if dialled.send_first(&frames.concat())? {
+                let request = self.shared_bytes.and_then(|bytes| dialled.ask_for_memory(&self.calls, bytes));
+                let mut frames = request.unwrap_or_default();
+                for &ticket in &pending {
+                    frames.extend_from_slice(self.calls.frame(ticket));
+                }
+                if dialled.send_first(&frames)? {
                     for ticket in pending {
                         self.calls.send(ticket);
                     }

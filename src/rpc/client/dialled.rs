@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{io, mem};
 
+use super::calls::Calls;
 use crate::Result;
 use crate::limits::MAX_STALL;
 use crate::rpc::transport::buffer::{Inbox, Outbox};
@@ -17,6 +18,9 @@ use crate::sys::{self, Event, Readiness, Time};
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Buffers up to this size are kept for the next call.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
+/// Calls that share a write. More would leave the server idle while they gather.
+const MAX_DEFERRED_CALLS: usize = 16;
+const MAX_DEFERRED_FRAME_BYTES: usize = 4 << 10;
 
 pub const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not speak TLS";
 const TIMED_OUT: &str = "connecting timed out";
@@ -36,6 +40,8 @@ pub struct Dialled {
     /// The reading thread takes it away while it reads.
     inbox: Inbox,
     outbox: Outbox,
+    /// Calls in the outbox that the stream has not been offered yet.
+    deferred: usize,
     stage: Stage,
     /// When it is given up, unless it is in use by then.
     deadline: Time,
@@ -48,6 +54,7 @@ impl Dialled {
             stream: Arc::new(stream),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
+            deferred: 0,
             deadline: Time::now() + DIAL_TIMEOUT,
         }
     }
@@ -108,10 +115,34 @@ impl Dialled {
     }
 
     pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
-        self.outbox.send(&self.stream, frame)
+        self.outbox.send(&self.stream, frame)?;
+        if self.has_deferred() { self.flush() } else { Ok(()) }
+    }
+
+    /// Keeps a frame for the next write. False if it should go now.
+    pub fn defer(&mut self, frame: &[u8]) -> bool {
+        let saves_a_system_call = !self.stream.shm().is_some_and(|shm| shm.sends_on_ring());
+        let fits = self.deferred + 1 < MAX_DEFERRED_CALLS && frame.len() <= MAX_DEFERRED_FRAME_BYTES;
+        if saves_a_system_call && fits {
+            self.outbox.bytes.extend_from_slice(frame);
+            self.deferred += 1;
+        }
+        saves_a_system_call && fits
+    }
+
+    pub fn has_deferred(&self) -> bool {
+        self.deferred > 0
+    }
+
+    /// The frame that asks for shared memory, if both the stream and the server can have that.
+    pub fn ask_for_memory(&self, calls: &Calls, bytes: usize) -> Option<Vec<u8>> {
+        let (shm, frame) = (self.stream.shm()?, calls.share_memory_frame(bytes as u32)?);
+        shm.expect(bytes);
+        Some(frame)
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
+        self.deferred = 0;
         self.outbox.flush(&self.stream)?;
         self.outbox.release_above(KEPT_BUFFER_BYTES);
         Ok(())
@@ -156,23 +187,27 @@ pub struct Reading {
 impl Reading {
     /// Polls for a short while. `None` if no byte came, and `interrupted` was not set either.
     pub fn poll(&mut self, interrupted: &AtomicBool) -> Option<io::Result<usize>> {
-        if self.readiness != Readiness::Read {
-            return None;
-        }
-        let filled = self.spinner.spin(FirstPoll::AfterYield, || match self.inbox.fill(&self.stream) {
-            Ok(0) if !interrupted.load(Ordering::Relaxed) => None,
-            filled => Some(filled),
-        });
+        let is_interrupted = || interrupted.load(Ordering::Relaxed);
+        let filled = match self.stream.shm().filter(|shm| shm.receives_on_ring()) {
+            Some(shm) => {
+                let is_ready = || shm.is_ready(self.readiness) || is_interrupted();
+                let found = (shm.peer_is_elsewhere() && self.spinner.spin_eagerly(is_ready))
+                    || self.spinner.spin(FirstPoll::AfterYield, || is_ready().then_some(())).is_some();
+                found.then(|| self.inbox.fill(&self.stream))
+            }
+            None if self.readiness != Readiness::Read => None,
+            None => self.spinner.spin(FirstPoll::AfterYield, || match self.inbox.fill(&self.stream) {
+                Ok(0) if !is_interrupted() => None,
+                filled => Some(filled),
+            }),
+        };
         self.heard |= matches!(filled, Some(Ok(1..)));
         filled
     }
 
     /// Sleeps until there is something to do, and reads what came.
     pub fn wait(&mut self, interrupt: Option<&Event>, until: Time) -> io::Result<usize> {
-        if !self.stream.has_unread() {
-            let socket = (self.stream.as_fd(), self.readiness);
-            sys::wait_for_socket(Some(socket), interrupt, until.min(self.deadline));
-        }
+        self.stream.wait(self.readiness, interrupt, until.min(self.deadline));
         let count = self.inbox.fill(&self.stream)?;
         self.heard |= count > 0;
         Ok(count)

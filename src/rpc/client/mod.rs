@@ -74,7 +74,7 @@ impl Receiver for Callers {
 impl Client {
     /// Makes a client without contacting the server; [`bind`](Self::bind) does that.
     ///
-    /// The address takes the options `poll=off`, `retransmit=off` and `rebind=on`, and for TLS
+    /// The address takes the options `poll=off`, `shm=off`, `retransmit=off` and `rebind=on`, and for TLS
     /// `tls_cert`, `tls_key`, `tls_ca` and `tls_name`.
     ///
     /// Once its server has restarted, every call fails with [`ErrorKind::ServerRestarted`]. With

@@ -1,11 +1,16 @@
 //! Many threads on one channel, with no thread of its own: of those that wait, one reads for
 //! all and the others sleep. A lone caller thus reads its own reply, and nobody is woken.
+//!
+//! They share writes too. While callers that have been woken are yet to run, a new call is only
+//! queued, and the last of those callers sends them all.
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+
+use smallvec::SmallVec;
 
 use super::calls::Tag;
 use super::channel::Channel;
@@ -40,12 +45,20 @@ struct Sleeper {
     woken: bool,
 }
 
+type Condvars = SmallVec<[Arc<Condvar>; 2]>;
+
 /// The channel, and the threads that wait on it.
 pub struct Connection {
     pub channel: Channel,
     /// The reading thread, and whether it has been woken.
     reader: Option<(Key, bool)>,
+    /// The reader has let go of the state, so it must be interrupted to learn of a change.
+    reader_is_away: bool,
     sleepers: BTreeMap<Key, Sleeper>,
+    /// Each will take the state soon, and so can send what is queued.
+    woken_callers: usize,
+    /// Notified once the state is unlocked, since a thread that woke before would only wait for that.
+    to_notify: Condvars,
     spare_condvars: Vec<Arc<Condvar>>,
     broken: bool,
 }
@@ -56,9 +69,16 @@ impl Connection {
         match (&mut self.reader, self.sleepers.get_mut(&key)) {
             (Some((reader, woken)), _) if *reader == key => {
                 *woken = true;
-                self.channel.disturb();
+                if self.reader_is_away {
+                    self.channel.disturb();
+                }
             }
-            (_, Some(sleeper)) => sleeper.wake(),
+            (_, Some(sleeper)) if !sleeper.woken => {
+                sleeper.woken = true;
+                self.to_notify.push(sleeper.condvar.clone());
+                self.woken_callers += usize::from(sleeper.role == Role::Caller);
+                self.channel.defer_sends(self.woken_callers > 0);
+            }
             _ => {}
         }
     }
@@ -67,14 +87,6 @@ impl Connection {
     pub fn replace_channel(&mut self, channel: Channel) {
         self.channel = channel;
         self.channel.disturb();
-    }
-}
-
-impl Sleeper {
-    fn wake(&mut self) {
-        if !mem::replace(&mut self.woken, true) {
-            self.condvar.notify_one();
-        }
     }
 }
 
@@ -103,7 +115,10 @@ impl<T: Receiver> SharedConnection<T> {
         let connection = Connection {
             channel,
             reader: None,
+            reader_is_away: false,
             sleepers: BTreeMap::new(),
+            woken_callers: 0,
+            to_notify: Condvars::new(),
             spare_condvars: Vec::new(),
             broken: false,
         };
@@ -172,10 +187,15 @@ pub struct Locked<'a, T: Receiver> {
 impl<T: Receiver> Locked<'_, T> {
     /// Lets go of the state until `key` is woken or the time comes. It may return early.
     pub fn wait(&mut self, key: Key, role: Role, until: Time) -> Result<()> {
+        // A renewal waits for no other thread.
+        let leaves_it_to_others = role == Role::Caller && self.connection.woken_callers > 0;
+        if !leaves_it_to_others {
+            self.connection.channel.send_deferred();
+        }
         if self.deliver_failures() {
             return Ok(());
         }
-        if self.connection.reader.is_none() && role != Role::Bystander {
+        if self.connection.reader.is_none() && role != Role::Bystander && !leaves_it_to_others {
             self.connection.reader = Some((key, false));
             self.read(role, until);
             while self.connection.reader == Some((key, false))
@@ -203,13 +223,40 @@ impl<T: Receiver> Locked<'_, T> {
         self.hand_over();
         let condvar = self.connection.spare_condvars.pop().unwrap_or_default();
         self.connection.sleepers.insert(key, Sleeper { condvar: condvar.clone(), role, woken: false });
-        let guard = self.guard.take().expect("locked");
-        self.guard = Some(match until.timeout() {
-            Some(timeout) => condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0,
-            None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
-        });
-        self.connection.sleepers.remove(&key);
-        self.connection.spare_condvars.push(condvar);
+        if !self.connection.to_notify.is_empty() {
+            self.unlock();
+            self.guard = Some(self.shared.lock_state());
+        }
+        if !self.connection.broken && !self.connection.sleepers[&key].woken {
+            let guard = self.guard.take().expect("locked");
+            self.guard = Some(match until.timeout() {
+                Some(timeout) => {
+                    condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+                }
+                None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            });
+        }
+        let connection = &mut self.connection;
+        if connection.sleepers.remove(&key).is_some_and(|sleeper| sleeper.woken) && role == Role::Caller {
+            connection.woken_callers -= 1;
+            connection.channel.defer_sends(connection.woken_callers > 0);
+        }
+        connection.spare_condvars.push(condvar);
+    }
+
+    fn unlock(&mut self) {
+        let to_notify = mem::take(&mut self.connection.to_notify);
+        self.guard = None;
+        for condvar in to_notify {
+            condvar.notify_one();
+        }
+    }
+
+    /// Comes back from reading.
+    fn relock(&mut self) -> &mut State<T> {
+        let state = &mut **self.guard.insert(self.shared.lock_state());
+        state.connection.reader_is_away = false;
+        state
     }
 
     /// One round as the reader: send what is due, wait without the lock, deliver what came.
@@ -226,11 +273,12 @@ impl<T: Receiver> Locked<'_, T> {
         let reading = self.connection.channel.start_reading();
         let dial_time = self.connection.channel.dial_time();
         shared.interrupted.store(false, Ordering::Relaxed);
-        self.guard = None;
+        self.connection.reader_is_away = true;
+        self.unlock();
 
         let Some(mut reading) = reading else {
             sys::wait_for_socket(None, shared.interrupt.as_ref(), until.min(dial_time));
-            self.guard = Some(shared.lock_state());
+            self.relock();
             return;
         };
         let polled = if role == Role::Caller { reading.poll(&shared.interrupted) } else { None };
@@ -239,7 +287,7 @@ impl<T: Receiver> Locked<'_, T> {
             None => reading.wait(shared.interrupt.as_ref(), until),
         };
 
-        let State { connection, user } = &mut **self.guard.insert(shared.lock_state());
+        let State { connection, user } = self.relock();
         if let Err(cause) = filled
             && connection.channel.is_read_by(&reading)
         {
@@ -273,13 +321,15 @@ impl<T: Receiver> Locked<'_, T> {
     fn hand_over(&mut self) {
         let shared = self.shared;
         let connection = &mut self.connection;
-        if connection.reader.is_none() {
-            let next = connection.sleepers.values_mut().find(|sleeper| sleeper.role != Role::Bystander);
-            if let Some(sleeper) = next {
-                sleeper.wake();
+        if connection.reader.is_some() {
+            if connection.channel.take_disturbed() {
+                shared.interrupt_reader();
             }
-        } else if connection.channel.take_disturbed() {
-            shared.interrupt_reader();
+        } else if connection.woken_callers == 0
+            && let Some((&key, _)) =
+                connection.sleepers.iter().find(|(_, sleeper)| sleeper.role != Role::Bystander)
+        {
+            connection.wake(key);
         }
     }
 }
@@ -291,13 +341,17 @@ impl<T: Receiver> Drop for Locked<'_, T> {
             let shared = self.shared;
             let connection = &mut self.guard.get_or_insert_with(|| shared.lock_state()).connection;
             connection.broken = true;
-            for sleeper in connection.sleepers.values_mut() {
-                sleeper.wake();
+            for sleeper in connection.sleepers.values() {
+                sleeper.condvar.notify_one();
             }
             return shared.interrupt_reader();
         }
+        if self.connection.woken_callers == 0 {
+            self.connection.channel.send_deferred();
+        }
         self.deliver_failures();
         self.hand_over();
+        self.unlock();
     }
 }
 

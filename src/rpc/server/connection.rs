@@ -117,6 +117,10 @@ impl Connection {
     pub fn take_requests(&mut self) -> io::Result<Requests> {
         let mut progress = true;
         if !self.inbox.has_frame() {
+            // The end may lie behind doorbells, and has had its one event.
+            if let Some(shm) = self.shm().filter(|_| self.hung_up) {
+                shm.socket_became_ready();
+            }
             progress = self.inbox.fill(&self.stream)? > 0;
             self.readable = self.inbox.is_full() || self.hung_up;
             self.inbox_bytes = self.inbox.capacity();

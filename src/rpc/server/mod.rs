@@ -77,6 +77,7 @@ impl Server {
         let poll = Poll::new().map_err(no_descriptor)?;
         let (sender, receiver) = commands::channel(poll.registry()).map_err(no_descriptor)?;
         let shared = Arc::new(Shared::new(sender));
+        shared.pool.set_polling(transport.poll);
         let _log = LogThread::keep();
         let (endpoint, tls) = (listener.endpoint().clone(), listener.tls().cloned());
         let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), receiver, report_every)

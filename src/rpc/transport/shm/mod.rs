@@ -27,7 +27,7 @@ use crate::sys::{self, Event, Mapping, Readiness, Time, log_later};
 #[derive(Debug, Default)]
 pub struct Shm {
     rings: OnceLock<Rings<Mapping>>,
-    /// The size of the memory that a client has asked for, until it comes.
+    /// The size of the memory that a client has asked for, until the next bytes come with it or without.
     expected_bytes: AtomicUsize,
     sends_on_ring: AtomicBool,
     receives_on_ring: AtomicBool,
@@ -52,7 +52,7 @@ struct Receiving {
 }
 
 impl Shm {
-    /// For a client that is asking for memory of this size.
+    /// For a client that is asking for memory of this size, while no reply is due.
     pub fn expect(&self, bytes: usize) {
         self.expected_bytes.store(bytes, Relaxed);
     }
@@ -167,6 +167,7 @@ impl Shm {
 
     /// `None` if nothing was sent.
     fn send_with_memory(&self, socket: &Socket, bytes: &[u8], size: usize) -> Option<usize> {
+        let _stdio = sys::ReservedStdio::new();
         let sent = Mapping::create(size).and_then(|(memory, file)| {
             let count = sys::send_with_descriptor(socket.as_fd(), bytes, file.as_fd())?;
             self.rings.get_or_init(|| Rings::new(memory, End::Server));
@@ -203,9 +204,11 @@ impl Shm {
         if self.rings.get().is_some() || self.expected_bytes.load(Relaxed) == 0 {
             return socket.read(buffer);
         }
+        let _stdio = sys::ReservedStdio::new();
         let (count, passed) = sys::receive_with_descriptor(socket.as_fd(), buffer)?;
+        let size = self.expected_bytes.swap(0, Relaxed);
         if let Some(file) = passed.map(File::from) {
-            match Mapping::of(&file, self.expected_bytes.swap(0, Relaxed)) {
+            match Mapping::of(&file, size) {
                 Ok(memory) => self.switch_sending(self.rings.get_or_init(|| Rings::new(memory, End::Client))),
                 Err(cause) => stay_on_socket(cause),
             }

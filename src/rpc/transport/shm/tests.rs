@@ -51,17 +51,13 @@ proptest! {
     #[test]
     fn bytes_keep_their_order_wherever_the_switch_falls(
         steps in vec((0..2usize, any::<bool>(), prop_oneof![1..50usize, 1..2 * SIZE]), 1..40),
-        offered_at: prop::sample::Index,
     ) {
         let parties = pair();
         let (mut sent, mut received) = ([Vec::<u8>::new(), vec![]], [vec![], vec![]]);
-        let offered_at = offered_at.index(steps.len());
+        parties[1].shm.offer(SIZE);
         // The last steps make sure that both ends switch.
         let last = [(1, true, 1), (0, false, 1 << 20), (0, false, 1 << 20), (0, true, 1), (1, false, 1 << 20)];
-        for (index, &(end, sends, length)) in steps.iter().chain(&last).enumerate() {
-            if index == offered_at {
-                parties[1].shm.offer(SIZE);
-            }
+        for &(end, sends, length) in steps.iter().chain(&last) {
             if sends {
                 let bytes = Vec::from_iter((0..length).map(|at| ((sent[end].len() + at) % 251) as u8));
                 let count = parties[end].send(&bytes);
