@@ -39,6 +39,11 @@ fn lock_features() {
 }
 
 #[test]
+fn lock_terms() {
+    run_cases(Build::new("c_tests/lock_terms.c"));
+}
+
+#[test]
 fn cpp_locks() {
     run_cases(Build::new("c_tests/cpp_locks.cc").std("c++17"));
 }

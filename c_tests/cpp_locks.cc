@@ -137,6 +137,39 @@ CASE(a_callback_that_throws_is_survived_and_destroyed) {
     CHECK(*flushed == "x");
 }
 
+CASE(a_request_has_slots_a_value_and_a_minimum_hold) {
+    fixture f;
+    yfs::watch watch("api");
+    CHECK(!f.onlooker.next_leader(watch));
+    f.onlooker.start_watch(watch);
+    yfs::grant held =
+        f.client.acquire_on(yfs::request().lock(yfs::exclusive("api")).slots("gpu", 4, 2).value("a").at_least(hours(1)));
+    CHECK(held.slots().empty() && held.slots(1) == (std::vector<uint32_t>{0, 1}) && !held.has_waiters());
+    yfs_finished finished;
+    EVENTUALLY(f.onlooker.next(finished));
+    CHECK(watch.leader().value == "a" && watch.leader().token == held.token());
+    held.set_value("b");
+    CHECK(f.onlooker.find_leader("api").value == "b");
+    f.onlooker.start_on(yfs::request().slots("gpu", 4, 3));
+    EVENTUALLY(held.has_waiters());
+    EXPECT(YFS_INVALID, thrown_by([&] { held.downgrade(); }));
+    held.release();
+    CHECK(!f.is_free("api") && !f.onlooker.find_leader("api"));
+}
+
+CASE(a_grant_converts_and_releases_under_its_new_token) {
+    fixture f;
+    {
+        yfs::grant held = f.client.acquire({yfs::shared("x")});
+        uint64_t old = held.token();
+        held.upgrade();
+        CHECK(held.token() > old && !f.is_free("x", YFS_SHARED));
+        held.downgrade();
+        CHECK(f.is_free("x", YFS_SHARED));
+    }
+    CHECK(f.is_free("x"));
+}
+
 CASE(a_lost_grant_says_so_and_cannot_release_its_successor) {
     yfs_rpcs *rpcs;
     MUST(rpcs_new("0", &rpcs));

@@ -47,6 +47,17 @@ CASE(a_row_says_who_holds_or_waits) {
     yfs_status_free(status);
 }
 
+CASE(a_row_has_slots_a_value_and_a_minimum_hold) {
+    yfs::lock_server server("0");
+    yfs::lock_client holder = connect(server);
+    yfs::grant held = holder.acquire_on(yfs::request().slots("gpu", 4, 2).value("v").at_least(std::chrono::hours(1)));
+    yfs::status_row row;
+    CHECK(yfs::status(holder).next(row) && row.state == YFS_HELD && row.value == "v" && row.slot_count == 4);
+    held.release();
+    CHECK(yfs::status(holder).next(row) && row.state == YFS_MINIMUM_HOLD && row.minimum_left.count() > 0);
+    CHECK(row.slots == (std::vector<uint32_t>{0, 1}));
+}
+
 CASE(a_listing_runs_through_its_pages_and_fails_once_its_client_is_freed) {
     yfs::lock_server server("0");
     yfs::lock_client holder = connect(server);

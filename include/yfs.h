@@ -157,6 +157,16 @@
 #define YFS_JOB_FAILED -21
 
 /*
+ With the option `deadlock=fail`: the wait was part of a cycle. Release what you hold, and start again.
+ */
+#define YFS_DEADLOCK -22
+
+/*
+ Another holder is upgrading already, or the lock is in use with another number of slots.
+ */
+#define YFS_CONFLICT -23
+
+/*
  As a time in milliseconds: no limit.
  */
 #define YFS_FOREVER 4294967295
@@ -182,6 +192,13 @@
 #define YFS_SHARED 1
 
 /*
+ The most slots that a lock has, and the longest value.
+ */
+#define YFS_MAX_SLOTS 1024
+
+#define YFS_MAX_VALUE 1024
+
+/*
  Flags of lock_client_status: the name is a prefix; only locks that have waiters.
  */
 #define YFS_STATUS_PREFIX 1
@@ -201,6 +218,11 @@
 #define YFS_WAITING 3
 
 #define YFS_AWAITED 4
+
+/*
+ The state of what is left of a minimum hold, after its holder has let go.
+ */
+#define YFS_MINIMUM_HOLD 5
 
 /*
  A call that is owed its reply.
@@ -246,6 +268,12 @@ typedef struct yfs_status yfs_status;
 typedef struct yfs_unmarshall yfs_unmarshall;
 
 /*
+ What a program has seen of one lock's leader. It never goes back to an older one. It is for one
+ thread and one wait at a time, and may be freed at any time outside a call.
+ */
+typedef struct yfs_watch yfs_watch;
+
+/*
  Gets one message, without a final newline and borrowed until it returns. Runs on any thread,
  perhaps several at once. It must be quick, and must not call into yfs.
  */
@@ -276,6 +304,35 @@ typedef struct {
   uint64_t token;
   int status;
 } yfs_finished;
+
+/*
+ Locks to take, and on what terms. Zero it, and then set `size` and what you need.
+ */
+typedef struct {
+  /*
+   sizeof(yfs_request).
+   */
+  size_t size;
+  const yfs_lock *locks;
+  size_t count;
+  /*
+   NULL, or for each lock the number of its slots; 0 for none. With slots its mode is YFS_EXCLUSIVE.
+   */
+  const uint32_t *slots;
+  /*
+   For each lock with slots, how many to take. NULL takes one.
+   */
+  const uint32_t *take;
+  /*
+   Attached to each hold, for lock_client_leader.
+   */
+  const char *value;
+  size_t value_length;
+  /*
+   The locks stay taken this long from the grant, even after a release or the holder's death.
+   */
+  uint64_t at_least_ms;
+} yfs_request;
 
 /*
  Hears that a held or cached lock is lost, and should stop the work that it protects. Runs on a
@@ -341,6 +398,19 @@ typedef struct {
    If not, only a release or a break frees its locks.
    */
   bool has_lease;
+  /*
+   It waits to turn its shared hold into an exclusive one.
+   */
+  bool upgrading;
+  /*
+   It holds or wants `take` of the lock's slots; both are 0 for a plain lock. `slots` lends a
+   holder's, and is otherwise NULL.
+   */
+  uint32_t slot_count;
+  uint32_t take;
+  const uint32_t *slots;
+  yfs_bytes value;
+  uint64_t minimum_left_ms;
 } yfs_status_row;
 
 /*
@@ -356,6 +426,9 @@ typedef struct {
   uint64_t expiries;
   uint64_t breaks;
   uint64_t duplicates;
+  uint64_t upgrades;
+  uint64_t downgrades;
+  uint64_t deadlocks;
   /*
    As they are now.
    */
@@ -363,6 +436,9 @@ typedef struct {
   uint64_t sessions;
   uint64_t held_locks;
   uint64_t waiters;
+  uint64_t held_slots;
+  uint64_t minimum_holds;
+  uint64_t watchers;
   /*
    The acquires that queued and were then granted, how long they waited in all, and how many of
    them waited at most 100 us, 1 ms, and so on by tens to 100 s.
@@ -544,6 +620,117 @@ int lock_client_next(yfs_lock_client *client, yfs_finished *finished);
  YFS_NOENT if it has ended already.
  */
 int lock_client_cancel_request(yfs_lock_client *client, uint64_t request);
+
+/*
+ lock_client_acquire_all, on terms. Blocks up to `ms`. YFS_CONFLICT if a lock is in use with another
+ number of slots. `token` may be NULL.
+ */
+int lock_client_request(yfs_lock_client *client, const yfs_request *request, uint32_t ms, uint64_t *token);
+
+/*
+ Starts lock_client_request without blocking, as lock_client_start does.
+ */
+int lock_client_start_request(yfs_lock_client *client,
+                              const yfs_request *request,
+                              uint32_t ms,
+                              uint64_t *started);
+
+/*
+ Releases a grant under which nothing was done, such as one that crossed a cancel. That ends its
+ minimum hold too.
+ */
+int lock_client_decline(yfs_lock_client *client, const yfs_lock *locks, size_t count, uint64_t token);
+
+/*
+ Gives a grant's slots of one lock, in rising order from 0. YFS_LIMIT if `slots` is too short.
+ */
+int lock_client_slots(yfs_lock_client *client,
+                      const char *name,
+                      size_t length,
+                      uint64_t token,
+                      uint32_t *slots,
+                      size_t capacity,
+                      size_t *count);
+
+/*
+ Changes a hold's value. Blocks for the server's answer.
+ */
+int lock_client_set_value(yfs_lock_client *client,
+                          const char *name,
+                          size_t length,
+                          uint64_t token,
+                          const char *value,
+                          size_t value_length);
+
+/*
+ Gives the number of acquires in a lock's queue. Blocks for the server's answer.
+ */
+int lock_client_waiter_count(yfs_lock_client *client, const char *name, size_t length, uint64_t *count);
+
+/*
+ Turns an exclusive hold into a shared one, with the same token and no writer in between. With
+ `cache=on` it first runs the return callback. Blocks for the server's answer, but the hold is shared
+ even if none comes.
+ */
+int lock_client_downgrade(yfs_lock_client *client, const char *name, size_t length, uint64_t token);
+
+/*
+ Turns a shared hold into an exclusive one, ahead of all waiters; `*upgraded` then replaces `token`.
+ Blocks up to `ms`, and past that for a silent server while the lease lasts. A failure leaves the hold
+ as it was. YFS_CONFLICT means that another holder is upgrading, and waits for this one to release.
+ */
+int lock_client_upgrade(yfs_lock_client *client,
+                        const char *name,
+                        size_t length,
+                        uint64_t token,
+                        uint32_t ms,
+                        uint64_t *upgraded);
+
+/*
+ Starts lock_client_upgrade without blocking, as lock_client_start does.
+ */
+int lock_client_start_upgrade(yfs_lock_client *client,
+                              const char *name,
+                              size_t length,
+                              uint64_t token,
+                              uint32_t ms,
+                              uint64_t *request);
+
+/*
+ Gives the token and value of a lock's oldest holder, or YFS_NOENT. The value has no final NUL;
+ YFS_LIMIT if it does not fit. `token` may be NULL. Blocks for the server's answer, and while it recovers.
+ */
+int lock_client_leader(yfs_lock_client *client,
+                       const char *name,
+                       size_t length,
+                       uint64_t *token,
+                       char *value,
+                       size_t capacity,
+                       size_t *value_length);
+
+/*
+ Makes a watch that has seen nothing, so that its first wait gives the present state.
+ */
+int yfs_watch_new(const char *name, size_t length, yfs_watch **out);
+
+void yfs_watch_free(yfs_watch *watch);
+
+/*
+ Blocks up to `ms`, and through any outage, until the leader or its value is not what the watch has
+ seen; yfs_watch_leader then gives it. YFS_RETRY means that there was no news.
+ */
+int lock_client_watch(yfs_lock_client *client, yfs_watch *watch, uint32_t ms);
+
+/*
+ Starts lock_client_watch without blocking, as lock_client_start does. The token at its end is the
+ leader's, or 0 for none. Call yfs_watch_leader before the next wait, or that brings the same news.
+ */
+int lock_client_start_watch(yfs_lock_client *client, yfs_watch *watch, uint32_t ms, uint64_t *request);
+
+/*
+ Gives what the last wait brought, as lock_client_leader would, without blocking.
+ */
+int yfs_watch_leader(yfs_watch *watch, uint64_t *token, char *value, size_t capacity, size_t *value_length);
 
 /*
  Sets the callback for lost locks, in place of any earlier one.

@@ -64,6 +64,57 @@ struct timeout {
     uint32_t ms;
 };
 
+// Locks to take on terms, as in request().slots("gpu", 4).at_least(std::chrono::seconds(30)).
+class request {
+public:
+    request &lock(claim wanted) { return add(std::move(wanted), 0, 0); }
+    // `take` of the lock's `count` slots.
+    request &slots(name lock, uint32_t count, uint32_t take = 1) {
+        if (count == 0) throw error(YFS_INVALID, "a lock cannot have 0 slots");
+        return add(exclusive(std::move(lock)), count, take);
+    }
+    // What lock_client::find_leader gives.
+    request &value(std::string bytes) {
+        value_ = std::move(bytes);
+        return *this;
+    }
+    // The locks stay taken this long from the grant, even after a release.
+    request &at_least(timeout span) {
+        at_least_ms_ = span.ms;
+        return *this;
+    }
+
+    const std::vector<claim> &claims() const noexcept { return claims_; }
+
+private:
+    friend class lock_client;
+
+    request &add(claim wanted, uint32_t count, uint32_t take) {
+        claims_.push_back(std::move(wanted));
+        counts_.push_back(count);
+        takes_.push_back(take);
+        return *this;
+    }
+
+    yfs_request view(const std::vector<yfs_lock> &locks) const {
+        return yfs_request{sizeof(yfs_request), locks.data(),  locks.size(),  counts_.data(),
+                           takes_.data(),       value_.data(), value_.size(), at_least_ms_};
+    }
+
+    std::vector<claim> claims_;
+    std::vector<uint32_t> counts_, takes_;
+    std::string value_;
+    uint64_t at_least_ms_ = 0;
+};
+
+// A lock's oldest holder. It is false if there is none.
+struct leader {
+    explicit operator bool() const noexcept { return token != 0; }
+
+    uint64_t token = 0;
+    std::string value;
+};
+
 namespace detail {
 
 // False for the one status that the caller expects.
@@ -90,7 +141,37 @@ template <class Callback> void invoke(void *callback, const char *lock, size_t l
 
 template <class Callback> void destroy(void *callback) { delete static_cast<Callback *>(callback); }
 
+template <class Read> leader read_leader(Read read) {
+    leader found;
+    char value[YFS_MAX_VALUE];
+    size_t length;
+    if (check_unless(YFS_NOENT, read(&found.token, value, &length))) found.value.assign(value, length);
+    return found;
+}
+
 } // namespace detail
+
+// What a program has seen of one lock's leader. It never goes back to an older one.
+class watch {
+public:
+    explicit watch(const name &lock) : handle_(nullptr, yfs_watch_free) {
+        yfs_watch *made;
+        check(yfs_watch_new(lock.bytes.data(), lock.bytes.size(), &made));
+        handle_.reset(made);
+    }
+
+    // What the last wait brought. From here on that counts as seen.
+    yfs::leader leader() {
+        return detail::read_leader([this](uint64_t *token, char *value, size_t *length) {
+            return yfs_watch_leader(get(), token, value, YFS_MAX_VALUE, length);
+        });
+    }
+
+    yfs_watch *get() const noexcept { return handle_.get(); }
+
+private:
+    std::unique_ptr<yfs_watch, void (*)(yfs_watch *)> handle_;
+};
 
 // Locks that are held. Destroying it releases them; call release() to hear of a loss.
 class grant {
@@ -116,6 +197,47 @@ public:
         for (const claim &held : claims_) {
             check_held(lock_client_check(client_, held.lock.bytes.data(), held.lock.bytes.size(), token_, nullptr));
         }
+    }
+
+    // Its slots of one of its locks, by that lock's place in the request.
+    std::vector<uint32_t> slots(size_t index = 0) const {
+        require_unreleased();
+        const std::string &lock = claims_.at(index).lock.bytes;
+        uint32_t held[YFS_MAX_SLOTS];
+        size_t count;
+        check_held(lock_client_slots(client_, lock.data(), lock.size(), token_, held, YFS_MAX_SLOTS, &count));
+        return std::vector<uint32_t>(held, held + count);
+    }
+
+    void set_value(const std::string &value) {
+        require_unreleased();
+        for (const claim &held : claims_) {
+            const std::string &lock = held.lock.bytes;
+            check_held(lock_client_set_value(client_, lock.data(), lock.size(), token_, value.data(), value.size()));
+        }
+    }
+
+    // Whether anyone waits for any of its locks. It asks the server.
+    bool has_waiters() const {
+        require_unreleased();
+        for (const claim &held : claims_) {
+            uint64_t count;
+            yfs::check(lock_client_waiter_count(client_, held.lock.bytes.data(), held.lock.bytes.size(), &count));
+            if (count > 0) return true;
+        }
+        return false;
+    }
+
+    // For a grant of one lock.
+    void downgrade() {
+        const std::string &lock = only_lock();
+        check_held(lock_client_downgrade(client_, lock.data(), lock.size(), token_));
+    }
+
+    // Likewise; token() is then a new one. Throws YFS_CONFLICT or YFS_RETRY with the lock still shared.
+    void upgrade(timeout limit = timeout::forever()) {
+        const std::string &lock = only_lock();
+        check_held(lock_client_upgrade(client_, lock.data(), lock.size(), token_, limit.ms, &token_));
     }
 
     // Throws YFS_LOST if a lock was lost while it was held.
@@ -144,6 +266,12 @@ private:
 
     void require_unreleased() const {
         if (!client_) throw error(YFS_IOERR, "this grant has been released");
+    }
+
+    const std::string &only_lock() const {
+        require_unreleased();
+        if (claims_.size() != 1) throw error(YFS_INVALID, "a grant of several locks is converted one name at a time");
+        return claims_[0].lock.bytes;
     }
 
     yfs_lock_client *client_ = nullptr;
@@ -178,6 +306,43 @@ public:
         uint64_t request;
         check(lock_client_start(get(), locks.data(), locks.size(), limit.ms, &request));
         return request;
+    }
+
+    // acquire() and start(), on terms. They throw YFS_CONFLICT if a lock has another number of slots.
+    grant acquire_on(const request &wanted, timeout limit = timeout::forever()) {
+        std::vector<claim> claims = wanted.claims();
+        std::vector<yfs_lock> locks = detail::view(claims);
+        yfs_request terms = wanted.view(locks);
+        yfs_lock_client *client = get();
+        uint64_t token;
+        check(lock_client_request(client, &terms, limit.ms, &token));
+        return grant(client, std::move(claims), token);
+    }
+    uint64_t start_on(const request &wanted, timeout limit = timeout::forever()) {
+        std::vector<yfs_lock> locks = detail::view(wanted.claims());
+        yfs_request terms = wanted.view(locks);
+        uint64_t started;
+        check(lock_client_start_request(get(), &terms, limit.ms, &started));
+        return started;
+    }
+
+    leader find_leader(const name &lock) {
+        return detail::read_leader([&](uint64_t *token, char *value, size_t *length) {
+            return lock_client_leader(get(), lock.bytes.data(), lock.bytes.size(), token, value, YFS_MAX_VALUE, length);
+        });
+    }
+
+    // Waits for a leader or value that the watch has not seen. Throws YFS_RETRY if the time runs out.
+    leader next_leader(watch &seen, timeout limit = timeout::forever()) {
+        check(lock_client_watch(get(), seen.get(), limit.ms));
+        return seen.leader();
+    }
+
+    // Does not block. Once next() has the request's end, call seen.leader().
+    uint64_t start_watch(watch &seen, timeout limit = timeout::forever()) {
+        uint64_t started;
+        check(lock_client_start_watch(get(), seen.get(), limit.ms, &started));
+        return started;
     }
 
     int fd() {

@@ -60,6 +60,8 @@ error_kinds! {
     Store = -19, "the state store cannot be used";
     Standby = -20, "the server is not the active one";
     JobFailed = -21, "the MapReduce job failed";
+    Deadlock = -22, "waiting would be a deadlock";
+    Conflict = -23, "another client's request rules this one out";
 }
 
 impl ErrorKind {

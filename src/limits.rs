@@ -85,6 +85,18 @@ pub const MAX_NAME_BYTES: usize = 1_024;
 pub const MAX_LOCKS_PER_CALL: usize = 256;
 /// Releases that nobody waits for and the server has yet to confirm; the next one waits.
 pub const MAX_UNCONFIRMED_RELEASES: usize = 1_024;
+/// The most slots of one lock, and the most that one call takes: they are found and listed in one step.
+pub const MAX_SLOTS: u32 = 1_024;
+/// The longest value. Every hold and waiter may have one, so it is no longer than a name.
+pub const MAX_VALUE_BYTES: usize = 1_024;
+/// The longest minimum hold: enough for a monthly job.
+pub const MAX_MINIMUM_HOLD: Duration = Duration::from_secs(31 * 86_400);
+/// The state store lists them all, as it does sessions.
+pub const MAX_MINIMUM_HOLDS: usize = 65_536;
+/// Each keeps a name and a call, and is owed an answer when the leader changes.
+pub const MAX_WATCHES: usize = 262_144;
+/// Locks waited for with `deadlock=fail`. A search visits them all, and must end within a second.
+pub const MAX_SEARCHED_WAITS: usize = 65_536;
 /// Twice the million that the benchmark holds.
 pub const MAX_LOCKS_PER_CLIENT: usize = 2_000_000;
 /// Under 3 GiB with short names. A shared lock counts once for each holder.
@@ -111,6 +123,8 @@ pub const MAX_CALLBACK_THREADS: usize = 64;
 pub const MAX_WAITING_CALLBACKS: usize = 65_536;
 /// Keeps a reclaim, or a list of recalls, well inside one frame.
 pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
+/// Likewise, for claims that have slots or a value.
+pub const MAX_ATTACHMENTS_PER_MESSAGE: usize = 1_024;
 /// Operators break a few locks at a time, and each break may visit every holder of its lock.
 pub const MAX_PENDING_BREAKS: usize = 256;
 /// Broken grants in one session's record, which is written whole and must fit in an etcd request.

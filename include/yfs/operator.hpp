@@ -16,7 +16,11 @@ struct status_row {
     uint64_t client;
     std::string address, host, label;
     uint32_t pid;
-    bool has_lease;
+    bool has_lease, upgrading;
+    uint32_t slot_count, take;
+    std::vector<uint32_t> slots;
+    std::string value;
+    std::chrono::milliseconds minimum_left;
 };
 
 // The holders and waiters of one lock, or by default of all. `flags` are YFS_STATUS_ flags.
@@ -36,7 +40,9 @@ public:
         if (!detail::check_unless(YFS_NOENT, yfs_status_next(handle_.get(), &lent))) return false;
         row = status_row{copy(lent.lock), lent.holder_count, lent.waiter_count, lent.state, lent.mode, lent.token,
                          std::chrono::milliseconds(lent.age_ms), lent.client, copy(lent.address), copy(lent.host),
-                         copy(lent.label), lent.pid, lent.has_lease};
+                         copy(lent.label), lent.pid, lent.has_lease, lent.upgrading, lent.slot_count, lent.take,
+                         std::vector<uint32_t>(lent.slots, lent.slots + (lent.slots ? lent.take : 0)), copy(lent.value),
+                         std::chrono::milliseconds(lent.minimum_left_ms)};
         return true;
     }
 

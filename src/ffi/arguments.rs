@@ -45,6 +45,29 @@ pub(super) unsafe fn array<'a, T>(items: *const T, count: usize, name: &str) -> 
     }
 }
 
+/// Fills a caller's buffer, and gives the number of items.
+///
+/// Safety: `buffer` is NULL or has room for `capacity` items.
+pub(super) unsafe fn fill<T: Copy>(
+    items: &[T],
+    (buffer, capacity): (*mut T, usize),
+    count: &mut MaybeUninit<usize>,
+    name: &str,
+) -> Result<()> {
+    if items.len() > capacity {
+        return Err(
+            ErrorKind::Limit.because(format!("{name} needs room for {}, and has {capacity}", items.len()))
+        );
+    }
+    if !items.is_empty() {
+        required(std::ptr::NonNull::new(buffer), name)?;
+        // SAFETY: the caller's promise, and the checks above. `items` is our own memory.
+        unsafe { buffer.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+    }
+    count.write(items.len());
+    Ok(())
+}
+
 #[inline]
 pub(super) fn timeout(ms: u32) -> Duration {
     if ms == YFS_FOREVER { Duration::MAX } else { Duration::from_millis(ms.into()) }

@@ -59,6 +59,10 @@ pub const YFS_STORE: c_int = -19;
 pub const YFS_STANDBY: c_int = -20;
 /// The MapReduce job failed.
 pub const YFS_JOB_FAILED: c_int = -21;
+/// With the option `deadlock=fail`: the wait was part of a cycle. Release what you hold, and start again.
+pub const YFS_DEADLOCK: c_int = -22;
+/// Another holder is upgrading already, or the lock is in use with another number of slots.
+pub const YFS_CONFLICT: c_int = -23;
 
 /// As a time in milliseconds: no limit.
 pub const YFS_FOREVER: u32 = 0xFFFF_FFFF;
@@ -115,6 +119,8 @@ fn every_error_kind_has_its_constant() {
         (Store, YFS_STORE),
         (Standby, YFS_STANDBY),
         (JobFailed, YFS_JOB_FAILED),
+        (Deadlock, YFS_DEADLOCK),
+        (Conflict, YFS_CONFLICT),
     ];
     let kinds = (-999..999).rev().filter_map(|code| Some((ErrorKind::from_code(code)?, code)));
     assert_eq!(kinds.collect::<Vec<_>>(), constants);

@@ -7,7 +7,8 @@ use super::client::settings::Settings;
 use super::protocol::condition::{AwaitedClient, Condition, Recovery};
 use super::protocol::messages::{Granted, Greeting, Message, Profile, Recall, STAT, decode_result};
 use super::protocol::name::{Mode, Name};
-use super::protocol::report::{LockStatus, Party, PartyKind, Query};
+use super::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
+use super::protocol::terms::{Amendment, Attachment, Slots, Terms};
 use super::server::store::state_file;
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::{Decode, Encode};
@@ -18,6 +19,7 @@ const GRANTED: u16 = 1;
 const RECALLS: u16 = 2;
 const STATUS: u16 = 3;
 const CONDITION: u16 = 4;
+const PAGE: u16 = 5;
 
 const RELEASED_STATE: &[u8] = include_bytes!("../../tests/compat/fixtures/directory/state/state");
 
@@ -37,13 +39,21 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
     let (name, mode, session, token) = (Name::from("a"), Mode::Shared, 7, 9);
     let (time, text) = (Duration::from_secs(10), || b"web1".to_vec());
     let profile = Profile { lease: Some(time), host: text(), ..Profile::default() };
+    let terms = Terms { slots: vec![Some(Slots { count: 4, take: 2 })], value: text(), ..Terms::default() };
+    let attachments = vec![Attachment { slot_count: 4, slots: vec![0, 2], edition: 1, value: text() }];
     let requests = [
         Message::ClassicAcquire { clt: 1, lid: 2 },
         Message::ClassicRelease { clt: 1, lid: 2 },
         Message::ClassicStat { procedure: STAT, clt: 1, lid: 2 },
         Message::Hello { version: 1 },
         Message::Open { term: 1, profile: Box::new(profile) },
-        Message::Reclaim { term: 1, session, claims: vec![(name.clone(), mode, token)], last: true },
+        Message::Reclaim {
+            term: 1,
+            session,
+            claims: vec![(name.clone(), mode, token)],
+            attachments: vec![],
+            last: true,
+        },
         Message::Renew { session },
         Message::Acquire {
             session,
@@ -51,6 +61,7 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
             is_try: true,
             locks: [(name.clone(), mode)].into(),
             releases: Default::default(),
+            terms: None,
         },
         Message::Acquire {
             session,
@@ -58,27 +69,39 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
             is_try: false,
             locks: [(name.clone(), mode)].into(),
             releases: [(name.clone(), token)].into(),
+            terms: None,
         },
         Message::Cancel { session, request: 1 },
         Message::Release { session, grants: [(name.clone(), token)].into() },
         Message::Busy { session, name: name.clone(), token },
         Message::Status(Query::named("a name that is too long to be kept inline")),
         Message::Break { name: name.clone(), below: Some(token) },
+        Message::Acquire {
+            session,
+            request: 1,
+            is_try: true,
+            locks: [(name.clone(), mode)].into(),
+            releases: Default::default(),
+            terms: Some(Box::new(terms)),
+        },
+        Message::Reclaim {
+            term: 1,
+            session,
+            claims: vec![(name.clone(), mode, token)],
+            attachments,
+            last: true,
+        },
+        Message::Amend {
+            session,
+            name: name.clone(),
+            token,
+            amendment: Amendment::Value { edition: 1, value: text() },
+        },
+        Message::Observe { request: 1, name: name.clone(), seen: None },
         Message::Evict { session },
     ];
-    let holder = Party {
-        client: session,
-        kind: PartyKind::Leased,
-        address: "unix".into(),
-        host: text(),
-        pid: 1,
-        label: text(),
-        mode,
-        age: time,
-        token,
-        cached: false,
-        breaking: false,
-    };
+    let holder =
+        Party { host: text(), label: text(), token, ..Party::new(session, PartyKind::Leased, mode, time) };
     let lock = LockStatus {
         name: name.clone(),
         holders: vec![holder],
@@ -94,6 +117,7 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
         encoded(&(GREETING, Greeting { version: 1, term: Some(1), leader: Some("a:1".into()) })),
         encoded(&(GRANTED, Granted { token, cached: true })),
         encoded(&(RECALLS, vec![Recall { name, token, broken: true }])),
+        encoded(&(PAGE, Page(vec![lock.clone()]))),
         encoded(&(STATUS, vec![lock])),
         encoded(&(CONDITION, Condition { recovery, store_failure: Some("full".into()) })),
     ];
@@ -111,6 +135,8 @@ pub fn check_message(input: &[u8]) -> bool {
         GRANTED => check_result::<Granted>(body).is_some(),
         RECALLS => check_result::<Vec<Recall>>(body).is_some(),
         STATUS => check_result::<Vec<LockStatus>>(body).is_some(),
+        // Its end is optional, so it need not encode to the same bytes.
+        PAGE => decode_result::<Page>(body).is_ok(),
         CONDITION => {
             let Some(condition) = check_result::<Condition>(body) else { return false };
             assert_printable(condition);

@@ -28,9 +28,10 @@ mod server;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 
-pub use crate::limits::{MAX_LABEL_BYTES, MAX_NAME_BYTES};
-pub use client::{Client, Finished, Guard, Health, RequestId};
+pub use crate::limits::{MAX_LABEL_BYTES, MAX_MINIMUM_HOLD, MAX_NAME_BYTES, MAX_SLOTS, MAX_VALUE_BYTES};
+pub use client::{Client, Finished, Guard, Health, Request, RequestId, Watch};
 pub use protocol::condition::{AwaitedClient, Condition, Recovery};
+pub use protocol::leader::Leader;
 pub use protocol::name::{Mode, Name, Token};
 pub use protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
 pub use server::Server;

@@ -195,3 +195,38 @@ fn an_awaited_client_is_shown_only_to_one_who_may_see_every_lock() {
     guarded.reload(&["see *"]);
     assert_contains(&told(), "secret");
 }
+
+#[test]
+fn a_leader_is_for_those_who_may_see_or_lock_it_also_after_a_reload() {
+    let guarded = Guarded::new(&["lock a/", "see b/"]);
+    let (scene, client) = (&guarded.scene, guarded.scene.client());
+    let guard = client.lock("a/1").unwrap();
+    guard.set_value(b"v").unwrap();
+    scene.yfs(&["leader", "b/1"]).exits_with(1);
+    guarded.assert_denied("yfs leader c/1", "see");
+    guarded.assert_denied("yfs lock --slots 2 --at-least 1h b/1 true", "lock");
+    assert_eq!(client.waiter_count(&"c/1".into()).unwrap_err().kind(), ErrorKind::Denied);
+
+    let mut watch = scene.yfs(&["leader", "--watch", "a/1"]);
+    assert_eq!(watch.first_line().unwrap(), "v");
+    guarded.reload(&["see b/"]);
+    watch.exits_with(77);
+    assert_eq!(guard.set_value(b"w").unwrap_err().kind(), ErrorKind::Denied);
+}
+
+#[test]
+fn a_deadlock_error_shows_only_what_its_client_may_see() {
+    let guarded = Guarded::new(&["lock *"]);
+    let address = format!("unix:{}?deadlock=fail", guarded.scene.path("socket").display());
+    let clients = [(); 3].map(|()| Client::connect(&address).unwrap());
+    let _held = [0, 1, 2].map(|id| clients[id].lock(id as u64).unwrap());
+    for id in 1..3u64 {
+        clients[id as usize - 1].start(&[(id.into(), Mode::Exclusive)], Duration::MAX).unwrap();
+        wait_until("the queue", || clients[0].waiter_count(&id.into()).unwrap() == 1);
+    }
+    assert_eq!(
+        clients[2].lock(0).unwrap_err().to_string(),
+        "deadlock: this client waits for lock 0, held by another client, which waits for another lock, held by \
+         another client, which waits for lock 2, held by this client"
+    );
+}

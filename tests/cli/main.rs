@@ -6,6 +6,7 @@ mod flock;
 mod local;
 mod manuals;
 mod probes;
+mod recipes;
 mod recovery;
 mod safety;
 #[path = "../scarcity/shim.rs"]
@@ -15,3 +16,4 @@ mod socket;
 mod status;
 mod support;
 mod terminal;
+mod terms;

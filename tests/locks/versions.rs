@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use yfs::lock::Client;
+use yfs::lock::{Client, Mode, Request};
 use yfs::{ErrorKind, rpc};
 
 use crate::support::*;
@@ -39,4 +39,33 @@ fn a_greeting_that_no_version_has_is_refused() {
     for (status, version, expected) in [(0, 0, ErrorKind::Unsupported), (9, 2, ErrorKind::BadReply)] {
         assert_eq!(kind(Client::connect(&greeting(status, version).address()).map(drop)), expected);
     }
+}
+
+#[test]
+fn a_server_of_version_1_is_asked_for_nothing_that_it_would_misread() {
+    let server = greeting(0, 1);
+    server.register(0x7101, |call| call.reply(0, &7u64)).unwrap();
+    server.register(0x7001, |call| call.reply(0, &(9u64, false))).unwrap();
+    for procedure in [0x7002, 0x7103, 0x7107] {
+        server.register(procedure, |call| call.reply(0, &())).unwrap();
+    }
+    let watches = std::sync::Mutex::new(Vec::new());
+    server.register(0x7104, move |call| watches.lock().unwrap().push(call)).unwrap();
+
+    let (plain, owner) = (client(&server.address(), ""), client(&server.address(), "deadlock=fail"));
+    let one = Request::new().lock("a", Mode::Exclusive);
+    let (written, mut read) = (plain.request(&one).unwrap(), plain.acquire(&shared("b"), PATIENCE).unwrap());
+    let refusals = [
+        kind(plain.request(&Request::new().slots("a", 2, 1))),
+        kind(plain.request(&one.clone().value("v"))),
+        kind(plain.request(&one.at_least(PATIENCE))),
+        kind(plain.leader(&"a".into())),
+        kind(written.set_value(b"v")),
+        kind(written.has_waiters()),
+        kind(written.downgrade()),
+        kind(read.upgrade(PATIENCE)),
+        kind(owner.lock("a")),
+    ];
+    assert_eq!(refusals, [ErrorKind::Unsupported; 9]);
+    written.check().unwrap();
 }

@@ -36,12 +36,18 @@ fn exposition(metrics: &Metrics) -> String {
         ("waits_total", "Acquires that had to queue.", metrics.waits),
         ("expiries_total", "Sessions whose lease ran out or whose process died.", metrics.expiries),
         ("breaks_total", "Holds broken by an operator.", metrics.breaks),
+        ("upgrades_total", "Shared holds that became exclusive.", metrics.upgrades),
+        ("downgrades_total", "Exclusive holds that became shared.", metrics.downgrades),
+        ("deadlocks_total", "Acquires failed to end a deadlock.", metrics.deadlocks),
         ("duplicates_total", "Repeated requests that were not run again.", metrics.duplicates),
     ];
     let gauges = [
         ("connections", "Open client connections.", metrics.connections),
         ("sessions", "Client sessions.", metrics.sessions),
         ("held_locks", "Locks held now.", metrics.held_locks),
+        ("held_slots", "Slots held now.", metrics.held_slots),
+        ("minimum_holds", "Minimum holds that have yet to run out.", metrics.minimum_holds),
+        ("watchers", "Watchers waiting for a change of leader.", metrics.watchers),
         ("waiters", "Acquires queued now.", metrics.waiters),
         ("active", "1 unless this server is a standby.", metrics.active.into()),
         ("recovering", "1 while holders reclaim their locks after a restart.", metrics.recovering.into()),

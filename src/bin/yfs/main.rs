@@ -7,6 +7,7 @@ mod connection;
 mod evict;
 mod failure;
 mod health;
+mod leader;
 mod lock;
 #[cfg_attr(not(feature = "mapreduce"), path = "no_mr.rs")]
 mod mr;
@@ -44,6 +45,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Lock(lock::Arguments),
+    Leader(leader::Arguments),
     Status(status::Arguments),
     Break(break_lock::Arguments),
     Evict(evict::Arguments),
@@ -80,6 +82,7 @@ fn run_as(process: Subprocess) -> Result<u8, Failure> {
 fn run(Arguments { server, command }: Arguments) -> Result<u8, Failure> {
     match command {
         Command::Lock(arguments) => return arguments.run(&server),
+        Command::Leader(arguments) => return arguments.run(&server),
         Command::Status(arguments) => arguments.run(&server)?,
         Command::Break(arguments) => arguments.run(&server)?,
         Command::Evict(arguments) => arguments.run(&server)?,

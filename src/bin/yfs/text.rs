@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
-use yfs::lock::{LockStatus, MAX_NAME_BYTES, Mode, Name, Party};
+use yfs::lock::{LockStatus, MAX_NAME_BYTES, Mode, Name, Party, PartyKind};
 
 use crate::failure::{Failure, Status};
 
@@ -19,6 +19,16 @@ pub fn lock_name(argument: &OsStr) -> Result<Name, Failure> {
 pub fn seconds(argument: &str) -> Result<Duration, &'static str> {
     let seconds = argument.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("give a number of seconds, such as 10 or 0.5")
+}
+
+pub fn time(argument: &str) -> Result<Duration, &'static str> {
+    let time = humantime::parse_duration(argument).ok().or(seconds(argument).ok());
+    time.ok_or("give a time, such as 30s, 5m or 1h30m")
+}
+
+/// Such as `0,2`.
+pub fn slots(slots: &[u32]) -> String {
+    slots.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
 
 pub fn client_id(id: u64) -> String {
@@ -83,7 +93,10 @@ pub fn who(party: &Party) -> String {
 /// Such as `held by pid 4242 on web1 (backup.sh) for 3m07s, and by 2 more`.
 pub fn held_by(lock: &LockStatus) -> Option<String> {
     let first = lock.holders.first()?;
-    let mut text = format!("held by {} for {}", who(first), age(first.age));
+    let mut text = match first.kind {
+        PartyKind::MinimumHold => format!("under a minimum hold for {} more", age(first.minimum_left)),
+        _ => format!("held by {} for {}", who(first), age(first.age)),
+    };
     if lock.holder_count > 1 {
         text += &format!(", and by {} more", lock.holder_count - 1);
     }

@@ -4,6 +4,10 @@ mod general;
 
 mod requests;
 
+mod terms;
+
+mod leader;
+
 mod callbacks;
 
 mod operator;

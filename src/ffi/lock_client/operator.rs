@@ -24,6 +24,8 @@ pub const YFS_CACHED: c_int = 1;
 pub const YFS_BREAKING: c_int = 2;
 pub const YFS_WAITING: c_int = 3;
 pub const YFS_AWAITED: c_int = 4;
+/// The state of what is left of a minimum hold, after its holder has let go.
+pub const YFS_MINIMUM_HOLD: c_int = 5;
 
 /// Bytes that are lent. They have no final NUL.
 #[repr(C)]
@@ -64,6 +66,15 @@ pub struct yfs_status_row {
     pub pid: u32,
     /// If not, only a release or a break frees its locks.
     pub has_lease: bool,
+    /// It waits to turn its shared hold into an exclusive one.
+    pub upgrading: bool,
+    /// It holds or wants `take` of the lock's slots; both are 0 for a plain lock. `slots` lends a
+    /// holder's, and is otherwise NULL.
+    pub slot_count: u32,
+    pub take: u32,
+    pub slots: *const u32,
+    pub value: yfs_bytes,
+    pub minimum_left_ms: u64,
 }
 
 /// A listing of locks that is under way. It is for one thread at a time.
@@ -128,6 +139,12 @@ fn awaited_row(awaited: &AwaitedClient, count: u64) -> yfs_status_row {
         label: awaited.label[..].into(),
         pid: awaited.pid,
         has_lease: true,
+        upgrading: false,
+        slot_count: 0,
+        take: 0,
+        slots: std::ptr::null(),
+        value: [][..].into(),
+        minimum_left_ms: 0,
     }
 }
 
@@ -141,6 +158,7 @@ fn party_row(lock: &LockStatus, party: &Party, holds: bool) -> yfs_status_row {
             _ if !holds => YFS_WAITING,
             Party { breaking: true, .. } => YFS_BREAKING,
             Party { cached: true, .. } => YFS_CACHED,
+            Party { kind: PartyKind::MinimumHold, .. } => YFS_MINIMUM_HOLD,
             _ => YFS_HELD,
         },
         mode: if party.mode == Mode::Shared { YFS_SHARED } else { YFS_EXCLUSIVE },
@@ -152,6 +170,13 @@ fn party_row(lock: &LockStatus, party: &Party, holds: bool) -> yfs_status_row {
         label: party.label[..].into(),
         pid: party.pid,
         has_lease: party.kind == PartyKind::Leased,
+        upgrading: party.upgrading,
+        slot_count: party.slot_count,
+        // C reads `take` of them, so a server's word on that is not enough.
+        take: if party.slots.is_empty() { party.take } else { party.slots.len() as u32 },
+        slots: if party.slots.is_empty() { std::ptr::null() } else { party.slots.as_ptr() },
+        value: party.value[..].into(),
+        minimum_left_ms: party.minimum_left.as_millis() as u64,
     }
 }
 

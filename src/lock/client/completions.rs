@@ -1,10 +1,11 @@
 //! Where each request's result goes: to the thread that waits for it, or into a queue to collect.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::session::{Done, OpId};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
+use crate::lock::protocol::leader::Sighting;
 use crate::lock::protocol::name::Token;
 use crate::sys::{Event, ThreadId};
 use crate::{ErrorKind, Map, Result};
@@ -23,12 +24,16 @@ pub struct Finished {
     pub result: Result<Token>,
 }
 
+/// Where the news for a watch is left: a leader, or that there is none.
+pub type Inbox = Arc<Mutex<Option<Option<Sighting>>>>;
+
 #[derive(Default)]
 pub struct Completions {
     /// Requests that a thread waits for, and their results.
     awaited: Map<OpId, (ThreadId, Option<Result<Done>>)>,
     /// Non-blocking acquires: those under way, and those whose result is not yet collected.
     started: BTreeSet<OpId>,
+    inboxes: Map<OpId, Inbox>,
     finished: VecDeque<Finished>,
     /// Set while `finished` is not empty, once the program has asked for it.
     ready: Option<Arc<Event>>,
@@ -69,6 +74,10 @@ impl Completions {
         self.started.insert(id);
     }
 
+    pub fn deliver_to(&mut self, id: OpId, inbox: Inbox) {
+        self.inboxes.insert(id, inbox);
+    }
+
     pub fn has_started(&self) -> bool {
         !self.started.is_empty()
     }
@@ -81,6 +90,9 @@ impl Completions {
             return true;
         }
         if self.started.remove(&id) {
+            if let (Some(inbox), Ok(Done::Leader(leader))) = (self.inboxes.remove(&id), &result) {
+                *inbox.lock().unwrap_or_else(PoisonError::into_inner) = Some(leader.clone());
+            }
             self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
             self.wake_event_loop();
         }

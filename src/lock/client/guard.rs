@@ -19,7 +19,7 @@ impl Client {
     /// [`ErrorKind::Retry`] means that they were not obtained in time.
     pub fn acquire(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Guard<'_>> {
         let token = self.acquire_token(locks, timeout)?;
-        Ok(Guard { client: self, names: locks.iter().map(|(name, _)| name.clone()).collect(), token })
+        Ok(Guard::new(self, locks, token))
     }
 }
 
@@ -31,7 +31,12 @@ pub struct Guard<'a> {
     token: Token,
 }
 
-impl Guard<'_> {
+impl<'a> Guard<'a> {
+    #[inline]
+    pub(super) fn new(client: &'a Client, locks: &[(Name, Mode)], token: Token) -> Self {
+        Self { client, names: locks.iter().map(|(name, _)| name.clone()).collect(), token }
+    }
+
     /// The grant's fencing token. It is 0 from a classic server, which has none.
     pub fn token(&self) -> Token {
         self.token
@@ -45,6 +50,46 @@ impl Guard<'_> {
         Ok(())
     }
 
+    /// Its slots of the first of its locks that has any. [`Client::slots`] gives those of the others.
+    pub fn slots(&self) -> Result<Vec<u32>> {
+        for name in &self.names {
+            let slots = self.client.slots(name, self.token).map_err(as_loss)?;
+            if !slots.is_empty() {
+                return Ok(slots);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// [`Client::set_value`], for each of its locks.
+    pub fn set_value(&self, value: &[u8]) -> Result<()> {
+        for name in &self.names {
+            self.client.set_value(name, self.token, value).map_err(as_loss)?;
+        }
+        Ok(())
+    }
+
+    /// Whether anyone waits for any of its locks. It asks the server.
+    pub fn has_waiters(&self) -> Result<bool> {
+        for name in &self.names {
+            if self.client.waiter_count(name)? > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// [`Client::downgrade`], for a guard of one lock.
+    pub fn downgrade(&self) -> Result<()> {
+        self.client.downgrade(self.only_name()?, self.token).map_err(as_loss)
+    }
+
+    /// [`Client::upgrade`], for a guard of one lock. The guard takes the new token.
+    pub fn upgrade(&mut self, timeout: Duration) -> Result<()> {
+        self.token = self.client.upgrade(self.only_name()?, self.token, timeout).map_err(as_loss)?;
+        Ok(())
+    }
+
     /// Releases the locks. [`ErrorKind::Lost`] means that they were lost first.
     pub fn release(mut self) -> Result<()> {
         self.client.release(&std::mem::take(&mut self.names), Some(self.token)).map_err(as_loss)
@@ -54,6 +99,13 @@ impl Guard<'_> {
     pub fn keep(mut self) -> Token {
         self.names.clear();
         self.token
+    }
+
+    fn only_name(&self) -> Result<&Name> {
+        match &self.names[..] {
+            [name] => Ok(name),
+            _ => Err(ErrorKind::Invalid.because("a grant of several locks is converted one name at a time")),
+        }
     }
 }
 

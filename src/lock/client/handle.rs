@@ -43,7 +43,8 @@ pub struct Client {
 impl Client {
     /// Connects to a server, or to the active one of several: `a:7749,b:7749?lease=2s&cache=on`.
     ///
-    /// The options are `lease`, `cache`, `release`, `label`, `pid`, `timeout`, `poll`, `stat_procedure` and `tls_*`.
+    /// The options are `lease`, `cache`, `release`, `deadlock`, `label`, `pid`, `timeout`, `poll`,
+    /// `stat_procedure` and `tls_*`.
     /// `pid` is for a client that holds locks for another process: status shows that one, and the
     /// locks outlast this one's death until the lease ends, also over a Unix socket.
     pub fn connect(address: &str) -> Result<Self> {
@@ -51,6 +52,9 @@ impl Client {
         let (caches, timeout) = (settings.profile.cache, settings.patience());
         let close_time = if settings.endpoints.len() > 1 { CLOSE_TIME_WITH_STANDBYS } else { CLOSE_TIME };
         let mut session = Session::new(Time::now(), settings.profile.clone(), timeout);
+        if settings.fails_on_deadlock {
+            session.fail_on_deadlock();
+        }
         let mut search = Search::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
         let (margin, shelf, releases_async) = (session.margin(), session.shelf(), settings.releases_async);
@@ -88,7 +92,7 @@ impl Client {
         self.shelf.as_deref().filter(|_| self.origin().is_here())
     }
 
-    pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], mut timeout: Duration) -> Result<Token> {
+    pub(crate) fn acquire_token(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<Token> {
         if let [(name, mode)] = locks
             && self.shelf.is_some()
             && let Some(token) =
@@ -96,6 +100,15 @@ impl Client {
         {
             return Ok(token);
         }
+        let user = Some(ThreadId::current());
+        self.await_grant(timeout, |session, timeout| session.acquire(Time::now(), locks, timeout, user))
+    }
+
+    pub(super) fn await_grant(
+        &self,
+        mut timeout: Duration,
+        ask: impl FnOnce(&mut Session, Duration) -> Result<Acquired>,
+    ) -> Result<Token> {
         let mut state = self.state()?;
         crate::fault::Site::Acquire.pass();
         state.user.callbacks.check_room()?;
@@ -103,7 +116,7 @@ impl Client {
         if state.user.closing.is_emptying_cache() {
             timeout = timeout.min(CLOSE_TIME);
         }
-        match state.user.session.acquire(Time::now(), locks, timeout, Some(ThreadId::current())) {
+        match ask(&mut state.user.session, timeout) {
             Ok(Acquired::Later(id)) => state.await_op(id).map(Done::token),
             Ok(Acquired::Now(token)) => Ok(token),
             Err(error) => {
@@ -143,7 +156,7 @@ impl Client {
 
     fn give_back(&self, state: Locked<'_, Driver>, mut leaving: Grants) -> Result<()> {
         let name = leaving[0].0.clone();
-        let mut state = close::flush(&self.shared, state, &leaving)?;
+        let mut state = self.flush(state, &leaving)?;
         state.user.closing.remove_taken_over(&mut leaving);
         let left_to_close = leaving.is_empty();
         if self.releases_async && !left_to_close && state.user.session.may_release_async() {
@@ -187,11 +200,16 @@ impl Client {
 
     /// Begins an acquire and returns at once. Its result comes from [`next`](Self::next).
     pub fn start(&self, locks: &[(Name, Mode)], timeout: Duration) -> Result<RequestId> {
+        self.start_with(|driver| driver.session.acquire(Time::now(), locks, timeout, None))
+    }
+
+    pub(super) fn start_with(&self, ask: impl FnOnce(&mut Driver) -> Result<Acquired>) -> Result<RequestId> {
         let mut state = self.state()?;
-        let Driver { session, completions, callbacks, .. } = &mut state.user;
-        completions.check_room_to_start()?;
-        callbacks.check_room()?;
-        let (id, result) = match session.acquire(Time::now(), locks, timeout, None) {
+        state.user.completions.check_room_to_start()?;
+        state.user.callbacks.check_room()?;
+        let asked = ask(&mut state.user);
+        let Driver { session, completions, .. } = &mut state.user;
+        let (id, result) = match asked {
             Ok(Acquired::Later(id)) => (id, None),
             Ok(Acquired::Now(token)) => (session.next_id(), Some(Ok(Done::Token(token)))),
             Err(error) if error.kind() == ErrorKind::Retry => (session.next_id(), Some(Err(error))),
@@ -234,7 +252,7 @@ impl Client {
         self.state()?.drive(|session| session.cancel_waits_for(Time::now(), name))
     }
 
-    /// Cancels one acquire, in the way of [`cancel`](Self::cancel).
+    /// Cancels one request, in the way of [`cancel`](Self::cancel).
     pub fn cancel_request(&self, request: RequestId) -> Result<()> {
         self.state()?.drive(|session| session.cancel(Time::now(), request.0))
     }
@@ -299,6 +317,15 @@ impl Client {
 
     pub(crate) fn origin(&self) -> Origin {
         self.shared.origin
+    }
+
+    /// Runs the return callback on this thread.
+    pub(super) fn flush<'a>(
+        &'a self,
+        state: Locked<'a, Driver>,
+        grants: &[(Name, Token)],
+    ) -> Result<Locked<'a, Driver>> {
+        close::flush(&self.shared, state, grants)
     }
 
     pub(super) fn state(&self) -> Result<Locked<'_, Driver>> {

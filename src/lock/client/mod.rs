@@ -27,10 +27,18 @@ mod search_thread;
 mod handle;
 mod health;
 
-mod guard;
 mod operator;
+
+mod holding;
+mod watch;
+
+mod guard;
+
+mod request;
 
 pub use self::completions::{Finished, RequestId};
 pub use self::guard::Guard;
 pub use self::handle::Client;
 pub use self::health::Health;
+pub use self::request::Request;
+pub use self::watch::Watch;

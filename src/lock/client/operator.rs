@@ -8,7 +8,7 @@ use crate::limits::MAX_NAME_BYTES;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
+use crate::lock::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
 use crate::rpc::Decode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -32,7 +32,7 @@ impl Client {
     pub fn status(&self, query: &Query) -> Result<Vec<LockStatus>> {
         let prefix = query.prefix.as_ref().map_or(&[][..], Name::as_bytes);
         let after = query.after.clone().max(last_name_before(prefix));
-        let mut page: Vec<LockStatus> = self.ask(Message::Status(Query { after, ..query.clone() }))?;
+        let Page(mut page) = self.ask(Message::Status(Query { after, ..query.clone() }))?;
         page.retain(|lock| lock.name.as_bytes().starts_with(prefix));
         Ok(page)
     }
@@ -135,7 +135,7 @@ impl Client {
         Ok(self.status(&Query::named(name.clone()))?.pop().map(|lock| lock.holders).unwrap_or_default())
     }
 
-    fn ask<T: Decode>(&self, message: Message) -> Result<T> {
+    pub(super) fn ask<T: Decode>(&self, message: Message) -> Result<T> {
         let mut state = self.state()?;
         let id = state.user.session.query(Time::now(), message)?;
         match state.await_op(id)? {

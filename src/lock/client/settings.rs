@@ -23,6 +23,7 @@ pub struct Settings {
     pub profile: Profile,
     pub timeout: Option<Duration>,
     pub releases_async: bool,
+    pub fails_on_deadlock: bool,
     /// An option was given that a classic server cannot honour.
     pub needs_extensions: bool,
     pub stat_procedure: u32,
@@ -52,6 +53,11 @@ impl Settings {
             "async" => Some(true),
             _ => None,
         })?;
+        let deadlock = options.parsed("deadlock", "wait or fail", |value| match value {
+            "wait" => Some(false),
+            "fail" => Some(true),
+            _ => None,
+        })?;
         let label = options.bytes("label").unwrap_or_default();
         if label.len() > MAX_LABEL_BYTES {
             return Err(
@@ -72,6 +78,7 @@ impl Settings {
             starter,
             timeout,
             releases_async: releases_async.unwrap_or(false),
+            fails_on_deadlock: deadlock.unwrap_or(false),
             transport,
             profile: Profile {
                 lease: lease.unwrap_or(Some(DEFAULT_LEASE)),
@@ -80,7 +87,7 @@ impl Settings {
                 host: sys::host_name().into(),
                 label,
             },
-            needs_extensions: cache || lease.flatten().is_some(),
+            needs_extensions: cache || deadlock == Some(true) || lease.flatten().is_some(),
             stat_procedure: stat_procedure.unwrap_or(STAT),
         })
     }

@@ -101,7 +101,10 @@ impl Daemon {
             }
             // A session that opens from here on is stored, and carries on with the next server.
             match self.server.metrics() {
-                Ok(now) if now.sessions + now.held_locks + now.waiters > 0 || now.grants != grants => {
+                Ok(now)
+                    if now.sessions + now.held_locks + now.waiters + now.watchers > 0
+                        || now.grants != grants =>
+                {
                     (used_at, grants) = (Time::now(), now.grants);
                 }
                 Ok(_) if Time::now() - used_at >= self.idle => {

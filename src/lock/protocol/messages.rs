@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use smallvec::{Array, SmallVec};
 
+use super::leader::Seen;
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
-use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
+use super::terms::{Amendment, Attachment, Terms, read_at_most};
+use crate::limits::{MAX_ATTACHMENTS_PER_MESSAGE, MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
@@ -20,6 +22,8 @@ pub const FIRST_VERSION: u8 = 1;
 pub const OUTAGE_VERSION: u8 = 2;
 /// From this version on, an acquire can carry releases.
 pub const CARRYING_VERSION: u8 = 2;
+/// From this version on there are terms, attachments and leaders, and a status page shows them.
+pub const TERMS_VERSION: u8 = 2;
 
 /// The version that both ends use, given the other end's highest.
 pub fn agree_on_version(theirs: u8) -> Result<u8> {
@@ -27,6 +31,16 @@ pub fn agree_on_version(theirs: u8) -> Result<u8> {
         return Err(ErrorKind::Unsupported.because(format!("the lock protocol has no version {theirs}")));
     }
     Ok(theirs.min(VERSION))
+}
+
+pub fn check_version(needed: u8, agreed: u8) -> Result<()> {
+    if needed > agreed {
+        return Err(ErrorKind::Unsupported.because(format!(
+            "this needs version {needed} of the lock protocol, and the client and server agreed on \
+             {agreed}; upgrade the older one"
+        )));
+    }
+    Ok(())
 }
 
 /// Reads the result of a lock procedure, and refuses any flag that it does not know.
@@ -61,6 +75,12 @@ const GRANT_COUNT: u32 = 0x710a;
 const CONDITION: u32 = 0x710b;
 const EVICT: u32 = 0x710c;
 const RELEASE_AND_ACQUIRE: u32 = 0x710d;
+const ACQUIRE_ON_TERMS: u32 = 0x7110;
+const RECLAIM_ATTACHED: u32 = 0x7111;
+const AMEND: u32 = 0x7112;
+const OBSERVE: u32 = 0x7113;
+const UNOBSERVE: u32 = 0x7114;
+const WAITER_COUNT: u32 = 0x7115;
 const LAST_RESERVED: u32 = 0x71ff;
 
 /// The lab's acquire and release have exactly this many bytes, and ours always have more.
@@ -145,6 +165,8 @@ pub enum Message {
         term: Term,
         session: SessionId,
         claims: Vec<(Name, Mode, Token)>,
+        /// Empty, or one for each claim.
+        attachments: Vec<Attachment>,
         last: bool,
     },
     Renew {
@@ -161,6 +183,8 @@ pub enum Message {
         locks: Locks,
         /// Done first, as by `Release`.
         releases: Grants,
+        /// With slots, the grant is followed by a list of slots for each lock.
+        terms: Option<Box<Terms>>,
     },
     /// The acquire's own reply tells how it ended.
     Cancel {
@@ -194,18 +218,40 @@ pub enum Message {
     Evict {
         session: SessionId,
     },
+    /// IOERR if there is no such hold.
+    Amend {
+        session: SessionId,
+        name: Name,
+        token: Token,
+        amendment: Amendment,
+    },
+    /// Answered with the leader, once that is not the one seen; or with RETRY, to be asked again.
+    Observe {
+        request: u64,
+        name: Name,
+        seen: Option<Seen>,
+    },
+    /// Has the caller's `Observe` answered with RETRY.
+    Unobserve {
+        request: u64,
+    },
+    WaiterCount {
+        name: Name,
+    },
 }
 
 impl Message {
     pub fn procedure(&self) -> u32 {
         match self {
+            Self::Acquire { terms: Some(_), .. } => ACQUIRE_ON_TERMS,
             Self::Acquire { releases, .. } if !releases.is_empty() => RELEASE_AND_ACQUIRE,
             Self::ClassicAcquire { .. } | Self::Acquire { .. } => ACQUIRE,
             Self::ClassicRelease { .. } | Self::Release { .. } => RELEASE,
             Self::ClassicStat { procedure, .. } => *procedure,
             Self::Hello { .. } => HELLO,
             Self::Open { .. } => OPEN,
-            Self::Reclaim { .. } => RECLAIM,
+            Self::Reclaim { attachments, .. } if attachments.is_empty() => RECLAIM,
+            Self::Reclaim { .. } => RECLAIM_ATTACHED,
             Self::Renew { .. } => RENEW,
             Self::Watch { .. } => WATCH,
             Self::Cancel { .. } => CANCEL,
@@ -216,6 +262,10 @@ impl Message {
             Self::GrantCount => GRANT_COUNT,
             Self::Condition => CONDITION,
             Self::Evict { .. } => EVICT,
+            Self::Amend { .. } => AMEND,
+            Self::Observe { .. } => OBSERVE,
+            Self::Unobserve { .. } => UNOBSERVE,
+            Self::WaiterCount { .. } => WAITER_COUNT,
         }
     }
 
@@ -224,20 +274,19 @@ impl Message {
         match self {
             Self::Acquire { releases, .. } if !releases.is_empty() => CARRYING_VERSION,
             Self::Condition | Self::Evict { .. } => 2,
+            Self::Reclaim { attachments, .. } if !attachments.is_empty() => TERMS_VERSION,
+            Self::Acquire { terms: Some(_), .. }
+            | Self::Amend { .. }
+            | Self::Observe { .. }
+            | Self::Unobserve { .. }
+            | Self::WaiterCount { .. } => TERMS_VERSION,
             _ => FIRST_VERSION,
         }
     }
 
     /// A client does not send, and a server does not take, what is newer than their agreement.
     pub fn check_version(&self, agreed: u8) -> Result<()> {
-        let needed = self.version();
-        if needed > agreed {
-            return Err(ErrorKind::Unsupported.because(format!(
-                "this needs version {needed} of the lock protocol, and the client and server agreed on \
-                 {agreed}; upgrade the older one"
-            )));
-        }
-        Ok(())
+        check_version(self.version(), agreed)
     }
 
     /// Whether a healthy server answers it without waiting for anyone.
@@ -247,6 +296,7 @@ impl Message {
             Self::ClassicAcquire { .. }
                 | Self::Acquire { .. }
                 | Self::Watch { .. }
+                | Self::Observe { .. }
                 | Self::Break { .. }
                 | Self::Evict { .. }
         )
@@ -265,11 +315,23 @@ impl Message {
                 term,
                 session,
                 claims,
+                attachments: Vec::new(),
                 last,
             }),
+            RECLAIM_ATTACHED => {
+                let (term, session, Claims(claims), last, Attachments(attachments)) = input.read_last()?;
+                if attachments.is_empty() || attachments.len() != claims.len() {
+                    return Err(malformed("the attachments do not match the claims"));
+                }
+                Ok(Self::Reclaim { term, session, claims, attachments, last })
+            }
             RENEW => input.read_last().map(|session| Self::Renew { session }),
             WATCH => input.read_last().map(|session| Self::Watch { session }),
             ACQUIRE | RELEASE_AND_ACQUIRE => Self::parse_acquire(procedure, input),
+            ACQUIRE_ON_TERMS => {
+                let (Few(releases), session, request, is_try, Few(locks), terms) = input.read_last()?;
+                Ok(Self::Acquire { session, request, is_try, locks, releases, terms: Some(Box::new(terms)) })
+            }
             CANCEL => input.read_last().map(|(session, request)| Self::Cancel { session, request }),
             RELEASE => input.read_last().map(|(session, Few(grants))| Self::Release { session, grants }),
             BUSY => input.read_last().map(|(session, name, token)| Self::Busy { session, name, token }),
@@ -279,6 +341,13 @@ impl Message {
             GRANT_COUNT => input.read_last().map(|()| Self::GrantCount),
             CONDITION => input.read_last().map(|()| Self::Condition),
             EVICT => input.read_last().map(|session| Self::Evict { session }),
+            AMEND => {
+                let (session, name, token, amendment) = input.read_last()?;
+                Ok(Self::Amend { session, name, token, amendment })
+            }
+            OBSERVE => input.read_last().map(|(request, name, seen)| Self::Observe { request, name, seen }),
+            UNOBSERVE => input.read_last().map(|request| Self::Unobserve { request }),
+            WAITER_COUNT => input.read_last().map(|name| Self::WaiterCount { name }),
             _ => Err(ErrorKind::NoProcedure.into()),
         }
     }
@@ -292,7 +361,7 @@ impl Message {
             }
         }
         let (session, request, is_try, Few(locks)) = input.read_last()?;
-        Ok(Self::Acquire { session, request, is_try, locks, releases })
+        Ok(Self::Acquire { session, request, is_try, locks, releases, terms: None })
     }
 }
 
@@ -304,22 +373,34 @@ impl Encode for Message {
             | Self::ClassicStat { clt, lid, .. } => (clt, lid).encode(out),
             Self::Hello { version } => version.encode(out),
             Self::Open { term, profile } => (term, &**profile).encode(out),
-            Self::Reclaim { term, session, claims, last } => (term, session, claims, last).encode(out),
+            Self::Reclaim { term, session, claims, attachments, last } => {
+                (term, session, claims, last).encode(out);
+                if !attachments.is_empty() {
+                    attachments.encode(out);
+                }
+            }
             Self::Renew { session }
             | Self::Watch { session }
             | Self::Close { session }
             | Self::Evict { session } => session.encode(out),
-            Self::Acquire { session, request, is_try, locks, releases } => {
-                if !releases.is_empty() {
+            Self::Acquire { session, request, is_try, locks, releases, terms } => {
+                if !releases.is_empty() || terms.is_some() {
                     releases.as_slice().encode(out);
                 }
-                (session, request, is_try, locks.as_slice()).encode(out)
+                (session, request, is_try, locks.as_slice()).encode(out);
+                if let Some(terms) = terms {
+                    terms.encode(out);
+                }
             }
             Self::Cancel { session, request } => (session, request).encode(out),
             Self::Release { session, grants } => (session, grants.as_slice()).encode(out),
             Self::Busy { session, name, token } => (session, name, token).encode(out),
             Self::Status(query) => query.encode(out),
             Self::Break { name, below } => (name, below).encode(out),
+            Self::Amend { session, name, token, amendment } => (session, name, token, amendment).encode(out),
+            Self::Observe { request, name, seen } => (request, name, seen).encode(out),
+            Self::Unobserve { request } => request.encode(out),
+            Self::WaiterCount { name } => name.encode(out),
             Self::GrantCount | Self::Condition => {}
         }
     }
@@ -330,7 +411,7 @@ struct Few<A: Array>(SmallVec<A>);
 
 impl<A: Array<Item: Decode>> Decode for Few<A> {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        read_at_most(MAX_LOCKS_PER_CALL, input).map(Self)
+        read_at_most(MAX_LOCKS_PER_CALL, "locks", input).map(Self)
     }
 }
 
@@ -338,19 +419,16 @@ struct Claims(Vec<(Name, Mode, Token)>);
 
 impl Decode for Claims {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        read_at_most(MAX_NAMES_PER_MESSAGE, input).map(Self)
+        read_at_most(MAX_NAMES_PER_MESSAGE, "locks", input).map(Self)
     }
 }
 
-/// Refuses a long list before reading it: a frame full of names would stall the server.
-fn read_at_most<T: Decode, List: FromIterator<T>>(limit: usize, input: &mut Reader<'_>) -> Result<List> {
-    let count = input.count()?;
-    if count > limit {
-        return Err(
-            ErrorKind::Limit.because(format!("{count} locks in one call is over the limit of {limit}"))
-        );
+struct Attachments(Vec<Attachment>);
+
+impl Decode for Attachments {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        read_at_most(MAX_ATTACHMENTS_PER_MESSAGE, "attachments", input).map(Self)
     }
-    (0..count).map(|_| input.read()).collect()
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! What clients and servers say to each other. `docs/protocol.md` has the bytes.
 
 pub mod condition;
+pub mod leader;
 pub mod messages;
 pub mod name;
 pub mod report;
+pub mod terms;

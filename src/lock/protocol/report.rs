@@ -59,33 +59,113 @@ wire_struct! {
     }
 }
 
-wire_struct! {
-    /// A holder or a waiter.
-    #[derive(Clone, Debug, PartialEq, Eq)]
-    #[non_exhaustive]
-    pub struct Party {
-        /// The same for all of one client's holds and waits.
-        pub client: u64,
-        /// What happens to its locks when it fails.
-        pub kind: PartyKind,
-        /// The IP address that it connected from, or `unix`.
-        pub address: String,
-        /// The host name that it reported.
-        pub host: Vec<u8>,
-        /// The process id that it reported; 0 if none.
-        pub pid: u32,
-        /// Its `label` option.
-        pub label: Vec<u8>,
-        /// How it holds or wants the lock.
-        pub mode: Mode,
-        /// How long it has held or waited, counted from a restart at the most.
-        pub age: Duration,
-        /// 0 for a waiter.
-        pub token: Token,
-        /// It may be keeping the lock without using it.
-        pub cached: bool,
-        /// An operator has broken its hold.
-        pub breaking: bool,
+/// A holder or a waiter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Party {
+    /// The same for all of one client's holds and waits.
+    pub client: u64,
+    /// What happens to its locks when it fails.
+    pub kind: PartyKind,
+    /// The IP address that it connected from, or `unix`.
+    pub address: String,
+    /// The host name that it reported.
+    pub host: Vec<u8>,
+    /// The process id that it reported; 0 if none.
+    pub pid: u32,
+    /// Its `label` option.
+    pub label: Vec<u8>,
+    /// How it holds or wants the lock. With slots it is shared.
+    pub mode: Mode,
+    /// How long it has held or waited, counted from a restart at the most.
+    pub age: Duration,
+    /// 0 for a waiter.
+    pub token: Token,
+    /// It may be keeping the lock without using it.
+    pub cached: bool,
+    /// An operator has broken its hold.
+    pub breaking: bool,
+    /// How many slots the lock has; 0 if it holds or wants none.
+    pub slot_count: u32,
+    /// How many of them it holds or wants.
+    pub take: u32,
+    /// Which of them it holds.
+    pub slots: Vec<u32>,
+    /// What a holder has attached.
+    pub value: Vec<u8>,
+    /// How much is left of its minimum hold.
+    pub minimum_left: Duration,
+    /// It waits to turn its shared hold into an exclusive one.
+    pub upgrading: bool,
+}
+
+impl Party {
+    pub(crate) fn new(client: u64, kind: PartyKind, mode: Mode, age: Duration) -> Self {
+        Self {
+            client,
+            kind,
+            address: String::new(),
+            host: Vec::new(),
+            pid: 0,
+            label: Vec::new(),
+            mode,
+            age,
+            token: 0,
+            cached: false,
+            breaking: false,
+            slot_count: 0,
+            take: 0,
+            slots: Vec::new(),
+            value: Vec::new(),
+            minimum_left: Duration::ZERO,
+            upgrading: false,
+        }
+    }
+}
+
+/// The fields of version 1. The rest travel at the end of a page.
+impl Encode for Party {
+    fn encode(&self, out: &mut Vec<u8>) {
+        (self.client, self.kind, &self.address, &self.host, self.pid, &self.label).encode(out);
+        (self.mode, self.age, self.token, self.cached, self.breaking).encode(out);
+    }
+}
+
+impl Decode for Party {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        let (client, kind, address, host, pid, label) = input.read()?;
+        let (mode, age, token, cached, breaking) = input.read()?;
+        Ok(Self { address, host, pid, label, token, cached, breaking, ..Self::new(client, kind, mode, age) })
+    }
+}
+
+/// The list of version 1 and then, from version 2, the later fields of each party in it.
+#[derive(Debug)]
+pub struct Page(pub Vec<LockStatus>);
+
+impl Encode for Page {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.0.encode(out);
+        for it in self.0.iter().flat_map(|lock| lock.holders.iter().chain(&lock.waiters)) {
+            (it.slot_count, it.take, &it.slots, &it.value, it.minimum_left, it.upgrading).encode(out);
+            (it.kind == PartyKind::MinimumHold).encode(out);
+        }
+    }
+}
+
+impl Decode for Page {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        let mut locks: Vec<LockStatus> = input.read()?;
+        if input.rest().is_empty() {
+            return Ok(Self(locks));
+        }
+        for it in locks.iter_mut().flat_map(|lock| lock.holders.iter_mut().chain(&mut lock.waiters)) {
+            (it.slot_count, it.take, it.slots, it.value, it.minimum_left, it.upgrading) = input.read()?;
+            if input.read()? {
+                it.kind = PartyKind::MinimumHold;
+            }
+        }
+        Ok(Self(locks))
     }
 }
 
@@ -101,11 +181,14 @@ pub enum PartyKind {
     Classic,
     /// Stands for a client without a lease that may have held the lock at a restart.
     BeforeRestart,
+    /// Stands for a client that has let go of the lock before the end of its minimum hold.
+    MinimumHold,
 }
 
 impl Encode for PartyKind {
     fn encode(&self, out: &mut Vec<u8>) {
-        (*self as u8).encode(out);
+        // Version 1 has one kind of holder that is no client.
+        (if *self == Self::MinimumHold { Self::BeforeRestart } else { *self } as u8).encode(out);
     }
 }
 
@@ -137,6 +220,12 @@ pub struct Metrics {
     pub expiries: u64,
     /// Holds broken by an operator.
     pub breaks: u64,
+    /// Shared holds that became exclusive.
+    pub upgrades: u64,
+    /// Exclusive holds that became shared.
+    pub downgrades: u64,
+    /// Acquires that were failed to end a deadlock.
+    pub deadlocks: u64,
     /// Retried requests that were not run again.
     pub duplicates: u64,
     /// Open connections.
@@ -145,6 +234,12 @@ pub struct Metrics {
     pub sessions: u64,
     /// Locks that have a holder.
     pub held_locks: u64,
+    /// Slots that have a holder.
+    pub held_slots: u64,
+    /// Minimum holds that have yet to run out.
+    pub minimum_holds: u64,
+    /// Watchers that wait for a change of leader.
+    pub watchers: u64,
     /// Acquires that wait now.
     pub waiters: u64,
     /// Acquires that queued and were then granted.
@@ -167,10 +262,16 @@ impl Default for Metrics {
             waits: 0,
             expiries: 0,
             breaks: 0,
+            upgrades: 0,
+            downgrades: 0,
+            deadlocks: 0,
             duplicates: 0,
             connections: 0,
             sessions: 0,
             held_locks: 0,
+            held_slots: 0,
+            minimum_holds: 0,
+            watchers: 0,
             waiters: 0,
             wait_time_count: 0,
             wait_time_total: Duration::ZERO,

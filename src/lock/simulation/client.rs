@@ -23,7 +23,7 @@ pub enum Kind {
     Unleased,
     /// Makes no offer in bind, and so speaks the lab's protocol.
     Classic,
-    /// Only breaks locks.
+    /// Only breaks locks, and watches a leader.
     Operator,
 }
 
@@ -31,6 +31,7 @@ pub struct Client {
     pub pid: Pid,
     pub kind: Kind,
     pub caches: bool,
+    pub fails_on_deadlock: bool,
     pub releases_async: bool,
     pub session: Session,
     pub program: Program,
@@ -54,10 +55,16 @@ impl Client {
         env.set_alarm(pid, Time::ZERO);
         let mut session = Session::new(env.clock(pid), profile, patience);
         session.postpone_at_the_pace_of(Duration::from_micros(env.plan.pace));
+        let fails_on_deadlock =
+            kind != Kind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));
+        if fails_on_deadlock {
+            session.fail_on_deadlock();
+        }
         Self {
             pid,
             kind,
             caches,
+            fails_on_deadlock,
             releases_async: env.rng.bool(),
             session,
             program: Program::default(),

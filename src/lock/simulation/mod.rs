@@ -25,6 +25,8 @@ mod oracle;
 mod plan;
 mod program;
 mod program_state;
+mod program_terms;
+mod promises;
 mod run;
 mod server;
 mod sockets;

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use super::event::{Micros, Pid};
 use super::host::Host;
+use super::promises::{Minimum, Promises, Share};
 use crate::Map;
 use crate::lock::protocol::messages::{Message, OK, SessionId};
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
+use crate::lock::protocol::terms::Slot;
 use crate::lock::server::manager::Outcome;
 use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Nonce, Xid};
@@ -25,7 +27,7 @@ pub struct Moment<'a> {
 pub struct Claim {
     pub pid: Pid,
     pub name: Name,
-    pub mode: Mode,
+    pub share: Share,
     /// For a classic client, the one that it would have been told.
     pub token: Token,
     pub leased: bool,
@@ -38,6 +40,7 @@ struct History {
     /// The highest tokens that programs have worked under.
     used: Token,
     used_exclusively: Token,
+    used_in_slot: [Token; u8::BITS as usize],
     /// Holders without a lease are not consulted when an operator breaks these.
     broken_below: Token,
 }
@@ -45,12 +48,14 @@ struct History {
 #[derive(Default)]
 pub struct Oracle {
     pub claims: Vec<Claim>,
+    pub promises: Promises,
     executed: Vec<bool>,
     /// No later grant may have a lower one.
     next_token: Token,
     first_token_of_term: Token,
     /// Granted by a server that then restarted without a store.
     forgotten_below: Token,
+    is_durable: bool,
     histories: Map<Name, History>,
     classic_tokens: Map<(Nonce, Xid), Token>,
     /// By `clt` and lock id: the last grant, and how many releases are still to come.
@@ -141,6 +146,8 @@ impl Oracle {
 
     pub fn term_began(&mut self, durable: bool) {
         self.first_token_of_term = self.next_token;
+        self.is_durable = durable;
+        self.promises.term_began();
         if !durable {
             self.forgotten_below = self.next_token;
         }
@@ -159,6 +166,12 @@ impl Oracle {
 
     pub fn drop_claim(&mut self, pid: Pid, name: &Name, token: Token) {
         self.claims.retain(|claim| (claim.pid, claim.token, &claim.name) != (pid, token, name));
+    }
+
+    pub fn downgrade_claim(&mut self, pid: Pid, name: &Name, token: Token) {
+        for claim in self.claims.iter_mut().filter(|it| (it.pid, it.token, &it.name) == (pid, token, name)) {
+            claim.share.mode = Mode::Shared;
+        }
     }
 
     pub fn forget_process(&mut self, pid: Pid) {
@@ -185,6 +198,7 @@ impl Oracle {
         result: &Outcome,
     ) {
         if status != OK {
+            self.promises.acquire_ends(moment.now, message, None);
             return;
         }
         if let Message::Reclaim { session, .. }
@@ -194,18 +208,21 @@ impl Oracle {
             assert!(!self.confirmed.contains(session), "a session outlived its eviction: {message:?}");
         }
         match (message, result) {
-            (Message::Acquire { session, locks, .. }, Outcome::Granted(granted)) => {
-                let token = granted.token;
-                assert!(token >= self.next_token, "token {token} is not above all before it");
-                self.next_token = token + 1;
-                self.grantees.insert(token, *session);
-                for (name, mode) in locks {
-                    self.check_unclaimed(moment, name, *mode, token);
-                }
+            (_, Outcome::Granted(granted)) => self.granted(moment, message, granted.token, &[]),
+            (_, Outcome::Slots(granted, slots)) => self.granted(moment, message, granted.token, slots),
+            (Message::Observe { name, seen, .. }, Outcome::Leader(leader)) => {
+                let newest = leader
+                    .as_ref()
+                    .map_or(seen.map_or(0, |seen| seen.newest.0.saturating_sub(1)), |it| it.stamp.0);
+                let is_sure =
+                    |claim: &&Claim| claim.leased && claim.until == Micros::MAX && claim.share.is_exclusive();
+                let missed =
+                    self.standing_claims(moment, name).filter(is_sure).find(|claim| claim.token > newest);
+                assert!(missed.is_none(), "a watcher was told of {leader:?}, and not of {missed:?}");
             }
             (&Message::ClassicAcquire { clt, lid }, _) => {
                 let token = self.grant_classic(call, clt, lid);
-                self.check_unclaimed(moment, &lid.into(), Mode::Exclusive, token);
+                self.check_grant(moment, &lid.into(), Share::new(Mode::Exclusive, &[]), token);
             }
             (Message::Break { .. }, &Outcome::Number(below)) => self.next_token = below,
             (Message::Break { name, below: Some(below) }, _) => {
@@ -224,26 +241,74 @@ impl Oracle {
         }
     }
 
+    fn granted(&mut self, moment: Moment<'_>, message: &Message, token: Token, slots: &[Vec<Slot>]) {
+        let Message::Acquire { session, request, locks, terms, .. } = message else {
+            unreachable!("it is a grant")
+        };
+        let terms = terms.as_deref().cloned().unwrap_or_default();
+        // One with a minimum hold waits for the store, and so may be overtaken.
+        let lowest = if terms.at_least.is_zero() { self.next_token } else { self.first_token_of_term };
+        assert!(token >= lowest, "token {token} is not above all before it");
+        self.next_token = self.next_token.max(token + 1);
+        assert!(self.grantees.insert(token, *session).is_none(), "token {token} was given twice");
+        self.promises.acquire_ends(moment.now, message, Some(token));
+        for (index, (name, mode)) in locks.iter().enumerate() {
+            let share = Share::new(*mode, slots.get(index).map_or(&[], Vec::as_slice));
+            let (count, take) = terms.slots_of(index).map_or((0, 0), |slots| (slots.count, slots.take));
+            assert!(
+                share.slots >> count == 0 && share.slots.count_ones() == u32::from(take),
+                "{share:?} was not asked for"
+            );
+            self.check_grant(moment, name, share, terms.upgrades.unwrap_or(token));
+            if !terms.at_least.is_zero() {
+                let is_stored = moment.stored.minimums.contains_key(&(token, name.clone()));
+                assert!(is_stored || !self.is_durable, "a minimum hold was granted before it was stored");
+                // A server's clock may run fast.
+                let until = moment.now + terms.at_least.as_micros() as Micros * 9 / 10;
+                let acquire = (*session, *request);
+                self.promises.minimums.push(Minimum { name: name.clone(), share, token, acquire, until });
+            }
+        }
+    }
+
+    fn check_grant(&mut self, moment: Moment<'_>, name: &Name, share: Share, token: Token) {
+        self.check_unclaimed(moment, name, share, token);
+        self.promises.minimums.retain(|minimum| minimum.until > moment.now);
+        let ended_below = self.forgotten_below.max(self.histories.get(name).map_or(0, |it| it.broken_below));
+        let is_in_the_way =
+            |it: &&Minimum| it.name == *name && it.token >= ended_below && it.share.conflicts_with(share);
+        let cut_short = self.promises.minimums.iter().find(is_in_the_way);
+        assert!(cut_short.is_none(), "token {token} was granted at {} against {cut_short:?}", moment.now);
+    }
+
     /// A program starts to work under a lock, as a store that checks tokens would see it.
     pub fn claim(&mut self, moment: Moment<'_>, claim: Claim) {
-        let Claim { ref name, mode, token, .. } = claim;
+        let Claim { ref name, share, token, .. } = claim;
         if !self.is_void(name, token, claim.leased) {
-            self.check_unclaimed(moment, name, mode, token);
+            self.check_unclaimed(moment, name, share, token);
             let history = self.histories.entry(name.clone()).or_default();
-            let lowest = if mode == Mode::Exclusive { history.used } else { history.used_exclusively };
+            let lowest = if share.is_exclusive() { history.used } else { history.used_exclusively };
             assert!(token >= lowest, "tokens went backwards: {claim:?} comes after {lowest}");
             history.used = history.used.max(token);
-            if mode == Mode::Exclusive {
+            for (slot, used) in history.used_in_slot.iter_mut().enumerate() {
+                if share.slots & 1 << slot != 0 {
+                    assert!(
+                        token > std::mem::replace(used, token),
+                        "slot {slot}'s token went back: {claim:?}"
+                    );
+                }
+            }
+            if share.is_exclusive() {
                 history.used_exclusively = token;
             }
         }
         self.claims.push(claim);
     }
 
-    fn check_unclaimed(&self, moment: Moment<'_>, name: &Name, mode: Mode, token: Token) {
+    fn check_unclaimed(&self, moment: Moment<'_>, name: &Name, share: Share, token: Token) {
         let rival = self
             .standing_claims(moment, name)
-            .find(|claim| claim.token != token && claim.mode.conflicts_with(mode));
+            .find(|claim| claim.token != token && claim.share.conflicts_with(share));
         assert!(
             rival.is_none(),
             "token {token} was granted before a flush or news of a loss, against {rival:?}"

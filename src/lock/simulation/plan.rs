@@ -58,6 +58,10 @@ pub struct Plan {
     /// The share of clients that are classic or have `lease=off`.
     pub unleased_rate: u32,
     pub cache_rate: u32,
+    /// The share of acquires that have terms, and of holds that are amended.
+    pub terms_rate: u32,
+    /// Every client has `deadlock=fail`, and releases nothing while it waits.
+    pub single_owners: bool,
     /// How long the faults go on.
     pub storm: Micros,
     /// How long a thread may rest, or hold a lock, in the usual case.
@@ -86,6 +90,7 @@ impl Plan {
         let (drop_rate, duplicate_rate) = (one_of(&[0, 10, 80]), one_of(&[0, 20, 100]));
         let (write_failure_rate, write_crash_rate) = (one_of(&[0, 0, 200]), one_of(&[0, 0, 150]));
         let delay_rate = one_of(&[0, 5, 30]);
+        let terms_rate = one_of(&[0, 300, 700]);
         let stores = [StoreKind::None, StoreKind::Directory, StoreKind::Replicated, StoreKind::Replicated];
         Self {
             store: stores[rng.usize(..stores.len())],
@@ -93,6 +98,8 @@ impl Plan {
             client_count: rng.usize(2..=4),
             unleased_rate,
             cache_rate,
+            terms_rate,
+            single_owners: rng.u8(..5) == 0,
             storm: rng.u64(1000..4000) * MS,
             pace: rng.u64(40..300) * MS,
             faults: Fault::ALL.into_iter().filter(|_| rng.bool()).collect(),

@@ -8,6 +8,7 @@ use super::env::Env;
 use super::event::{Event, Job, MS, Micros};
 use super::oracle::Claim;
 use super::program_state::{Program, Thread, Use};
+use super::promises::Share;
 use super::sockets;
 use crate::lock::client::session::{Acquired, Done, OpId, Release};
 use crate::lock::protocol::messages::{Message, OK, SessionId};
@@ -26,6 +27,9 @@ impl Client {
             self.program.threads.push(Thread::Resting);
             self.after_a_while(env, Job::Resume(thread));
         }
+        if self.kind == Kind::Operator && env.plan.terms_rate > 0 {
+            self.watch(env);
+        }
     }
 
     pub fn is_finished(&self) -> bool {
@@ -39,11 +43,20 @@ impl Client {
         let now = env.clock(self.pid);
         match job {
             Job::Resume(thread) => {
+                let backs_off = self.is_backing_off();
                 self.program.threads[thread] =
                     match std::mem::replace(&mut self.program.threads[thread], Thread::Resting) {
                         Thread::Resting if self.program.closing => Thread::Finished,
+                        Thread::Resting if backs_off => self.rest(env, thread),
                         Thread::Resting => self.acquire(env, thread),
-                        Thread::Holding(held) => self.release(env, thread, &held),
+                        Thread::Holding(held) if self.must_keep_holding(env) => {
+                            self.after_a_while(env, Job::Resume(thread));
+                            Thread::Holding(held)
+                        }
+                        Thread::Holding(held) => match self.amend(env, thread, held) {
+                            Ok(amending) => amending,
+                            Err(held) => self.release(env, thread, &held),
+                        },
                         Thread::Flushing(grants) => self.give_back(env, thread, grants),
                         other => unreachable!("{other:?} waits for no job"),
                     }
@@ -102,13 +115,23 @@ impl Client {
     }
 
     pub fn on_finished(&mut self, env: &mut Env, id: OpId, result: Result<Done>) {
+        if self.program.watch == Some(id) {
+            return self.on_watched(env, result);
+        }
         let Some(thread) = self.thread_of(id) else { return };
         self.program.threads[thread] =
             match (std::mem::replace(&mut self.program.threads[thread], Thread::Resting), result) {
                 (Thread::Acquiring { locks, cancelled, .. }, Ok(Done::Token(token))) => {
                     env.coverage.reach_if(cancelled, Path::GrantBeatCancel);
-                    self.hold(env, thread, locks, token)
+                    if cancelled && !self.caches && env.rng.bool() {
+                        let names = Vec::from_iter(locks.into_iter().map(|(name, _)| name));
+                        let _ = self.session.decline(env.clock(self.pid), &names, token, ThreadId(thread));
+                        self.rest(env, thread)
+                    } else {
+                        self.hold(env, thread, locks, token)
+                    }
                 }
+                (Thread::Amending(_, held), result) => self.on_amended(env, thread, held, result),
                 (Thread::Acquiring { timeout, started, cancelled, .. }, Err(error)) => {
                     let waited = Duration::from_micros(env.now - started);
                     let was_paused = env.hosts[self.pid].paused_until >= started;
@@ -129,6 +152,8 @@ impl Client {
                         ErrorKind::Timeout | ErrorKind::Unreachable => {
                             env.coverage.reach(Path::ServerDidNotAnswer)
                         }
+                        ErrorKind::Conflict => env.coverage.reach(Path::SlotCountRefused),
+                        ErrorKind::Deadlock => self.on_deadlock(env),
                         ErrorKind::Lost | ErrorKind::Store => {}
                         ErrorKind::ServerRestarted | ErrorKind::Forgotten if self.kind == Kind::Classic => {}
                         _ => panic!("an acquire failed with {error:?}"),
@@ -207,7 +232,8 @@ impl Client {
         env.rng.shuffle(&mut ids);
         ids.truncate(if !classic && env.chance(250) { env.rng.usize(2..=3) } else { 1 });
         let mode = |env: &mut Env| if !classic && env.chance(350) { Mode::Shared } else { Mode::Exclusive };
-        let locks: Locks = ids.into_iter().map(|id| (id.into(), mode(env))).collect();
+        let mut locks: Locks = ids.into_iter().map(|id| (id.into(), mode(env))).collect();
+        let terms = self.draw_terms(env, &mut locks);
         let timeout = match env.rng.u8(..6) {
             _ if classic || env.calm => Duration::MAX,
             0 => Duration::ZERO,
@@ -216,20 +242,20 @@ impl Client {
         };
         // Without a user it is a non-blocking acquire.
         let user = (classic || env.chance(750)).then_some(ThreadId(thread));
-        trace!(env, "p{} thread {thread} wants {locks:?} within {timeout:?}", self.pid);
-        if let ([(name, mode)], Some(shelf)) = (&locks[..], self.session.shelf())
+        trace!(env, "p{} thread {thread} wants {locks:?} on {terms:?} within {timeout:?}", self.pid);
+        if let ([(name, mode)], None, Some(shelf)) = (&locks[..], &terms, self.session.shelf())
             && let Some(token) = shelf.reuse(name, *mode, user, |_| env.clock(self.pid))
         {
             env.coverage.reach(Path::LoanTaken);
             return self.hold(env, thread, locks, token);
         }
-        if let ([(name, mode)], true) = (&locks[..], env.chance(500))
+        if let ([(name, mode)], None, true) = (&locks[..], &terms, env.chance(500))
             && let Some(token) = self.session.reuse(env.clock(self.pid), name, *mode, user)
         {
             env.coverage.reach(Path::ShortAcquire);
             return self.hold(env, thread, locks, token);
         }
-        match self.session.acquire(env.clock(self.pid), &locks, timeout, user) {
+        match self.session.acquire_on(env.clock(self.pid), &locks, terms, timeout, user) {
             Ok(Acquired::Now(token)) => {
                 env.coverage.reach(Path::CacheHit);
                 self.hold(env, thread, locks, token)
@@ -250,7 +276,7 @@ impl Client {
         }
     }
 
-    fn hold(&mut self, env: &mut Env, thread: usize, locks: Locks, token: Token) -> Thread {
+    pub fn hold(&mut self, env: &mut Env, thread: usize, locks: Locks, token: Token) -> Thread {
         let true_token = match &self.channel {
             Some(channel) if self.kind == Kind::Classic => {
                 env.oracle.classic_token(channel.nonce, channel.xid)
@@ -258,16 +284,19 @@ impl Client {
             _ => token,
         };
         trace!(env, "p{} thread {thread} holds {locks:?} under {true_token}", self.pid);
+        let mut shares = Vec::new();
         for (name, mode) in locks.iter().cloned() {
+            let share = Share::new(mode, &self.session.attachment(&name, token).slots);
+            shares.push(share);
             let leased = self.kind == Kind::Leased;
-            env.claim(Claim { pid: self.pid, name, mode, token: true_token, leased, until: Micros::MAX });
+            env.claim(Claim { pid: self.pid, name, share, token: true_token, leased, until: Micros::MAX });
         }
         self.program.granted.push(thread);
         self.program.proven |= u8::from(env.calm) << thread;
         // Some holds are long, so that restarts find locks to reclaim.
         let wait = if env.mishap(200) { env.rng.u64(..1000 * MS) } else { env.a_while() };
         env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
-        Thread::Holding(Use { locks, token, true_token })
+        Thread::Holding(Use { locks, token, true_token, shares })
     }
 
     fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
@@ -336,7 +365,7 @@ impl Client {
         self.after_a_while(env, Job::CallbackReturns { name, token, gives_back });
     }
 
-    fn after_a_while(&self, env: &mut Env, job: Job) {
+    pub fn after_a_while(&self, env: &mut Env, job: Job) {
         let wait = env.a_while();
         env.schedule(wait, self.pid, Event::Job(job));
     }

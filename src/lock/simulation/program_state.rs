@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::event::Micros;
+use super::promises::Share;
 use crate::lock::client::session::OpId;
+use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::name::{Grants, Locks, Name, Token};
 
 /// One acquire that has not been released.
@@ -13,6 +15,8 @@ pub struct Use {
     pub token: Token,
     /// The same, except for a classic client, which is told none.
     pub true_token: Token,
+    /// For each lock.
+    pub shares: Vec<Share>,
 }
 
 #[derive(Debug)]
@@ -20,6 +24,7 @@ pub enum Thread {
     Resting,
     Acquiring { op: OpId, locks: Locks, timeout: Duration, started: Micros, cancelled: bool },
     Holding(Use),
+    Amending(OpId, Use),
     Flushing(Grants),
     Releasing(OpId),
     Breaking(OpId, Option<Name>),
@@ -38,12 +43,19 @@ pub struct Program {
     /// A bit for each thread that has been granted a lock since the faults were healed.
     pub proven: u8,
     pub callbacks: usize,
+    /// It was failed in a deadlock, and has yet to release everything.
+    pub backs_off: bool,
+    pub watch: Option<OpId>,
+    pub seen: Option<Seen>,
 }
 
 impl Thread {
     pub fn op(&self) -> Option<OpId> {
         match *self {
-            Self::Acquiring { op, .. } | Self::Releasing(op) | Self::Breaking(op, _) => Some(op),
+            Self::Acquiring { op, .. }
+            | Self::Amending(op, _)
+            | Self::Releasing(op)
+            | Self::Breaking(op, _) => Some(op),
             _ => None,
         }
     }

@@ -5,6 +5,7 @@ use super::env::Env;
 use super::event::{MS, Micros};
 use super::faults::inject_fault;
 use super::world::World;
+use crate::lock::protocol::report::PartyKind;
 use crate::lock::server::manager::LockManager;
 
 /// Many times the longest fault and the longest lease.
@@ -39,6 +40,7 @@ pub fn run(seed: u64, tracing: bool) -> Env {
             && world.manager().is_some_and(|manager| !manager.report().recovering)
             && world.holders().is_empty()
     });
+    end_watch(&mut world);
     stop_elections(&mut world);
     world.run_for(FORGETTING_TIME);
     // Frames that were long on their way may have won a lock for the dead.
@@ -75,6 +77,19 @@ fn run_until(world: &mut World, goal: &str, reached: impl Fn(&World) -> bool) {
     }
 }
 
+fn end_watch(world: &mut World) {
+    if world.env.plan.terms_rate == 0 {
+        return;
+    }
+    run_until(world, "the watcher to hear of the vacancy", |world| {
+        world.operator.program.seen.is_some_and(|seen| seen.is_vacant)
+    });
+    let World { operator, env, .. } = world;
+    let watch = operator.program.watch.take().expect("the operator keeps watching");
+    operator.session.cancel(env.clock(operator.pid), watch).expect("a watch can be cancelled");
+    operator.finish_turn(env);
+}
+
 fn stop_elections(world: &mut World) {
     let deadline = world.env.now + PROGRESS_TIME;
     while world.env.store.holds_elections() {
@@ -89,7 +104,9 @@ fn stop_elections(world: &mut World) {
 /// Checked while the clients live, since the end of a session would free a lock that it had mislaid.
 fn check_nothing_stranded(world: &World) {
     for (name, party) in world.holders().iter().filter(|(_, party)| !world.is_orphan(party)) {
-        let Some(client) = world.client_behind(party) else { continue };
+        let Some(client) = world.client_behind(party).filter(|_| party.kind != PartyKind::MinimumHold) else {
+            continue;
+        };
         let known = client.session.has_grant(name, party.token);
         assert!(known, "lock {name} is stranded with p{}: {party:?}", client.pid);
     }
@@ -101,5 +118,6 @@ fn check_nothing_left(world: &World) {
     }
     assert!(world.manager().is_some_and(LockManager::is_empty), "the server's tables are not empty");
     let snapshot = world.env.store.snapshot();
-    assert!(snapshot.sessions.is_empty() && snapshot.pinned.is_empty(), "the store still has {snapshot:?}");
+    let left = snapshot.sessions.len() + snapshot.pinned.len() + snapshot.minimums.len();
+    assert!(left == 0, "the store still has {snapshot:?}");
 }

@@ -14,6 +14,7 @@ use super::store_thread::StoreThread;
 use crate::limits::MAX_CLIENTS;
 use crate::lock::protocol::messages::{self, Greeting, Message, NOENT, OK, SessionId, Term};
 use crate::lock::protocol::report::Metrics;
+use crate::lock::protocol::terms::Amendment;
 use crate::lock::server::manager::{Effect, LockManager, Outcome};
 use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
@@ -159,6 +160,7 @@ impl Server {
         self.store.begin_term(term);
         trace!(env, "p{} begins term {term} from {:?}", self.pid, env.store.snapshot());
         env.oracle.term_began(durable);
+        env.coverage.reach_if(!env.store.snapshot().minimums.is_empty(), Path::MinimumHoldInherited);
         // With a store, tokens must rise even if the date is of no help.
         let (floor, snapshot) =
             if durable { (0, Some(env.store.snapshot().clone())) } else { (env.now, None) };
@@ -213,6 +215,7 @@ impl Server {
         let client = env.network.peer_of(wire, self.pid);
         trace!(env, "p{} runs {message:?} of p{client}, wire {wire}, {call:?}", self.pid);
         env.oracle.call_runs(frame.serial, &message);
+        env.oracle.promises.call_runs(env.now, &message);
         env.oracle.note_evictions(env.store.snapshot());
         match (&message, &mut self.serving) {
             (Message::Hello { .. }, serving) => {
@@ -314,7 +317,12 @@ impl Server {
                     self.reply(env, call, status, &result);
                 }
                 Effect::Fail { call, error } => {
-                    serving.unanswered.remove(&call);
+                    if let Some(message) = serving.unanswered.remove(&call) {
+                        if error.kind() == ErrorKind::Deadlock {
+                            env.oracle.promises.check_deadlock(&message);
+                        }
+                        env.oracle.promises.acquire_ends(env.now, &message, None);
+                    }
                     self.reply_cache.fail(env.clock(self.pid), call, &error, &mut Sockets(env, self.pid));
                 }
                 Effect::Store(change) => self.store.push(change),
@@ -334,7 +342,9 @@ impl Server {
 fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status: i32, result: &Outcome) {
     let coverage = &mut env.coverage;
     match (message, status, result) {
-        (Message::Acquire { locks, releases, .. }, OK, Outcome::Granted(_)) => {
+        (Message::Acquire { locks, releases, terms, .. }, OK, _) => {
+            coverage
+                .reach_if(terms.as_ref().is_some_and(|it| !it.at_least.is_zero()), Path::MinimumHoldGranted);
             coverage.reach_if(!releases.is_empty(), Path::ReleaseCarried);
             coverage.reach(Path::Grant);
             coverage.reach_if(locks.len() > 1, Path::SeveralLocksGranted);
@@ -345,9 +355,11 @@ fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status:
             coverage.reach(Path::Evicted);
             coverage.reach_if(manager.report().recovering, Path::EvictedDuringRecovery);
         }
-        (Message::Reclaim { claims, .. }, OK, _) => {
-            coverage.reach_if(!claims.is_empty(), Path::LockReclaimed)
+        (Message::Reclaim { claims, attachments, .. }, OK, _) => {
+            coverage.reach_if(!claims.is_empty(), Path::LockReclaimed);
+            coverage.reach_if(attachments.iter().any(|it| it.slot_count > 0), Path::SlotsReclaimed);
         }
+        (Message::Amend { amendment: Amendment::Decline, .. }, OK, _) => coverage.reach(Path::GrantDeclined),
         (Message::Reclaim { session, .. }, NOENT, _) => {
             coverage.reach(Path::ReclaimRefused);
             coverage.reach_if(env.oracle.is_evicted(*session), Path::EvictedReclaimRefused);

@@ -58,7 +58,9 @@ impl World {
         let env = &mut self.env;
         self.clients.retain(|client| env.hosts[client.pid].alive);
         while self.clients.len() < env.plan.client_count {
-            let unleased = [Kind::Unleased, Kind::Classic][env.rng.usize(..2)];
+            // A cycle through a classic client would last.
+            let unleased =
+                if env.plan.single_owners || env.rng.bool() { Kind::Unleased } else { Kind::Classic };
             let kind = if env.chance(env.plan.unleased_rate) { unleased } else { Kind::Leased };
             self.clients.push(Client::start(env, kind));
         }
@@ -82,7 +84,7 @@ impl World {
 
     pub fn is_orphan(&self, party: &Party) -> bool {
         match party.kind {
-            PartyKind::Leased => false,
+            PartyKind::Leased | PartyKind::MinimumHold => false,
             PartyKind::BeforeRestart => true,
             PartyKind::Unleased if !self.env.plan.forgetful => !self.env.hosts[party.pid as usize].alive,
             _ => self.client_behind(party).is_none_or(|client| client.program.careless),
@@ -122,7 +124,7 @@ impl World {
             .flat_map(|index| {
                 let threads = self.clients[index].program.threads.iter().enumerate();
                 threads.filter_map(move |(thread, state)| match state {
-                    Thread::Holding(held) => Some((index, thread, held.clone())),
+                    Thread::Holding(held) | Thread::Amending(_, held) => Some((index, thread, held.clone())),
                     _ => None,
                 })
             })
@@ -130,13 +132,17 @@ impl World {
         let Some((_, _, new)) = uses.iter().find(|it| (it.0, it.1) == (index, thread)) else { return };
         let new_is_leased = self.clients[index].kind == Kind::Leased;
         for (other_index, other_thread, other) in uses.iter().filter(|it| (it.0, it.1) != (index, thread)) {
-            for (name, mode) in &new.locks {
-                let Some((_, other_mode)) = other.locks.iter().find(|(held, _)| held == name) else {
+            for ((name, _), share) in new.locks.iter().zip(&new.shares) {
+                let Some(other_lock) = other.locks.iter().position(|(held, _)| held == name) else {
                     continue;
                 };
                 let (rival, env) = (&mut self.clients[*other_index], &mut self.env);
-                if !mode.conflicts_with(*other_mode) {
-                    env.coverage.reach(Path::SharedTogether);
+                if !share.conflicts_with(other.shares[other_lock]) {
+                    env.coverage.reach(if share.slots == 0 {
+                        Path::SharedTogether
+                    } else {
+                        Path::SlotsTogether
+                    });
                 } else if env.oracle.is_void(name, other.true_token, rival.kind == Kind::Leased) {
                     env.coverage
                         .reach_if(env.oracle.is_of_evicted(other.true_token), Path::EvictedHolderOverruled);

@@ -59,6 +59,11 @@ impl Request {
         }
     }
 
+    /// None if the lock is lost.
+    pub fn slots(&self, token: Token) -> Vec<u32> {
+        self.client().and_then(|client| client.slots(&self.job.name, token).ok()).unwrap_or_default()
+    }
+
     /// `None` means that the lock stayed busy.
     pub fn obtain(
         &'static self,
@@ -90,16 +95,16 @@ impl Request {
     }
 
     fn wait_for_turn(&self, client: &Client, started: Instant) -> yfs::Result<Option<Token>> {
-        let Job { name, mode, max_wait, .. } = &self.job;
+        let Job { name, request, max_wait, .. } = &self.job;
         loop {
             let time_left = match *max_wait {
                 Duration::MAX => Duration::MAX,
                 _ => max_wait.saturating_sub(started.elapsed()),
             };
-            match client.acquire(&[(name.clone(), *mode)], time_left) {
+            match client.request(&request.clone().timeout(time_left)) {
                 Ok(guard) if !self.is_suspended() => return Ok(Some(guard.keep())),
                 // A suspended job would keep everyone else waiting, so it gives up its turn.
-                Ok(guard) => drop(guard),
+                Ok(guard) => _ = client.decline(std::slice::from_ref(name), guard.keep()),
                 // Whether the lock is busy is not known, so this is never a conflict.
                 Err(error) if error.is_outage() => {
                     if !max_wait.is_zero() || started.elapsed() >= client.timeout() {

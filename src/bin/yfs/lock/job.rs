@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use yfs::lock::{Mode, Name};
+use yfs::lock::{Name, Request};
 
 /// The arguments, checked.
 pub struct Job {
     pub address: String,
     pub name: Name,
-    pub mode: Mode,
+    /// For that one lock, with no timeout.
+    pub request: Request,
+    pub has_slots: bool,
     /// Zero for `-n`, and `Duration::MAX` for no limit.
     pub max_wait: Duration,
     pub conflict_status: u8,

@@ -27,7 +27,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
-use yfs::lock::Mode;
+use yfs::lock::{MAX_MINIMUM_HOLD, MAX_SLOTS, MAX_VALUE_BYTES, Mode, Name, Request};
 use yfs::rpc::Options;
 
 use self::job::Job;
@@ -46,11 +46,14 @@ Examples:
   yfs lock backup ./backup.sh --full
   yfs lock -n -E 0 nightly ./nightly.sh   # skip it if it runs elsewhere
   yfs lock -s -w 30 data -c 'grep -c ERROR /data/* > counts'
+  yfs lock --slots 4 gpu -c 'CUDA_VISIBLE_DEVICES=$YFS_LOCK_SLOT ./train'
+  yfs lock -n -E 0 --at-least 30s hourly ./hourly.sh   # once, of many hosts
   yfs lock deploy -c './deploy.sh --fence \"$YFS_LOCK_TOKEN\"'
 
 Environment:
   YFS_SERVER      the server, unless --server is given
   YFS_LOCK_TOKEN  set for the command: the fencing token of this grant
+  YFS_LOCK_SLOT   set for the command under --slots: its slots, as 0 or 0,2
   SHELL           runs the STRING of -c; /bin/sh by default
 
 Exit status:
@@ -81,6 +84,23 @@ pub struct Arguments {
     #[arg(short = 'x', short_alias = 'e', long)]
     exclusive: bool,
 
+    /// Let up to N hold the lock, each in a slot of its own
+    #[arg(long, value_name = "N", conflicts_with_all = ["shared", "exclusive"])]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
+    slots: Option<u32>,
+
+    /// Take K of the slots [default: 1]
+    #[arg(long, value_name = "K", requires = "slots")]
+    take: Option<u32>,
+
+    /// What `yfs leader` prints while this command holds the lock
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    value: Option<OsString>,
+
+    /// Keep the lock taken this long from the grant, even if the command ends sooner
+    #[arg(long, value_name = "TIME", value_parser = text::time)]
+    at_least: Option<Duration>,
+
     /// Fail rather than wait
     ///
     /// A recovering server is waited for, up to the address option "timeout" (10s by default).
@@ -88,7 +108,8 @@ pub struct Arguments {
     nonblock: bool,
 
     /// Fail after waiting this long; fractions are allowed
-    #[arg(short = 'w', long, visible_alias = "wait", value_name = "SECONDS")]
+    // The one-letter aliases here and below were unambiguous abbreviations once.
+    #[arg(short = 'w', long, alias = "t", visible_alias = "wait", value_name = "SECONDS")]
     #[arg(value_parser = text::seconds, allow_negative_numbers = true)]
     timeout: Option<Duration>,
 
@@ -101,7 +122,7 @@ pub struct Arguments {
     close: bool,
 
     /// Say how long getting the lock took, or why it failed
-    #[arg(long)]
+    #[arg(long, alias = "v")]
     verbose: bool,
 
     /// What `yfs status` shows for this holder [default: the command's name]
@@ -132,16 +153,39 @@ impl Arguments {
 
     fn job(&self, outer: &ServerFlag) -> Result<Job, Failure> {
         let command = command_line(&self.words[1..])?;
+        let name = text::lock_name(&self.words[0])?;
         Ok(Job {
             address: self.labelled(self.server.address(outer)?, &command)?,
-            name: text::lock_name(&self.words[0])?,
-            mode: if self.shared { Mode::Shared } else { Mode::Exclusive },
+            request: self.request(name.clone())?,
+            has_slots: self.slots.is_some(),
+            name,
             max_wait: if self.nonblock { Duration::ZERO } else { self.timeout.unwrap_or(Duration::MAX) },
             conflict_status: self.conflict_exit_code,
             lets_leftovers_go: self.close,
             verbose: self.verbose,
             command,
         })
+    }
+
+    fn request(&self, name: Name) -> Result<Request, Failure> {
+        let usage = |message: String| Err(Status::Usage.because(message));
+        let (value, at_least) =
+            (self.value.as_deref().unwrap_or_default(), self.at_least.unwrap_or_default());
+        if value.len() > MAX_VALUE_BYTES {
+            return usage(format!(
+                "--value takes up to {MAX_VALUE_BYTES} bytes, and this one has {}",
+                value.len()
+            ));
+        }
+        if at_least > MAX_MINIMUM_HOLD {
+            return usage(format!("--at-least takes up to {} days", MAX_MINIMUM_HOLD.as_secs() / 86_400));
+        }
+        let request = Request::new().value(value.as_bytes()).at_least(at_least);
+        match (self.slots, self.take.unwrap_or(1)) {
+            (None, _) => Ok(request.lock(name, if self.shared { Mode::Shared } else { Mode::Exclusive })),
+            (Some(count), take) if (1..=count).contains(&take) => Ok(request.slots(name, count, take)),
+            (Some(count), take) => usage(format!("cannot take {take} of {count} slots")),
+        }
     }
 
     fn labelled(&self, mut address: String, command: &[OsString]) -> Result<String, Failure> {

@@ -213,7 +213,7 @@ impl Supervisor {
             self.stop_now(Err(self.loss()));
         } else if self.outcome.is_none() {
             self.token = Some(token);
-            let _ = self.to_command.write_all(&token.to_ne_bytes());
+            let _ = self.to_command.write_all(&super::command::go_ahead(token, &self.request.slots(token)));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use yfs::lock::{LockStatus, Name, Party};
+use yfs::lock::{LockStatus, Name, Party, PartyKind};
 
 use crate::nesting::enclosing_pids;
 
@@ -89,7 +89,8 @@ impl<'a> Waits<'a> {
     }
 
     fn edges_from(&self, lock: usize) -> impl Iterator<Item = Edge<'a>> {
-        self.locks[lock].holders.iter().filter(|holder| !holder.cached).flat_map(|holder| {
+        let is_in_use = |holder: &&Party| !holder.cached && holder.kind != PartyKind::MinimumHold;
+        self.locks[lock].holders.iter().filter(is_in_use).flat_map(|holder| {
             let own = self.by_client.get(&holder.client);
             let nested = self.by_enclosing_process.get(&(&holder.host[..], holder.pid));
             own.into_iter().chain(nested).flatten().map(move |&(waiter, wanted)| Edge {

@@ -75,6 +75,7 @@ fn party_object(party: &Party) -> Value {
         PartyKind::Unleased => "unleased",
         PartyKind::Classic => "classic",
         PartyKind::BeforeRestart => "before_restart",
+        PartyKind::MinimumHold => "minimum_hold",
         _ => "unknown",
     };
     let mut object = json!({
@@ -91,6 +92,19 @@ fn party_object(party: &Party) -> Value {
     });
     set_bytes(&mut object, "host", &party.host);
     set_bytes(&mut object, "label", &party.label);
+    if party.slot_count > 0 {
+        (object["mode"], object["slot_count"]) = (json!("slots"), json!(party.slot_count));
+        (object["take"], object["slots"]) = (json!(party.take), json!(party.slots));
+    }
+    if !party.value.is_empty() {
+        set_bytes(&mut object, "value", &party.value);
+    }
+    if !party.minimum_left.is_zero() {
+        object["minimum_left_seconds"] = party.minimum_left.as_secs_f64().into();
+    }
+    if party.upgrading {
+        object["upgrading"] = true.into();
+    }
     object
 }
 

@@ -121,8 +121,22 @@ fn row(lock: &LockStatus, party: &Party, holds: bool) -> Row {
         _ if !holds => "waiting",
         Party { breaking: true, .. } => "breaking",
         Party { cached: true, .. } => "cached",
+        Party { kind: PartyKind::MinimumHold, .. } => "minimum",
         _ => "held",
     };
+    let mode = match party {
+        Party { upgrading: true, .. } => "upgrade".into(),
+        Party { slot_count: 0, .. } => text::mode(party.mode).into(),
+        _ if holds => format!("slot:{}/{}", text::slots(&party.slots), party.slot_count),
+        _ => format!("take:{}/{}", party.take, party.slot_count),
+    };
+    let mut label = text::inert(&party.label);
+    if !party.value.is_empty() {
+        label += &format!(" [value {}]", text::inert(&party.value));
+    }
+    if !party.minimum_left.is_zero() {
+        label += &format!(" [minimum hold for {} more]", text::age(party.minimum_left));
+    }
     let note = match party.kind {
         PartyKind::Unleased => " [no lease]",
         PartyKind::Classic => " [classic client]",
@@ -133,12 +147,12 @@ fn row(lock: &LockStatus, party: &Party, holds: bool) -> Row {
     [
         lock.name.to_string(),
         state.into(),
-        text::mode(party.mode).into(),
+        mode,
         text::age(party.age),
         or_dash(party.token.to_string()),
         or_dash(text::host(party)),
         or_dash(party.pid.to_string()),
         text::client_id(party.client),
-        (text::inert(&party.label) + note).trim_start().into(),
+        (label + note).trim_start().into(),
     ]
 }

@@ -50,6 +50,7 @@ pub enum Purpose {
     Watch,
     Op(OpId),
     Cancel(OpId),
+    Unobserve(OpId),
     /// Made again until a server has answered: a successor would wait out the session's lease.
     Close(SessionId),
     /// Its result does not matter.

@@ -7,10 +7,11 @@ use smallvec::SmallVec;
 use super::errors;
 use super::output::OpId;
 use super::shelf::{Loan, Shelf};
-use crate::Result;
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::protocol::terms::Attachment;
 use crate::sys::{RoughClock, ThreadId, Time};
+use crate::{ErrorKind, Result};
 
 /// One acquire that is not yet released, by the thread that made it, if that one waited.
 pub type User = Option<ThreadId>;
@@ -22,6 +23,8 @@ pub struct Grant {
     used_as: Mode,
     users: SmallVec<[User; 1]>,
     state: GrantState,
+    has_minimum: bool,
+    attachment: Option<Box<Attachment>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,53 @@ impl Grant {
 
     pub fn is_on_its_way_back(&self) -> bool {
         matches!(self.state, GrantState::Leaving | GrantState::Broken)
+    }
+
+    pub fn attachment(&self) -> Option<&Attachment> {
+        self.attachment.as_deref()
+    }
+
+    pub fn has_minimum(&self) -> bool {
+        self.has_minimum
+    }
+
+    pub fn set_terms(&mut self, attachment: Attachment, has_minimum: bool) {
+        self.attachment = (!attachment.is_empty()).then(|| Box::new(attachment));
+        self.has_minimum = has_minimum;
+    }
+
+    /// Returns its edition.
+    pub fn set_value(&mut self, value: &[u8]) -> u64 {
+        let attachment = self.attachment.get_or_insert_default();
+        (attachment.edition, attachment.value) = (attachment.edition + 1, value.into());
+        attachment.edition
+    }
+
+    pub fn check_convertible(&self, name: &Name, from: Mode) -> Result<()> {
+        let (kind, reason) = if self.attachment().is_some_and(|attachment| attachment.slot_count > 0) {
+            (ErrorKind::Invalid, "it has slots")
+        } else if self.has_minimum {
+            (ErrorKind::Invalid, "it has a minimum hold")
+        } else if self.used_as != from {
+            (
+                ErrorKind::Invalid,
+                if from == Mode::Shared { "it is exclusive already" } else { "it is shared already" },
+            )
+        } else if self.users.len() > 1 {
+            (ErrorKind::Conflict, "other threads of this client share its cached grant")
+        } else {
+            return Ok(());
+        };
+        Err(kind.because(format!("lock {name} cannot be converted: {reason}")))
+    }
+
+    pub fn convert(&mut self, mode: Mode, token: Token) {
+        assert_eq!(
+            (self.state, self.users.len()),
+            (GrantState::Due, 1),
+            "a grant was converted under others"
+        );
+        (self.mode, self.used_as, self.token) = (mode, mode, token);
     }
 
     fn is_cached_for(&self, mode: Mode) -> bool {
@@ -89,7 +139,20 @@ impl Entry {
 
     pub fn add_grant(&mut self, Granted { token, cached }: Granted, mode: Mode, user: User) {
         let state = if cached { GrantState::Cached } else { GrantState::Due };
-        self.grants.push(Grant { token, mode, used_as: mode, users: [user].into(), state });
+        let users = [user].into();
+        self.grants.push(Grant {
+            token,
+            mode,
+            used_as: mode,
+            users,
+            state,
+            has_minimum: false,
+            attachment: None,
+        });
+    }
+
+    pub fn grant(&mut self, token: Token) -> Option<&mut Grant> {
+        self.grants.iter_mut().find(|grant| grant.token == token)
     }
 
     /// False unless that grant is on its way back.

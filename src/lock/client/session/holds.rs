@@ -22,6 +22,8 @@ pub struct Holds {
     cache_order: VecDeque<(Name, Token)>,
     /// Broken grants, and when they go back even if their callback has not returned.
     breaking: VecDeque<(Time, Name, Token)>,
+    /// Grants that were upgraded on their way back, and the token that must go back with each.
+    successors: Vec<(Name, Token, Token)>,
 }
 
 impl Holds {
@@ -116,6 +118,15 @@ impl Holds {
         true
     }
 
+    pub fn add_successor(&mut self, name: &Name, old: Token, new: Token) {
+        self.successors.push((name.clone(), old, new));
+    }
+
+    pub fn take_successor(&mut self, name: &Name, token: Token) -> Option<Token> {
+        let index = self.successors.iter().position(|(held, old, _)| (held, *old) == (name, token))?;
+        Some(self.successors.swap_remove(index).2)
+    }
+
     /// Returns the grants that the program has yet to hear of.
     pub fn lose_all(&mut self) -> Vec<(Name, Token)> {
         self.end_loans();
@@ -127,6 +138,7 @@ impl Holds {
         self.grant_count = 0;
         self.cache_order.clear();
         self.breaking.clear();
+        self.successors.clear();
         news
     }
 

@@ -7,6 +7,7 @@ use super::output::Output;
 use super::postponed::Postponed;
 use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::terms::Attachment;
 use crate::sys::Time;
 
 impl Session {
@@ -20,6 +21,12 @@ impl Session {
 
     pub fn has_grant(&self, name: &Name, token: Token) -> bool {
         self.holds.grants().any(|(held, grant)| (held, grant.token()) == (name, token))
+    }
+
+    /// It leaves a cached grant on the shelf.
+    pub fn attachment(&self, name: &Name, token: Token) -> Attachment {
+        let grant = self.holds.grants().find(|(held, grant)| (*held, grant.token()) == (name, token));
+        grant.and_then(|(_, grant)| grant.attachment().cloned()).unwrap_or_default()
     }
 
     pub fn has_loss_to_report(&self) -> bool {

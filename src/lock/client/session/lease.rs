@@ -4,9 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::calls::{Calls, Purpose};
-use crate::limits::MAX_NAMES_PER_MESSAGE;
+use super::claims::Claims;
 use crate::lock::protocol::messages::{Message, Profile, SessionId, Term};
-use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::sys::Time;
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(10);
@@ -32,7 +31,7 @@ struct Open {
     /// The bound server knows the session.
     attached: bool,
     /// What remains to be reclaimed; `None` once the last part is sent.
-    claims: Option<Vec<(Name, Mode, Token)>>,
+    claims: Option<Claims>,
     last_used: Time,
 }
 
@@ -174,7 +173,7 @@ impl Lease {
         }
     }
 
-    pub fn set_claims(&mut self, claims: Vec<(Name, Mode, Token)>) {
+    pub fn set_claims(&mut self, claims: Claims) {
         let open = self.open.as_mut().expect("only an open session has claims");
         assert!(!open.attached, "a session was reclaimed twice in a term");
         open.claims = Some(claims);
@@ -187,12 +186,16 @@ impl Lease {
             (open.attached, open.renew_at) = (true, now);
             return self.watch(now, calls);
         };
-        let claims = rest.split_off(rest.len().saturating_sub(MAX_NAMES_PER_MESSAGE));
+        let (claims, attachments) = rest.take_part();
         let last = rest.is_empty();
         if last {
             open.claims = None;
         }
-        calls.make(now, Purpose::Reclaim, Message::Reclaim { term, session: open.id, claims, last });
+        calls.make(
+            now,
+            Purpose::Reclaim,
+            Message::Reclaim { term, session: open.id, claims, attachments, last },
+        );
     }
 
     /// For a session that holds nothing that the program believes in. Every call is forgotten.

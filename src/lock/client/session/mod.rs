@@ -6,6 +6,7 @@
 
 // The parts.
 mod calls;
+mod claims;
 mod entry;
 pub mod errors;
 mod exit;
@@ -17,7 +18,9 @@ mod postponed;
 mod shelf;
 
 // The inputs.
+mod amendments;
 mod ending;
+mod observing;
 mod releases;
 mod replies;
 mod requests;
@@ -64,6 +67,7 @@ pub struct Session {
     patience: Duration,
     last_tick: Time,
     exit: Option<Exit>,
+    fails_on_deadlock: bool,
     closed: bool,
 }
 
@@ -79,8 +83,14 @@ impl Session {
             patience,
             last_tick: now,
             exit: None,
+            fails_on_deadlock: false,
             closed: false,
         }
+    }
+
+    /// The program acts as one owner: it releases nothing while any of its acquires waits.
+    pub fn fail_on_deadlock(&mut self) {
+        self.fails_on_deadlock = true;
     }
 
     /// News for the program comes first, in the order in which it happened, and then the calls.
@@ -193,6 +203,11 @@ impl Session {
     fn remove_grants(&mut self, now: Time, mut grants: Grants) -> Grants {
         self.check_lease(now);
         grants.retain(|(name, token)| self.holds.remove(name, *token));
+        for (name, token) in &grants {
+            if let Some(upgraded) = self.holds.take_successor(name, *token) {
+                self.send_unawaited(now, [(name.clone(), upgraded)].into());
+            }
+        }
         grants
     }
 

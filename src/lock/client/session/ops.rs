@@ -5,23 +5,40 @@ use std::collections::BTreeSet;
 use super::entry::User;
 use super::errors;
 use super::output::OpId;
+use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::messages::{Message, SessionId};
-use crate::lock::protocol::name::{Grants, Locks, Mode, Name};
+use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
+use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::sys::Time;
 use crate::{ErrorKind, Map, Result};
 
 pub enum Task {
     Acquire(Acquire),
     Release(Grants),
+    Amend {
+        name: Name,
+        token: Token,
+        amendment: Amendment,
+    },
+    Observe(Observe),
     /// Safe to repeat on another server.
     Query(Message),
 }
 
 pub struct Acquire {
     pub locks: Locks,
+    pub terms: Option<Box<Terms>>,
     pub user: User,
     pub is_try: bool,
     /// Why the server was asked to cancel it: `Retry` after a timeout, or `Cancelled`.
+    pub cancelled: Option<ErrorKind>,
+}
+
+pub struct Observe {
+    pub name: Name,
+    pub seen: Option<Seen>,
+    pub deadline: Time,
+    /// As for an acquire.
     pub cancelled: Option<ErrorKind>,
 }
 
@@ -53,6 +70,15 @@ impl Op {
         if let Task::Acquire(acquire) = &self.task { Some(acquire) } else { None }
     }
 
+    pub fn as_observe(&self) -> Option<&Observe> {
+        if let Task::Observe(observe) = &self.task { Some(observe) } else { None }
+    }
+
+    /// The grant that it would replace.
+    pub fn upgrades(&self) -> Option<Token> {
+        self.as_acquire()?.terms.as_ref()?.upgrades
+    }
+
     /// Those that it wants to acquire.
     pub fn locks(&self) -> &[(Name, Mode)] {
         self.as_acquire().map_or(&[], |acquire| &acquire.locks)
@@ -75,11 +101,11 @@ impl Op {
     }
 
     pub fn is_release(&self) -> bool {
-        matches!(self.task, Task::Release(_))
+        matches!(self.task, Task::Release(_) | Task::Amend { amendment: Amendment::Decline, .. })
     }
 
     pub fn needs_session(&self) -> bool {
-        !matches!(self.task, Task::Query(_))
+        !matches!(self.task, Task::Query(_) | Task::Observe(_))
     }
 
     pub fn was_sent(&self) -> bool {
@@ -93,22 +119,33 @@ impl Op {
 
     /// `None` if it needs a session, and there is none.
     pub fn message(&self, id: OpId, session: Option<SessionId>, version: u8) -> Option<Result<Message>> {
-        Some(match &self.task {
-            Task::Acquire(Acquire { locks, is_try, .. }) => Ok(Message::Acquire {
+        let message = match &self.task {
+            Task::Acquire(Acquire { locks, terms, is_try, .. }) => Message::Acquire {
                 session: session?,
                 request: id,
                 is_try: *is_try,
                 locks: locks.clone(),
                 releases: Grants::new(),
-            }),
-            Task::Release(grants) => Ok(Message::Release { session: session?, grants: grants.clone() }),
-            Task::Query(message) => message.check_version(version).map(|()| message.clone()),
-        })
+                terms: terms.clone(),
+            },
+            Task::Release(grants) => Message::Release { session: session?, grants: grants.clone() },
+            Task::Amend { name, token, amendment } => Message::Amend {
+                session: session?,
+                name: name.clone(),
+                token: *token,
+                amendment: amendment.clone(),
+            },
+            Task::Observe(Observe { name, seen, .. }) => {
+                Message::Observe { request: id, name: name.clone(), seen: *seen }
+            }
+            Task::Query(message) => message.clone(),
+        };
+        Some(message.check_version(version).map(|()| message))
     }
 
     pub fn classic_message(&self, clt: u32) -> Result<Message> {
         match &self.task {
-            Task::Acquire(Acquire { locks, is_try, .. }) => {
+            Task::Acquire(Acquire { locks, is_try, terms: None, .. }) => {
                 let lid = classic_id(locks, *is_try || self.timer != Time::NEVER)?;
                 Ok(Message::ClassicAcquire { clt, lid })
             }
@@ -116,7 +153,7 @@ impl Op {
                 Ok(Message::ClassicRelease { clt, lid: grants[0].0.id().ok_or_else(errors::classic_server)? })
             }
             Task::Query(message @ Message::ClassicStat { .. }) => Ok(message.clone()),
-            Task::Query(_) => Err(errors::classic_server()),
+            _ => Err(errors::classic_server()),
         }
     }
 }
@@ -223,7 +260,10 @@ impl Ops {
     }
 
     pub fn mark_cancelled(&mut self, id: OpId, why: ErrorKind) {
-        self.existing_acquire(id).cancelled = Some(why);
+        match &mut self.existing(id).task {
+            Task::Observe(observe) => observe.cancelled = Some(why),
+            _ => self.existing_acquire(id).cancelled = Some(why),
+        }
     }
 
     pub fn make_try(&mut self, id: OpId) {

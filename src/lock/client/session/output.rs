@@ -1,6 +1,7 @@
 //! What a session returns, and what it asks its driver to do.
 
 use crate::Result;
+use crate::lock::protocol::leader::Sighting;
 use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::name::{Grants, Name, Token};
 use crate::rpc::client::calls::Tag;
@@ -30,6 +31,7 @@ pub enum Output {
 pub enum Done {
     Token(Token),
     Released,
+    Leader(Option<Sighting>),
     Answer { status: i32, body: Vec<u8> },
 }
 
@@ -37,6 +39,7 @@ impl Done {
     pub fn token(self) -> Token {
         match self {
             Self::Token(token) => token,
+            Self::Leader(leader) => leader.map_or(0, |leader| leader.stamp.0),
             _ => unreachable!("an acquire ends with a token"),
         }
     }

@@ -1,12 +1,16 @@
 //! What comes from the server: a new binding, and the answers to calls.
 
 use super::calls::{Binding, Purpose};
+use super::claims::Claims;
 use super::entry::GrantState;
 use super::ops::{Acquire, Op, Task};
 use super::output::{Done, OpId, Output};
 use super::{Session, errors};
-use crate::lock::protocol::messages::{Granted, NOENT, OK, RETRY, Recall, SessionId, decode_result};
+use crate::lock::protocol::messages::{
+    Granted, IOERR, NOENT, OK, RETRY, Recall, SessionId, TERMS_VERSION, decode_result,
+};
 use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::terms::{Attachment, Slot};
 use crate::rpc::Decode;
 use crate::rpc::client::calls::Tag;
 use crate::rpc::protocol::wire::{Answer, printable};
@@ -22,9 +26,7 @@ impl Session {
         self.disconnect(now);
         self.calls.bind(binding);
         if self.lease.is_open() {
-            let claims = self.holds.grants().map(|(name, grant)| (name.clone(), grant.mode(), grant.token()));
-            self.lease.set_claims(claims.collect());
-            self.continue_reclaim(now);
+            self.begin_reclaim(now, binding);
         }
         self.send_what_is_due(now);
     }
@@ -46,7 +48,9 @@ impl Session {
         let Some((purpose, sent_at)) = self.calls.finish(tag) else { return };
         match (purpose, answer) {
             (Purpose::Op(id), answer) => self.op_answered(now, id, answer),
-            (Purpose::Notify | Purpose::Close(_), _) => {}
+            // As for a cancel, below.
+            (Purpose::Unobserve(id), Ok(_)) => self.send_unobserve(now, id),
+            (Purpose::Notify | Purpose::Close(_) | Purpose::Unobserve(_), _) => {}
             (Purpose::Open, answer) => self.opened(now, sent_at, answer.and_then(result_of)),
             (_, Err(error)) => self.lose_session(now, &error),
             (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
@@ -97,6 +101,24 @@ impl Session {
         }
     }
 
+    fn begin_reclaim(&mut self, now: Time, binding: Binding) {
+        let knows_terms = matches!(binding, Binding::Extended { version: TERMS_VERSION.., .. });
+        let has_slots = |attachment: &Attachment| attachment.slot_count > 0;
+        if !knows_terms && self.holds.grants().any(|(_, grant)| grant.attachment().is_some_and(has_slots)) {
+            let error = ErrorKind::Lost.because("the server that took over is too old to know of slots");
+            return self.lose_session(now, &error);
+        }
+        let mut claims = Claims::default();
+        for (name, grant) in self.holds.grants() {
+            claims.push(
+                (name.clone(), grant.mode(), grant.token()),
+                grant.attachment().filter(|_| knows_terms),
+            );
+        }
+        self.lease.set_claims(claims);
+        self.continue_reclaim(now);
+    }
+
     fn continue_reclaim(&mut self, now: Time) {
         let Some(term) = self.calls.term() else { return self.session_refused(now) };
         self.lease.continue_reclaim(now, term, &mut self.calls);
@@ -138,12 +160,14 @@ impl Session {
         let classic = self.calls.is_classic();
         let result = match (op.task(), status) {
             (Task::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
-            (Task::Release(_), OK) => Ok(Done::Released),
+            (Task::Observe(_), _) => return self.observe_answered(now, id, status, body),
+            (Task::Release(_) | Task::Amend { .. }, OK) => Ok(Done::Released),
+            (Task::Amend { name, .. }, IOERR) => Err(errors::lost(name)),
             (Task::Acquire(_), OK) if classic => {
-                return self.granted(now, id, Granted { token: 0, cached: false });
+                return self.granted(now, id, Granted { token: 0, cached: false }, Vec::new());
             }
-            (Task::Acquire(_), OK) => match decode_result(body) {
-                Ok(granted) => return self.granted(now, id, granted),
+            (Task::Acquire(acquire), OK) => match decode_grant(acquire, body) {
+                Ok((granted, slots)) => return self.granted(now, id, granted, slots),
                 Err(error) => return self.lose_session(now, &error),
             },
             (Task::Acquire(acquire), RETRY) => Err(self.refusal(acquire, body)),
@@ -191,20 +215,39 @@ impl Session {
         }
     }
 
-    fn granted(&mut self, now: Time, id: OpId, granted: Granted) {
+    fn granted(&mut self, now: Time, id: OpId, granted: Granted, slots: Vec<Vec<Slot>>) {
         let op = self.ops.get(id).expect("the op was just answered");
         let acquire = op.as_acquire().expect("only an acquire is granted");
         let (locks, user, token) = (acquire.locks.clone(), acquire.user, granted.token);
+        if let Some(old) = op.upgrades() {
+            return self.upgraded(now, id, &locks[0].0, old, token);
+        }
+        let terms = acquire.terms.clone().filter(|terms| !terms.is_plain());
+        let has_minimum = terms.as_ref().is_some_and(|terms| !terms.at_least.is_zero());
         let is_broken = |name| self.holds.get(name).is_some_and(|entry| entry.was_broken(token));
         let broken = locks.iter().find(|(name, _)| is_broken(name));
         if op.is_reported() || broken.is_some() {
             let error = errors::lost(&broken.unwrap_or(&locks[0]).0);
-            self.start_release(now, locks.iter().map(|(name, _)| (name.clone(), token)).collect());
+            if has_minimum {
+                for (name, _) in &locks {
+                    self.send_back_unused(now, name.clone(), token, has_minimum);
+                }
+            } else {
+                self.start_release(now, locks.iter().map(|(name, _)| (name.clone(), token)).collect());
+            }
             return self.finish(now, id, Err(error));
         }
-        for (name, mode) in &locks {
+        let mut slots = slots.into_iter();
+        for (index, (name, mode)) in locks.iter().enumerate() {
             if self.holds.add(name, *mode, granted, user) {
                 self.recall(now, name, token);
+            }
+            if let Some(terms) = &terms
+                && let Some(grant) = self.holds.entry(name).grant(token)
+            {
+                let slot_count = terms.slots_of(index).map_or(0, |slots| slots.count);
+                let (slots, value) = (slots.next().unwrap_or_default(), terms.value.clone());
+                grant.set_terms(Attachment { slot_count, slots, edition: 0, value }, has_minimum);
             }
         }
         self.trim_cache(now);
@@ -222,7 +265,7 @@ impl Session {
 
     /// An operator broke the lock. The server does not renew until it is back, so it goes back
     /// after a margin even if a callback hangs.
-    fn broken(&mut self, now: Time, name: &Name, token: Token) {
+    pub(super) fn broken(&mut self, now: Time, name: &Name, token: Token) {
         let Some(before) = self.holds.break_grant(name, token, now + self.margin()) else { return };
         if before != GrantState::Broken {
             // A flush that is under way keeps the margin, and gives the grant back itself.
@@ -231,6 +274,18 @@ impl Session {
         }
         self.serve_local_queue(now, name);
     }
+}
+
+fn decode_grant(acquire: &Acquire, body: &[u8]) -> Result<(Granted, Vec<Vec<Slot>>)> {
+    let Some(terms) = acquire.terms.as_ref().filter(|terms| !terms.slots.is_empty()) else {
+        return Ok((decode_result(body)?, Vec::new()));
+    };
+    let (granted, slots): (_, Vec<Vec<Slot>>) = decode_result(body)?;
+    let asked = terms.slots.iter().map(|slots| slots.map_or(0, |slots| slots.take.into()));
+    if !slots.iter().map(Vec::len).eq(asked) {
+        return Err(ErrorKind::BadReply.because("the server granted other slots than were asked for"));
+    }
+    Ok((granted, slots))
 }
 
 fn result_of<T: Decode>(answer: Answer<'_>) -> Result<T> {

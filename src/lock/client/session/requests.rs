@@ -10,11 +10,12 @@ use super::{Session, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::name::{Mode, Name, Token, check_names};
+use crate::lock::protocol::terms::Terms;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 
 /// How long a try waits for a session to open, or for a cached lock to come back.
-const TRY_TIME: Duration = Duration::from_millis(1500);
+pub(super) const TRY_TIME: Duration = Duration::from_millis(1500);
 
 impl Session {
     /// The whole of an acquire that the cache can serve. `None` changes nothing.
@@ -46,9 +47,21 @@ impl Session {
         timeout: Duration,
         user: User,
     ) -> Result<Acquired> {
+        self.acquire_on(now, locks, None, timeout, user)
+    }
+
+    /// One with terms always goes to the server, and its grant is not cached.
+    pub fn acquire_on(
+        &mut self,
+        now: Time,
+        locks: &[(Name, Mode)],
+        mut terms: Option<Box<Terms>>,
+        timeout: Duration,
+        user: User,
+    ) -> Result<Acquired> {
         self.check_lease(now);
         let is_try = timeout.is_zero();
-        let uses_cache = locks.len() == 1 && self.holds.is_caching();
+        let uses_cache = locks.len() == 1 && terms.is_none() && self.holds.is_caching();
         if uses_cache {
             let (name, mode) = &locks[0];
             if let Some(token) = self.reuse(now, name, *mode, user) {
@@ -60,13 +73,22 @@ impl Session {
         }
         check_names(locks.iter().map(|(name, _)| name))?;
         self.check_room()?;
+        if self.fails_on_deadlock {
+            terms.get_or_insert_default().fails_on_deadlock = true;
+        }
+        if let Some(terms) = &terms {
+            terms.check(locks)?;
+            self.check_extended()?;
+        }
         if self.calls.is_classic() {
             classic_id(locks, timeout != Duration::MAX || user.is_none())?;
         }
-        let acquire = Acquire { locks: locks.into(), user, is_try, cancelled: None };
+        // The server cannot see a wait in the local queue, and so would miss a cycle through it.
+        let waits_here = uses_cache && !is_try && !self.fails_on_deadlock;
+        let acquire = Acquire { locks: locks.into(), terms, user, is_try, cancelled: None };
         let id = self.ops.add(now, Task::Acquire(acquire));
         self.ops.set_timer(id, now + if is_try { TRY_TIME } else { timeout });
-        if uses_cache && !is_try {
+        if waits_here {
             self.holds.entry(&locks[0].0).join_queue(id);
             self.serve_local_queue(now, &locks[0].0);
         } else {
@@ -141,6 +163,10 @@ impl Session {
 
     pub fn cancel(&mut self, now: Time, id: OpId) -> Result<()> {
         self.check_lease(now);
+        if self.ops.get(id).is_some_and(|op| op.as_observe().is_some()) {
+            self.stop_observing(now, id, ErrorKind::Cancelled);
+            return Ok(());
+        }
         if self.ops.get(id).is_none_or(|op| op.is_reported() || op.as_acquire().is_none()) {
             return Err(ErrorKind::NotFound.because("that request is not waiting"));
         }
@@ -169,7 +195,7 @@ impl Session {
         if self.calls.is_classic() { Err(errors::classic_server()) } else { Ok(()) }
     }
 
-    fn check_room(&self) -> Result<()> {
+    pub(super) fn check_room(&self) -> Result<()> {
         match self.ops.len() {
             _ if self.closed => Err(errors::closed()),
             MAX_WAITERS_PER_CLIENT.. => Err(ErrorKind::Limit

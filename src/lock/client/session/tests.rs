@@ -139,7 +139,7 @@ fn a_release_whose_server_restarts_completes_and_its_lock_is_not_reclaimed() {
     script.reconnect();
     assert_eq!(
         script.answer(is_reclaim, ()),
-        Message::Reclaim { term: 2, session: 1, claims: vec![], last: true }
+        Message::Reclaim { term: 2, session: 1, claims: vec![], attachments: vec![], last: true }
     );
     assert_eq!(
         script.answer(is_release, ()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::calls::Purpose;
 use super::exit::Exit;
-use super::ops::{Op, Stage};
+use super::ops::{Op, Stage, Task};
 use super::output::{OpId, Output};
 use super::{CANCEL_TIME, Session};
 use crate::ErrorKind;
@@ -47,12 +47,18 @@ impl Session {
 
     fn time_out(&mut self, now: Time, id: OpId) {
         let op = self.ops.get(id).expect("a timer ends with its op");
+        let deadline = match op.as_observe() {
+            Some(observe) if observe.deadline <= now || observe.cancelled.is_some() => {
+                return self.stop_observing(now, id, ErrorKind::Retry);
+            }
+            observe => observe.map_or(Time::NEVER, |observe| observe.deadline),
+        };
         let Some(acquire) = op.as_acquire() else {
-            // A break may wait long, so something prompt has to show that the server lives.
+            // A break or a watch may wait long, so something prompt has to show that the server lives.
             if self.calls.term().is_some() && self.calls.is_quiet() {
                 self.calls.make(now, Purpose::Notify, Message::GrantCount);
             }
-            return self.ops.set_timer(id, now + self.margin());
+            return self.ops.set_timer(id, deadline.min(now + self.margin()));
         };
         match op.stage() {
             _ if acquire.cancelled.is_some() => self.abandon(now, id),
@@ -81,20 +87,28 @@ impl Session {
     fn abandon_if_stalled(&mut self, now: Time) {
         let Some(stall) = self.stall().filter(|stall| now - stall.since >= self.patience) else { return };
         // While a lease lasts an acquire has hope, and the lease's end fails it anyway.
-        let has_hope = |op: &Op| op.as_acquire().is_some() && self.lease.can_run_out();
+        let has_hope = |op: &Op| match op.task() {
+            Task::Acquire(_) => self.lease.can_run_out(),
+            Task::Observe(observe) => observe.seen.is_some(),
+            _ => false,
+        };
         let is_overdue = |op: &Op| now - stall.since.max(op.started()) >= self.patience;
         for id in self.ops.select(|op| !op.is_reported() && !has_hope(op) && is_overdue(op)) {
             self.abandon(now, id);
         }
     }
 
-    /// The server does not answer. The caller gets an error now; a release still completes, and
+    /// The server does not answer. The caller gets an error now; a release or an amendment still completes, and
     /// a grant that arrives later is given back.
     fn abandon(&mut self, now: Time, id: OpId) {
         let Some(op) = self.ops.get(id) else { return };
+        // A late grant could not be given back without the shared hold, so it waits for the server's word.
+        if op.was_sent() && op.upgrades().is_some() {
+            return;
+        }
         let kind = if op.was_sent() { ErrorKind::Timeout } else { ErrorKind::Unreachable };
         let error = kind.because("the lock server does not answer");
-        if !(op.is_release() || op.was_sent() && op.needs_session()) {
+        if !op.needs_session() || (op.as_acquire().is_some() && !op.was_sent()) {
             return self.finish(now, id, Err(error));
         }
         self.ops.mark_reported(id);

@@ -2,6 +2,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
+use crate::lock::protocol::terms::Slots;
 
 fn encoded(message: &Message) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -21,13 +22,40 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
             let lease = flag.then(|| Duration::from_millis(clt.into()));
             let profile =
                 Profile { lease, cache: flag, pid: clt, host: name.as_bytes().into(), label: vec![] };
+            let (value, slots) = (name.as_bytes().to_vec(), Slots { count: clt as u16, take: 1 });
+            let attachment =
+                Attachment { slot_count: 9, slots: vec![1, 8], edition: number, value: value.clone() };
+            let (attached, attachments) = (claims.clone(), vec![attachment; claims.len()]);
+            let terms = Some(Box::new(Terms {
+                slots: vec![flag.then_some(slots); locks.len()],
+                value: value.clone(),
+                at_least: lease.unwrap_or_default(),
+                upgrades: flag.then_some(token),
+                fails_on_deadlock: flag,
+            }));
+            let amend = |amendment| Message::Amend { session, name: name.clone(), token, amendment };
+            let seen = flag.then_some(Seen { newest: (token, term), is_vacant: flag });
             vec![
                 Message::ClassicAcquire { clt, lid },
                 Message::ClassicRelease { clt, lid },
                 Message::ClassicStat { procedure: STAT + clt % 3, clt, lid },
                 Message::Hello { version: clt as u8 },
                 Message::Open { term, profile: Box::new(profile) },
-                Message::Reclaim { term, session, claims, last: flag },
+                Message::Reclaim { term, session, claims, attachments: vec![], last: flag },
+                Message::Reclaim { term, session, claims: attached, attachments, last: flag },
+                Message::Acquire {
+                    session,
+                    request,
+                    is_try: flag,
+                    locks: locks.clone(),
+                    releases: grants.clone(),
+                    terms,
+                },
+                amend(Amendment::Value { edition: number, value }),
+                amend(if flag { Amendment::Downgrade } else { Amendment::Decline }),
+                Message::Observe { request, name: name.clone(), seen },
+                Message::Unobserve { request },
+                Message::WaiterCount { name: name.clone() },
                 Message::Renew { session },
                 Message::Watch { session },
                 Message::Acquire {
@@ -36,8 +64,16 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                     is_try: flag,
                     locks: locks.clone(),
                     releases: Grants::new(),
+                    terms: None,
                 },
-                Message::Acquire { session, request, is_try: flag, locks, releases: grants.clone() },
+                Message::Acquire {
+                    session,
+                    request,
+                    is_try: flag,
+                    locks,
+                    releases: grants.clone(),
+                    terms: None,
+                },
                 Message::Cancel { session, request },
                 Message::Release { session, grants },
                 Message::Busy { session, name: name.clone(), token },
@@ -129,6 +165,7 @@ fn a_list_past_its_limit_is_refused() {
         term: 1,
         session: 1,
         claims: vec![(Name::from("a"), Mode::Shared, 1); count],
+        attachments: vec![],
         last: true,
     };
     let refusal = |message: Message| {

@@ -15,6 +15,7 @@ use crate::limits::{MAX_LEASE, MIN_LEASE};
 use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::Query;
+use crate::lock::protocol::terms::Amendment;
 use crate::rpc::transport::address::Options;
 use crate::rpc::transport::stream::Peer;
 use crate::{ErrorKind, Result};
@@ -68,6 +69,17 @@ impl Access {
             Message::ClassicAcquire { lid, .. } | Message::ClassicRelease { lid, .. } => {
                 rules.require(peer, Right::Lock, &Name::from(*lid))
             }
+            Message::Amend { name, amendment: Amendment::Value { .. }, .. } => {
+                rules.require(peer, Right::Lock, name)
+            }
+            // A candidate may follow the leader, and a holder ask who waits.
+            Message::Observe { name, .. } | Message::WaiterCount { name } => {
+                if rules.allows(peer, Right::Lock, name) {
+                    Ok(())
+                } else {
+                    rules.require(peer, Right::See, name)
+                }
+            }
             Message::Status(Query { name: Some(name), .. }) => rules.require(peer, Right::See, name),
             // The manager leaves out what the caller may not see.
             Message::Status(_) => rules.require_some(peer, Right::See),
@@ -92,6 +104,8 @@ impl Access {
             | Message::Cancel { .. }
             | Message::Release { .. }
             | Message::Busy { .. }
+            | Message::Amend { amendment: Amendment::Downgrade | Amendment::Decline, .. }
+            | Message::Unobserve { .. }
             | Message::Close { .. } => Ok(()),
         }
     }

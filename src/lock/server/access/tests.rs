@@ -52,7 +52,8 @@ fn a_reclaim_takes_no_lock_that_an_acquire_could_not_and_a_release_needs_no_righ
     let (access, alice) = (access("alice lock a/\nalice see b/"), peer("alice"));
     let reclaim = |last_name: &str| {
         let claims = Vec::from_iter(["a/1", last_name].map(|name| (name.into(), Mode::Exclusive, 1)));
-        access.check(&Message::Reclaim { term: 1, session: 1, claims, last: true }, &alice)
+        access
+            .check(&Message::Reclaim { term: 1, session: 1, claims, attachments: vec![], last: true }, &alice)
     };
     reclaim("a/2").unwrap();
     assert_eq!(reclaim("b/1").unwrap_err().to_string(), "\"alice\" lacks the right \"lock\" for lock b/1");

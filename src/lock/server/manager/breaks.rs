@@ -65,6 +65,12 @@ impl Breaks {
         }
     }
 
+    /// Whether a break that is under way will reach this grant.
+    pub fn covers(&self, name: &Name, token: Token) -> bool {
+        let highest = self.by_name.get(name).and_then(|pending| pending.calls.last());
+        highest.is_some_and(|&(below, _)| Some(token) < below)
+    }
+
     pub fn note_release(&mut self, name: &Name) {
         if self.by_name.contains_key(name) {
             self.due.add(name.clone());

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 
 use crate::Error;
 use crate::lock::protocol::condition::Condition;
+use crate::lock::protocol::leader::Sighting;
 use crate::lock::protocol::messages::{Granted, Recall, SessionId};
-use crate::lock::protocol::report::LockStatus;
+use crate::lock::protocol::report::Page;
+use crate::lock::protocol::terms::Slot;
 use crate::lock::server::store::Change;
 use crate::rpc::Encode;
 use crate::rpc::server::reply_cache::CallId;
@@ -38,8 +40,11 @@ pub enum Outcome {
     Int(u32),
     Number(u64),
     Granted(Granted),
+    /// A grant, with the slots of each of its locks.
+    Slots(Granted, Vec<Vec<Slot>>),
     Recalls(Vec<Recall>),
-    Page(Vec<LockStatus>),
+    Page(Page),
+    Leader(Option<Sighting>),
     Condition(Box<Condition>),
     /// With the RETRY that ends an acquire: why the server grants nothing, if it does not.
     Outage(Option<String>),
@@ -52,6 +57,8 @@ impl Encode for Outcome {
             Self::Int(int) => int.encode(out),
             Self::Number(number) => number.encode(out),
             Self::Granted(granted) => granted.encode(out),
+            Self::Slots(granted, slots) => (granted, slots).encode(out),
+            Self::Leader(leader) => leader.encode(out),
             Self::Recalls(recalls) => recalls.encode(out),
             Self::Page(page) => page.encode(out),
             Self::Condition(condition) => condition.encode(out),

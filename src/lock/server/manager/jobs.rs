@@ -2,15 +2,15 @@
 
 use super::breaks::Step as BreakStep;
 use super::journal::{Pending, Stored};
-use super::owners::BEFORE_RESTART;
 use super::reports::Report;
 use super::waiters::Standing;
 use super::{LockManager, Outcome, session_ended};
 use crate::limits::MAX_AWAITED_LISTED;
 use crate::lock::protocol::messages::{NOENT, OK, SessionId};
-use crate::lock::protocol::name::{Mode, Name};
+use crate::lock::protocol::name::Name;
+use crate::lock::protocol::report::Page;
 use crate::lock::server::recovery::Step as RecoveryStep;
-use crate::lock::server::table::{Event, Hold, HoldKey, Load, Usage, Waiter};
+use crate::lock::server::table::{Event, HoldKey, Kind, Load, Waiter};
 use crate::lock::server::work::Budget;
 use crate::sys::{Time, log_later};
 use crate::{Error, Result};
@@ -23,7 +23,7 @@ const SESSION_COST: usize = 4;
 type Job = fn(&mut LockManager, Time, &mut Budget);
 
 /// Who has left or come back is settled before locks pass on, and a broken holder is told first.
-const JOBS: [Job; 10] = [
+const JOBS: [Job; 13] = [
     LockManager::follow_store,
     LockManager::follow_callers,
     LockManager::clear_ended_sessions,
@@ -31,7 +31,10 @@ const JOBS: [Job; 10] = [
     LockManager::advance_breaks,
     LockManager::record_breaks,
     LockManager::answer_watches,
+    LockManager::end_minimums,
     LockManager::pass_locks_on,
+    LockManager::answer_observers,
+    LockManager::end_deadlocks,
     LockManager::unpin_idle_names,
     LockManager::answer_reports,
 ];
@@ -109,6 +112,10 @@ impl LockManager {
                 let waiter = self.withdraw(now, id);
                 budget.spend(waiter.locks.len());
                 self.effects.fail(waiter.call, error);
+            }
+            (Pending::Grant(grant), stored) => {
+                budget.spend(grant.names.len());
+                self.answer_stored_grant(now, *grant, stored);
             }
             (Pending::Evict(id, call), Ok(())) if self.endings.contains(id) => {
                 if let Err(error) = self.endings.answer_when_free(id, call) {
@@ -199,8 +206,10 @@ impl LockManager {
                     self.recovery = Some(recovery);
                     self.lock_for_unknown_holder(now, &name);
                 }
+                RecoveryStep::End if self.place_minimum(now) => self.recovery = Some(recovery),
                 RecoveryStep::End => {
                     recovery.end(now);
+                    self.observers.look_at_all();
                     self.table.thaw();
                 }
             }
@@ -209,9 +218,9 @@ impl LockManager {
     }
 
     fn lock_for_unknown_holder(&mut self, now: Time, name: &Name) {
-        let mode = self.table.lock(name).holders.map_or(Mode::Exclusive, |holders| holders.oldest().mode);
-        let hold = Hold { owner: BEFORE_RESTART, token: 0, since: now, mode, usage: Usage::InUse };
-        if self.table.restore(name, hold) {
+        if let Some((hold, attachment)) = self.unknown_hold(now, name)
+            && self.table.restore(name, hold, attachment)
+        {
             log_later!(
                 Warn,
                 "lock {name} may be held by a client without a lease; it stays locked until `yfs break` frees it"
@@ -245,6 +254,7 @@ impl LockManager {
     }
 
     fn break_hold(&mut self, now: Time, name: Name, key @ (token, owner): HoldKey) {
+        self.end_minimum(now, &name, token);
         if !self.has_lease(owner) {
             self.release(now, &name, key);
         } else if !self.broken.insert(&name, key) {
@@ -285,17 +295,30 @@ impl LockManager {
             match self.table.next_event(now, budget, is_eligible) {
                 None => return,
                 Some(Event::Granted(id, waiter, granted)) => {
-                    self.waiters.remove(id, &waiter);
+                    self.forget_waiter(id, &waiter);
                     self.metrics.record_wait(now - waiter.since);
-                    self.answer_grant(&waiter, granted);
+                    self.answer_grant(now, &waiter, granted);
                 }
                 Some(Event::Refused(id, waiter)) => {
-                    self.waiters.remove(id, &waiter);
+                    self.forget_waiter(id, &waiter);
                     self.stop_wanting(now, &waiter);
                     self.answer_retry(now, waiter.call);
                 }
+                Some(Event::Miscounted(id, waiter)) => {
+                    self.forget_waiter(id, &waiter);
+                    self.stop_wanting(now, &waiter);
+                    let check = |(name, kind): &(Name, Kind)| self.check_slot_count(name, kind.slots()).err();
+                    let error = waiter.locks.iter().find_map(check).expect("one of its locks is miscounted");
+                    self.effects.fail(waiter.call, error);
+                }
                 Some(Event::Recall(name, key)) => self.recall(name, key, false),
             }
+        }
+    }
+
+    fn answer_observers(&mut self, _: Time, budget: &mut Budget) {
+        while budget.is_left() && self.observers.step(&self.table, &mut self.effects) {
+            budget.spend(1);
         }
     }
 
@@ -313,7 +336,7 @@ impl LockManager {
                     let page = self.status(now, &query, &visible);
                     budget.spend(visible.count());
                     budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
-                    Outcome::Page(page)
+                    Outcome::Page(Page(page))
                 }
                 Report::Condition { shows_clients } => {
                     let recovery =

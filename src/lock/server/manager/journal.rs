@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::effects::Outcome;
 use crate::limits::{MAX_CALLS_AWAITING_STORE, MAX_STORE_WRITE_TIME};
 use crate::lock::protocol::messages::SessionId;
-use crate::lock::protocol::name::Token;
+use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::store::Change;
-use crate::lock::server::table::WaiterId;
+use crate::lock::server::table::{HoldKey, WaiterId};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
@@ -30,6 +31,15 @@ pub enum Pending {
     Acquire(WaiterId),
     Evict(SessionId, CallId),
     Break(CallId),
+    Grant(Box<Unanswered>),
+}
+
+/// A grant that is in the table, and whose client hears of it once its minimum hold is stored.
+pub struct Unanswered {
+    pub call: CallId,
+    pub key: HoldKey,
+    pub names: Vec<Name>,
+    pub result: Outcome,
 }
 
 #[derive(Default)]
@@ -161,6 +171,7 @@ impl Journal {
     pub fn into_calls(self) -> impl Iterator<Item = CallId> {
         self.calls.into_iter().filter_map(|(_, pending)| match pending {
             Pending::Open(_, call) | Pending::Evict(_, call) | Pending::Break(call) => Some(call),
+            Pending::Grant(grant) => Some(grant.call),
             Pending::Acquire(_) => None,
         })
     }

@@ -7,27 +7,34 @@
 //! must respect: that a session has ended, a caller has left, or a waiter is cancelled.
 
 mod breaks;
+mod deadlocks;
 mod effects;
 mod endings;
 mod jobs;
 mod journal;
+mod minimums;
+mod observers;
 mod owners;
 mod pins;
 mod recalls;
 mod reports;
 mod requests;
 mod sessions;
+mod terms;
 mod token_clock;
 mod waiters;
 
 use std::sync::Arc;
 
 use self::breaks::{Breaks, BrokenHolds};
+use self::deadlocks::Deadlocks;
 use self::effects::Effects;
 pub use self::effects::{Effect, Outcome};
 use self::endings::Endings;
 use self::journal::{Journal, Stored};
-use self::owners::ClassicOwners;
+use self::minimums::Minimums;
+use self::observers::Observers;
+use self::owners::{ClassicOwners, MINIMUM_HOLD};
 use self::pins::Pins;
 use self::recalls::Recalls;
 use self::reports::{Reports, View};
@@ -64,6 +71,9 @@ pub struct LockManager {
     recalls: Recalls,
     breaks: Breaks,
     broken: BrokenHolds,
+    minimums: Minimums,
+    observers: Observers,
+    deadlocks: Deadlocks,
     recovery: Option<RecoveryPeriod>,
     journal: Journal,
     pins: Pins,
@@ -88,7 +98,7 @@ impl LockManager {
         metrics: Metrics,
     ) -> Self {
         let journal = Journal::new(stored.is_some());
-        let Snapshot { token_ceiling, sessions: records, pinned } = stored.unwrap_or_default();
+        let Snapshot { token_ceiling, sessions: records, pinned, minimums } = stored.unwrap_or_default();
         let (mut sessions, mut broken, mut awaited) =
             (Sessions::default(), BrokenHolds::default(), Vec::new());
         for (id, record) in records {
@@ -109,6 +119,9 @@ impl LockManager {
             recalls: Recalls::default(),
             breaks: Breaks::default(),
             broken,
+            minimums: Minimums::inherit(now, minimums),
+            observers: Observers::default(),
+            deadlocks: Deadlocks::default(),
             pins: Pins::new(&pinned),
             recovery: Some(RecoveryPeriod::begin(now, awaited.into_iter(), pinned)),
             journal,
@@ -126,6 +139,8 @@ impl LockManager {
 
     pub fn set_rules(&mut self, rules: Rules) {
         self.rules = rules;
+        self.idle = false;
+        self.observers.note_new_rules();
     }
 
     /// `Hello` is the driver's to answer.
@@ -148,10 +163,14 @@ impl LockManager {
     pub fn notice(&mut self, now: Time, notice: Notice) {
         self.idle = false;
         match notice {
-            Notice::Absent(caller) => self.waiters.note_absent(caller, true),
+            Notice::Absent(caller) => {
+                self.waiters.note_absent(caller, true);
+                self.observers.note_absent(caller);
+            }
             Notice::Present(caller) => self.waiters.note_absent(caller, false),
             Notice::Gone(caller) => {
                 self.waiters.note_gone(caller);
+                self.observers.note_absent(caller);
                 self.breaks.forget_caller(caller);
             }
             Notice::GaveUp(call) => {
@@ -200,8 +219,9 @@ impl LockManager {
         if !self.idle {
             return Time::ZERO;
         }
-        let due =
-            self.sessions.next_deadline().min(self.pins.next_deadline()).min(self.journal.next_deadline());
+        let holds =
+            self.sessions.next_deadline().min(self.pins.next_deadline()).min(self.minimums.next_deadline());
+        let due = holds.min(self.journal.next_deadline()).min(self.deadlocks.next_deadline());
         let tokens = self.table.tokens();
         if self.table.has_ready_waiter() && tokens.await_the_clock() {
             return due.min(self.token_clock.time_of(tokens.next()));
@@ -224,10 +244,13 @@ impl LockManager {
         assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
         let ((acquires, waiters), (watches, recalls)) =
             (self.waiters.into_parts(), self.recalls.into_parts());
-        let calls = watches.chain(self.journal.into_calls()).chain(self.endings.into_calls());
+        let (observes, observers) = self.observers.into_parts();
+        let calls = watches.chain(observes).chain(self.journal.into_calls()).chain(self.endings.into_calls());
         let calls = calls.chain(self.breaks.into_calls()).chain(self.reports.into_calls()).chain(acquires);
         let owners = self.sessions.into_pieces().chain(self.classic.into_pieces());
         let names = recalls.chain(self.broken.into_pieces()).chain(self.pins.into_pieces());
+        let names =
+            names.chain(observers).chain(self.minimums.into_pieces()).chain(self.deadlocks.into_pieces());
         let recovery = self.recovery.into_iter().flat_map(RecoveryPeriod::into_pieces);
         let memory = self.table.into_pieces().chain(waiters).chain(owners).chain(names).chain(recovery);
         calls.map(Some).chain(memory.map(|()| None))
@@ -240,6 +263,9 @@ impl LockManager {
             store_failing: self.journal.failure().is_some(),
             sessions: self.sessions.count() as u64,
             held_locks: self.table.held_name_count() as u64,
+            held_slots: self.table.held_slot_count() as u64,
+            minimum_holds: self.minimums.count() as u64,
+            watchers: self.observers.count() as u64,
             waiters: self.table.total_load().waiters as u64,
             ..self.metrics.clone()
         }
@@ -256,8 +282,8 @@ impl LockManager {
     }
 
     pub fn status(&self, now: Time, query: &Query, visible: &Prefixes) -> Vec<LockStatus> {
-        let Self { table, sessions, classic, broken, .. } = self;
-        View { now, table, sessions, classic, broken }.page(query, visible)
+        let Self { table, sessions, classic, broken, minimums, .. } = self;
+        View { now, table, sessions, classic, broken, minimums }.page(query, visible)
     }
 
     /// A small slice lets a test put inputs between any two steps.
@@ -274,7 +300,8 @@ impl LockManager {
         } = self;
         let owners = sessions.is_empty() && endings.is_empty() && classic.is_empty();
         let locks = table.is_empty() && waiters.is_empty() && recalls.is_empty() && pins.is_empty();
-        owners && locks && breaks.is_empty() && broken.is_empty() && journal.is_empty()
+        let terms = self.minimums.is_empty() && self.observers.is_empty() && self.deadlocks.is_empty();
+        owners && locks && terms && breaks.is_empty() && broken.is_empty() && journal.is_empty()
     }
 
     fn condition(&self, recovery: Option<Recovery>) -> Condition {
@@ -321,22 +348,35 @@ impl LockManager {
         }
     }
 
-    fn release(&mut self, now: Time, name: &Name, key @ (_, owner): HoldKey) -> bool {
-        if !self.table.release(name, key) {
+    fn release(&mut self, now: Time, name: &Name, key @ (token, owner): HoldKey) -> bool {
+        self.stop_upgrade(now, name, |upgraded| upgraded == key);
+        let released = match self.minimums.get(name, token) {
+            Some(record) if record.session == owner => self.table.hand_over(name, key, MINIMUM_HOLD),
+            _ => self.table.release(name, key),
+        };
+        if !released {
             return false;
         }
         self.breaks.note_release(name);
+        self.observers.note_change(name, &self.table);
         if self.has_lease(owner) {
             self.broken.remove(name, key);
-        } else {
+        } else if owner != MINIMUM_HOLD {
             self.pins.stop_using(now, name);
             self.forget_if_idle(owner);
         }
         true
     }
 
-    fn answer_grant(&mut self, waiter: &Waiter, granted: Granted) {
+    fn answer_grant(&mut self, now: Time, waiter: &Waiter, granted: Granted) {
         self.metrics.grants += 1;
+        self.deadlocks.note_change(now, waiter.owner);
+        for (name, _) in &waiter.locks {
+            self.observers.note_change(name, &self.table);
+        }
+        if let Some(terms) = &waiter.terms {
+            return self.answer_grant_on_terms(now, waiter, terms, granted);
+        }
         let result = if waiter.request.is_some() { Outcome::Granted(granted) } else { Outcome::Int(0) };
         self.effects.reply(waiter.call, OK, result);
     }
@@ -360,9 +400,12 @@ impl LockManager {
     /// Brings the table in line with a waiter's standing. Returns the units that it cost.
     fn reconsider(&mut self, now: Time, id: WaiterId) -> usize {
         let waiter = self.table.waiter(id).expect("the waiter is in the table");
-        let (call, cost) = (waiter.call, waiter.locks.len());
+        let (call, owner, cost) = (waiter.call, waiter.owner, waiter.locks.len());
         match self.waiters.standing(id, call.caller) {
-            Standing::Eligible => self.table.resume(id),
+            Standing::Eligible => {
+                self.table.resume(id);
+                self.deadlocks.note_change(now, owner);
+            }
             Standing::PassedOver => self.table.suspend(id),
             Standing::Abandoned => _ = self.withdraw(now, id),
             Standing::Cancelled => {
@@ -376,9 +419,15 @@ impl LockManager {
     /// The caller answers its call.
     fn withdraw(&mut self, now: Time, id: WaiterId) -> Waiter {
         let waiter = self.table.withdraw(id);
-        self.waiters.remove(id, &waiter);
+        self.forget_waiter(id, &waiter);
         self.stop_wanting(now, &waiter);
         waiter
+    }
+
+    /// For one that has left the table.
+    fn forget_waiter(&mut self, id: WaiterId, waiter: &Waiter) {
+        self.waiters.remove(id, waiter);
+        self.deadlocks.remove(id, waiter);
     }
 
     /// For an acquire that ends without its locks.

@@ -4,14 +4,15 @@ use std::collections::VecDeque;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use super::breaks::BrokenHolds;
-use super::owners::ClassicOwners;
+use super::minimums::Minimums;
+use super::owners::{ClassicOwners, MINIMUM_HOLD};
 use super::sessions::Sessions;
 use crate::limits::{MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, MAX_PENDING_REPORTS};
 use crate::lock::protocol::messages::Profile;
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
 use crate::lock::server::access::Prefixes;
-use crate::lock::server::table::{OwnerId, Table, Usage};
+use crate::lock::server::table::{Hold, Kind, OwnerId, Table, Usage};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
@@ -62,6 +63,7 @@ pub struct View<'a> {
     pub sessions: &'a Sessions,
     pub classic: &'a ClassicOwners,
     pub broken: &'a BrokenHolds,
+    pub minimums: &'a Minimums,
 }
 
 impl View<'_> {
@@ -101,25 +103,39 @@ impl View<'_> {
         if let Some(holders) = lock.holders {
             status.holder_count = holders.count() as u64;
             for hold in holders.after(None).take(MAX_PARTIES_PER_LOCK) {
-                status.holders.push(Party {
-                    token: hold.token,
-                    cached: hold.usage != Usage::InUse,
-                    breaking: self.broken.contains(name, hold.key()),
-                    ..self.party(hold.owner, hold.mode, hold.since)
-                });
+                status.holders.push(self.holder(name, hold));
             }
         }
         if let Some(queue) = lock.queue {
             status.waiter_count = queue.count() as u64;
-            for (id, mode) in queue.oldest(MAX_PARTIES_PER_LOCK) {
+            for (id, kind) in queue.first(MAX_PARTIES_PER_LOCK) {
                 let waiter = self.table.waiter(id).expect("a queued waiter is in the table");
-                status.waiters.push(self.party(waiter.owner, mode, waiter.since));
+                status.waiters.push(self.party(waiter.owner, kind, waiter.since));
             }
         }
         status
     }
 
-    fn party(&self, owner: OwnerId, mode: Mode, since: Time) -> Party {
+    fn holder(&self, name: &Name, hold: &Hold) -> Party {
+        let mut party = Party {
+            token: hold.token,
+            cached: hold.usage != Usage::InUse,
+            breaking: self.broken.contains(name, hold.key()),
+            minimum_left: self.minimums.left(self.now, name, hold.token),
+            ..self.party(hold.owner, hold.kind, hold.since)
+        };
+        if let Some(attachment) = self.table.attachment(name, hold.key()) {
+            party.slots = attachment.slots.iter().map(|&slot| slot.into()).collect();
+            party.value.clone_from(&attachment.value);
+        }
+        if hold.owner == MINIMUM_HOLD {
+            party.client = self.minimums.get(name, hold.token).map_or(0, |record| record.session);
+            (party.kind, party.value) = (PartyKind::MinimumHold, Vec::new());
+        }
+        party
+    }
+
+    fn party(&self, owner: OwnerId, how: Kind, since: Time) -> Party {
         let (client, kind, address, profile) = if let Some(session) = self.sessions.get(owner) {
             let kind = if session.has_lease() { PartyKind::Leased } else { PartyKind::Unleased };
             (owner, kind, session.peer().host.clone(), session.profile().clone())
@@ -129,6 +145,18 @@ impl View<'_> {
             (0, PartyKind::BeforeRestart, String::new(), Profile::default())
         };
         let (Profile { host, pid, label, .. }, age) = (profile, self.now - since);
-        Party { client, kind, address, host, pid, label, mode, age, token: 0, cached: false, breaking: false }
+        let mode = if matches!(how, Kind::Shared | Kind::Slots(_)) { Mode::Shared } else { Mode::Exclusive };
+        let (slot_count, take) = how.slots().map_or((0, 0), |slots| (slots.count.into(), slots.take.into()));
+        let upgrading = how == Kind::Upgrade;
+        Party {
+            address,
+            host,
+            pid,
+            label,
+            slot_count,
+            take,
+            upgrading,
+            ..Party::new(client, kind, mode, age)
+        }
     }
 }

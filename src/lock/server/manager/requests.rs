@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::journal::Pending;
+use super::observers::Observer;
 use super::reports::Report;
 use super::waiters::Standing;
 use super::{LockManager, Outcome};
@@ -12,8 +13,9 @@ use crate::limits::{
 };
 use crate::lock::protocol::messages::{IOERR, Message, OK, Profile, RETRY, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
+use crate::lock::protocol::terms::{Attachment, Terms};
 use crate::lock::server::access::Right;
-use crate::lock::server::table::{Hold, OwnerId, Submitted, Usage, Waiter};
+use crate::lock::server::table::{Hold, Kind, OwnerId, Submitted, Usage, Waiter, wants};
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{Time, log_later};
@@ -22,6 +24,14 @@ use crate::{ErrorKind, Result};
 /// The limits are checked when an acquire arrives, so those that waited can take a client past them.
 const MOST_HELD_BY_CLIENT: usize = MAX_LOCKS_PER_CLIENT + MAX_WAITERS_PER_CLIENT * MAX_LOCKS_PER_CALL;
 const MOST_HELD: usize = MAX_LOCKS + MAX_WANTED_LOCKS;
+
+/// An acquire, as its client put it.
+struct Acquire {
+    request: Option<u64>,
+    locks: Locks,
+    terms: Option<Box<Terms>>,
+    is_try: bool,
+}
 
 impl LockManager {
     /// Without an error, the call has been answered or will be.
@@ -36,17 +46,26 @@ impl LockManager {
             Message::ClassicAcquire { clt, lid } => {
                 let owner = self.classic.find_or_add(call.caller, clt, peer);
                 let locks = Locks::from_buf([(lid.into(), Mode::Exclusive)]);
-                let result = self.acquire(now, owner, call, None, locks, false);
+                let result = self.acquire(
+                    now,
+                    owner,
+                    call,
+                    Acquire { request: None, locks, terms: None, is_try: false },
+                );
                 self.forget_if_idle(owner);
                 return result;
             }
-            Message::Acquire { session, request, is_try, locks, releases } => {
+            Message::Acquire { session, request, is_try, locks, releases, terms } => {
                 check_names(locks.iter().map(|(name, _)| name))?;
                 self.sessions.check_active(session, call.caller)?;
                 for (name, token) in &releases {
                     self.release(now, name, (*token, session));
                 }
-                return self.acquire(now, session, call, Some(request), locks, is_try);
+                if let Some(terms) = &terms {
+                    self.prepare_terms(now, (session, request), &locks, terms)?;
+                }
+                let acquire = Acquire { request: Some(request), locks, terms, is_try };
+                return self.acquire(now, session, call, acquire);
             }
             Message::ClassicRelease { clt, lid } => {
                 let (name, owner) = (lid.into(), self.classic.find(call.caller, clt));
@@ -73,15 +92,36 @@ impl LockManager {
             Message::Busy { session, name, token } => {
                 self.sessions.check_active(session, call.caller)?;
                 self.table.mark_in_use(&name, (token, session));
+                self.deadlocks.note_change(now, session);
                 (OK, Outcome::Nothing)
+            }
+            Message::Amend { session, name, token, amendment } => {
+                self.sessions.check_active(session, call.caller)?;
+                (self.amend(now, &name, (token, session), amendment)?, Outcome::Nothing)
+            }
+            Message::Observe { request, name, seen } => {
+                name.check()?;
+                return self.observers.add(
+                    request,
+                    Observer { call, name, seen },
+                    &self.table,
+                    &mut self.effects,
+                );
+            }
+            Message::Unobserve { request } => {
+                self.observers.dismiss((call.caller, request), &mut self.effects);
+                (OK, Outcome::Nothing)
+            }
+            Message::WaiterCount { name } => {
+                (OK, Outcome::Number(self.table.lock(&name).queue.map_or(0, |queue| queue.count() as u64)))
             }
             // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
             Message::Open { term, .. } | Message::Reclaim { term, .. } if term != self.term => {
                 return Err(ErrorKind::ServerRestarted.into());
             }
             Message::Open { profile, .. } => return self.open(call, peer, *profile),
-            Message::Reclaim { session, claims, last, .. } => {
-                self.reclaim(now, call, peer, session, &claims)?;
+            Message::Reclaim { session, claims, attachments, last, .. } => {
+                self.reclaim(now, call, peer, session, &claims, attachments)?;
                 if last {
                     self.finish_reclaiming(now, session);
                 }
@@ -100,11 +140,11 @@ impl LockManager {
             Message::Break { name, below } => {
                 name.check()?;
                 self.journal.check_room()?;
-                return self.breaks.begin(
-                    call,
-                    name,
-                    below.map(|below| below.min(self.table.tokens().bound())),
-                );
+                let below = below.map(|below| below.min(self.table.tokens().bound()));
+                self.breaks.begin(call, name.clone(), below)?;
+                // A new token would put it out of the break's reach.
+                self.stop_upgrade(now, &name, |(token, _)| Some(token) < below);
+                return Ok(());
             }
             Message::Status(query) => {
                 return self.reports.ask(call, Report::Status(query, self.rules.visible_to(peer)));
@@ -124,33 +164,30 @@ impl LockManager {
         Ok(())
     }
 
-    fn acquire(
-        &mut self,
-        now: Time,
-        owner: OwnerId,
-        call: CallId,
-        request: Option<u64>,
-        locks: Locks,
-        is_try: bool,
-    ) -> Result<()> {
+    fn acquire(&mut self, now: Time, owner: OwnerId, call: CallId, acquire: Acquire) -> Result<()> {
+        let Acquire { request, locks, terms, is_try } = acquire;
         self.check_limits(owner, locks.len())?;
         if request.is_some_and(|request| self.waiters.of_request(owner, request).is_some()) {
             return Err(ErrorKind::Invalid.because("this request number is in use"));
         }
         let session = self.sessions.get(owner);
-        let may_cache = session.is_some_and(|session| session.profile().cache);
+        let may_cache = session.is_some_and(|session| session.profile().cache)
+            && terms.as_deref().is_none_or(Terms::is_plain);
         let has_lease = session.is_some_and(|session| session.has_lease());
         let pinned = has_lease || self.pins.start_using(&locks, &mut self.journal)?;
-        let waiter = Waiter { owner, call, request, locks, is_try, may_cache, since: now };
+        let locks = wants(locks, terms.as_deref());
+        let waiter = Waiter { owner, call, request, locks, terms, is_try, may_cache, since: now };
         match self.table.submit(now, waiter, pinned && self.waiters.is_settled(call.caller)) {
-            Submitted::Granted(waiter, granted) => self.answer_grant(&waiter, granted),
+            Submitted::Granted(waiter, granted) => self.answer_grant(now, &waiter, granted),
             Submitted::Refused(waiter) => {
                 self.stop_wanting(now, &waiter);
                 self.answer_retry(now, call);
             }
             Submitted::Waiting(id) => {
                 self.metrics.waits += u64::from(!is_try);
-                self.waiters.insert(id, self.table.waiter(id).expect("it was just added"), pinned);
+                let waiter = self.table.waiter(id).expect("it was just added");
+                self.waiters.insert(id, waiter, pinned);
+                self.deadlocks.insert(now, id, waiter);
                 if !pinned {
                     self.journal.hold_back(Pending::Acquire(id));
                 }
@@ -195,20 +232,27 @@ impl LockManager {
         peer: &Arc<Peer>,
         owner: SessionId,
         claims: &[(Name, Mode, Token)],
+        attachments: Vec<Attachment>,
     ) -> Result<()> {
         let session = self.sessions.resume(owner, call.caller, peer)?;
-        let usage = if session.profile().cache { Usage::Cached } else { Usage::InUse };
+        let (caches, mut attachments) = (session.profile().cache, attachments.into_iter());
         for &(ref name, mode, token) in claims {
+            let attachment = attachments.next().unwrap_or_default();
+            let may_be_cached = caches && attachment.is_empty() && self.minimums.get(name, token).is_none();
+            let usage = if may_be_cached { Usage::Cached } else { Usage::InUse };
+            let hold = Hold { owner, token, since: now, kind: Kind::of_hold(mode, &attachment), usage };
             let plausible = name.check().is_ok()
+                && attachment.is_valid()
                 && token < self.table.tokens().next()
                 && self.table.load_of(owner).holds < MOST_HELD_BY_CLIENT
                 && self.table.total_load().holds < MOST_HELD;
-            if !(plausible && self.table.restore(name, Hold { owner, token, since: now, mode, usage })) {
+            if !(plausible && self.table.restore(name, hold, attachment)) {
                 // The session is left to run out, so that its client has its margin.
                 let shown = if name.check().is_ok() { name } else { &Name::from("with an invalid name") };
                 log_later!(Warn, "{session} claimed lock {shown}, which cannot have been its own");
                 return Err(ErrorKind::NotFound.into());
             }
+            self.observers.note_change(name, &self.table);
         }
         Ok(())
     }
@@ -221,7 +265,7 @@ impl LockManager {
         self.activate(now, id);
         // Breaks that were under way go on.
         for (name, token) in Vec::from_iter(self.broken.of(id)) {
-            if self.table.lock(&name).holders.is_some_and(|holders| holders.contains((token, id))) {
+            if self.table.hold(&name, (token, id)).is_some() {
                 self.recall(name, (token, id), true);
             } else {
                 self.broken.remove(&name, (token, id));

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::lock::protocol::name::Name;
 use crate::lock::server::table::{OwnerId, Waiter, WaiterId};
 use crate::lock::server::work::{RoundRobin, pieces};
 use crate::rpc::server::reply_cache::{CallId, Caller};
@@ -38,6 +39,8 @@ pub struct Waiters {
     unvisited: RoundRobin<Caller>,
     unpinned: BTreeSet<WaiterId>,
     leaving: BTreeMap<WaiterId, Standing>,
+    /// Two would wait for each other, so a lock has one at the most, queued or not.
+    upgraders: BTreeMap<Name, WaiterId>,
 }
 
 impl Waiters {
@@ -46,6 +49,9 @@ impl Waiters {
         self.by_caller.insert((waiter.call.caller, id));
         if let Some(request) = waiter.request {
             self.by_request.insert((waiter.owner, request), id);
+        }
+        if waiter.upgrades().is_some() {
+            self.upgraders.insert(waiter.locks[0].0.clone(), id);
         }
         if !pinned {
             self.unpinned.insert(id);
@@ -63,6 +69,9 @@ impl Waiters {
         }
         self.unpinned.remove(&id);
         self.leaving.remove(&id);
+        if waiter.upgrades().is_some() {
+            self.upgraders.remove(&waiter.locks[0].0);
+        }
         if self.callers.contains_key(&caller) && self.newest_of_caller(caller).is_none() {
             self.callers.remove(&caller);
         }
@@ -74,6 +83,10 @@ impl Waiters {
 
     pub fn of_request(&self, session: OwnerId, request: u64) -> Option<WaiterId> {
         self.by_request.get(&(session, request)).copied()
+    }
+
+    pub fn upgrader(&self, name: &Name) -> Option<WaiterId> {
+        self.upgraders.get(name).copied()
     }
 
     pub fn last_of_session(&self, session: OwnerId) -> Option<WaiterId> {
@@ -145,13 +158,14 @@ impl Waiters {
 
     pub fn into_parts(self) -> (impl Iterator<Item = CallId>, impl Iterator<Item = ()>) {
         let indexes = pieces(self.by_caller).chain(pieces(self.by_request)).chain(pieces(self.callers));
-        (self.by_call.into_keys(), indexes.chain(pieces(self.unpinned)).chain(pieces(self.leaving)))
+        let marks = pieces(self.unpinned).chain(pieces(self.leaving)).chain(pieces(self.upgraders));
+        (self.by_call.into_keys(), indexes.chain(marks))
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.by_call.len() + self.by_caller.len() + self.by_request.len() == 0
-            && self.callers.len() + self.unpinned.len() + self.leaving.len() == 0
+            && self.callers.len() + self.unpinned.len() + self.leaving.len() + self.upgraders.len() == 0
     }
 
     fn visit_again(&mut self, caller: Caller) -> &mut Presence {

@@ -1,13 +1,13 @@
 //! Changes that wait for one write, with only the last kept for each key.
 //!
-//! So the limits on sessions and pinned names bound a batch, however long the store hangs or fails.
+//! So the limits on what is stored bound a batch, however long the store hangs or fails.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
 use super::state::Change;
 use crate::lock::protocol::messages::SessionId;
-use crate::lock::protocol::name::Name;
+use crate::lock::protocol::name::{Name, Token};
 
 /// In the order of writing. A crash may cut a write short, and no session may be left above the ceiling.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +15,7 @@ enum Key {
     TokenCeiling,
     Session(SessionId),
     Pin(Name),
+    Minimum(Token, Name),
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +32,9 @@ impl Batch {
             Change::TokenCeiling(_) => Key::TokenCeiling,
             Change::PutSession(id, _) | Change::EndSession(id) => Key::Session(*id),
             Change::Pin(name) | Change::Unpin(name) => Key::Pin(name.clone()),
+            Change::PutMinimum(token, name, _) | Change::EndMinimum(token, name) => {
+                Key::Minimum(*token, name.clone())
+            }
         };
         match self.changes.entry(key) {
             Entry::Vacant(entry) => _ = entry.insert(change),

@@ -15,4 +15,4 @@ pub mod writer;
 pub use batch::Batch;
 pub use events::{Reporter, StoreEvent};
 pub use queue::ChangeQueue;
-pub use state::{Change, SessionRecord, Snapshot};
+pub use state::{Change, MinimumRecord, SessionRecord, Snapshot};

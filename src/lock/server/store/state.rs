@@ -1,5 +1,6 @@
 //! The stored types. Their bytes are version 1 of both stores' formats, whatever the wire becomes:
-//! a change needs a new version of each, and these kept to read the old one.
+//! a change needs a new version of each, and these kept to read the old one. Version 2 adds minimum
+//! holds, and is written only while there is one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -44,6 +45,22 @@ wire_struct! {
     }
 }
 
+wire_struct! {
+    /// A grant of one lock that stays taken for a time, whatever becomes of its holder.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct MinimumRecord {
+        pub session: SessionId,
+        /// The client's number for the acquire.
+        pub request: u64,
+        pub shared: bool,
+        /// 0 if the lock has no slots.
+        pub slot_count: u16,
+        pub slots: Vec<u16>,
+        /// What was left of it when this was written. No clock outlasts a term, so the next counts it all.
+        pub left: Duration,
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Snapshot {
     /// Above every token and session id that was ever handed out.
@@ -52,6 +69,7 @@ pub struct Snapshot {
     pub sessions: BTreeMap<SessionId, SessionRecord>,
     /// Locks that a client without a lease may hold.
     pub pinned: BTreeSet<Name>,
+    pub minimums: BTreeMap<(Token, Name), MinimumRecord>,
 }
 
 /// Applying one twice does no harm.
@@ -64,6 +82,8 @@ pub enum Change {
     Pin(Name),
     /// Only for a name that is pinned.
     Unpin(Name),
+    PutMinimum(Token, Name, Box<MinimumRecord>),
+    EndMinimum(Token, Name),
 }
 
 impl Snapshot {
@@ -74,6 +94,10 @@ impl Snapshot {
             Change::EndSession(id) => _ = self.sessions.remove(id),
             Change::Pin(name) => _ = self.pinned.insert(name.clone()),
             Change::Unpin(name) => _ = self.pinned.remove(name),
+            Change::PutMinimum(token, name, record) => {
+                self.minimums.insert((*token, name.clone()), (**record).clone());
+            }
+            Change::EndMinimum(token, name) => _ = self.minimums.remove(&(*token, name.clone())),
         }
     }
 }

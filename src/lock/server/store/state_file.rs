@@ -7,12 +7,17 @@ use crate::lock::protocol::name::Name;
 use crate::rpc::{Encode, Reader};
 
 pub const MAGIC: &[u8; 8] = b"yfsstate";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 pub fn encode(snapshot: &Snapshot) -> Vec<u8> {
     let mut bytes = MAGIC.to_vec();
-    (VERSION, snapshot.token_ceiling, &snapshot.sessions, Vec::from_iter(&snapshot.pinned))
-        .encode(&mut bytes);
+    let Snapshot { token_ceiling, sessions, pinned, minimums } = snapshot;
+    // An older server can read it for as long as that is safe.
+    let version: u32 = if minimums.is_empty() { 1 } else { 2 };
+    (version, token_ceiling, sessions, Vec::from_iter(pinned)).encode(&mut bytes);
+    if version == 2 {
+        minimums.encode(&mut bytes);
+    }
     crc32fast::hash(&bytes).encode(&mut bytes);
     bytes
 }
@@ -33,14 +38,16 @@ pub fn decode(bytes: &[u8]) -> Result<Snapshot, String> {
         return Err(damaged("is damaged (its checksum is wrong)"));
     }
     match version {
-        1 => decode_version_1(input).map_err(|cause| damaged(&format!("is damaged ({cause})"))),
+        1 | 2 => decode_snapshot(version, input).map_err(|cause| damaged(&format!("is damaged ({cause})"))),
         _ => Err(damaged(&format!("is damaged (there is no format version {version})"))),
     }
 }
 
-fn decode_version_1(input: Reader<'_>) -> Result<Snapshot> {
-    let (token_ceiling, sessions, pinned): (_, _, Vec<Name>) = input.read_last()?;
-    Ok(Snapshot { token_ceiling, sessions, pinned: pinned.into_iter().collect() })
+fn decode_snapshot(version: u32, mut input: Reader<'_>) -> Result<Snapshot> {
+    let (token_ceiling, sessions, pinned): (_, _, Vec<Name>) = input.read()?;
+    let minimums = if version == 2 { input.read()? } else { Default::default() };
+    input.read_last::<()>()?;
+    Ok(Snapshot { token_ceiling, sessions, pinned: pinned.into_iter().collect(), minimums })
 }
 
 pub(super) fn damaged(how: &str) -> String {

@@ -4,8 +4,8 @@
 //! waiter of that lock too.
 
 use super::holders::Holders;
+use super::kind::Kind;
 use super::queue::{Queue, WaiterId};
-use crate::lock::protocol::name::Mode;
 
 /// One name, as the rule sees it.
 #[derive(Clone, Copy)]
@@ -15,28 +15,43 @@ pub struct Lock<'a> {
 }
 
 impl Lock<'_> {
-    /// Nobody passes an earlier waiter that it conflicts with, so no writer starves.
-    pub fn admits(self, id: WaiterId, mode: Mode) -> bool {
-        self.has_room_for(mode) && !self.is_behind(id, mode)
+    /// Only a reader passes an earlier waiter, and only another reader, so nobody starves. An upgrade
+    /// goes first, since the others wait for its hold.
+    pub fn admits(self, id: WaiterId, kind: Kind) -> bool {
+        self.has_room_for(kind) && !self.is_behind(id, kind)
     }
 
     /// The half of the rule that safety needs. A reclaim is held to this alone.
-    pub fn has_room_for(self, mode: Mode) -> bool {
-        self.holders.is_none_or(|holders| !holders.oldest().mode.conflicts_with(mode))
+    pub fn has_room_for(self, kind: Kind) -> bool {
+        let Some(holders) = self.holders else { return true };
+        match kind {
+            Kind::Upgrade => holders.count() == 1,
+            _ if !holders.oldest().kind.mixes_with(kind) => false,
+            Kind::Slots(slots) => holders.taken_slot_count() + slots.take <= slots.count,
+            _ => true,
+        }
     }
 
     /// Whether a try would have to wait for more than the return of cached holds.
-    pub fn dooms_try(self, id: WaiterId, mode: Mode) -> bool {
-        self.is_behind(id, mode) || (!self.has_room_for(mode) && self.holders.is_some_and(Holders::is_in_use))
+    pub fn dooms_try(self, id: WaiterId, kind: Kind) -> bool {
+        let own = usize::from(kind == Kind::Upgrade);
+        self.is_behind(id, kind)
+            || (!self.has_room_for(kind) && self.holders.is_some_and(|holders| holders.in_use_count() > own))
     }
 
     /// Whether somebody waits for its holders to leave.
     pub fn is_wanted(self) -> bool {
         let (Some(holders), Some(queue)) = (self.holders, self.queue) else { return false };
-        queue.oldest_conflicting(holders.oldest().mode).is_some()
+        queue.oldest_rival_of(holders.oldest().kind).is_some()
     }
 
-    fn is_behind(self, id: WaiterId, mode: Mode) -> bool {
-        self.queue.and_then(|queue| queue.oldest_conflicting(mode)).is_some_and(|rival| rival < id)
+    /// How many slots its holders say that it has.
+    pub fn slot_count(self) -> Option<u16> {
+        Some(self.holders?.oldest().kind.slots()?.count)
+    }
+
+    fn is_behind(self, id: WaiterId, kind: Kind) -> bool {
+        let Some(queue) = self.queue.filter(|_| kind != Kind::Upgrade) else { return false };
+        queue.has_upgrader() || queue.oldest_rival_of(kind).is_some_and(|rival| rival < id)
     }
 }

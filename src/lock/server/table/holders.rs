@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use crate::lock::protocol::name::{Mode, Token};
+use super::kind::Kind;
+use crate::limits::MAX_SLOTS;
+use crate::lock::protocol::name::Token;
+use crate::lock::protocol::terms::{Attachment, Slot, Slots};
 use crate::lock::server::work::pieces;
 use crate::sys::Time;
 
@@ -20,7 +23,7 @@ pub struct Hold {
     pub owner: OwnerId,
     pub token: Token,
     pub since: Time,
-    pub mode: Mode,
+    pub kind: Kind,
     pub usage: Usage,
 }
 
@@ -43,6 +46,7 @@ pub enum Usage {
 pub enum Holders {
     One(Hold),
     Few(Vec<Hold>),
+    /// Also for one holder that has an attachment, so that plain holds need no room for one.
     Many(Box<Indexed>),
 }
 
@@ -51,6 +55,9 @@ pub struct Indexed {
     holds: BTreeMap<HoldKey, Hold>,
     cached: BTreeSet<HoldKey>,
     in_use: usize,
+    attachments: BTreeMap<HoldKey, Attachment>,
+    /// A bit for each slot that a hold has.
+    taken: [u64; MAX_SLOTS as usize / 64],
 }
 
 impl Indexed {
@@ -70,7 +77,31 @@ impl Indexed {
             Usage::Cached => _ = self.cached.remove(&key),
             Usage::Recalled => {}
         }
+        self.detach(key);
         Some(hold)
+    }
+
+    fn attach(&mut self, key: HoldKey, attachment: Attachment) {
+        self.detach(key);
+        for &slot in &attachment.slots {
+            assert!(!self.is_taken(slot), "a slot was granted twice");
+            self.flip(slot);
+        }
+        self.attachments.insert(key, attachment);
+    }
+
+    fn detach(&mut self, key: HoldKey) {
+        for slot in self.attachments.remove(&key).unwrap_or_default().slots {
+            self.flip(slot);
+        }
+    }
+
+    fn is_taken(&self, slot: Slot) -> bool {
+        self.taken[usize::from(slot / 64)] & (1 << (slot % 64)) != 0
+    }
+
+    fn flip(&mut self, slot: Slot) {
+        self.taken[usize::from(slot / 64)] ^= 1 << (slot % 64);
     }
 }
 
@@ -90,17 +121,34 @@ impl Holders {
         listed.chain(indexed.map(|(_, hold)| hold))
     }
 
-    pub fn contains(&self, key: HoldKey) -> bool {
+    pub fn get(&self, key: HoldKey) -> Option<&Hold> {
         match self.indexed() {
-            Some(many) => many.holds.contains_key(&key),
-            None => self.listed().iter().any(|hold| hold.key() == key),
+            Some(many) => many.holds.get(&key),
+            None => self.listed().iter().find(|hold| hold.key() == key),
         }
     }
 
-    pub fn is_in_use(&self) -> bool {
+    pub fn attachment(&self, key: HoldKey) -> Option<&Attachment> {
+        self.indexed()?.attachments.get(&key)
+    }
+
+    pub fn is_taken(&self, slot: Slot) -> bool {
+        self.indexed().is_some_and(|many| many.is_taken(slot))
+    }
+
+    pub fn taken_slot_count(&self) -> u16 {
+        self.indexed().map_or(0, |many| many.taken.iter().map(|bits| bits.count_ones() as u16).sum())
+    }
+
+    /// The lowest that are free.
+    pub fn free_slots(&self, Slots { count, take }: Slots) -> Vec<Slot> {
+        (0..count).filter(|&slot| !self.is_taken(slot)).take(take.into()).collect()
+    }
+
+    pub fn in_use_count(&self) -> usize {
         match self.indexed() {
-            Some(many) => many.in_use > 0,
-            None => self.listed().iter().any(|hold| hold.usage == Usage::InUse),
+            Some(many) => many.in_use,
+            None => self.listed().iter().filter(|hold| hold.usage == Usage::InUse).count(),
         }
     }
 
@@ -121,15 +169,12 @@ impl Holders {
             Self::Few(few) if few.len() < FEW => {
                 few.insert(few.partition_point(|other| other.key() < hold.key()), hold);
             }
-            Self::Few(few) => {
-                let mut many = Box::<Indexed>::default();
-                for &hold in few.iter().chain([&hold]) {
-                    many.insert(hold);
-                }
-                *self = Self::Many(many);
-            }
-            Self::Many(many) => many.insert(hold),
+            _ => self.index().insert(hold),
         }
+    }
+
+    pub(super) fn attach(&mut self, key: HoldKey, attachment: Attachment) {
+        self.index().attach(key, attachment);
     }
 
     /// May leave none, and then the table drops the lock.
@@ -146,23 +191,37 @@ impl Holders {
         }
     }
 
-    pub(super) fn set_usage(&mut self, key: HoldKey, usage: Usage) {
-        match self {
-            Self::One(only) if only.key() == key => only.usage = usage,
-            _ => {
-                if let Some(hold) = self.remove(key) {
-                    self.insert(Hold { usage, ..hold });
-                }
-            }
+    /// The new hold keeps the old one's attachment.
+    pub(super) fn replace(&mut self, key: HoldKey, hold: Hold) {
+        if let Self::One(only) = self {
+            return *only = hold;
+        }
+        let attachment = self.attachment(key).cloned();
+        self.remove(key);
+        self.insert(hold);
+        if let Some(attachment) = attachment {
+            self.attach(hold.key(), attachment);
         }
     }
 
     pub(super) fn into_pieces(self) -> impl Iterator<Item = ()> {
-        let Indexed { holds, cached, .. } = match self {
+        let Indexed { holds, cached, attachments, .. } = match self {
             Self::Many(many) => *many,
             _ => Indexed::default(),
         };
-        pieces(holds).chain(pieces(cached)).chain([()])
+        pieces(holds).chain(pieces(cached)).chain(pieces(attachments)).chain([()])
+    }
+
+    fn index(&mut self) -> &mut Indexed {
+        if self.indexed().is_none() {
+            let mut many = Box::<Indexed>::default();
+            for &hold in self.listed() {
+                many.insert(hold);
+            }
+            *self = Self::Many(many);
+        }
+        let Self::Many(many) = self else { unreachable!("it was just indexed") };
+        many
     }
 
     fn listed(&self) -> &[Hold] {
@@ -179,4 +238,9 @@ impl Holders {
             _ => None,
         }
     }
+}
+
+#[test]
+fn a_plain_hold_has_no_room_for_slots_or_a_value() {
+    assert_eq!((size_of::<Hold>(), size_of::<Holders>()), (32, 32));
 }

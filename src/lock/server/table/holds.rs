@@ -4,8 +4,9 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{self, Unbounded};
 
-use super::holders::{Hold, HoldKey, Holders, OwnerId, Usage};
+use super::holders::{Hold, HoldKey, Holders, OwnerId};
 use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::terms::Attachment;
 use crate::lock::server::work::pieces;
 
 /// Ordered trees: they never pause to rehash, no choice of names makes them slow, and a listing
@@ -14,6 +15,7 @@ use crate::lock::server::work::pieces;
 pub struct Holds {
     by_name: BTreeMap<Name, Holders>,
     by_owner: BTreeSet<(OwnerId, Token, Name)>,
+    slot_count: usize,
 }
 
 impl Holds {
@@ -38,12 +40,17 @@ impl Holds {
         self.by_owner.len()
     }
 
+    pub fn slot_count(&self) -> usize {
+        self.slot_count
+    }
+
     pub fn insert(&mut self, name: &Name, hold: Hold) {
+        self.slot_count += slots_of(hold);
         assert!(self.by_owner.insert((hold.owner, hold.token, name.clone())), "a hold was added twice");
         match self.by_name.entry(name.clone()) {
             Entry::Vacant(free) => _ = free.insert(Holders::One(hold)),
             Entry::Occupied(mut held) => {
-                assert!(!held.get().oldest().mode.conflicts_with(hold.mode), "a lock was granted twice");
+                assert!(held.get().oldest().kind.mixes_with(hold.kind), "a lock was granted twice");
                 held.get_mut().insert(hold);
             }
         }
@@ -56,16 +63,34 @@ impl Holds {
             held.remove();
         }
         assert!(self.by_owner.remove(&(hold.owner, hold.token, name.clone())), "a hold had no owner");
+        self.slot_count -= slots_of(hold);
         Some(hold)
     }
 
-    pub fn set_usage(&mut self, name: &Name, key: HoldKey, usage: Usage) {
-        if let Some(holders) = self.by_name.get_mut(name) {
-            holders.set_usage(key, usage);
+    /// False if there is no such hold. It keeps its slots and its value.
+    pub fn change(&mut self, name: &Name, key: HoldKey, change: impl FnOnce(&mut Hold)) -> bool {
+        let Some(holders) = self.by_name.get_mut(name) else { return false };
+        let Some(mut hold) = holders.get(key).copied() else { return false };
+        change(&mut hold);
+        holders.replace(key, hold);
+        if hold.key() != key {
+            self.by_owner.remove(&(key.1, key.0, name.clone()));
+            self.by_owner.insert((hold.owner, hold.token, name.clone()));
+        }
+        true
+    }
+
+    pub fn attach(&mut self, name: &Name, key: HoldKey, attachment: Attachment) {
+        if !attachment.is_empty() {
+            self.by_name.get_mut(name).expect("only a hold has an attachment").attach(key, attachment);
         }
     }
 
     pub fn into_pieces(self) -> impl Iterator<Item = ()> {
         self.by_name.into_values().flat_map(Holders::into_pieces).chain(pieces(self.by_owner))
     }
+}
+
+fn slots_of(hold: Hold) -> usize {
+    hold.kind.slots().map_or(0, |slots| slots.take.into())
 }

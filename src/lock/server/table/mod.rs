@@ -10,8 +10,10 @@
 mod admission;
 mod holders;
 mod holds;
+mod kind;
 mod queue;
 mod tokens;
+mod waiter;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{self, Unbounded};
@@ -19,27 +21,16 @@ use std::ops::Bound::{self, Unbounded};
 pub use self::admission::Lock;
 pub use self::holders::{Hold, HoldKey, OwnerId, Usage};
 use self::holds::Holds;
+pub use self::kind::{Kind, Wants, wants};
 use self::queue::Queue;
 pub use self::queue::WaiterId;
 pub use self::tokens::Tokens;
+pub use self::waiter::Waiter;
 use super::work::{Budget, RoundRobin, pieces};
 use crate::lock::protocol::messages::Granted;
-use crate::lock::protocol::name::{Locks, Name};
-use crate::rpc::server::reply_cache::CallId;
+use crate::lock::protocol::name::Name;
+use crate::lock::protocol::terms::Attachment;
 use crate::sys::Time;
-
-#[derive(Debug)]
-pub struct Waiter {
-    pub owner: OwnerId,
-    pub call: CallId,
-    /// The client's number for it; a classic client has none.
-    pub request: Option<u64>,
-    pub locks: Locks,
-    /// Waits only for cached locks to come back.
-    pub is_try: bool,
-    pub may_cache: bool,
-    pub since: Time,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Place {
@@ -62,12 +53,15 @@ pub enum Event {
     Granted(WaiterId, Waiter, Granted),
     /// A try that met a lock in use.
     Refused(WaiterId, Waiter),
+    /// The holders of one of its locks say that it has another number of slots.
+    Miscounted(WaiterId, Waiter),
     Recall(Name, HoldKey),
 }
 
 /// What a change to a lock calls for.
 enum Task {
     Refuse(WaiterId),
+    RefuseMiscount(WaiterId),
     Unblock(WaiterId),
     Recall(HoldKey),
 }
@@ -122,7 +116,7 @@ impl Table {
             return Submitted::Granted(waiter, granted);
         }
         if waiter.is_try
-            && (self.frozen || waiter.locks.iter().any(|(name, mode)| self.lock(name).dooms_try(id, *mode)))
+            && (self.frozen || waiter.locks.iter().any(|(name, kind)| self.lock(name).dooms_try(id, *kind)))
         {
             return Submitted::Refused(waiter);
         }
@@ -139,9 +133,9 @@ impl Table {
     /// Puts a suspended waiter back in its queues.
     pub fn resume(&mut self, id: WaiterId) {
         let (waiter, Place::Suspended) = &self.waiters[&id] else { return };
-        for (name, mode) in &waiter.locks {
+        for (name, kind) in &waiter.locks {
             let queue = self.queues.entry(name.clone()).or_default();
-            queue.insert(id, *mode, waiter.is_try);
+            queue.insert(id, *kind, waiter.is_try);
             if task(Lock { holders: self.holds.of(name), queue: Some(queue) }).is_some() {
                 self.changed.add(name.clone());
             }
@@ -154,9 +148,9 @@ impl Table {
         if self.move_to(id, Place::Suspended) == Place::Suspended {
             return;
         }
-        for (name, mode) in &self.waiters[&id].0.locks {
+        for (name, kind) in &self.waiters[&id].0.locks {
             let queue = self.queues.get_mut(name).expect("a queued waiter has its queues");
-            queue.remove(id, *mode);
+            queue.remove(id, *kind);
             if queue.count() == 0 {
                 self.queues.remove(name);
             } else if task(Lock { holders: self.holds.of(name), queue: Some(queue) }).is_some() {
@@ -183,18 +177,46 @@ impl Table {
 
     /// The holder of a recalled lock is using it, so the tries that wait for it fail.
     pub fn mark_in_use(&mut self, name: &Name, key: HoldKey) {
-        self.holds.set_usage(name, key, Usage::InUse);
+        self.holds.change(name, key, |hold| hold.usage = Usage::InUse);
         self.note_change(name);
     }
 
+    /// For an exclusive hold. It never leaves the table, so no writer gets in between.
+    pub fn downgrade(&mut self, name: &Name, key: HoldKey) {
+        self.holds.change(name, key, |hold| hold.kind = Kind::Shared);
+        self.note_change(name);
+    }
+
+    /// Like a release, but the hold stays, as another owner's.
+    pub fn hand_over(&mut self, name: &Name, key @ (_, from): HoldKey, to: OwnerId) -> bool {
+        if !self.holds.change(name, key, |hold| hold.owner = to) {
+            return false;
+        }
+        self.change_load(from, |load| load.holds -= 1);
+        self.change_load(to, |load| load.holds += 1);
+        true
+    }
+
+    /// For a hold that exists. An edition that is not the newest changes nothing.
+    pub fn set_value(&mut self, name: &Name, key: HoldKey, edition: u64, value: Vec<u8>) {
+        let old = self.attachment(name, key).cloned().unwrap_or_default();
+        if edition > old.edition {
+            self.holds.attach(name, key, Attachment { edition, value, ..old });
+        }
+    }
+
     /// Puts back a hold from before a restart, unless it conflicts with another.
-    pub fn restore(&mut self, name: &Name, hold: Hold) -> bool {
+    pub fn restore(&mut self, name: &Name, hold: Hold, attachment: Attachment) -> bool {
         assert!(self.frozen, "a hold was restored after grants began");
         let lock = self.lock(name);
-        if !lock.has_room_for(hold.mode) || lock.holders.is_some_and(|holders| holders.contains(hold.key())) {
+        let is_there = lock.holders.is_some_and(|holders| {
+            holders.get(hold.key()).is_some() || attachment.slots.iter().any(|&slot| holders.is_taken(slot))
+        });
+        if is_there || !lock.has_room_for(hold.kind) {
             return false;
         }
         self.holds.insert(name, hold);
+        self.holds.attach(name, hold.key(), attachment);
         self.change_load(hold.owner, |load| load.holds += 1);
         self.note_change(name);
         true
@@ -202,6 +224,10 @@ impl Table {
 
     pub fn thaw(&mut self) {
         self.frozen = false;
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.frozen
     }
 
     /// Works until it has an event, no budget or nothing to do. A waiter whose turn has come, but
@@ -244,6 +270,21 @@ impl Table {
         Lock { holders: self.holds.of(name), queue: self.queues.get(name) }
     }
 
+    pub fn hold(&self, name: &Name, key: HoldKey) -> Option<&Hold> {
+        self.holds.of(name)?.get(key)
+    }
+
+    pub fn attachment(&self, name: &Name, key: HoldKey) -> Option<&Attachment> {
+        self.holds.of(name)?.attachment(key)
+    }
+
+    /// How many slots a lock has, while it is held or waited for. Until every holder has reclaimed,
+    /// a waiter's word counts for nothing.
+    pub fn slot_count(&self, name: &Name) -> Option<u16> {
+        let lock = self.lock(name);
+        lock.slot_count().or(lock.queue.filter(|_| !self.frozen).and_then(Queue::slot_count))
+    }
+
     pub fn waiter(&self, id: WaiterId) -> Option<&Waiter> {
         self.waiters.get(&id).map(|(waiter, _)| waiter)
     }
@@ -262,6 +303,10 @@ impl Table {
 
     pub fn held_name_count(&self) -> usize {
         self.holds.name_count()
+    }
+
+    pub fn held_slot_count(&self) -> usize {
+        self.holds.slot_count()
     }
 
     pub fn wanted_count(&self) -> usize {
@@ -284,7 +329,7 @@ impl Table {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.holds.name_count() + self.holds.count() + self.queues.len() + self.waiters.len() == 0
-            && self.wanted_count + self.loads.len() + self.ready.len() == 0
+            && self.wanted_count + self.loads.len() + self.ready.len() + self.holds.slot_count() == 0
     }
 
     /// Spares a test the seconds that it would take to acquire them.
@@ -317,9 +362,14 @@ impl Table {
                 budget.spend(waiter.locks.len());
                 Some(Event::Refused(id, waiter))
             }
+            Task::RefuseMiscount(id) => {
+                let waiter = self.withdraw(id);
+                budget.spend(waiter.locks.len());
+                Some(Event::Miscounted(id, waiter))
+            }
             Task::Unblock(id) => self.advance(now, id, budget, is_eligible),
             Task::Recall(key) => {
-                self.holds.set_usage(name, key, Usage::Recalled);
+                self.holds.change(name, key, |hold| hold.usage = Usage::Recalled);
                 Some(Event::Recall(name.clone(), key))
             }
         };
@@ -358,7 +408,7 @@ impl Table {
     }
 
     /// The index of a lock that does not admit the waiter, searching round from `start`.
-    fn obstacle(&self, id: WaiterId, locks: &Locks, start: usize) -> Option<usize> {
+    fn obstacle(&self, id: WaiterId, locks: &Wants, start: usize) -> Option<usize> {
         (start..locks.len())
             .chain(0..start)
             .find(|&index| !self.lock(&locks[index].0).admits(id, locks[index].1))
@@ -384,11 +434,24 @@ impl Table {
     fn grant(&mut self, now: Time, waiter: &Waiter) -> Granted {
         assert!(self.is_granting(), "a grant during recovery, or with a token that is not reserved");
         let token = self.tokens.take();
+        if let Some(key) = waiter.upgrades() {
+            let upgrade = |hold: &mut Hold| (hold.token, hold.kind) = (token, Kind::Exclusive);
+            assert!(self.holds.change(&waiter.locks[0].0, key, upgrade), "an upgrade outlived its hold");
+            self.note_change(&waiter.locks[0].0);
+            return Granted { token, cached: false };
+        }
         // A lock that others wait for would only have to be recalled.
         let cached = waiter.may_cache && waiter.locks.iter().all(|(name, _)| !self.queues.contains_key(name));
         let usage = if cached { Usage::Cached } else { Usage::InUse };
-        for (name, mode) in &waiter.locks {
-            self.holds.insert(name, Hold { owner: waiter.owner, token, since: now, mode: *mode, usage });
+        for &(ref name, kind) in &waiter.locks {
+            self.holds.insert(name, Hold { owner: waiter.owner, token, since: now, kind, usage });
+            if let Some(terms) = &waiter.terms {
+                let mut attachment = Attachment { value: terms.value.clone(), ..Attachment::default() };
+                if let (Kind::Slots(slots), Some(holders)) = (kind, self.holds.of(name)) {
+                    (attachment.slot_count, attachment.slots) = (slots.count, holders.free_slots(slots));
+                }
+                self.holds.attach(name, (token, waiter.owner), attachment);
+            }
             self.note_change(name);
         }
         self.change_load(waiter.owner, |load| load.holds += waiter.locks.len());
@@ -406,11 +469,16 @@ impl Table {
 
 fn task(lock: Lock<'_>) -> Option<Task> {
     let queue = lock.queue?;
-    if let Some((id, _)) = queue.newest_tries().find(|&(id, mode)| lock.dooms_try(id, mode)) {
+    if let Some((id, _)) = queue.last_tries().find(|&(id, kind)| lock.dooms_try(id, kind)) {
         return Some(Task::Refuse(id));
     }
-    if let Some((id, _)) = queue.oldest_blocked().filter(|&(id, mode)| lock.admits(id, mode)) {
-        return Some(Task::Unblock(id));
+    match queue.first_blocked() {
+        Some((id, kind)) if lock.admits(id, kind) => return Some(Task::Unblock(id)),
+        // Most are refused when they arrive. This one came during recovery, or was suspended.
+        Some((id, Kind::Slots(slots))) if lock.slot_count().is_some_and(|count| count != slots.count) => {
+            return Some(Task::RefuseMiscount(id));
+        }
+        _ => {}
     }
     lock.holders?.first_cached().filter(|_| lock.is_wanted()).map(Task::Recall)
 }

@@ -1,86 +1,103 @@
 //! The waiters for one lock, in order of arrival.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::lock::protocol::name::Mode;
+use super::kind::Kind;
+use crate::lock::protocol::terms::Slots;
 use crate::lock::server::work::pieces;
 
 /// Rises with arrival, so it is also the place in every queue.
 pub type WaiterId = u64;
 
+/// Readers may pass each other, and nobody else passes anyone.
 #[derive(Default)]
-struct ByMode {
-    exclusive: BTreeSet<WaiterId>,
-    shared: BTreeSet<WaiterId>,
+struct Lines {
+    readers: BTreeSet<WaiterId>,
+    others: BTreeSet<WaiterId>,
 }
 
-impl ByMode {
-    fn of(&mut self, mode: Mode) -> &mut BTreeSet<WaiterId> {
-        match mode {
-            Mode::Exclusive => &mut self.exclusive,
-            Mode::Shared => &mut self.shared,
-        }
-    }
-
-    fn both(&self) -> [(&BTreeSet<WaiterId>, Mode); 2] {
-        [(&self.exclusive, Mode::Exclusive), (&self.shared, Mode::Shared)]
+impl Lines {
+    fn of(&mut self, kind: Kind) -> &mut BTreeSet<WaiterId> {
+        if kind == Kind::Shared { &mut self.readers } else { &mut self.others }
     }
 
     fn into_pieces(self) -> impl Iterator<Item = ()> {
-        pieces(self.exclusive).chain(pieces(self.shared))
+        pieces(self.readers).chain(pieces(self.others))
     }
 }
 
 #[derive(Default)]
 pub struct Queue {
-    waiters: ByMode,
-    tries: ByMode,
+    waiters: Lines,
+    tries: Lines,
     /// Those that were last found to be blocked here. The others are blocked at another of their
     /// locks, so a change to this one need not look at them.
     blocked: BTreeSet<WaiterId>,
+    slots: BTreeMap<WaiterId, Slots>,
+    /// It is first, whatever its number.
+    upgrader: Option<WaiterId>,
 }
 
 impl Queue {
     pub fn count(&self) -> usize {
-        self.waiters.exclusive.len() + self.waiters.shared.len()
+        self.waiters.readers.len() + self.waiters.others.len()
     }
 
-    pub fn oldest(&self, count: usize) -> Vec<(WaiterId, Mode)> {
-        let mut oldest = Vec::new();
-        for (ids, mode) in self.waiters.both() {
-            oldest.extend(ids.iter().take(count).map(|&id| (id, mode)));
-        }
-        oldest.sort_by_key(|&(id, _)| id);
-        oldest.truncate(count);
-        oldest
+    pub fn first(&self, count: usize) -> Vec<(WaiterId, Kind)> {
+        let Lines { readers, others } = &self.waiters;
+        let mut ids = Vec::from_iter(readers.iter().take(count).chain(others.iter().take(count)).copied());
+        ids.retain(|&id| Some(id) != self.upgrader);
+        ids.sort_unstable();
+        self.upgrader.into_iter().chain(ids).take(count).map(|id| self.with_kind(id)).collect()
     }
 
-    pub fn oldest_conflicting(&self, mode: Mode) -> Option<WaiterId> {
-        let rivals = self.waiters.both().into_iter().filter(|(_, theirs)| theirs.conflicts_with(mode));
-        rivals.filter_map(|(ids, _)| ids.first().copied()).min()
+    pub fn oldest_rival_of(&self, kind: Kind) -> Option<WaiterId> {
+        let reader = if kind == Kind::Shared { None } else { self.waiters.readers.first() };
+        self.waiters.others.first().into_iter().chain(reader).min().copied()
     }
 
-    pub fn oldest_blocked(&self) -> Option<(WaiterId, Mode)> {
-        let &id = self.blocked.first()?;
-        Some((id, if self.waiters.shared.contains(&id) { Mode::Shared } else { Mode::Exclusive }))
+    pub fn has_upgrader(&self) -> bool {
+        self.upgrader.is_some()
     }
 
-    /// Of each mode. What dooms any try dooms these.
-    pub fn newest_tries(&self) -> impl Iterator<Item = (WaiterId, Mode)> {
-        self.tries.both().into_iter().filter_map(|(ids, mode)| Some((*ids.last()?, mode)))
+    /// How many slots the oldest waiter for slots says that the lock has.
+    pub fn slot_count(&self) -> Option<u16> {
+        self.slots.values().next().map(|slots| slots.count)
     }
 
-    pub(super) fn insert(&mut self, id: WaiterId, mode: Mode, is_try: bool) {
-        assert!(self.waiters.of(mode).insert(id), "a waiter was queued twice");
+    pub fn first_blocked(&self) -> Option<(WaiterId, Kind)> {
+        let upgrader = self.upgrader.filter(|id| self.blocked.contains(id));
+        Some(self.with_kind(upgrader.or(self.blocked.first().copied())?))
+    }
+
+    /// What dooms any try dooms one of these.
+    pub fn last_tries(&self) -> impl Iterator<Item = (WaiterId, Kind)> {
+        // One of the last two may be the upgrader, which is behind nobody.
+        let others = self.tries.others.iter().rev().take(2);
+        others.chain(self.tries.readers.last()).map(|&id| self.with_kind(id))
+    }
+
+    pub(super) fn insert(&mut self, id: WaiterId, kind: Kind, is_try: bool) {
+        assert!(self.waiters.of(kind).insert(id), "a waiter was queued twice");
         if is_try {
-            self.tries.of(mode).insert(id);
+            self.tries.of(kind).insert(id);
+        }
+        match kind {
+            Kind::Slots(slots) => _ = self.slots.insert(id, slots),
+            Kind::Upgrade => assert!(self.upgrader.replace(id).is_none(), "a lock has two upgraders"),
+            Kind::Exclusive | Kind::Shared => {}
         }
     }
 
-    pub(super) fn remove(&mut self, id: WaiterId, mode: Mode) {
-        assert!(self.waiters.of(mode).remove(&id), "a waiter was missing from its queue");
-        self.tries.of(mode).remove(&id);
+    pub(super) fn remove(&mut self, id: WaiterId, kind: Kind) {
+        assert!(self.waiters.of(kind).remove(&id), "a waiter was missing from its queue");
+        self.tries.of(kind).remove(&id);
         self.blocked.remove(&id);
+        match kind {
+            Kind::Slots(_) => _ = self.slots.remove(&id),
+            Kind::Upgrade => self.upgrader = None,
+            Kind::Exclusive | Kind::Shared => {}
+        }
     }
 
     pub(super) fn block(&mut self, id: WaiterId) {
@@ -92,6 +109,16 @@ impl Queue {
     }
 
     pub(super) fn into_pieces(self) -> impl Iterator<Item = ()> {
-        self.waiters.into_pieces().chain(self.tries.into_pieces()).chain(pieces(self.blocked))
+        let lines = self.waiters.into_pieces().chain(self.tries.into_pieces());
+        lines.chain(pieces(self.blocked)).chain(pieces(self.slots))
+    }
+
+    fn with_kind(&self, id: WaiterId) -> (WaiterId, Kind) {
+        match self.slots.get(&id) {
+            Some(&slots) => (id, Kind::Slots(slots)),
+            None if self.upgrader == Some(id) => (id, Kind::Upgrade),
+            None if self.waiters.readers.contains(&id) => (id, Kind::Shared),
+            None => (id, Kind::Exclusive),
+        }
     }
 }

@@ -2,8 +2,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, subsequence};
 
 use super::*;
-use crate::lock::protocol::name::{Mode, Token};
-use crate::rpc::server::reply_cache::Caller;
+use crate::lock::protocol::name::{Locks, Mode, Token};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 
 const NOW: Time = Time::ZERO;
 
@@ -52,7 +52,8 @@ impl Model {
             owner: self.arrivals,
             call: CallId { caller: Caller::Client(1), lane: 0, xid: self.arrivals as u32 },
             request: None,
-            locks: locks.clone(),
+            locks: wants(locks.clone(), None),
+            terms: None,
             is_try: false,
             may_cache: false,
             since: NOW,
@@ -239,16 +240,16 @@ fn the_holders_of_a_lock_stay_in_order_of_age_however_many_they_are() {
         let mut tokens = Vec::from_iter(0..count);
         random.shuffle(&mut tokens);
         for &token in &tokens {
-            let hold = Hold { owner: 1, token, since: NOW, mode: Mode::Shared, usage: Usage::Cached };
-            assert!(table.restore(&name, hold) && !table.restore(&name, hold));
+            let hold = Hold { owner: 1, token, since: NOW, kind: Kind::Shared, usage: Usage::Cached };
+            assert_eq!([(); 2].map(|()| table.restore(&name, hold, Attachment::default())), [true, false]);
         }
         while let Some(token) = tokens.pop() {
             let holders = table.lock(&name).holders.unwrap();
             let listed = Vec::from_iter(holders.after(None).map(|hold| hold.token));
-            assert!(listed.is_sorted() && listed.len() == tokens.len() + 1 && !holders.is_in_use());
+            assert!(listed.is_sorted() && listed.len() == tokens.len() + 1 && holders.in_use_count() == 0);
             assert_eq!(holders.first_cached(), Some((listed[0], 1)));
             table.mark_in_use(&name, (token, 1));
-            assert!(table.lock(&name).holders.unwrap().is_in_use());
+            assert!(table.lock(&name).holders.unwrap().in_use_count() > 0);
             assert!(table.release(&name, (token, 1)) && !table.release(&name, (token, 1)));
         }
         assert!(table.is_empty());

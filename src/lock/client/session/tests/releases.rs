@@ -107,7 +107,10 @@ fn a_server_of_version_1_gets_each_release_by_itself() {
     script.calls.clear();
     script.run(|session, now| session.connect(now, Binding::Extended { term: 2, version: 1 }));
     let reclaim = script.answer(is_reclaim, ());
-    assert_eq!(reclaim, Message::Reclaim { term: 2, session: 1, claims: vec![], last: true });
+    assert_eq!(
+        reclaim,
+        Message::Reclaim { term: 2, session: 1, claims: vec![], attachments: vec![], last: true }
+    );
     script.take(7, 20);
     script.begin_run();
     script.release_async(7);

@@ -83,6 +83,7 @@ fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
     counter.0.table.pretend_to_hold(session, MAX_LOCKS_PER_CLIENT - 1);
     let acquire = |request: u64| Message::Acquire {
         releases: Default::default(),
+        terms: None,
         session,
         request,
         is_try: false,
@@ -108,7 +109,14 @@ fn a_break_past_the_limit_is_refused() {
     };
     let locks = [(7.into(), Mode::Exclusive)].into();
     counter
-        .ask(Message::Acquire { session, request: 1, is_try: false, locks, releases: Default::default() })
+        .ask(Message::Acquire {
+            session,
+            request: 1,
+            is_try: false,
+            locks,
+            releases: Default::default(),
+            terms: None,
+        })
         .unwrap();
     counter.assert_takes(MAX_PENDING_BREAKS, |_| Message::Break { name: 7.into(), below: Some(u64::MAX) });
 }

@@ -1,4 +1,5 @@
 mod limits;
 mod races;
+mod terms;
 mod tokens;
 mod transcript;

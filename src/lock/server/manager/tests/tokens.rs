@@ -58,7 +58,7 @@ impl Race {
         let (mut grants, mut releases) = (Vec::new(), Grants::new());
         for request in 0..count {
             let (locks, is_try) = ([(7.into(), Mode::Exclusive)].into(), request % 2 == 0);
-            let acquire = Message::Acquire { session, request, is_try, locks, releases };
+            let acquire = Message::Acquire { session, request, is_try, locks, releases, terms: None };
             let Outcome::Granted(granted) = self.ask(acquire) else { panic!("no grant") };
             releases = [(7.into(), granted.token)].into();
             grants.push((granted.token, self.micros()));

@@ -80,7 +80,7 @@ impl Player {
         let token = |name: &str| self.tokens[&(client, name.into())];
         let reclaim = |term, names: &[&str]| {
             let claims = names.iter().map(|&name| (name.into(), Mode::Exclusive, token(name))).collect();
-            Message::Reclaim { term, session, claims, last: true }
+            Message::Reclaim { term, session, claims, attachments: vec![], last: true }
         };
         let open = |term| {
             let profile = Profile { lease: Some(Duration::from_secs(1)), ..Profile::default() };
@@ -101,6 +101,7 @@ impl Player {
                     is_try: false,
                     locks,
                     releases: Default::default(),
+                    terms: None,
                 }
             }
             ["release", name] => Message::Release { session, grants: [(name.into(), token(name))].into() },
@@ -117,6 +118,7 @@ impl Player {
                     is_try: true,
                     locks,
                     releases: Default::default(),
+                    terms: None,
                 }
             }
             ["close"] => Message::Close { session },

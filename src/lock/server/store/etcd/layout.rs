@@ -5,6 +5,7 @@
 //! state/tokens         the token ceiling
 //! state/session/ID     a session that may reclaim locks
 //! state/pinned/NAME    a lock that a client without a lease may hold
+//! state/minimum/TOKEN/NAME   a minimum hold; a server that knows only version 1 refuses the key
 //! ```
 //!
 //! Each value starts with the format version. In the keys' names, it would let servers of two
@@ -12,11 +13,13 @@
 
 use std::collections::BTreeMap;
 
+use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::store::state::Change;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{Error, ErrorKind, Result};
 
 const VERSION: u32 = 1;
+const MINIMUM_VERSION: u32 = 2;
 /// By default etcd takes 128 operations and 1.5 MiB in a transaction. One is for the leader key.
 const MAX_EDITS: usize = 127;
 const MAX_EDIT_BYTES: usize = 1 << 20;
@@ -24,6 +27,7 @@ const MAX_EDIT_BYTES: usize = 1 << 20;
 const TOKENS: &[u8] = b"tokens";
 const SESSION: &[u8] = b"session/";
 const PINNED: &[u8] = b"pinned/";
+const MINIMUM: &[u8] = b"minimum/";
 
 /// New values, or `None` to delete. etcd refuses a transaction that writes a key twice.
 pub type Edits = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
@@ -67,6 +71,10 @@ impl Layout {
     /// The change that wrote a key of the state.
     pub fn change_from(&self, key: &[u8], value: &[u8]) -> Result<Change> {
         let name = key.strip_prefix(&*self.state_key(&[])).unwrap_or_default();
+        if let Some((token, lock)) = minimum_named(name) {
+            let record = decode_version(MINIMUM_VERSION, key, value)?;
+            return Ok(Change::PutMinimum(token, lock, Box::new(record)));
+        }
         let session = name.strip_prefix(SESSION).and_then(|id| str::from_utf8(id).ok()?.parse().ok());
         match (session, name.strip_prefix(PINNED)) {
             (Some(id), _) => decode(key, value).map(|record| Change::PutSession(id, Box::new(record))),
@@ -78,12 +86,19 @@ impl Layout {
 
     fn edit_for(&self, change: &Change) -> (Vec<u8>, Option<Vec<u8>>) {
         let session_key = |id: &u64| self.state_key(&[SESSION, id.to_string().as_bytes()]);
+        let minimum_key = |token: &Token, name: &Name| {
+            self.state_key(&[MINIMUM, token.to_string().as_bytes(), b"/", name.as_bytes()])
+        };
         match change {
             Change::TokenCeiling(ceiling) => (self.state_key(&[TOKENS]), Some(encode(ceiling))),
             Change::PutSession(id, record) => (session_key(id), Some(encode(&**record))),
             Change::EndSession(id) => (session_key(id), None),
             Change::Pin(name) => (self.state_key(&[PINNED, name.as_bytes()]), Some(encode(&()))),
             Change::Unpin(name) => (self.state_key(&[PINNED, name.as_bytes()]), None),
+            Change::PutMinimum(token, name, record) => {
+                (minimum_key(token, name), Some(encode_version(MINIMUM_VERSION, &**record)))
+            }
+            Change::EndMinimum(token, name) => (minimum_key(token, name), None),
         }
     }
 
@@ -94,20 +109,33 @@ impl Layout {
 
 const FOREIGN: &str = "is damaged, or belongs to another program";
 
+fn minimum_named(name: &[u8]) -> Option<(Token, Name)> {
+    let mut parts = name.strip_prefix(MINIMUM)?.splitn(2, |&byte| byte == b'/');
+    Some((str::from_utf8(parts.next()?).ok()?.parse().ok()?, parts.next()?.into()))
+}
+
 pub fn encode(content: &impl Encode) -> Vec<u8> {
+    encode_version(VERSION, content)
+}
+
+fn encode_version(version: u32, content: &impl Encode) -> Vec<u8> {
     let mut value = Vec::new();
-    (VERSION, content).encode(&mut value);
+    (version, content).encode(&mut value);
     value
 }
 
 pub fn decode<T: Decode>(key: &[u8], value: &[u8]) -> Result<T> {
+    decode_version(VERSION, key, value)
+}
+
+fn decode_version<T: Decode>(known: u32, key: &[u8], value: &[u8]) -> Result<T> {
     let mut input = Reader::new(value);
     match input.read::<u32>() {
-        Ok(VERSION) => input.read_last().map_err(|_| unusable(key, FOREIGN)),
+        Ok(version) if version == known => input.read_last().map_err(|_| unusable(key, FOREIGN)),
         // The first four bytes of any text make a larger number.
-        Ok(version @ VERSION..=0xffff) => Err(unusable(
+        Ok(version) if (known..=0xffff).contains(&version) => Err(unusable(
             key,
-            &format!("has format version {version}, newer than this server's {VERSION}; upgrade the server"),
+            &format!("has format version {version}, newer than this server's {known}; upgrade the server"),
         )),
         _ => Err(unusable(key, FOREIGN)),
     }
@@ -122,7 +150,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::lock::protocol::name::Name;
     use crate::lock::server::store::state::{SessionRecord, Snapshot};
 
     fn change() -> impl Strategy<Value = Change> {
@@ -137,6 +164,8 @@ mod tests {
             1 => (0..50u64).prop_map(Change::EndSession),
             4 => name().prop_map(Change::Pin),
             4 => name().prop_map(Change::Unpin),
+            2 => (0..3u64, name()).prop_map(|(token, name)| Change::PutMinimum(token, name, Box::default())),
+            2 => (0..3u64, name()).prop_map(|(token, name)| Change::EndMinimum(token, name)),
         ]
     }
 

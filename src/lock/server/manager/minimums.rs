@@ -1,0 +1,147 @@
+//! Minimum holds: grants whose lock stays taken for a time, whatever becomes of their holder.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::time::Duration;
+
+use super::journal::Journal;
+use crate::limits::MAX_MINIMUM_HOLDS;
+use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::name::{Name, Token};
+use crate::lock::server::store::{Change, MinimumRecord};
+use crate::lock::server::work::{Budget, pieces};
+use crate::sys::Time;
+use crate::{ErrorKind, Result};
+
+/// A restart counts all that was left at the last write, so a long one is written again as it runs:
+/// when a quarter of the rest has passed, or this if it is longer.
+const REWRITE_AFTER: Duration = Duration::from_secs(60);
+
+pub type Grant = (Token, Name);
+
+struct Minimum {
+    record: MinimumRecord,
+    /// Both are `NEVER` until its client is told of the grant.
+    ends: Time,
+    timer: Time,
+}
+
+#[derive(Default)]
+pub struct Minimums {
+    by_grant: BTreeMap<Grant, Minimum>,
+    timers: BTreeSet<(Time, Grant)>,
+    /// Those of the last term, whose clients may never have heard of them.
+    inherited: BTreeMap<(SessionId, u64), Token>,
+    placed_up_to: Option<Grant>,
+}
+
+impl Minimums {
+    pub fn inherit(now: Time, records: BTreeMap<Grant, MinimumRecord>) -> Self {
+        let mut minimums = Self::default();
+        for (grant, record) in records {
+            minimums.inherited.insert((record.session, record.request), grant.0);
+            minimums
+                .by_grant
+                .insert(grant.clone(), Minimum { record, ends: Time::NEVER, timer: Time::NEVER });
+            minimums.start(now, grant);
+        }
+        minimums
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_grant.len()
+    }
+
+    pub fn check_room(&self, more: usize) -> Result<()> {
+        if self.count() + more > MAX_MINIMUM_HOLDS {
+            return Err(ErrorKind::Limit.because(format!(
+                "the limit of {MAX_MINIMUM_HOLDS} minimum holds on one server is reached"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, name: &Name, token: Token) -> Option<&MinimumRecord> {
+        self.find(name, token).map(|minimum| &minimum.record)
+    }
+
+    pub fn left(&self, now: Time, name: &Name, token: Token) -> Duration {
+        self.find(name, token).map_or(Duration::ZERO, |minimum| minimum.record.left.min(minimum.ends - now))
+    }
+
+    pub fn add(&mut self, grant: Grant, record: MinimumRecord, journal: &mut Journal) {
+        journal.record(Change::PutMinimum(grant.0, grant.1.clone(), Box::new(record.clone())));
+        self.by_grant.insert(grant, Minimum { record, ends: Time::NEVER, timer: Time::NEVER });
+    }
+
+    /// Counts what is left of it from now.
+    pub fn start(&mut self, now: Time, grant: Grant) {
+        let minimum = self.by_grant.get_mut(&grant).expect("the minimum hold exists");
+        let left = minimum.record.left;
+        (minimum.ends, minimum.timer) = (now + left, now + left.min(REWRITE_AFTER.max(left / 4)));
+        self.timers.insert((minimum.timer, grant));
+    }
+
+    /// False if there is none.
+    pub fn remove(&mut self, name: &Name, token: Token, journal: &mut Journal) -> bool {
+        let grant = (token, name.clone());
+        let Some(Minimum { record, timer, .. }) = self.by_grant.remove(&grant) else { return false };
+        self.timers.remove(&(timer, grant));
+        if self.first_name_of(token).is_none() {
+            self.inherited.remove(&(record.session, record.request));
+        }
+        journal.record(Change::EndMinimum(token, name.clone()));
+        true
+    }
+
+    /// One that this very acquire was granted in the last term.
+    pub fn unheard_of(&self, session: SessionId, request: u64) -> Option<Grant> {
+        let &token = self.inherited.get(&(session, request))?;
+        Some((token, self.first_name_of(token)?.clone()))
+    }
+
+    /// Each of the last term's, once.
+    pub fn next_to_place(&mut self) -> Option<(Grant, MinimumRecord)> {
+        let after = self.placed_up_to.as_ref().map_or(Unbounded, Excluded);
+        let (grant, minimum) = self.by_grant.range((after, Unbounded)).next()?;
+        self.placed_up_to = Some(grant.clone());
+        Some((grant.clone(), minimum.record.clone()))
+    }
+
+    pub fn next_deadline(&self) -> Time {
+        self.timers.first().map_or(Time::NEVER, |&(at, _)| at)
+    }
+
+    /// One that has run out, for the caller to remove.
+    pub fn next_ended(&mut self, now: Time, budget: &mut Budget, journal: &mut Journal) -> Option<Grant> {
+        while budget.is_left() && self.next_deadline() <= now {
+            budget.spend(2);
+            let (_, grant) = self.timers.pop_first()?;
+            let Minimum { record, ends, .. } = &self.by_grant[&grant];
+            if *ends <= now {
+                return Some(grant);
+            }
+            self.add(grant.clone(), MinimumRecord { left: *ends - now, ..record.clone() }, journal);
+            self.start(now, grant);
+        }
+        None
+    }
+
+    pub fn into_pieces(self) -> impl Iterator<Item = ()> {
+        pieces(self.by_grant).chain(pieces(self.timers)).chain(pieces(self.inherited))
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.by_grant.is_empty() && self.timers.is_empty() && self.inherited.is_empty()
+    }
+
+    fn find(&self, name: &Name, token: Token) -> Option<&Minimum> {
+        if self.by_grant.is_empty() { None } else { self.by_grant.get(&(token, name.clone())) }
+    }
+
+    fn first_name_of(&self, token: Token) -> Option<&Name> {
+        let ((found, name), _) = self.by_grant.range((token, Name::from(""))..).next()?;
+        (*found == token).then_some(name)
+    }
+}

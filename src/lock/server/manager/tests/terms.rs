@@ -1,0 +1,191 @@
+//! Minimum holds, watchers and deadlocks, in virtual time and at their limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::ErrorKind;
+use crate::limits::{MAX_LEASE, MAX_LOCKS_PER_CALL, MAX_MINIMUM_HOLDS, MAX_SEARCHED_WAITS, MAX_WATCHES};
+use crate::lock::protocol::leader::Seen;
+use crate::lock::protocol::messages::{Message, Profile, SessionId};
+use crate::lock::protocol::name::Mode;
+use crate::lock::protocol::report::Metrics;
+use crate::lock::protocol::terms::Terms;
+use crate::lock::server::manager::{Effect, LockManager, Outcome, SLICE};
+use crate::lock::server::store::Snapshot;
+use crate::rpc::server::reply_cache::{CallId, Caller, Notice};
+use crate::sys::Time;
+
+const CALLER: Caller = Caller::Client(1);
+const MINUTE: Duration = Duration::from_secs(60);
+
+type Answer = Result<Outcome, ErrorKind>;
+
+/// A manager with one caller, and a store that writes at once unless it is failing.
+struct Bench {
+    manager: LockManager,
+    store: Snapshot,
+    store_fails: bool,
+    now: Time,
+    calls: u32,
+    ticks: usize,
+}
+
+impl Bench {
+    fn new(store: Snapshot) -> Self {
+        let manager = LockManager::new(Time::ZERO, 1, 0, Some(store.clone()), Metrics::default());
+        Self {
+            manager,
+            store,
+            store_fails: false,
+            now: Time::ZERO + Duration::from_secs(1),
+            calls: 0,
+            ticks: 0,
+        }
+    }
+
+    fn ask(&mut self, message: Message) -> Vec<Answer> {
+        self.calls += 1;
+        let call = CallId { caller: CALLER, lane: 0, xid: self.calls };
+        self.manager.handle(self.now, call, &Arc::default(), message);
+        self.wait(Duration::ZERO)
+    }
+
+    /// No lease runs out meanwhile.
+    fn wait(&mut self, span: Duration) -> Vec<Answer> {
+        self.now = self.now + span;
+        let mut answers = Vec::new();
+        loop {
+            self.manager.tick(self.now, Time::ZERO);
+            self.ticks += 1;
+            let before = answers.len();
+            while let Some(effect) = self.manager.next_effect() {
+                match effect {
+                    Effect::Reply { result, .. } => answers.push(Ok(result)),
+                    Effect::Fail { error, .. } => answers.push(Err(error.kind())),
+                    Effect::Store(_) if self.store_fails => {
+                        self.manager.store_failed(ErrorKind::Store.into())
+                    }
+                    Effect::Store(change) => {
+                        self.store.apply(&change);
+                        self.manager.stored(1);
+                    }
+                    _ => {}
+                }
+            }
+            assert!(answers.len() - before <= 2 * SLICE, "one tick did the work of many");
+            if self.manager.next_deadline() != Time::ZERO {
+                return answers;
+            }
+        }
+    }
+
+    fn open(&mut self) -> SessionId {
+        let profile = Box::new(Profile { lease: Some(MAX_LEASE), ..Profile::default() });
+        let [Ok(Outcome::Number(id))] = self.ask(Message::Open { term: 1, profile })[..] else {
+            panic!("no session")
+        };
+        id
+    }
+
+    fn acquire(
+        &mut self,
+        session: SessionId,
+        ids: impl IntoIterator<Item = u64>,
+        terms: Terms,
+    ) -> Vec<Answer> {
+        let locks = ids.into_iter().map(|id| (id.into(), Mode::Exclusive)).collect();
+        let (request, releases, terms) = (self.calls.into(), Default::default(), Some(Box::new(terms)));
+        self.ask(Message::Acquire { session, request, is_try: false, locks, releases, terms })
+    }
+}
+
+fn at_least(at_least: Duration) -> Terms {
+    Terms { at_least, ..Terms::default() }
+}
+
+fn fallible() -> Terms {
+    Terms { fails_on_deadlock: true, ..Terms::default() }
+}
+
+fn batches(total: usize) -> impl Iterator<Item = std::ops::Range<u64>> {
+    (0..total as u64).step_by(MAX_LOCKS_PER_CALL).map(|first| first..first + MAX_LOCKS_PER_CALL as u64)
+}
+
+#[test]
+fn a_minimum_hold_that_cannot_be_stored_is_not_granted() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    bench.store_fails = true;
+    assert!(matches!(bench.acquire(session, [7], at_least(MINUTE))[..], [Err(ErrorKind::Store)]));
+    assert!(matches!(bench.acquire(session, [7], Terms::default())[..], [Ok(Outcome::Granted(_))]));
+}
+
+#[test]
+fn a_restart_lengthens_a_minimum_hold_by_little_and_never_shortens_it() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    bench.acquire(session, [7], at_least(40 * MINUTE));
+    bench.ask(Message::Close { session });
+    for _ in 0..30 {
+        bench.wait(MINUTE);
+    }
+
+    let mut bench = Bench::new(bench.store);
+    let session = bench.open();
+    assert!(bench.acquire(session, [7], Terms::default()).is_empty());
+    assert!(bench.wait(10 * MINUTE - Duration::from_secs(2)).is_empty());
+    assert!(matches!(bench.wait(4 * MINUTE)[..], [Ok(Outcome::Granted(_))]));
+    assert!(bench.store.minimums.is_empty());
+}
+
+#[test]
+fn minimum_holds_and_searched_waits_have_limits() {
+    let mut bench = Bench::new(Snapshot::default());
+    let (holder, waiter) = (bench.open(), bench.open());
+    bench.wait(MINUTE);
+    for ids in batches(MAX_MINIMUM_HOLDS) {
+        assert!(matches!(bench.acquire(holder, ids, at_least(MINUTE))[..], [Ok(_)]));
+    }
+    assert!(matches!(bench.acquire(holder, [u64::MAX], at_least(MINUTE))[..], [Err(ErrorKind::Limit)]));
+    for ids in batches(MAX_SEARCHED_WAITS) {
+        assert!(bench.acquire(waiter, ids, fallible()).is_empty());
+    }
+    assert!(matches!(bench.acquire(waiter, [0], fallible())[..], [Err(ErrorKind::Limit)]));
+}
+
+#[test]
+fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    let seen = Some(Seen::after(None, None));
+    let observe = |request: usize| Message::Observe {
+        request: request as u64,
+        name: (request as u64 % 2).into(),
+        seen,
+    };
+    for request in 0..MAX_WATCHES {
+        let call = CallId { caller: CALLER, lane: 1, xid: request as u32 };
+        bench.manager.handle(bench.now, call, &Arc::default(), observe(request));
+    }
+    assert!(matches!(bench.ask(observe(MAX_WATCHES))[..], [Err(ErrorKind::Limit)]));
+    assert_eq!(bench.acquire(session, [0], Terms::default()).len(), 1 + MAX_WATCHES / 2);
+    bench.manager.notice(bench.now, Notice::Absent(CALLER));
+    assert_eq!(bench.wait(Duration::ZERO).len(), MAX_WATCHES / 2);
+    assert_eq!(bench.manager.report().watchers, 0);
+}
+
+#[test]
+fn a_long_cycle_is_searched_in_slices_and_costs_one_waiter() {
+    const CLIENTS: u64 = 2_000;
+    let mut bench = Bench::new(Snapshot::default());
+    let sessions = Vec::from_iter((0..CLIENTS).map(|_| bench.open()));
+    for step in 0..2 {
+        for (id, &session) in (0..).zip(&sessions) {
+            bench.acquire(session, [(id + step) % CLIENTS], fallible());
+        }
+    }
+    let before = bench.ticks;
+    assert!(matches!(bench.wait(Duration::from_millis(100))[..], [Err(ErrorKind::Deadlock)]));
+    assert!(bench.ticks - before > 10, "the search took only {} ticks", bench.ticks - before);
+    assert!(bench.wait(MINUTE).is_empty());
+}

@@ -1,0 +1,87 @@
+//! Locks that stay taken for a time after their holder is done.
+
+use std::time::{Duration, Instant};
+
+use yfs::ErrorKind;
+use yfs::lock::{MAX_MINIMUM_HOLD, Mode, PartyKind, Request};
+
+use crate::support::*;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+fn job(at_least: Duration) -> Request {
+    Request::new().lock("job", Mode::Exclusive).at_least(at_least).timeout(PATIENCE)
+}
+
+#[test]
+fn the_lock_passes_on_when_the_time_is_up_and_not_before() {
+    let server = server();
+    let client = client(&server.address(), "cache=on");
+    let (asked, at_least) = (Instant::now(), Duration::from_millis(300));
+    client.request(&job(at_least)).unwrap().release().unwrap();
+    drop(lock_soon(&client, "job"));
+    assert!(asked.elapsed() >= at_least);
+    assert_eq!(server.metrics().unwrap().minimum_holds, 0);
+}
+
+#[test]
+fn status_shows_it_and_a_break_ends_it() {
+    let server = server();
+    let (holder, other) = (client(&server.address(), ""), client(&server.address(), ""));
+    let token = holder.request(&job(HOUR).value("gone")).unwrap().keep();
+    assert!(status(&other, "job").unwrap().holders[0].minimum_left > HOUR / 2);
+    drop(holder);
+    let party = status(&other, "job").unwrap().holders.remove(0);
+    assert_eq!((party.kind, party.token), (PartyKind::MinimumHold, token));
+    assert_eq!(other.leader(&"job".into()).unwrap(), None);
+    assert_eq!(kind(try_lock(&other, "job")), ErrorKind::Retry);
+    other.break_lock(&"job".into()).unwrap();
+
+    // Also while its holder lives, and by force.
+    for force in [false, true] {
+        let holder = client(&server.address(), "");
+        holder.request(&job(HOUR)).unwrap().keep();
+        if force { other.force_break(&"job".into()).map(drop) } else { other.break_lock(&"job".into()) }
+            .unwrap();
+        assert!(status(&other, "job").is_none());
+    }
+}
+
+#[test]
+fn it_survives_a_restart_and_delays_no_other_name() {
+    let mut daemon = Daemon::with_state();
+    let version = |daemon: &Daemon| std::fs::read(daemon.directory.path().join("state")).unwrap()[11];
+    let holder = client(&daemon.address, "");
+    drop(holder.request(&Request::new().slots("pool", 2, 1).value("a")).unwrap());
+    assert_eq!(version(&daemon), 1, "an older server could no longer take over");
+    drop(holder.request(&job(HOUR).slots("pool", 2, 1)).unwrap());
+    assert_eq!(version(&daemon), 2, "an older server would overlook the minimum hold");
+    drop(holder);
+
+    daemon.restart();
+    let other = client(&daemon.address, "");
+    drop(lock_soon(&other, "another"));
+    assert_eq!(kind(try_lock(&other, "job")), ErrorKind::Retry);
+    assert_eq!(other.request(&Request::new().slots("pool", 2, 1)).unwrap().slots().unwrap(), [1]);
+    for name in ["job", "pool"] {
+        other.break_lock(&name.into()).unwrap();
+    }
+    assert_eq!(version(&daemon), 1);
+}
+
+#[test]
+fn a_declined_grant_leaves_none() {
+    let server = server();
+    let client = client(&server.address(), "");
+    let token = client.request(&job(HOUR)).unwrap().keep();
+    client.decline(&["job".into()], token).unwrap();
+    drop(lock_soon(&client, "job"));
+}
+
+#[test]
+fn one_past_the_limit_is_refused() {
+    let server = server();
+    let client = client(&server.address(), "");
+    assert_eq!(kind(client.request(&job(MAX_MINIMUM_HOLD + Duration::from_secs(1)))), ErrorKind::Limit);
+    drop(client.request(&job(MAX_MINIMUM_HOLD)).unwrap());
+}
