@@ -171,7 +171,7 @@ ROWS = {
         ],
         trials(CONTENDED, s.LAB),
     ),
-    "threads": Row([versus(THREADS, "Redis with a connection each", [s.REDIS])]),
+    "threads": Row([versus(THREADS, "Redis with a connection each", [s.REDIS])], trials(THREADS, s.HASTY_REDIS)),
     "wire": Row(
         [
             versus(WIRE, "Redis", [FAR_REDIS], FAR_ASYNC),

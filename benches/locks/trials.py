@@ -131,8 +131,10 @@ def light_crowd(bench: Bench, server: Server) -> Iterator[None]:
 def local_memory(bench: Bench) -> Figures:
     server = start_yfs_on_unix_socket(bench)
     assert server.pid
+    # Watching each one's process would take a second descriptor, and no more of the server's memory.
+    unwatched = replace(server, address=f"{server.address}?pid=1")
     with ExitStack() as owner:
-        holders = add_ballast(bench, server, owner, share_of(CROWD_CLIENTS, bench), 1)
+        holders = add_ballast(bench, unwatched, owner, share_of(CROWD_CLIENTS, bench), 1)
         clients = sum(private_bytes(holder.pid) for holder in holders)
         return {"server_mib": most_resident_bytes(server.pid) / 2**20, "clients_mib": clients / 2**20}
 

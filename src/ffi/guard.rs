@@ -47,12 +47,17 @@ fn set_up_once() {
     // Not a `Once`, which a fork could leave locked. Setting up twice does no harm.
     static DONE: AtomicBool = AtomicBool::new(false);
     if !DONE.load(Ordering::Acquire) {
-        logger::install();
-        // The default hook prints, and a guest does not. Nor may this one wait for the log: it runs
-        // before the unwinding that tells a holder of its loss.
-        panic::set_hook(Box::new(|panic| log_later!(Error, "{panic}")));
+        set_up();
         DONE.store(true, Ordering::Release);
     }
+}
+
+#[cold]
+fn set_up() {
+    logger::install();
+    // The default hook prints, and a guest does not. Nor may this one wait for the log: it runs
+    // before the unwinding that tells a holder of its loss.
+    panic::set_hook(Box::new(|panic| log_later!(Error, "{panic}")));
 }
 
 /// cbindgen:ignore

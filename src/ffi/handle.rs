@@ -52,11 +52,23 @@ pub(super) unsafe fn call_with_shortcut<T: Handle, R>(
         if unsafe { handle.as_ref() }.and_then(shortcut).is_some() {
             return Ok(());
         }
-        let _no_cancel = NoCancel::enter();
         // SAFETY: the caller's promise.
-        let handle = unsafe { hold(handle) }?;
-        long_way(&handle).map(drop)
+        unsafe { call_the_long_way(handle, long_way) }
     })
+}
+
+/// Apart, so that a shortcut does not pay for its stack frame.
+///
+/// Safety: as for `hold`.
+#[inline(never)]
+unsafe fn call_the_long_way<T: Handle, R>(
+    handle: *const T,
+    long_way: impl FnOnce(&T) -> Result<R>,
+) -> Result<()> {
+    let _no_cancel = NoCancel::enter();
+    // SAFETY: the caller's promise.
+    let handle = unsafe { hold(handle) }?;
+    long_way(&handle).map(drop)
 }
 
 /// Safety: as for `hold`.

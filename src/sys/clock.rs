@@ -44,6 +44,39 @@ impl RoughClock {
     }
 }
 
+/// Like [`RoughClock`], but it sees a pause at once, even of the whole machine, whose kernel may
+/// then be late with its tick. It reads the real clock whenever the processor's counter has moved far.
+#[derive(Default)]
+pub struct CycleClock {
+    cycles: u64,
+    span_ends_by: Time,
+}
+
+impl CycleClock {
+    /// Counters run at over 100 MHz. One that stops in a suspend still counts more than this on the
+    /// way there and back, and one that is reset, or is another processor's, is far off.
+    const SPAN_CYCLES: u64 = 100_000;
+    const LONGEST_SPAN: Duration = Duration::from_millis(1);
+
+    #[inline]
+    pub fn now_at_the_latest(&mut self) -> Time {
+        let Some(cycles) = cycles() else { return Time::now() };
+        if cycles.wrapping_sub(self.cycles) >= Self::SPAN_CYCLES || self.span_ends_by == Time::ZERO {
+            *self = Self { cycles, span_ends_by: Time::now() + Self::LONGEST_SPAN };
+        }
+        self.span_ends_by
+    }
+}
+
+#[inline]
+fn cycles() -> Option<u64> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every such processor has the instruction, which touches no memory.
+    return Some(unsafe { std::arch::x86_64::_rdtsc() });
+    #[cfg(not(target_arch = "x86_64"))]
+    None
+}
+
 #[inline]
 fn read(clock: libc::clockid_t) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -66,5 +99,22 @@ impl Sub for Time {
 
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cycle_clock_is_never_behind_and_never_far_ahead() {
+        let mut clock = CycleClock::default();
+        for round in 0..20_000 {
+            if round % 1000 == 999 {
+                std::thread::sleep(2 * CycleClock::LONGEST_SPAN);
+            }
+            let (before, read) = (Time::now(), clock.now_at_the_latest());
+            assert!(before <= read && read <= Time::now() + CycleClock::LONGEST_SPAN);
+        }
     }
 }

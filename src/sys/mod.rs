@@ -25,7 +25,7 @@ mod thread;
 
 #[cfg(feature = "mapreduce")]
 pub use cache::prefetch;
-pub use clock::{RoughClock, Time};
+pub use clock::{CycleClock, RoughClock, Time};
 pub use deferred_log::LogThread;
 pub(crate) use deferred_log::log_later;
 pub use event::{Event, Readiness, wait_for_socket};

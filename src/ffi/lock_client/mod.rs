@@ -80,13 +80,13 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
     lid: u64,
     ms: u32,
 ) -> c_int {
-    let (name, mode) = (Name::from(lid), Mode::Exclusive);
+    let mode = Mode::Exclusive;
     // SAFETY: the header's rules.
     unsafe {
         call_with_shortcut(
             client,
-            |handle| handle.client.reuse(&name, mode),
-            |handle| handle.client.acquire_token(&[(name.clone(), mode)], timeout(ms)),
+            |handle| handle.client.reuse(lid, mode),
+            |handle| handle.client.acquire_token(&[(Name::from(lid), mode)], timeout(ms)),
         )
     }
 }
@@ -95,13 +95,12 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
 /// held. Blocks for the server's answer, unless the lock stays cached or the client has release=async.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: u64) -> c_int {
-    let names = [Name::from(lid)];
     // SAFETY: the header's rules.
     unsafe {
         call_with_shortcut(
             client,
-            |handle| handle.client.put_back(&names[0], None),
-            |handle| handle.client.release(&names, None),
+            |handle| handle.client.put_back(lid, None),
+            |handle| handle.client.release(&[Name::from(lid)], None),
         )
     }
 }

@@ -15,11 +15,11 @@ use super::lease_thread::LeaseThread;
 use super::probe;
 use super::search::Search;
 use super::search_thread::SearchThread;
-use super::session::{Acquired, Done, Release, Session, Shelf, errors};
+use super::session::{Acquired, Clocks, Done, Key, Release, Session, Shelf, errors};
 use super::settings::Settings;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::rpc::client::shared_connection::Locked;
-use crate::sys::{Event, LogThread, Origin, RoughClock, ThreadId, Time};
+use crate::sys::{Event, LogThread, Origin, ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// A holder of locks. Any number of threads may share it, and any of them may release.
@@ -76,15 +76,15 @@ impl Client {
 
     /// The short way to a cached lock. It makes no system call and wakes nobody; where more is
     /// needed it changes nothing, and the caller goes the long way.
-    #[inline]
-    pub(crate) fn reuse(&self, name: &Name, mode: Mode) -> Option<Token> {
-        self.shelf()?.reuse(name, mode, Some(ThreadId::current()), RoughClock::now_at_the_latest)
+    #[inline(always)]
+    pub(crate) fn reuse<'a>(&self, lock: impl Into<Key<'a>>, mode: Mode) -> Option<Token> {
+        self.shelf()?.reuse(lock.into(), mode, Some(ThreadId::current()), Clocks::for_acquire)
     }
 
     /// The short way back into the cache, likewise.
-    #[inline]
-    pub(crate) fn put_back(&self, name: &Name, token: Option<Token>) -> Option<()> {
-        self.shelf()?.put_back(name, token, Time::now)
+    #[inline(always)]
+    pub(crate) fn put_back<'a>(&self, lock: impl Into<Key<'a>>, token: Option<Token>) -> Option<()> {
+        self.shelf()?.put_back(lock.into(), token, Clocks::for_release)
     }
 
     #[inline]
@@ -185,7 +185,7 @@ impl Client {
     }
 
     fn find_token(&self, name: &Name, token: Option<Token>) -> Result<Token> {
-        if let Some(token) = self.shelf().and_then(|shelf| shelf.token(name, token, Time::now)) {
+        if let Some(token) = self.shelf().and_then(|shelf| shelf.token(name.into(), token, Time::now)) {
             return Ok(token);
         }
         let mut state = self.state()?;

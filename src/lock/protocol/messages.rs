@@ -7,7 +7,7 @@ use smallvec::{Array, SmallVec};
 use super::leader::Seen;
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
-use super::terms::{Amendment, Attachment, Terms, read_at_most};
+use super::terms::{Amendment, Attachment, Terms, count_at_most, read_at_most};
 use crate::limits::{MAX_ATTACHMENTS_PER_MESSAGE, MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
@@ -411,7 +411,11 @@ struct Few<A: Array>(SmallVec<A>);
 
 impl<A: Array<Item: Decode>> Decode for Few<A> {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        read_at_most(MAX_LOCKS_PER_CALL, "locks", input).map(Self)
+        let mut list = SmallVec::new();
+        for _ in 0..count_at_most(MAX_LOCKS_PER_CALL, "locks", input)? {
+            list.push(input.read()?);
+        }
+        Ok(Self(list))
     }
 }
 

@@ -49,8 +49,20 @@ impl Hash for Bytes {
 }
 
 impl Ord for Bytes {
+    /// That of the bytes. A server's trees ask often enough to spare them the call to `memcmp`.
+    #[inline]
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.as_slice().cmp(other.as_slice())
+        let (Self::Inline(ours, our_length), Self::Inline(theirs, their_length)) = (self, other) else {
+            return self.as_slice().cmp(other.as_slice());
+        };
+        for at in [0, 8, INLINE_BYTES - 8] {
+            let word =
+                |bytes: &[u8; INLINE_BYTES]| bytes[at..].first_chunk().copied().map(u64::from_be_bytes);
+            if word(ours) != word(theirs) {
+                return word(ours).cmp(&word(theirs));
+            }
+        }
+        our_length.cmp(their_length)
     }
 }
 
@@ -67,9 +79,12 @@ impl Name {
     }
 
     /// The lock id that has this name, if there is one.
+    #[inline]
     pub(crate) fn id(&self) -> Option<u64> {
-        let id: u64 = str::from_utf8(self.as_bytes()).ok()?.parse().ok()?;
-        (Self::from(id) == *self).then_some(id)
+        let digits @ ([b'0'] | [b'1'..=b'9', ..]) = self.as_bytes() else { return None };
+        digits.iter().try_fold(0u64, |id, &digit| {
+            id.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into())
+        })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -180,6 +195,16 @@ impl Decode for Mode {
 pub type Locks = SmallVec<[(Name, Mode); 1]>;
 /// Particular grants of some locks.
 pub type Grants = SmallVec<[(Name, Token); 1]>;
+
+/// For the one item that most such lists have, this is several times as quick as `clone`.
+#[inline]
+pub fn copy_of<T: Clone>(items: &[T]) -> SmallVec<[T; 1]> {
+    match items {
+        [] => SmallVec::new(),
+        [item] => SmallVec::from_buf([item.clone()]),
+        _ => SmallVec::from_vec(items.to_vec()),
+    }
+}
 
 /// Checks the names of one call.
 pub fn check_names<'a>(mut names: impl ExactSizeIterator<Item = &'a Name>) -> Result<()> {

@@ -185,11 +185,16 @@ pub fn read_at_most<T: Decode, List: FromIterator<T>>(
     what: &str,
     input: &mut Reader<'_>,
 ) -> Result<List> {
+    (0..count_at_most(limit, what, input)?).map(|_| input.read()).collect()
+}
+
+#[inline]
+pub fn count_at_most(limit: usize, what: &str, input: &mut Reader<'_>) -> Result<usize> {
     let count = input.count()?;
     if count > limit {
         return Err(
             ErrorKind::Limit.because(format!("{count} {what} in one call is over the limit of {limit}"))
         );
     }
-    (0..count).map(|_| input.read()).collect()
+    Ok(count)
 }

@@ -46,7 +46,13 @@ impl<T: Ord + Clone> RoundRobin<T> {
     }
 
     /// One that is added again waits until the others have had their turn.
+    #[inline]
     pub fn take(&mut self) -> Option<T> {
+        // Most jobs have nothing to do, and each is asked after every request.
+        if self.due.is_empty() { None } else { self.take_next() }
+    }
+
+    fn take_next(&mut self) -> Option<T> {
         let after = self.last.take().map_or(Unbounded, Excluded);
         let item = self.due.range((after, Unbounded)).next().or(self.due.first())?.clone();
         self.last = self.due.take(&item);

@@ -96,7 +96,7 @@ impl Client {
     /// The token check, which is all that a program has to go by.
     pub fn believes(&mut self, env: &Env, thread: usize, name: &Name, token: Token) -> bool {
         let now = env.clock(self.pid);
-        self.session.shelf().is_some_and(|shelf| shelf.token(name, Some(token), || now).is_some())
+        self.session.shelf().is_some_and(|shelf| shelf.token(name.into(), Some(token), || now).is_some())
             || self.session.token(now, name, Some(token), ThreadId(thread)).is_ok()
     }
 
@@ -244,7 +244,7 @@ impl Client {
         let user = (classic || env.chance(750)).then_some(ThreadId(thread));
         trace!(env, "p{} thread {thread} wants {locks:?} on {terms:?} within {timeout:?}", self.pid);
         if let ([(name, mode)], None, Some(shelf)) = (&locks[..], &terms, self.session.shelf())
-            && let Some(token) = shelf.reuse(name, *mode, user, |_| env.clock(self.pid))
+            && let Some(token) = shelf.reuse(name.into(), *mode, user, |_| env.clock(self.pid))
         {
             env.coverage.reach(Path::LoanTaken);
             return self.hold(env, thread, locks, token);
@@ -303,7 +303,7 @@ impl Client {
         trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
         if let ([name], Some(shelf)) = (&names[..], self.session.shelf())
-            && shelf.put_back(name, Some(held.token), || env.clock(self.pid)).is_some()
+            && shelf.put_back(name.into(), Some(held.token), |_| env.clock(self.pid)).is_some()
         {
             env.coverage.reach(Path::LoanPutBack);
             return self.rest(env, thread);

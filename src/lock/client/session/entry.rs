@@ -10,7 +10,7 @@ use super::shelf::{Loan, Shelf};
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::Attachment;
-use crate::sys::{RoughClock, ThreadId, Time};
+use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 
 /// One acquire that is not yet released, by the thread that made it, if that one waited.
@@ -193,9 +193,7 @@ impl Entry {
 
     /// Lends the grant that has just been put back, if the shelf has room.
     pub fn lend(&mut self, shelf: &Shelf, name: &Name, valid_until: Time) {
-        let (Grant { token, mode, .. }, clock) = (&self.grants[0], RoughClock::default());
-        let loan = || Loan { name: name.clone(), token: *token, mode: *mode, user: None, valid_until, clock };
-        self.slot = shelf.lend(name, loan);
+        self.slot = shelf.lend(name, self.grants[0].token, self.grants[0].mode, valid_until);
     }
 
     #[inline]
@@ -207,7 +205,7 @@ impl Entry {
 
     pub fn end_loan(&mut self, loan: Loan) {
         self.slot = None;
-        if let (Some((user, mode)), Some(grant)) = (loan.user, self.grants.first_mut()) {
+        if let (Some((user, mode)), Some(grant)) = (loan.user(), self.grants.first_mut()) {
             grant.used_as = mode;
             grant.users.push(user);
         }

@@ -56,7 +56,7 @@ impl Holds {
         Some(entry)
     }
 
-    /// Makes one if there is none; `tidy` removes it.
+    /// Makes one if there is none; `forget` removes it.
     pub fn entry(&mut self, name: &Name) -> &mut Entry {
         let entry = self.entries.entry(name.clone()).or_default();
         entry.take_back_from(self.shelf.as_deref());
@@ -77,18 +77,20 @@ impl Holds {
 
     pub fn end_loans(&mut self) {
         for loan in self.shelf.iter().flat_map(|shelf| shelf.take_all_back()) {
-            if let Some(entry) = self.entries.get_mut(&loan.name) {
+            if let Some(entry) = self.entries.get_mut(loan.name()) {
                 entry.end_loan(loan);
             }
         }
     }
 
-    pub fn tidy(&mut self, name: &Name) {
-        if self.entries.get(name).is_some_and(Entry::is_unused) {
-            self.entries.remove(name);
-            if self.entries.capacity() > 8 * self.entries.len().max(1024) {
-                self.entries.shrink_to_fit();
-            }
+    /// For an entry that is unused.
+    pub fn forget(&mut self, name: &Name) {
+        assert!(
+            self.entries.remove(name).is_some_and(|entry| entry.is_unused()),
+            "a lock in use was forgotten"
+        );
+        if self.entries.capacity() > 8 * self.entries.len().max(1024) {
+            self.entries.shrink_to_fit();
         }
     }
 
@@ -110,11 +112,14 @@ impl Holds {
 
     /// False unless that grant is on its way back.
     pub fn remove(&mut self, name: &Name, token: Token) -> bool {
-        if !self.get_mut(name).is_some_and(|entry| entry.remove_grant(token)) {
+        let Some(entry) = self.get_mut(name) else { return false };
+        if !entry.remove_grant(token) {
             return false;
         }
+        if entry.is_unused() {
+            self.forget(name);
+        }
         self.grant_count -= 1;
-        self.tidy(name);
         true
     }
 

@@ -45,9 +45,9 @@ use self::lease::Lease;
 use self::ops::{Acquire, Op, Ops, Stage, Task};
 pub use self::output::{Acquired, Done, OpId, Output, Release};
 use self::postponed::Postponed;
-pub use self::shelf::Shelf;
+pub use self::shelf::{Clocks, Key, Shelf};
 use crate::lock::protocol::messages::{Message, Profile};
-use crate::lock::protocol::name::{Grants, Locks, Name, Token};
+use crate::lock::protocol::name::{Grants, Locks, Name, Token, copy_of};
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
@@ -243,7 +243,7 @@ impl Session {
                 let mut carried = Grants::new();
                 if let Message::Acquire { releases, .. } = &mut message {
                     carried = self.postponed.take_for_acquire(now);
-                    releases.clone_from(&carried);
+                    *releases = copy_of(&carried);
                 }
                 self.ops.mark_sent(id, carried);
                 self.lease.mark_used(now);
@@ -295,8 +295,8 @@ impl Session {
     }
 
     fn finish(&mut self, now: Time, id: OpId, result: Result<Done>) {
-        for (name, _) in self.end_op(id, result) {
-            self.serve_local_queue(now, &name);
+        for (name, _) in &self.end_op(id, result) {
+            self.serve_local_queue(now, name);
         }
     }
 
@@ -336,7 +336,10 @@ impl Session {
     /// server. Once a lock is recalled nobody here takes it again, so no other client starves.
     fn serve_local_queue(&mut self, now: Time, name: &Name) {
         while let Some(entry) = self.holds.get_mut(name) {
-            let Some(id) = entry.first_in_queue() else { return self.holds.tidy(name) };
+            if entry.is_unused() {
+                return self.holds.forget(name);
+            }
+            let Some(id) = entry.first_in_queue() else { return };
             let acquire = self.ops.get(id).and_then(Op::as_acquire).expect("only acquires are queued");
             let mode = acquire.locks[0].1;
             if let Some(token) = entry.take_cached(mode, acquire.user) {

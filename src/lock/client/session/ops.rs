@@ -7,7 +7,7 @@ use super::errors;
 use super::output::OpId;
 use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::messages::{Message, SessionId};
-use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
+use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token, copy_of};
 use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::sys::Time;
 use crate::{ErrorKind, Map, Result};
@@ -124,11 +124,11 @@ impl Op {
                 session: session?,
                 request: id,
                 is_try: *is_try,
-                locks: locks.clone(),
+                locks: copy_of(locks),
                 releases: Grants::new(),
                 terms: terms.clone(),
             },
-            Task::Release(grants) => Message::Release { session: session?, grants: grants.clone() },
+            Task::Release(grants) => Message::Release { session: session?, grants: copy_of(grants) },
             Task::Amend { name, token, amendment } => Message::Amend {
                 session: session?,
                 name: name.clone(),
@@ -200,7 +200,9 @@ impl Ops {
 
     pub fn remove(&mut self, id: OpId) -> Option<Op> {
         let op = self.ops.remove(&id)?;
-        self.timers.remove(&(op.timer, id));
+        if op.timer != Time::NEVER {
+            self.timers.remove(&(op.timer, id));
+        }
         self.deferred.remove(&id);
         self.unconfirmed -= usize::from(op.reported && op.is_release());
         let is_clean = self.timers.len().max(self.deferred.len()) <= self.ops.len();

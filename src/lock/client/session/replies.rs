@@ -9,7 +9,7 @@ use super::{Session, errors};
 use crate::lock::protocol::messages::{
     Granted, IOERR, NOENT, OK, RETRY, Recall, SessionId, TERMS_VERSION, decode_result,
 };
-use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::name::{Name, Token, copy_of};
 use crate::lock::protocol::terms::{Attachment, Slot};
 use crate::rpc::Decode;
 use crate::rpc::client::calls::Tag;
@@ -218,7 +218,7 @@ impl Session {
     fn granted(&mut self, now: Time, id: OpId, granted: Granted, slots: Vec<Vec<Slot>>) {
         let op = self.ops.get(id).expect("the op was just answered");
         let acquire = op.as_acquire().expect("only an acquire is granted");
-        let (locks, user, token) = (acquire.locks.clone(), acquire.user, granted.token);
+        let (locks, user, token) = (copy_of(&acquire.locks), acquire.user, granted.token);
         if let Some(old) = op.upgrades() {
             return self.upgraded(now, id, &locks[0].0, old, token);
         }

@@ -9,7 +9,7 @@ use super::output::{Acquired, OpId, Release};
 use super::{Session, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::Message;
-use crate::lock::protocol::name::{Mode, Name, Token, check_names};
+use crate::lock::protocol::name::{Mode, Name, Token, check_names, copy_of};
 use crate::lock::protocol::terms::Terms;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
@@ -85,7 +85,7 @@ impl Session {
         }
         // The server cannot see a wait in the local queue, and so would miss a cycle through it.
         let waits_here = uses_cache && !is_try && !self.fails_on_deadlock;
-        let acquire = Acquire { locks: locks.into(), terms, user, is_try, cancelled: None };
+        let acquire = Acquire { locks: copy_of(locks), terms, user, is_try, cancelled: None };
         let id = self.ops.add(now, Task::Acquire(acquire));
         self.ops.set_timer(id, now + if is_try { TRY_TIME } else { timeout });
         if waits_here {

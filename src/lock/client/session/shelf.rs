@@ -14,22 +14,69 @@ use foldhash::fast::FixedState;
 
 use super::entry::User;
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::sys::{RoughClock, Time};
+use crate::sys::{CycleClock, RoughClock, Time};
 
 const SLOTS: usize = 256;
 /// The slots in which any one name may be.
 const WAYS: usize = 8;
 const EMPTY: u32 = 0;
 
+/// What a lock is looked up by. One with an id is found without writing out its name.
+#[derive(Clone, Copy)]
+pub struct Key<'a>(Named<'a>);
+
+#[derive(Clone, Copy)]
+enum Named<'a> {
+    ById(u64),
+    /// Never a name that has an id.
+    Otherwise(&'a Name),
+}
+
+impl From<u64> for Key<'_> {
+    #[inline]
+    fn from(id: u64) -> Self {
+        Self(Named::ById(id))
+    }
+}
+
+impl<'a> From<&'a Name> for Key<'a> {
+    #[inline]
+    fn from(name: &'a Name) -> Self {
+        Self(name.id().map_or(Named::Otherwise(name), Named::ById))
+    }
+}
+
 pub struct Loan {
-    pub name: Name,
-    pub token: Token,
-    pub mode: Mode,
+    name: Name,
+    id: Option<u64>,
+    token: Token,
+    mode: Mode,
     /// A loan has one user at a time.
-    pub user: Option<(User, Mode)>,
+    user: Option<(User, Mode)>,
     /// The lease's end when it was lent.
-    pub valid_until: Time,
-    pub clock: RoughClock,
+    valid_until: Time,
+    clocks: Clocks,
+}
+
+/// They need state, which here shares a cache line with the loan. Both run a little ahead, so near
+/// the lease's end a call goes to the session, which reads the exact time.
+#[derive(Default)]
+pub struct Clocks {
+    rough: RoughClock,
+    by_cycles: CycleClock,
+}
+
+impl Clocks {
+    /// A pause can follow any acquire, so one that has only just ended need not show.
+    #[inline]
+    pub fn for_acquire(&mut self) -> Time {
+        self.rough.now_at_the_latest()
+    }
+
+    #[inline]
+    pub fn for_release(&mut self) -> Time {
+        self.by_cycles.now_at_the_latest()
+    }
 }
 
 pub struct Shelf {
@@ -47,17 +94,17 @@ impl Shelf {
     }
 
     /// The whole of an acquire.
-    #[inline]
+    #[inline(always)]
     pub fn reuse(
         &self,
-        name: &Name,
+        key: Key<'_>,
         mode: Mode,
         user: User,
-        now: impl FnOnce(&mut RoughClock) -> Time,
+        now: impl FnOnce(&mut Clocks) -> Time,
     ) -> Option<Token> {
-        let mut slot = self.find(name)?;
-        let loan = slot.as_mut().filter(|loan| loan.name == *name && loan.user.is_none())?;
-        if (loan.mode, mode) == (Mode::Shared, Mode::Exclusive) || now(&mut loan.clock) >= loan.valid_until {
+        let mut slot = self.find(key)?;
+        let loan = slot.as_mut().filter(|loan| loan.is_of(key) && loan.user.is_none())?;
+        if (loan.mode, mode) == (Mode::Shared, Mode::Exclusive) || now(&mut loan.clocks) >= loan.valid_until {
             return None;
         }
         loan.user = Some((user, mode));
@@ -65,16 +112,28 @@ impl Shelf {
     }
 
     /// The whole of a release.
-    #[inline]
-    pub fn put_back(&self, name: &Name, token: Option<Token>, now: impl FnOnce() -> Time) -> Option<()> {
-        let mut slot = self.find(name)?;
-        slot.as_mut().filter(|loan| loan.is_held(name, token, now()))?.user = None;
+    #[inline(always)]
+    pub fn put_back(
+        &self,
+        key: Key<'_>,
+        token: Option<Token>,
+        now: impl FnOnce(&mut Clocks) -> Time,
+    ) -> Option<()> {
+        let mut slot = self.find(key)?;
+        let loan = slot.as_mut().filter(|loan| loan.is_in_use(key, token))?;
+        if now(&mut loan.clocks) >= loan.valid_until {
+            return None;
+        }
+        loan.user = None;
         Some(())
     }
 
     /// The whole of a token check.
-    pub fn token(&self, name: &Name, token: Option<Token>, now: impl FnOnce() -> Time) -> Option<Token> {
-        self.find(name)?.as_ref().filter(|loan| loan.is_held(name, token, now())).map(|loan| loan.token)
+    pub fn token(&self, key: Key<'_>, token: Option<Token>, now: impl FnOnce() -> Time) -> Option<Token> {
+        let slot = self.find(key)?;
+        slot.as_ref()
+            .filter(|loan| loan.is_in_use(key, token) && now() < loan.valid_until)
+            .map(|loan| loan.token)
     }
 
     /// False if a slot stays locked: a signal handler may have interrupted this very thread in one.
@@ -92,10 +151,12 @@ impl Shelf {
 
     /// Returns its slot, or `None` if there is no room. Nothing makes way, so that more locks than
     /// slots cost little more than having no shelf.
-    pub(super) fn lend(&self, name: &Name, loan: impl FnOnce() -> Loan) -> Option<usize> {
-        let (mut ways, tag) = place_of(name);
+    pub(super) fn lend(&self, name: &Name, token: Token, mode: Mode, valid_until: Time) -> Option<usize> {
+        let (mut ways, tag) = place_of(name.into());
         let index = ways.find(|&index| self.tags[index].load(Relaxed) == EMPTY)?;
-        *self.lock(index) = Some(loan());
+        let (id, clocks) = (name.id(), Clocks::default());
+        *self.lock(index) =
+            Some(Loan { name: name.clone(), id, token, mode, user: None, valid_until, clocks });
         self.tags[index].store(tag, Relaxed);
         Some(index)
     }
@@ -110,32 +171,49 @@ impl Shelf {
         lent.filter_map(|index| self.take_back(index))
     }
 
-    #[inline]
-    fn find(&self, name: &Name) -> Option<MutexGuard<'_, Option<Loan>>> {
-        let (mut ways, tag) = place_of(name);
+    #[inline(always)]
+    fn find(&self, key: Key<'_>) -> Option<MutexGuard<'_, Option<Loan>>> {
+        let (mut ways, tag) = place_of(key);
         ways.find(|&index| self.tags[index].load(Relaxed) == tag).map(|index| self.lock(index))
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self, index: usize) -> MutexGuard<'_, Option<Loan>> {
         self.slots[index].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Loan {
+    pub(super) fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub(super) fn user(&self) -> Option<(User, Mode)> {
+        self.user
+    }
+
     #[inline]
-    fn is_held(&self, name: &Name, token: Option<Token>, now: Time) -> bool {
-        self.name == *name
-            && self.user.is_some()
-            && token.is_none_or(|token| token == self.token)
-            && now < self.valid_until
+    fn is_of(&self, key: Key<'_>) -> bool {
+        match key.0 {
+            Named::ById(id) => self.id == Some(id),
+            Named::Otherwise(name) => self.name == *name,
+        }
+    }
+
+    #[inline]
+    fn is_in_use(&self, key: Key<'_>, token: Option<Token>) -> bool {
+        self.is_of(key) && self.user.is_some() && token.is_none_or(|token| token == self.token)
     }
 }
 
 /// Names that collide only go the longer way, so the hash needs no secret.
 #[inline]
-fn place_of(name: &Name) -> (Range<usize>, u32) {
-    let hash = FixedState::default().hash_one(name);
-    let first = (hash >> 32) as usize % (SLOTS / WAYS) * WAYS;
-    (first..first + WAYS, hash as u32 | 1)
+fn place_of(key: Key<'_>) -> (Range<usize>, u32) {
+    let hash = match key.0 {
+        // The golden ratio spreads neighbouring ids evenly.
+        Named::ById(id) => id.wrapping_mul(0x9e37_79b9_7f4a_7c15),
+        Named::Otherwise(name) => FixedState::default().hash_one(name),
+    };
+    let first = (hash >> (u64::BITS - (SLOTS / WAYS).ilog2())) as usize * WAYS;
+    (first..first + WAYS, (hash >> 27) as u32 | 1)
 }

@@ -3,9 +3,9 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// Short enough to collide, and on both sides of the inline length.
+/// Short enough to collide, and on both sides of a word's end and of the inline length.
 fn similar_bytes() -> impl Strategy<Value = Vec<u8>> {
-    (prop_oneof![Just(0), Just(INLINE_BYTES - 2)], vec(0..2u8, 0..5))
+    (prop_oneof![Just(0), Just(6), Just(14), Just(INLINE_BYTES - 2)], vec(0..2u8, 0..5))
         .prop_map(|(padding, tail)| [vec![0; padding], tail].concat())
 }
 

@@ -15,21 +15,21 @@ fn borrowed() -> (Script, Arc<Shelf>) {
 }
 
 fn reuse(shelf: &Shelf, millis: u64) -> Option<Token> {
-    shelf.reuse(&7.into(), Mode::Exclusive, Some(THREAD), |_| Time::ZERO + Duration::from_millis(millis))
+    shelf.reuse(7.into(), Mode::Exclusive, Some(THREAD), |_| Time::ZERO + Duration::from_millis(millis))
 }
 
 fn put_back(shelf: &Shelf, token: Option<Token>, millis: u64) -> bool {
-    shelf.put_back(&7.into(), token, || Time::ZERO + Duration::from_millis(millis)).is_some()
+    shelf.put_back((&Name::from("7")).into(), token, |_| Time::ZERO + Duration::from_millis(millis)).is_some()
 }
 
 #[test]
 fn a_loan_serves_one_user_with_its_token_until_the_lease_ends() {
     let (_script, shelf) = borrowed();
     assert_eq!(reuse(&shelf, 0), None);
-    assert_eq!(shelf.token(&7.into(), None, || Time::ZERO), Some(10));
+    assert_eq!(shelf.token(7.into(), None, || Time::ZERO), Some(10));
     assert!(!put_back(&shelf, Some(9), 0) && !put_back(&shelf, None, 800));
     assert!(put_back(&shelf, None, 799) && !put_back(&shelf, None, 799));
-    assert_eq!(shelf.token(&7.into(), None, || Time::ZERO), None);
+    assert_eq!(shelf.token(7.into(), None, || Time::ZERO), None);
     assert_eq!(reuse(&shelf, 800), None);
 }
 
