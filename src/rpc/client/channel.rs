@@ -252,7 +252,7 @@ impl Channel {
             match self.dialler.dial(Time::now()) {
                 Ok(None) => break,
                 Ok(Some(stream)) => {
-                    self.dialled = Some(Dialled::new(stream));
+                    self.dialled = Some(Dialled::new(stream, self.spinner.is_enabled()));
                     self.flush();
                 }
                 // Waiting for a server that starts late would not cure these.
@@ -266,6 +266,10 @@ impl Channel {
             }
         }
         self.flush();
+    }
+
+    pub(super) fn polls(&self) -> bool {
+        self.spinner.is_enabled()
     }
 
     pub(super) fn defer_sends(&mut self, defers: bool) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{io, mem};
 
-use super::calls::Calls;
+use super::calls::{BULKY_BYTES, Calls};
 use crate::Result;
 use crate::limits::MAX_STALL;
 use crate::rpc::transport::buffer::{Inbox, Outbox};
@@ -19,7 +19,9 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Buffers up to this size are kept for the next call.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
 /// Calls that share a write. More would leave the server idle while they gather.
-const MAX_DEFERRED_CALLS: usize = 16;
+const MAX_DEFERRED_CALLS: usize = 64;
+/// On a slow machine.
+const TIME_TO_COPY_A_KIB: Duration = Duration::from_nanos(200);
 const MAX_DEFERRED_FRAME_BYTES: usize = 4 << 10;
 
 pub const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not speak TLS";
@@ -42,19 +44,21 @@ pub struct Dialled {
     outbox: Outbox,
     /// Calls in the outbox that the stream has not been offered yet.
     deferred: usize,
+    polls: bool,
     stage: Stage,
     /// When it is given up, unless it is in use by then.
     deadline: Time,
 }
 
 impl Dialled {
-    pub fn new(stream: Stream) -> Self {
+    pub fn new(stream: Stream, polls: bool) -> Self {
         Self {
             stage: if stream.is_tls() { Stage::HelloUnsent } else { Stage::Unused },
             stream: Arc::new(stream),
             inbox: Inbox::default(),
             outbox: Outbox::default(),
             deferred: 0,
+            polls,
             deadline: Time::now() + DIAL_TIMEOUT,
         }
     }
@@ -114,9 +118,24 @@ impl Dialled {
         if Time::now() >= self.deadline { Err(io::Error::other(TIMED_OUT)) } else { Ok(false) }
     }
 
-    pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, mut frame: &[u8]) -> io::Result<()> {
+        if frame.len() > BULKY_BYTES && self.polls && self.unsent() == 0 {
+            frame = self.send_while_read(frame)?;
+        }
         self.outbox.send(&self.stream, frame)?;
         if self.has_deferred() { self.flush() } else { Ok(()) }
+    }
+
+    /// A server on another core empties the ring about as fast as the outbox could take a copy. Returns the rest.
+    fn send_while_read<'a>(&self, mut bytes: &'a [u8]) -> io::Result<&'a [u8]> {
+        let until = Time::now() + TIME_TO_COPY_A_KIB * (bytes.len() >> 10) as u32;
+        while !bytes.is_empty()
+            && self.stream.shm().is_some_and(|shm| shm.peer_is_elsewhere())
+            && Time::now() < until
+        {
+            bytes = &bytes[self.stream.send(bytes)?..];
+        }
+        Ok(bytes)
     }
 
     /// Keeps a frame for the next write. False if it should go now.
@@ -124,7 +143,7 @@ impl Dialled {
         let saves_a_system_call = !self.stream.shm().is_some_and(|shm| shm.sends_on_ring());
         let fits = self.deferred + 1 < MAX_DEFERRED_CALLS && frame.len() <= MAX_DEFERRED_FRAME_BYTES;
         if saves_a_system_call && fits {
-            self.outbox.bytes.extend_from_slice(frame);
+            self.outbox.end().extend_from_slice(frame);
             self.deferred += 1;
         }
         saves_a_system_call && fits
@@ -191,8 +210,13 @@ impl Reading {
         let filled = match self.stream.shm().filter(|shm| shm.receives_on_ring()) {
             Some(shm) => {
                 let is_ready = || shm.is_ready(self.readiness) || is_interrupted();
-                let found = (shm.peer_is_elsewhere() && self.spinner.spin_eagerly(is_ready))
-                    || self.spinner.spin(FirstPoll::AfterYield, || is_ready().then_some(())).is_some();
+                let found = (shm.peer_is_elsewhere()
+                    && self.spinner.spin_eagerly(|| is_ready() || shm.outlook().is_queued)
+                    && is_ready())
+                    || self
+                        .spinner
+                        .spin_with(|| shm.outlook(), FirstPoll::AfterYield, || is_ready().then_some(()))
+                        .is_some();
                 found.then(|| self.inbox.fill(&self.stream))
             }
             None if self.readiness != Readiness::Read => None,

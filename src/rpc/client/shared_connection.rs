@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use super::calls::Tag;
 use super::channel::Channel;
 use crate::rpc::protocol::wire::Answer;
+use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::sys::{self, Event, Origin, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -40,12 +41,24 @@ pub enum Role {
 }
 
 struct Sleeper {
-    condvar: Arc<Condvar>,
+    alarm: Arc<Alarm>,
     role: Role,
-    woken: bool,
+    /// It has stopped polling the alarm, and needs the condvar.
+    is_asleep: bool,
 }
 
-type Condvars = SmallVec<[Arc<Condvar>; 2]>;
+#[derive(Default)]
+struct Alarm {
+    /// Written with the state locked.
+    woken: AtomicBool,
+    condvar: Condvar,
+}
+
+impl Alarm {
+    fn has_rung(&self) -> bool {
+        self.woken.load(Ordering::Relaxed)
+    }
+}
 
 /// The channel, and the threads that wait on it.
 pub struct Connection {
@@ -58,8 +71,10 @@ pub struct Connection {
     /// Each will take the state soon, and so can send what is queued.
     woken_callers: usize,
     /// Notified once the state is unlocked, since a thread that woke before would only wait for that.
-    to_notify: Condvars,
-    spare_condvars: Vec<Arc<Condvar>>,
+    to_notify: SmallVec<[Arc<Alarm>; 2]>,
+    spare_alarms: Vec<Arc<Alarm>>,
+    /// For callers that wait while another reads.
+    spinner: Spinner,
     broken: bool,
 }
 
@@ -73,9 +88,11 @@ impl Connection {
                     self.channel.disturb();
                 }
             }
-            (_, Some(sleeper)) if !sleeper.woken => {
-                sleeper.woken = true;
-                self.to_notify.push(sleeper.condvar.clone());
+            (_, Some(sleeper)) if !sleeper.alarm.has_rung() => {
+                sleeper.alarm.woken.store(true, Ordering::Relaxed);
+                if sleeper.is_asleep {
+                    self.to_notify.push(sleeper.alarm.clone());
+                }
                 self.woken_callers += usize::from(sleeper.role == Role::Caller);
                 self.channel.defer_sends(self.woken_callers > 0);
             }
@@ -113,13 +130,14 @@ impl<T: Receiver> SharedConnection<T> {
     /// It needs no descriptor of its own, since no other thread will interrupt the reader.
     pub fn for_one_thread(channel: Channel, user: T) -> Self {
         let connection = Connection {
+            spinner: Spinner::new(channel.polls()),
             channel,
             reader: None,
             reader_is_away: false,
             sleepers: BTreeMap::new(),
             woken_callers: 0,
-            to_notify: Condvars::new(),
-            spare_condvars: Vec::new(),
+            to_notify: SmallVec::new(),
+            spare_alarms: Vec::new(),
             broken: false,
         };
         Self {
@@ -221,34 +239,46 @@ impl<T: Receiver> Locked<'_, T> {
 
     fn sleep(&mut self, key: Key, role: Role, until: Time) {
         self.hand_over();
-        let condvar = self.connection.spare_condvars.pop().unwrap_or_default();
-        self.connection.sleepers.insert(key, Sleeper { condvar: condvar.clone(), role, woken: false });
-        if !self.connection.to_notify.is_empty() {
-            self.unlock();
-            self.guard = Some(self.shared.lock_state());
+        let alarm = self.connection.spare_alarms.pop().unwrap_or_default();
+        alarm.woken.store(false, Ordering::Relaxed);
+        self.connection.sleepers.insert(key, Sleeper { alarm: alarm.clone(), role, is_asleep: false });
+        let mut spinner = self.connection.spinner;
+        self.unlock();
+        if role == Role::Caller {
+            spinner.spin(FirstPoll::AfterYield, || alarm.has_rung().then_some(()));
         }
-        if !self.connection.broken && !self.connection.sleepers[&key].woken {
-            let guard = self.guard.take().expect("locked");
-            self.guard = Some(match until.timeout() {
+        let mut guard = self.shared.lock_state();
+        if role == Role::Caller {
+            guard.connection.spinner = spinner;
+        }
+        if !alarm.has_rung() && !guard.connection.broken {
+            guard.connection.sleepers.get_mut(&key).expect("only its thread removes a sleeper").is_asleep =
+                true;
+            guard = match until.timeout() {
                 Some(timeout) => {
-                    condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
+                    alarm.condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
                 }
-                None => condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
-            });
+                None => alarm.condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            };
         }
-        let connection = &mut self.connection;
-        if connection.sleepers.remove(&key).is_some_and(|sleeper| sleeper.woken) && role == Role::Caller {
+        let connection = &mut self.guard.insert(guard).connection;
+        connection.sleepers.remove(&key);
+        if alarm.has_rung() && role == Role::Caller {
             connection.woken_callers -= 1;
             connection.channel.defer_sends(connection.woken_callers > 0);
         }
-        connection.spare_condvars.push(condvar);
+        connection.spare_alarms.push(alarm);
     }
 
     fn unlock(&mut self) {
+        if self.connection.to_notify.is_empty() {
+            self.guard = None;
+            return;
+        }
         let to_notify = mem::take(&mut self.connection.to_notify);
         self.guard = None;
-        for condvar in to_notify {
-            condvar.notify_one();
+        for alarm in to_notify {
+            alarm.condvar.notify_one();
         }
     }
 
@@ -342,7 +372,7 @@ impl<T: Receiver> Drop for Locked<'_, T> {
             let connection = &mut self.guard.get_or_insert_with(|| shared.lock_state()).connection;
             connection.broken = true;
             for sleeper in connection.sleepers.values() {
-                sleeper.condvar.notify_one();
+                sleeper.alarm.condvar.notify_one();
             }
             return shared.interrupt_reader();
         }

@@ -46,6 +46,8 @@ pub struct Requests {
     pub identity: Option<Result<String>>,
     /// After the last of them had arrived: a lease must count from after its renewal was sent.
     pub read_at: Time,
+    /// Set by the code that serves them, if a handler's thread has been given work.
+    pub handed_over: bool,
 }
 
 impl Connection {
@@ -77,7 +79,7 @@ impl Connection {
     }
 
     pub fn buffer_bytes(&self) -> usize {
-        self.inbox_bytes + self.outbox.bytes.capacity()
+        self.inbox_bytes + self.outbox.capacity()
     }
 
     pub fn became_readable(&mut self, hung_up: bool) {
@@ -135,7 +137,13 @@ impl Connection {
             self.unidentified = false;
             Arc::make_mut(&mut self.peer).identity = identity.clone().ok();
         }
-        Ok(Requests { inbox: mem::take(&mut self.inbox), peer: self.peer.clone(), identity, read_at })
+        Ok(Requests {
+            inbox: mem::take(&mut self.inbox),
+            peer: self.peer.clone(),
+            identity,
+            read_at,
+            handed_over: false,
+        })
     }
 
     /// `served_until` is `None` if there was no whole frame.
@@ -147,14 +155,13 @@ impl Connection {
     }
 
     pub fn queue_reply(&mut self, header: ReplyHeader, body: &[u8]) {
-        wire::write_frame(&mut self.outbox.bytes, &header, &Raw(body))
-            .expect("the reply cache checked the size");
+        wire::write_frame(self.outbox.end(), &header, &Raw(body)).expect("the reply cache checked the size");
     }
 
     pub fn queue_refusal(&mut self, reason: &Error) {
         // In the middle of a handshake the stream has said what can be said.
         if !self.unidentified {
-            self.outbox.bytes.extend(wire::refusal_frame(reason));
+            self.outbox.end().extend(wire::refusal_frame(reason));
         }
     }
 

@@ -178,8 +178,13 @@ impl Connections {
 
     pub fn finish_reading(&mut self, id: ConnectionId, requests: Requests, served_until: Option<Time>) {
         let Some(entry) = self.open.get_mut(&id) else { return };
+        let is_queued = served_until.is_some() && !requests.handed_over && entry.connection.unsent() == 0;
+        // No system call is saved by waiting for the turn's flush, which also finds any error again.
+        if entry.connection.sends_on_ring() && entry.connection.unsent() > 0 {
+            let _ = entry.connection.flush(requests.read_at, &self.registry);
+        }
         if let Some(shm) = entry.connection.shm().filter(|shm| shm.receives_on_ring())
-            && self.rings.was_read(requests.read_at, id, shm)
+            && self.rings.was_read(requests.read_at, id, shm, is_queued)
         {
             entry.connection.ring_became_readable();
         }

@@ -79,6 +79,7 @@ impl Dispatcher {
             self.context.now = Time::now();
             served_until = Some(self.context.now);
         }
+        requests.handed_over = self.handed_over;
         self.context.connections.finish_reading(connection, requests, served_until);
     }
 

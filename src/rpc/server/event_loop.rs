@@ -149,17 +149,21 @@ impl EventLoop {
             }
             return poll.poll(events, Some(Duration::ZERO)).is_ok().then_some(Looked::AtEverything);
         }
-        let found = spinner.spin(FirstPoll::AtOnce, || {
-            if rings.are_polled() {
-                let now = Time::now();
-                if now < events_due_at {
-                    return has_news().then_some(Looked::AtMemory);
+        let found = spinner.spin_with(
+            || rings.outlook(context.now),
+            FirstPoll::AtOnce,
+            || {
+                if rings.are_polled() {
+                    let now = Time::now();
+                    if now < events_due_at {
+                        return has_news().then_some(Looked::AtMemory);
+                    }
+                    events_due_at = now + EVENT_INTERVAL;
                 }
-                events_due_at = now + EVENT_INTERVAL;
-            }
-            let polled = poll.poll(events, Some(Duration::ZERO)).is_ok();
-            (polled && (!events.is_empty() || has_news())).then_some(Looked::AtEverything)
-        });
+                let polled = poll.poll(events, Some(Duration::ZERO)).is_ok();
+                (polled && (!events.is_empty() || has_news())).then_some(Looked::AtEverything)
+            },
+        );
         if found.is_some() {
             return found;
         }

@@ -9,11 +9,16 @@ use std::time::Duration;
 use super::reply_cache::ConnectionId;
 use crate::limits::{MAX_POLLED_RINGS, MAX_SHARED_BYTES, NARROW_RINGS_BYTES, WIDE_RINGS_BYTES};
 use crate::rpc::transport::shm::Shm;
+use crate::rpc::transport::spin::Outlook;
 use crate::rpc::transport::stream::Transport;
 use crate::sys::Time;
 
 /// Looking at a ring for this long costs about as much as one doorbell.
 const POLLED_WHILE_IDLE: Duration = Duration::from_millis(1);
+/// This many reads from other cores, each hard on the last, are a sign of saturation that lasts a while.
+const SATURATING_STREAK: u32 = 64;
+const STREAK_GAP: Duration = Duration::from_micros(10);
+const SATURATED_FOR: Duration = Duration::from_millis(100);
 
 struct Polled {
     id: ConnectionId,
@@ -26,6 +31,9 @@ pub struct Rings {
     max_polled: usize,
     polled: Vec<Polled>,
     peer_is_elsewhere: bool,
+    read_at: Time,
+    streak: u32,
+    saturated_until: Time,
 }
 
 impl Rings {
@@ -35,6 +43,9 @@ impl Rings {
             max_polled: if transport.poll { MAX_POLLED_RINGS } else { 0 },
             polled: Vec::new(),
             peer_is_elsewhere: false,
+            read_at: Time::ZERO,
+            streak: 0,
+            saturated_until: Time::ZERO,
         }
     }
 
@@ -67,9 +78,19 @@ impl Rings {
         self.peer_is_elsewhere
     }
 
+    pub fn outlook(&self, now: Time) -> Outlook {
+        Outlook { is_saturated: now < self.saturated_until, is_queued: false }
+    }
+
     /// A ring has been read. True if it must be read again, although nothing will say so.
-    pub fn was_read(&mut self, now: Time, id: ConnectionId, shm: &Arc<Shm>) -> bool {
+    pub fn was_read(&mut self, now: Time, id: ConnectionId, shm: &Arc<Shm>, is_queued: bool) -> bool {
         self.peer_is_elsewhere = shm.peer_is_elsewhere();
+        let follows = self.peer_is_elsewhere && now - self.read_at < STREAK_GAP;
+        (self.read_at, self.streak) = (now, if follows { self.streak.saturating_add(1) } else { 0 });
+        if self.streak >= SATURATING_STREAK {
+            self.saturated_until = now + SATURATED_FOR;
+        }
+        shm.give_outlook(Outlook { is_queued, ..self.outlook(now) });
         if self.polled.iter().any(|polled| polled.id == id) {
             return false;
         }

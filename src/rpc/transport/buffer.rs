@@ -77,7 +77,7 @@ impl Inbox {
 
 #[derive(Default)]
 pub struct Outbox {
-    pub bytes: Vec<u8>,
+    bytes: Vec<u8>,
     sent: usize,
 }
 
@@ -86,10 +86,24 @@ impl Outbox {
         self.bytes.len() - self.sent
     }
 
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    /// For appending.
+    pub fn end(&mut self) -> &mut Vec<u8> {
+        // Moving the rest only once it is the smaller part keeps the copying linear.
+        if self.sent > 0 && self.sent >= self.unsent() {
+            self.bytes.drain(..self.sent);
+            self.sent = 0;
+        }
+        &mut self.bytes
+    }
+
     /// Sends a frame behind whatever is queued, copying only what the stream will not take now.
     pub fn send(&mut self, stream: &Stream, frame: &[u8]) -> io::Result<()> {
         let taken = if self.unsent() == 0 { stream.send(frame)? } else { 0 };
-        self.bytes.extend_from_slice(&frame[taken..]);
+        self.end().extend_from_slice(&frame[taken..]);
         Ok(())
     }
 
@@ -100,11 +114,6 @@ impl Outbox {
         }
         let count = stream.send(&self.bytes[self.sent..])?;
         self.sent += count;
-        // Moving the rest only once it is the smaller part keeps the copying linear.
-        if self.sent >= self.unsent() {
-            self.bytes.drain(..self.sent);
-            self.sent = 0;
-        }
         Ok(count)
     }
 

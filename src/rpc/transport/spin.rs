@@ -19,6 +19,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(500);
 const MAX_SKIPS: u32 = 256;
 /// Several round trips through shared memory, and about what it costs to switch threads.
 const EAGER_BUDGET: Duration = Duration::from_micros(3);
+/// A call that is queued, as for a lock, is polled for only while that is quicker than being woken.
+const QUEUED_BUDGET: Duration = Duration::from_micros(30);
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
 #[derive(Clone, Copy)]
@@ -28,6 +30,16 @@ pub struct Spinner {
     debt: Duration,
     yielding: Backoff,
     eager: Backoff,
+    queued: Backoff,
+}
+
+/// What a server says through shared memory about its next reply.
+#[derive(Clone, Copy, Default)]
+pub struct Outlook {
+    /// Its own clients keep the cores busy. Sleeping would then slow them all, for the sake of no other work.
+    pub is_saturated: bool,
+    /// It has read the last request, and the reply waits for something else.
+    pub is_queued: bool,
 }
 
 /// Tries to skip before the next one, and how many after the next miss.
@@ -66,12 +78,22 @@ pub enum FirstPoll {
 impl Spinner {
     pub fn new(enabled: bool) -> Self {
         let paused_until = if enabled { Time::ZERO } else { Time::NEVER };
-        Self { paused_until, debt: Duration::ZERO, yielding: Backoff::default(), eager: Backoff::default() }
+        Self {
+            paused_until,
+            debt: Duration::ZERO,
+            yielding: Backoff::default(),
+            eager: Backoff::default(),
+            queued: Backoff::default(),
+        }
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.paused_until != Time::NEVER
     }
 
     /// Polls memory for a moment, and keeps the core. Only for a peer that runs on another.
     pub fn spin_eagerly(&mut self, mut is_ready: impl FnMut() -> bool) -> bool {
-        if self.paused_until == Time::NEVER || self.eager.skip() {
+        if !self.is_enabled() || self.eager.skip() {
             return false;
         }
         let mut until = Time::NEVER;
@@ -93,19 +115,34 @@ impl Spinner {
     }
 
     /// Calls `poll` until it has something. `None` means that it is time to sleep.
-    pub fn spin<T>(&mut self, first: FirstPoll, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin<T>(&mut self, first: FirstPoll, poll: impl FnMut() -> Option<T>) -> Option<T> {
+        self.spin_with(Outlook::default, first, poll)
+    }
+
+    pub fn spin_with<T>(
+        &mut self,
+        outlook: impl Fn() -> Outlook,
+        first: FirstPoll,
+        mut poll: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
         if self.yielding.skip() {
             return None;
         }
         let started = Time::now();
         let (mut now, mut polls) = (started, 0);
         while now >= self.paused_until {
+            let Outlook { is_saturated, is_queued } = outlook();
+            if is_queued {
+                return self.spin_while_queued(now, poll);
+            }
             if polls > 0 || first == FirstPoll::AfterYield {
                 // The peer may need this very core.
                 std::thread::yield_now();
             }
             let (found, before) = (poll(), std::mem::replace(&mut now, Time::now()));
-            self.account(now, now - before);
+            if !is_saturated {
+                self.account(now, now - before);
+            }
             polls += 1;
             if found.is_some() {
                 self.yielding.hit();
@@ -117,6 +154,25 @@ impl Spinner {
             }
         }
         None
+    }
+
+    /// Those who poll in a long queue take turns at the cores with the one at its head.
+    fn spin_while_queued<T>(&mut self, started: Time, mut poll: impl FnMut() -> Option<T>) -> Option<T> {
+        if self.queued.skip() {
+            return poll();
+        }
+        loop {
+            std::thread::yield_now();
+            let found = poll();
+            if Time::now() - started > QUEUED_BUDGET {
+                self.queued.miss();
+                return found;
+            }
+            if found.is_some() {
+                self.queued.hit();
+                return found;
+            }
+        }
     }
 
     fn account(&mut self, now: Time, gap: Duration) {

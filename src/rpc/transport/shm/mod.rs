@@ -19,8 +19,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use socket2::Socket;
 
-use self::ring::{End, Moved, Rings};
+use self::ring::{End, Hint, Moved, Rings};
 use super::socket::{closed, zero_if_not_now};
+use super::spin::Outlook;
 use crate::sys::{self, Event, Mapping, Readiness, Time, log_later};
 
 /// One thread at a time may send, and one at a time receive.
@@ -65,7 +66,7 @@ impl Shm {
     /// As `Stream::send`.
     pub fn send(&self, socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
         if let Some(rings) = self.outgoing() {
-            rings.announce_processor(sys::current_processor());
+            rings.give_hint(Hint::Processor, sys::current_processor());
             return Ok(ring_doorbell(socket, rings.write(bytes)?));
         }
         let mut sending = locked(&self.sending);
@@ -81,7 +82,8 @@ impl Shm {
         Ok(count)
     }
 
-    /// As `Stream::receive`. On the ring it looks at the socket only after `socket_became_ready`.
+    /// As `Stream::receive`. On the ring it may leave bytes for `has_unread` to show, and looks at the
+    /// socket only after `socket_became_ready`.
     pub fn receive(&self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
         match self.incoming() {
             Some(rings) if !self.socket_is_ready.load(Relaxed) => {
@@ -152,7 +154,25 @@ impl Shm {
 
     /// Whether the peer last wrote from another processor, and so can answer while this thread keeps its own.
     pub fn peer_is_elsewhere(&self) -> bool {
-        self.incoming().is_some_and(|rings| rings.peers_processor() != sys::current_processor())
+        self.incoming().is_some_and(|rings| rings.peers_hint(Hint::Processor) != sys::current_processor())
+    }
+
+    /// For a server that has served what it read.
+    pub fn give_outlook(&self, outlook: Outlook) {
+        if let Some(rings) = self.incoming() {
+            rings.give_hint(Hint::Saturated, outlook.is_saturated.into());
+            if outlook.is_queued {
+                rings.give_hint(Hint::Unanswered, rings.total_read());
+            }
+        }
+    }
+
+    /// For a client that waits for a reply.
+    pub fn outlook(&self) -> Outlook {
+        self.incoming().map_or_else(Outlook::default, |rings| Outlook {
+            is_saturated: rings.peers_hint(Hint::Saturated) != 0,
+            is_queued: rings.peers_hint(Hint::Unanswered) == rings.total_written(),
+        })
     }
 
     #[inline]

@@ -21,16 +21,17 @@ pub trait Memory {
     fn fence(&self);
     fn copy_in(&self, offset: usize, bytes: &[u8]);
     fn copy_out(&self, offset: usize, buffer: &mut [u8]);
+    fn prefetch(&self, _offset: usize) {}
 }
 
 // A ring's words. Those that change with every message are on a cache line apart from the rest.
 const WRITTEN: usize = 0;
-const WRITERS_PROCESSOR: usize = 1;
 /// One more than the bytes that the writer sent on the socket; zero until it has switched to the ring.
 const SWITCHED: usize = 2;
 const READ: usize = 16;
 const READER_FLAG: usize = 17;
 const WRITER_FLAG: usize = 18;
+const CACHE_LINE_BYTES: usize = 64;
 const WORDS_PER_RING: usize = 32;
 pub const HEADER_BYTES: usize = 2 * WORDS_PER_RING * 8;
 
@@ -46,6 +47,17 @@ const PIECE_BYTES: usize = 16 << 10;
 pub enum End {
     Client = 0,
     Server = 1,
+}
+
+/// What an end tells its peer about how best to wait. A false one costs only time.
+#[derive(Clone, Copy)]
+pub enum Hint {
+    /// How far it had read when it last had no reply to give.
+    Unanswered = 1,
+    /// Where it last wrote.
+    Processor = 19,
+    /// Not zero while its clients keep it busy.
+    Saturated = 20,
 }
 
 /// How many bytes were copied, and whether the peer must be woken.
@@ -117,11 +129,11 @@ impl<M: Memory> Rings<M> {
         Ok(moved)
     }
 
-    /// Unless it fills the buffer, nothing more had been written.
+    /// It may leave some, although the buffer has room.
     pub fn read(&self, buffer: &mut [u8]) -> io::Result<Moved> {
         let read = self.read.load(Relaxed);
         let unread = self.distance(read, self.memory.load(self.incoming.words + WRITTEN, Acquire))?;
-        let count = unread.min(buffer.len());
+        let count = unread.min(buffer.len()).min(2 * PIECE_BYTES);
         if count == 0 {
             return Ok(Moved { count, wake_peer: false });
         }
@@ -145,7 +157,12 @@ impl<M: Memory> Rings<M> {
     /// Whether `read` has bytes, or an error, to give.
     #[inline]
     pub fn has_unread(&self) -> bool {
-        self.memory.load(self.incoming.words + WRITTEN, Relaxed) != self.read.load(Relaxed)
+        let read = self.read.load(Relaxed);
+        // The bytes then cross from the other core beside the position, and not after it.
+        let next = self.incoming.bytes + (read % self.capacity as u64) as usize;
+        self.memory.prefetch(next);
+        self.memory.prefetch(next + CACHE_LINE_BYTES);
+        self.memory.load(self.incoming.words + WRITTEN, Relaxed) != read
     }
 
     /// Whether `write` would take a byte, or fail.
@@ -178,13 +195,24 @@ impl<M: Memory> Rings<M> {
         self.memory.load(self.incoming.words + SWITCHED, Acquire).checked_sub(1)
     }
 
-    pub fn announce_processor(&self, processor: u64) {
-        self.memory.store(self.outgoing.words + WRITERS_PROCESSOR, processor, Relaxed);
+    /// Only a change is stored, since a store takes the cache line from the peer.
+    pub fn give_hint(&self, hint: Hint, value: u64) {
+        let word = self.outgoing.words + hint as usize;
+        if self.memory.load(word, Relaxed) != value {
+            self.memory.store(word, value, Relaxed);
+        }
     }
 
-    /// Only a hint.
-    pub fn peers_processor(&self) -> u64 {
-        self.memory.load(self.incoming.words + WRITERS_PROCESSOR, Relaxed)
+    pub fn peers_hint(&self, hint: Hint) -> u64 {
+        self.memory.load(self.incoming.words + hint as usize, Relaxed)
+    }
+
+    pub fn total_read(&self) -> u64 {
+        self.read.load(Relaxed)
+    }
+
+    pub fn total_written(&self) -> u64 {
+        self.written.load(Relaxed)
     }
 
     /// The reader's cache line is fetched only when what is known to be free will not do.
@@ -250,5 +278,10 @@ impl Memory for Mapping {
 
     fn copy_out(&self, offset: usize, buffer: &mut [u8]) {
         self.copy_out(offset, buffer);
+    }
+
+    #[inline]
+    fn prefetch(&self, offset: usize) {
+        std::hint::black_box(self.word(offset.min(self.size() - 1) / 8).load(Relaxed));
     }
 }
