@@ -150,5 +150,8 @@ pub const MAX_PARTIES_PER_PAGE: usize = 1_000;
 pub const MAX_ACCESS_FILE_BYTES: usize = MIB;
 /// A status page may skip to each of its caller's prefixes, at the cost of listing a holder.
 pub const MAX_PREFIXES_PER_RIGHT: usize = 1_000;
+/// etcd heeds only a password's first 72 bytes.
+#[cfg(feature = "etcd")]
+pub const MAX_PASSWORD_FILE_BYTES: usize = 4 << 10;
 /// A search asks each in turn.
 pub const MAX_SERVERS: usize = 16;

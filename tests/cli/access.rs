@@ -90,6 +90,7 @@ fn each_right_allows_its_commands_under_its_prefix_and_a_refusal_names_it() {
     assert_eq!(scene.yfs(&["break", "b/1"]).exits_with(0).stdout(), "broke b/1\n");
 
     guarded.reload(&[]);
+    assert_contains(&scene.server.stderr(), "has no rules");
     guarded.assert_denied("yfs status", "see");
     guarded.assert_denied("yfs lock l/1 true", "lock");
 }

@@ -65,13 +65,26 @@ impl Node {
 
     /// Whether a lock server says that it is the active one; `None` if it does not answer.
     pub fn is_active(&self) -> Option<bool> {
+        self.is_set("yfs_active ")
+    }
+
+    pub fn is_store_failing(&self) -> bool {
+        wait_for("the server's answer", || self.is_set("yfs_store_failing "))
+    }
+
+    fn is_set(&self, gauge: &str) -> Option<bool> {
+        Some(self.get("/metrics")?.lines().find_map(|line| line.strip_prefix(gauge))? == "1")
+    }
+
+    /// The whole HTTP response.
+    pub fn get(&self, path: &str) -> Option<String> {
         let address = format!("{}:9749", Network::Clients.address(self.host.number)).parse().unwrap();
         let mut stream = TcpStream::connect_timeout(&address, Duration::from_secs(1)).ok()?;
         stream.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").ok()?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
         let mut page = String::new();
         stream.read_to_string(&mut page).ok()?;
-        page.lines().find_map(|line| line.strip_prefix("yfs_active ")).map(|value| value == "1")
+        Some(page)
     }
 
     #[track_caller]

@@ -3,6 +3,7 @@
 mod chaos;
 mod cluster;
 mod failover;
+mod login;
 mod manual;
 mod network;
 mod released;

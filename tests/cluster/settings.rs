@@ -20,6 +20,9 @@ fn bad_options_are_refused_by_name() {
         ("etcd=http://127.0.0.1:1&state=unused", "not both"),
         ("etcd=http://127.0.0.1:1&advertise=nowhere", "HOST:PORT"),
         ("etcd=http://127.0.0.1:1&etcd_prefix=", "a key prefix"),
+        ("etcd=http://127.0.0.1:1&etcd_user=locks", "go together"),
+        ("etcd=http://127.0.0.1:1&etcd_user=locks&etcd_password_file=/dev/null", "on one line"),
+        ("etcd=http://127.0.0.1:1&etcd_user=locks&etcd_password_file=/dev/zero", "it is over"),
         ("advertise=127.0.0.1:1", "need the option \"etcd\""),
     ] {
         assert_contains(&Server::listen(&format!("0?{options}")).err().expect(options).to_string(), cause);
@@ -53,4 +56,8 @@ fn etcd_and_the_server_check_each_others_certificates() {
     cluster.add_server(&url, &["--etcd-ca=ca.pem"]);
     cluster.servers[1].wait_for_log("UnknownIssuer");
     cluster.servers[2].wait_for_log("not serving: cannot use etcd");
+
+    let path = |name| cluster.directory.path().join(name);
+    std::fs::copy(path("ca.pem"), path("stranger.pem")).unwrap();
+    cluster.servers[1].wait_for_log("standing by for");
 }

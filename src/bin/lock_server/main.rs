@@ -77,6 +77,14 @@ struct Arguments {
     #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
     etcd_key: Option<PathBuf>,
 
+    /// The user to log in to etcd as
+    #[arg(long, value_name = "NAME", help_heading = FAILOVER)]
+    etcd_user: Option<OsString>,
+
+    /// A file that holds its password
+    #[arg(long, value_name = "FILE", help_heading = FAILOVER)]
+    etcd_password_file: Option<PathBuf>,
+
     /// Who may connect to a Unix socket, as for chmod [default: by the umask]
     #[arg(long, value_name = "OCTAL")]
     socket_mode: Option<OsString>,
@@ -154,6 +162,8 @@ impl Arguments {
             ("etcd_ca", self.etcd_ca.as_ref().map(|path| path.as_os_str())),
             ("etcd_cert", self.etcd_cert.as_ref().map(|path| path.as_os_str())),
             ("etcd_key", self.etcd_key.as_ref().map(|path| path.as_os_str())),
+            ("etcd_user", self.etcd_user.as_deref()),
+            ("etcd_password_file", self.etcd_password_file.as_ref().map(|path| path.as_os_str())),
         ];
         let mut address = self.address.clone().unwrap_or_default();
         for (option, value) in flags {
@@ -194,6 +204,8 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     // A log file at its size limit would kill the server, and a terminal with `tostop` suspend it.
     SigSet::from_iter([Signal::SIGXFSZ, Signal::SIGTTOU]).thread_block()?;
     logger::install(arguments.log_level)?;
+    #[cfg(feature = "etcd")]
+    hide_tokios_panic();
     if let Err(cause) = raise_descriptor_limit() {
         log::warn!("cannot raise the limit on open files: {cause}");
     }
@@ -235,6 +247,18 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     }
     stop(server);
     Ok(())
+}
+
+/// tokio can say that it got no thread only by a panic, which the library turns into an error.
+#[cfg(feature = "etcd")]
+fn hide_tokios_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let message = panic.payload().downcast_ref::<String>();
+        if !message.is_some_and(|message| message.starts_with("OS can't spawn worker thread")) {
+            report(panic);
+        }
+    }));
 }
 
 /// Each client takes a descriptor, and the usual soft limit is only 1,024.

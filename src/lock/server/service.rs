@@ -178,7 +178,7 @@ impl LockService {
             _ if self.stopped => "the lock server has stopped".into(),
             // The cause may name a key, and so a lock.
             (_, Some(_)) if self.access.rules().are_in_force() => {
-                "this server is a standby, and cannot use etcd; its log says why".into()
+                "this server is a standby, and its store is failing; its log says why".into()
             }
             (_, Some(cause)) => format!("this server is a standby, and its store is failing: {cause}"),
             (Some(leader), None) => format!("this server is a standby; the active one is {leader}"),

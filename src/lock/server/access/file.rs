@@ -12,7 +12,11 @@ use crate::{Error, ErrorKind, Result};
 
 pub fn read(path: &Path) -> Result<Rules> {
     let bytes = setting_file::read(path, MAX_ACCESS_FILE_BYTES).map_err(|cause| unusable(path, cause))?;
-    parse(&bytes).map_err(|cause| unusable(path, cause))
+    let rules = parse(&bytes).map_err(|cause| unusable(path, cause))?;
+    if rules == Rules::new(Rights::default()) {
+        log::warn!("the access file {path:?} has no rules, so every client is refused");
+    }
+    Ok(rules)
 }
 
 pub fn read_again(path: &Path) -> Result<Rules> {

@@ -2,17 +2,20 @@
 
 use std::time::Duration;
 
-use etcd_client::{Client, ConnectOptions, KeyValue, KvClient, TlsOptions, Txn, TxnOpResponse, TxnResponse};
+use etcd_client::{Client, ConnectOptions, KeyValue, KvClient, Txn, TxnOpResponse, TxnResponse};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::sys::{self, Time};
+use super::login::Login;
+use crate::sys::{self, ReservedStdio, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// After this much silence the next member is asked as well.
 const PATIENCE: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(50);
+/// Checking a password costs etcd some 100 ms of a processor.
+const PAUSE_AFTER_WRONG_PASSWORD: Duration = Duration::from_millis(500);
 /// A page of sessions with many broken locks may pass the client's usual 4 MiB.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 /// Enough that lookups which hang for some members leave room for the others.
@@ -40,7 +43,7 @@ impl From<TxnResponse> for Answer {
 
 pub struct Members {
     urls: Vec<String>,
-    options: ConnectOptions,
+    login: Login,
     /// The member that answered last, and the connection on which it did. No other is kept: after
     /// a partition, an old connection can stay silent long after a new one would work.
     preferred: usize,
@@ -50,12 +53,8 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn new(urls: &[String], tls: Option<TlsOptions>) -> Result<Self> {
-        // A member without a quorum then refuses at once.
-        let mut options = ConnectOptions::new().with_require_leader(true);
-        if let Some(tls) = tls {
-            options = options.with_tls(tls);
-        }
+    pub fn new(urls: &[String], login: Login) -> Result<Self> {
+        let _stdio = ReservedStdio::new();
         let runtime = Builder::new_current_thread()
             .enable_all()
             // Names are looked up on these threads. With one kept, no lookup fails for want of another.
@@ -64,7 +63,7 @@ impl Members {
             .build()
             .map_err(|cause| Error::system("start the etcd client", cause))?;
         let members =
-            Self { urls: urls.into(), options, preferred: 0, connection: None, runtime: Some(runtime) };
+            Self { urls: urls.into(), login, preferred: 0, connection: None, runtime: Some(runtime) };
         // On another thread, since the caller's may be running an async runtime of its own.
         let checker = sys::spawn("yfs-store", move || {
             members.runtime().spawn_blocking(|| {});
@@ -83,18 +82,27 @@ impl Members {
     pub fn ask(&mut self, txn: &Txn, deadline: Time) -> Result<Answer> {
         let mut connection = self.connection.take();
         let mut causes = vec![String::from("no answer"); self.urls.len()];
-        let answered = self.runtime().block_on(async {
+        let _stdio = ReservedStdio::new();
+        let runtime = self.runtime.as_ref().expect("it is taken only by the drop");
+        let answered = runtime.block_on(async {
             let mut attempts = JoinSet::new();
             for member in
                 (0..self.urls.len()).cycle().skip(self.preferred).take_while(|_| Time::now() < deadline)
             {
-                let (known, fresh, txn) = (connection.take(), self.connect(member), txn.clone());
+                // A token that has expired fails its attempt, and so the next one logs in again.
+                let known = connection.take();
+                if known.is_none() {
+                    self.login.read_again();
+                }
+                let (fresh, txn) = (log_in(self.urls[member].clone(), self.login.clone()), txn.clone());
                 attempts.spawn(async move { (member, attempt(known, fresh, txn).await) });
                 match timeout(PATIENCE.min(deadline - Time::now()), attempts.join_next()).await {
                     Ok(Some(Ok((member, Ok(answer))))) => return Some((member, answer)),
                     Ok(Some(Ok((member, Err(error))))) => {
                         causes[member] = describe(&error);
-                        sleep(PAUSE_AFTER_REFUSAL).await;
+                        let is_wrong = causes[member].contains("authentication failed");
+                        let pause = if is_wrong { PAUSE_AFTER_WRONG_PASSWORD } else { PAUSE_AFTER_REFUSAL };
+                        sleep(pause.min(deadline - Time::now())).await;
                     }
                     // The attempt panicked.
                     Ok(_) => sleep(PAUSE_AFTER_REFUSAL).await,
@@ -121,19 +129,14 @@ impl Members {
     }
 
     fn check_urls(&self) -> Result<()> {
-        for (member, url) in self.urls.iter().enumerate() {
+        for url in &self.urls {
             let refusal = |error| {
                 ErrorKind::Invalid.because(format!("cannot use etcd at {url:?}: {}", describe(&error)))
             };
-            self.runtime().block_on(self.connect(member)).map_err(refusal)?;
+            // With no user this sends nothing: the connection is made by its first request.
+            self.runtime().block_on(Client::connect([url], Some(anonymous(&self.login)))).map_err(refusal)?;
         }
         Ok(())
-    }
-
-    /// Sends nothing: the connection is made by its first request.
-    fn connect(&self, member: usize) -> impl Future<Output = Result<KvClient, etcd_client::Error>> + use<> {
-        let client = Client::connect([self.urls[member].clone()], Some(self.options.clone()));
-        async { Ok(client.await?.kv_client().max_decoding_message_size(MAX_ANSWER_BYTES)) }
     }
 
     fn runtime(&self) -> &Runtime {
@@ -148,6 +151,30 @@ impl Drop for Members {
             runtime.shutdown_background();
         }
     }
+}
+
+fn anonymous(login: &Login) -> ConnectOptions {
+    // A member without a quorum then refuses at once.
+    let options = ConnectOptions::new().with_require_leader(true);
+    match login.tls() {
+        Some(tls) => options.with_tls(tls.clone()),
+        None => options,
+    }
+}
+
+async fn log_in(url: String, login: Login) -> Result<KvClient, etcd_client::Error> {
+    let mut options = anonymous(&login);
+    if let Some((user, password)) = login.user_and_password() {
+        options = options.with_user(user, password);
+    }
+    let client = match Client::connect([&url], Some(options)).await {
+        // So the servers can be given their password before etcd starts to ask for it.
+        Err(error) if describe(&error).contains("authentication is not enabled") => {
+            Client::connect([&url], Some(anonymous(&login))).await?
+        }
+        connected => connected?,
+    };
+    Ok(client.kv_client().max_decoding_message_size(MAX_ANSWER_BYTES))
 }
 
 async fn attempt(

@@ -5,6 +5,8 @@
 pub mod election;
 pub mod layout;
 #[cfg(feature = "etcd")]
+mod login;
+#[cfg(feature = "etcd")]
 mod members;
 #[cfg(feature = "etcd")]
 mod settings;

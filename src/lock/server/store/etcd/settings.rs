@@ -1,15 +1,11 @@
 //! The lock server's options for etcd.
 
 use std::net::SocketAddr;
-use std::path::Path;
-
-use etcd_client::{Certificate, Identity, TlsOptions};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::layout::Layout;
+use super::login::Login;
 use super::members::Members;
 use crate::rpc::transport::address::{Endpoint, Options};
-use crate::rpc::transport::tls::read_pem;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_PREFIX: &str = "/yfs";
@@ -17,38 +13,41 @@ const DEFAULT_PREFIX: &str = "/yfs";
 pub struct Settings {
     urls: Vec<String>,
     prefix: String,
-    tls: Option<TlsOptions>,
+    login: Login,
     advertise: Option<Endpoint>,
 }
 
 impl Settings {
     /// `None` without the option `etcd`.
     pub fn from_options(options: &mut Options) -> Result<Option<Self>> {
-        let urls = options.parsed("etcd", "URLs such as http://a:2379,http://b:2379", parse_urls)?;
+        let urls =
+            options.bytes("etcd").map(|list| parse_urls(&String::from_utf8_lossy(&list))).transpose()?;
         let prefix = options.parsed("etcd_prefix", "a key prefix such as /yfs", |text| {
             (!text.is_empty()).then(|| text.to_owned())
         })?;
         let advertise =
             options.parsed("advertise", "HOST:PORT or unix:PATH", |text| Endpoint::parse(text).ok())?;
-        let tls = tls_from(options)?;
+        let login = Login::from_options(options)?;
+        let has_tls = login.tls().is_some();
         let Some(urls) = urls else {
-            let stray = prefix.is_some() || advertise.is_some() || tls.is_some();
+            let stray =
+                prefix.is_some() || advertise.is_some() || has_tls || login.user_and_password().is_some();
             return if stray {
                 Err(invalid("the options \"advertise\" and \"etcd_...\" need the option \"etcd\""))
             } else {
                 Ok(None)
             };
         };
-        if let Some(url) = urls.iter().find(|url| url.starts_with("https:") != tls.is_some()) {
+        if let Some(url) = urls.iter().find(|url| url.starts_with("https:") != has_tls) {
             return Err(invalid(&format!(
                 "cannot use etcd at {url:?}: https and the option \"etcd_ca\" go together"
             )));
         }
-        Ok(Some(Self { urls, prefix: prefix.unwrap_or_else(|| DEFAULT_PREFIX.into()), tls, advertise }))
+        Ok(Some(Self { urls, prefix: prefix.unwrap_or_else(|| DEFAULT_PREFIX.into()), login, advertise }))
     }
 
     pub(super) fn members(&self) -> Result<Members> {
-        Members::new(&self.urls, self.tls.clone())
+        Members::new(&self.urls, self.login.clone())
     }
 
     pub(super) fn layout(&self) -> Layout {
@@ -67,29 +66,21 @@ impl Settings {
     }
 }
 
-fn parse_urls(list: &str) -> Option<Vec<String>> {
+fn parse_urls(list: &str) -> Result<Vec<String>> {
+    // Before anything that would quote the list. On a command line, every user could read it.
+    if list.contains('@') {
+        return Err(invalid(
+            "a URL in option \"etcd\" cannot hold a user or a password; give \"etcd_user\" and \"etcd_password_file\"",
+        ));
+    }
     let parse = |url: &str| {
         let host = url.strip_prefix("http://").or(url.strip_prefix("https://"))?;
         (!host.is_empty()).then(|| url.to_owned())
     };
-    list.split(',').map(str::trim).map(parse).collect()
-}
-
-fn tls_from(options: &mut Options) -> Result<Option<TlsOptions>> {
-    let certificates =
-        |path: &Path| read_pem::<CertificateDer<'_>>(path, "certificate").map(|(text, _)| text);
-    let trusting = |path: &Path| {
-        certificates(path).map(|text| TlsOptions::new().ca_certificate(Certificate::from_pem(text)))
-    };
-    match ["etcd_ca", "etcd_cert", "etcd_key"].map(|option| options.path(option)) {
-        [None, None, None] => Ok(None),
-        [Some(authorities), None, None] => trusting(&authorities).map(Some),
-        [Some(authorities), Some(chain), Some(key)] => {
-            let (key, _) = read_pem::<PrivateKeyDer<'_>>(&key, "unencrypted private key")?;
-            Ok(Some(trusting(&authorities)?.identity(Identity::from_pem(certificates(&chain)?, key))))
-        }
-        _ => Err(invalid("the options \"etcd_cert\" and \"etcd_key\" go together, and need \"etcd_ca\"")),
-    }
+    let urls: Option<_> = list.split(',').map(str::trim).map(parse).collect();
+    urls.ok_or_else(|| {
+        invalid(&format!("option \"etcd\" takes URLs such as http://a:2379,http://b:2379, not {list:?}"))
+    })
 }
 
 fn invalid(cause: &str) -> Error {

@@ -49,7 +49,7 @@ impl Etcd {
 
     /// Returns the write that takes over, once no server can be serving.
     fn stand_by(&mut self) -> Result<GuardedWrite> {
-        let mut active = None;
+        let (mut active, mut first_sequence, mut is_working) = (None, None, false);
         while !self.reporter.is_stopping() {
             let read = Txn::new().and_then([TxnOp::get(self.layout.leader_key(), None)]);
             let leader = leader_in(&self.members.ask(&read, Time::now() + TENURE)?)?;
@@ -57,6 +57,12 @@ impl Etcd {
                 Verdict::TakeOver(write) => return Ok(write),
                 Verdict::Wait => {}
                 Verdict::WentBack => return Err(went_back()),
+            }
+            // A read proves too little, since a full etcd allows those. Another server's write does.
+            let sequence = leader.as_ref().map(|leader| leader.sequence);
+            if !is_working && *first_sequence.get_or_insert(sequence) != sequence {
+                is_working = true;
+                self.reporter.report(StoreEvent::StandingBy(Ok(())));
             }
             let address = leader.map(|leader| leader.address);
             if address != active {
