@@ -1,4 +1,4 @@
-"""MapReduce beside DuckDB and GNU sort, on two cores: `make bench-mr`.
+"""MapReduce beside DuckDB, Polars and shell tools, on two cores: `make bench-mr`.
 
 Contenders take turns within each round, and their results are checked against each other.
 """
@@ -16,15 +16,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
+# Polars reads it as it is imported.
+os.environ["POLARS_MAX_THREADS"] = "2"
 try:
     import duckdb
+    import polars
 except ImportError:
-    sys.exit("DuckDB is missing: pip install duckdb")
+    sys.exit("DuckDB or Polars is missing: pip install duckdb polars")
 
 DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 
@@ -47,9 +51,15 @@ QUERIES = {
 }
 
 
+def dictionary() -> str:
+    if not DICTIONARY.exists():
+        sys.exit("The text is missing: apt install dict-gcide")
+    return gzip.decompress(DICTIONARY.read_bytes()).decode(errors="replace")
+
+
 def write_inputs(size: int) -> None:
     """`text` is the dictionary, repeated. Each line of `keys` is four of its words."""
-    text = gzip.decompress(DICTIONARY.read_bytes()).decode(errors="replace")
+    text = dictionary()
     words = re.findall("[A-Za-z]+", text)
     draw = random.Random(1)
     with open("keys", "w") as keys:
@@ -149,10 +159,10 @@ def report_growth(
     print(f"  yfs peaks at {large:.0f} MiB in all, and at {small:.0f} MiB on a tenth")
 
 
-def compare(build: Path, megabytes: int, rounds: int) -> None:
-    write_inputs(megabytes * 1_000_000)
-    version = duckdb.__version__
-    print(f"{megabytes} MB, {rounds} rounds, two workers or threads, DuckDB {version}")
+def compare_on_text(build: Path, arguments: argparse.Namespace) -> None:
+    rounds = arguments.rounds
+    write_inputs(arguments.megabytes * 1_000_000)
+    print(f"\n{arguments.megabytes} MB of text")
 
     wc = partial(job, build / "yfs", build / "mrapps/wc.so")
     peers = {name: partial(count_in_duckdb, q, name) for name, q in QUERIES.items()}
@@ -173,18 +183,89 @@ def compare(build: Path, megabytes: int, rounds: int) -> None:
     report_growth(lines, "keys", rounds)
 
 
+def count_in_polars() -> None:
+    lines = polars.scan_csv(
+        "ids", has_header=False, schema={"id": polars.String}, quote_char=None
+    )
+    counts = lines.group_by("id").len()
+    counts.sink_csv("Polars", separator=" ", include_header=False, quote_style="never")
+
+
+def fingerprint(files: str) -> tuple[int, int]:
+    """The number of lines and the sum of their hashes, which no order changes."""
+    lines = LINES.replace("'text'", f"'{files}'")
+    return duckdb.sql(f"SELECT count(*), sum(hash(line)) FROM {lines}").fetchall()[0]
+
+
+def compare_on_many_keys(build: Path, arguments: argparse.Namespace) -> None:
+    """Each line is an id of 12 letters, drawn from twice as many ids as there are lines."""
+    count = arguments.million_lines * 1_000_000
+    number = f"hash(hash(range) % {2 * count}) % {10**12}"
+    letters = f"translate(lpad(({number})::TEXT, 12, '0'), '0123456789', 'etaoinshrd')"
+    count_in_duckdb(f"SELECT {letters} FROM range({count})", "ids")
+    os.sync()
+
+    wc = job(build / "yfs", build / "mrapps/wc.so", "ids")
+    lines = LINES.replace("'text'", "'ids'")
+    query = f"SELECT line, count(*) FROM {lines} GROUP BY line"
+    contenders: dict[str, Callable[[], None]] = {
+        "yfs": partial(run, wc),
+        "DuckDB": partial(count_in_duckdb, query, "DuckDB"),
+        "Polars": count_in_polars,
+    }
+    race(f"Count {count:,} ids", contenders, arguments.rounds)
+    ours = fingerprint("yfs/*")
+    if not ours == fingerprint("DuckDB") == fingerprint("Polars"):
+        sys.exit("the counts differ")
+    print(f"  equal counts of {ours[0]:,} distinct ids")
+    print(f"  yfs peaks at {peak_mebibytes(wc):.0f} MiB in all")
+
+
+def compare_on_small_files(build: Path, arguments: argparse.Namespace) -> None:
+    words = iter(re.findall("[A-Za-z]+", dictionary()[:10_000_000]))
+    os.mkdir("small")
+    for number in range(20_000):
+        Path(f"small/{number}").write_text(" ".join(islice(words, 40)) + "\n")
+    os.sync()
+
+    plugin = job(build / "yfs", build / "mrapps/wc.so", "small")
+    split = "awk '{ for (i = 1; i <= NF; i++) print $i }'"
+    count = "uniq -c | awk '{ print $2, $1 }'"
+    flags = ["--quiet", "--workers=2", "--pack", f"--map={split}", f"--reduce={count}"]
+    packed = "yfs, awk under --pack"
+    commands = [str(build / "yfs"), "mr", "run", *flags, f"--output={packed}", "small"]
+    pipeline = f"find small -type f -exec cat {{}} + | {split} | sort | {count} >pipeline"
+    contenders: dict[str, Callable[[], None]] = {
+        "yfs": partial(run, plugin),
+        packed: partial(run, commands),
+        "pipeline": partial(run, ["sh", "-c", pipeline]),
+    }
+    race("Word count of 20,000 files of 40 words", contenders, arguments.rounds)
+    check_equal(packed, 'sort "$0"/*')
+    check_equal("pipeline", 'sort "$0"')
+
+
+JOBS = {
+    "text": compare_on_text,
+    "many-keys": compare_on_many_keys,
+    "small-files": compare_on_small_files,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="the folder that make fills")
     parser.add_argument("--megabytes", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--million-lines", type=int, default=30)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     arguments = parser.parse_args()
-    if not DICTIONARY.exists():
-        sys.exit("The text is missing: apt install dict-gcide")
     build = arguments.build.resolve()
-    with tempfile.TemporaryDirectory(dir=build) as folder:
-        os.chdir(folder)
-        compare(build, arguments.megabytes, arguments.rounds)
+    versions = f"DuckDB {duckdb.__version__}, Polars {polars.__version__}"
+    print(f"{arguments.rounds} rounds, two workers or threads, {versions}")
+    for name in arguments.jobs:
+        with tempfile.TemporaryDirectory(dir=build) as folder, chdir(folder):
+            JOBS[name](build, arguments)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ mod stdio;
 mod thread;
 
 #[cfg(feature = "mapreduce")]
-pub use cache::prefetch;
+pub use cache::{prefer_huge_pages, prefetch};
 pub use clock::{CycleClock, RoughClock, Time};
 pub use deferred_log::LogThread;
 pub(crate) use deferred_log::log_later;

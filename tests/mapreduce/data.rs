@@ -57,6 +57,15 @@ fn a_key_that_spans_many_spills_is_reduced_once_with_its_values_in_order() {
 }
 
 #[test]
+fn a_combiner_that_finds_few_repeats_is_given_up_and_values_keep_their_order() {
+    let pairs = Vec::from_iter((0..150_000).map(|n| (format!("{:020}", n % 50_000), n.to_string())));
+    let sandbox = Sandbox::with_inputs([records(pairs.iter().map(|(k, v)| (k.as_bytes(), v.as_bytes())))]);
+    sandbox.mr("sequential --memory 4MiB --output out in").app("join -DCOMBINE").succeeds();
+    let line = |n| format!("{n:020} {n},{},{}", n + 50_000, n + 100_000);
+    assert!(sandbox.output() == Vec::from_iter((0..50_000).map(line)));
+}
+
+#[test]
 fn a_gigabyte_under_one_key_streams_through_a_small_budget() {
     let sandbox = Sandbox::with_inputs(["100000\n"]);
     sandbox.mr("run --workers 1 --attempts 1 --memory 64MiB --output out in").app("flood").succeeds();

@@ -39,7 +39,7 @@ import duckdb
 def save(name, query):
     duckdb.execute(f"COPY ({query}) TO '{name}' (HEADER false, DELIMITER ' ')")
 def table(folder, separator, **columns):
-    return f"read_csv('{folder}/*', header = false, delim = '{separator}', columns = {columns})"
+    return f"read_csv('{folder}/*', header = false, delim = '{separator}', columns = {columns}) AS {folder}"
 save("expected-sessions", f"""
     SELECT who, min(time), max(time), count(*) FROM (
         SELECT *, sum(starts::INT) OVER (PARTITION BY who ORDER BY time) AS session FROM (

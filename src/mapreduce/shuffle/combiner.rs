@@ -96,6 +96,8 @@ pub struct Combiner<'a, 's> {
     /// The field of the last value emitted, which the next one often equals, and its bytes.
     last_value: Option<(u32, Range<usize>)>,
     batch: Vec<Pending>,
+    /// Set for good once a full table has held few repeats. Records then go straight to the sorter.
+    gave_up: bool,
 }
 
 impl<'a, 's> Combiner<'a, 's> {
@@ -111,11 +113,15 @@ impl<'a, 's> Combiner<'a, 's> {
             arena: Vec::new(),
             last_value: None,
             batch: Vec::with_capacity(BATCH),
+            gave_up: false,
         }
     }
 
     #[inline]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        if self.gave_up {
+            return self.sorter.push(key, value);
+        }
         let (value, stored) = match &self.last_value {
             Some((place, bytes)) if equal(&self.arena[bytes.clone()], value) => (*place, false),
             _ => (self.store_value(value), true),
@@ -198,10 +204,24 @@ impl<'a, 's> Combiner<'a, 's> {
         let slots = size_of_val(self.slots.as_slice()) * if crowded { 3 } else { 1 };
         let used = slots + 2 * size_of_val(self.earlier_runs.as_slice()) + self.arena.len();
         if used > self.memory || self.earlier_runs.len() > MAX_RUNS_PER_SLOT * self.slots.len() {
-            return self.flush();
+            return self.flush_full_table();
         }
         if crowded {
             self.grow();
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn flush_full_table(&mut self) -> Result<()> {
+        let latest_runs = self.slots.iter().map(|slot| &slot.latest);
+        let records: u64 = latest_runs.chain(&self.earlier_runs).map(|run| u64::from(run.repeats)).sum();
+        // A table that spares the sorter under a quarter of the records costs more than it saves.
+        self.gave_up = self.keys > FIRST_SLOTS && self.keys as u64 > records / 4 * 3;
+        self.flush()?;
+        if self.gave_up {
+            (self.slots, self.earlier_runs, self.arena) = Default::default();
+            self.sorter.give_memory(self.memory);
         }
         Ok(())
     }

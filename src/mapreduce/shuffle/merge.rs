@@ -1,8 +1,10 @@
 //! Merges sorted segments. Equal keys come out in the order of their segments.
 
+use std::hint::select_unpredictable;
 use std::path::Path;
 
 use super::order::ValueOrder;
+use super::record::{WidePrefix, put_bytes};
 use super::segment::{Cursor, Segment, SegmentWriter};
 use crate::Result;
 use crate::mapreduce::activity::Activity;
@@ -17,17 +19,14 @@ pub struct Scratch<'a> {
     pub activity: &'a Activity,
 }
 
-/// The current record of one cursor. Most comparisons end at the prefix.
-#[derive(Clone, Copy)]
-struct Head {
-    prefix: u64,
-    cursor: usize,
-}
-
 pub struct Merge<'a> {
     cursors: Vec<Cursor>,
-    /// A binary heap, least first. The standard one cannot compare through `cursors`.
-    heap: Vec<Head>,
+    /// Of each cursor's current key. Most comparisons end here.
+    prefixes: Vec<WidePrefix>,
+    /// A tournament, whose nodes hold the cursor that lost there. Node N plays the winners of nodes
+    /// 2N and 2N + 1, and the cursors stand for the nodes after the last.
+    losers: Vec<usize>,
+    winner: usize,
     activity: &'a Activity,
 }
 
@@ -45,8 +44,7 @@ impl<'a> Merge<'a> {
         let mut spill = SegmentWriter::spill(scratch.folder)?;
         let mut merged = Vec::new();
         while segments.len() > 0 {
-            Self::open(segments.by_ref().take(width), scratch.activity)?
-                .drain(|key, value| spill.push(key, value))?;
+            Self::open(segments.by_ref().take(width), scratch.activity)?.copy_to(&mut spill)?;
             merged.push(spill.end_segment());
         }
         drop((segments, spill));
@@ -54,57 +52,80 @@ impl<'a> Merge<'a> {
     }
 
     fn open(segments: impl Iterator<Item = Result<Segment>>, activity: &'a Activity) -> Result<Self> {
-        let mut merge = Self { cursors: Vec::new(), heap: Vec::new(), activity };
+        let (mut cursors, mut prefixes) = (Vec::new(), Vec::new());
         for segment in segments {
             activity.record_step()?;
             let mut cursor = Cursor::new(segment?);
             if let Some(prefix) = cursor.advance()? {
-                merge.heap.push(Head { prefix, cursor: merge.cursors.len() });
-                merge.cursors.push(cursor);
+                prefixes.push(prefix);
+                cursors.push(cursor);
             }
         }
-        for place in (0..merge.heap.len() / 2).rev() {
-            merge.sink(place);
+        let count = cursors.len();
+        let mut merge = Self { cursors, prefixes, losers: vec![0; count], winner: 0, activity };
+        if count == 0 {
+            merge.prefixes.push(WidePrefix::END);
+        } else {
+            merge.winner = merge.play(1);
         }
         Ok(merge)
     }
 
-    #[inline]
-    fn precedes(&self, a: Head, b: Head) -> bool {
-        if a.prefix != b.prefix {
-            return a.prefix < b.prefix;
+    /// Fills in the losers from `node` down, and gives its winner.
+    fn play(&mut self, node: usize) -> usize {
+        if node >= self.cursors.len() {
+            return node - self.cursors.len();
         }
-        (self.cursors[a.cursor].key(), a.cursor) < (self.cursors[b.cursor].key(), b.cursor)
+        let (a, b) = (self.play(2 * node), self.play(2 * node + 1));
+        let (winner, loser) =
+            if self.precedes((self.prefixes[a], a), (self.prefixes[b], b)) { (a, b) } else { (b, a) };
+        self.losers[node] = loser;
+        winner
     }
 
-    #[inline]
-    fn sink(&mut self, mut place: usize) {
-        loop {
-            let mut child = 2 * place + 1;
-            if child + 1 < self.heap.len() {
-                child += usize::from(self.precedes(self.heap[child + 1], self.heap[child]));
-            }
-            if child >= self.heap.len() || self.precedes(self.heap[place], self.heap[child]) {
-                return;
-            }
-            self.heap.swap(place, child);
-            place = child;
+    #[inline(always)]
+    fn precedes(&self, (first, a): (WidePrefix, usize), (second, b): (WidePrefix, usize)) -> bool {
+        if first.is_long() && first == second {
+            return (self.cursors[a].key(), a) < (self.cursors[b].key(), b);
         }
+        first.precedes(second, a < b)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn prefix(&self) -> WidePrefix {
+        self.prefixes[self.winner]
+    }
+
+    #[inline(always)]
     fn current(&self) -> Option<&Cursor> {
-        self.heap.first().map(|head| &self.cursors[head.cursor])
+        (!self.prefix().is_end()).then(|| &self.cursors[self.winner])
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) -> Result<()> {
-        match self.cursors[self.heap[0].cursor].advance()? {
-            Some(prefix) => self.heap[0].prefix = prefix,
-            None => drop(self.heap.swap_remove(0)),
+        let mut winner = self.winner;
+        let mut prefix = self.cursors[winner].advance()?.unwrap_or(WidePrefix::END);
+        self.prefixes[winner] = prefix;
+        let mut node = (self.losers.len() + winner) / 2;
+        while node > 0 {
+            // Each match is a toss of a coin, which a branch would guess wrong half the time.
+            let other = self.losers[node];
+            let other_wins = self.precedes((self.prefixes[other], other), (prefix, winner));
+            prefix = select_unpredictable(other_wins, self.prefixes[other], prefix);
+            self.losers[node] = select_unpredictable(other_wins, winner, other);
+            winner = select_unpredictable(other_wins, other, winner);
+            node /= 2;
         }
-        self.sink(0);
+        self.winner = winner;
         self.activity.record_step()
+    }
+
+    pub fn copy_to(mut self, writer: &mut SegmentWriter) -> Result<()> {
+        while let Some(cursor) = self.current() {
+            cursor.copy_to(writer)?;
+            self.advance()?;
+        }
+        Ok(())
     }
 
     /// Passes every record to `take`.
@@ -138,13 +159,18 @@ impl<'a> Merge<'a> {
     ) -> Result<()> {
         let (mut shared, mut restored) = (Vec::new(), Vec::new());
         while let Some(cursor) = self.current() {
-            cursor.key().clone_into(&mut shared);
+            shared.clear();
+            put_bytes(&mut shared, cursor.key());
             if order.is_some() {
                 shared.truncate(ValueOrder::restore_key(cursor.key(), &mut restored));
             }
-            let mut group = Group { merge: &mut self, shared: &shared, order, place: Place::BeforeFirst };
+            let prefix = self.prefix();
+            let mut group =
+                Group { merge: &mut self, prefix, shared: &shared, order, place: Place::BeforeFirst };
             take(if order.is_some() { &restored } else { &shared }, &mut group)?;
-            while (&mut group).next()?.is_some() {}
+            while group.place != Place::PastLast {
+                (&mut group).next()?;
+            }
         }
         Ok(())
     }
@@ -160,6 +186,7 @@ enum Place {
 /// The values of one key in a merge.
 pub struct Group<'m, 'a> {
     merge: &'m mut Merge<'a>,
+    prefix: WidePrefix,
     /// The stored key, or under an order the part of it that all these values share.
     shared: &'m [u8],
     order: Option<ValueOrder>,
@@ -167,26 +194,34 @@ pub struct Group<'m, 'a> {
 }
 
 impl Values for &mut Group<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Result<Option<&[u8]>> {
         match self.place {
             Place::BeforeFirst => self.place = Place::AtValue,
             Place::AtValue => {
                 self.merge.advance()?;
-                let belongs = |key: &[u8]| match self.order {
-                    None => key == self.shared,
-                    Some(_) => key.starts_with(self.shared),
-                };
-                if !self.merge.current().map(Cursor::key).is_some_and(belongs) {
+                if !self.goes_on() {
                     self.place = Place::PastLast;
+                    return Ok(None);
                 }
             }
-            Place::PastLast => {}
+            Place::PastLast => return Ok(None),
         }
-        let cursor = self.merge.current().filter(|_| self.place == Place::AtValue);
-        Ok(cursor.map(|cursor| match self.order {
+        let cursor = &self.merge.cursors[self.merge.winner];
+        Ok(Some(match self.order {
             Some(ValueOrder::Bytes) => &cursor.key()[self.shared.len()..],
             _ => cursor.value(),
         }))
+    }
+}
+
+impl Group<'_, '_> {
+    #[inline(always)]
+    fn goes_on(&self) -> bool {
+        let key = || self.merge.current().map(Cursor::key);
+        if self.order.is_some() {
+            return key().is_some_and(|key| key.starts_with(self.shared));
+        }
+        self.merge.prefix() <= self.prefix && (!self.prefix.is_long() || key() == Some(self.shared))
     }
 }

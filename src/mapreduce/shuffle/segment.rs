@@ -15,7 +15,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::record::{checked_field_at, prefix, put_record};
+use super::record::{WidePrefix, checked_field_at};
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::BLOCK_BYTES;
 use crate::{Error, Result, sys};
@@ -104,10 +104,23 @@ impl SegmentWriter {
         }
     }
 
-    #[inline]
+    #[cfg(any(test, fuzzing))]
     pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
-        put_record(&mut self.block, key, value);
+        super::record::put_record(&mut self.block, key, value);
         if self.block.len() >= BLOCK_BYTES { self.write_block() } else { Ok(()) }
+    }
+
+    /// Appends a record that is encoded already, and is the first `length` of `bytes`.
+    #[inline(always)]
+    pub fn push_encoded(&mut self, bytes: &[u8], length: usize) -> Result<()> {
+        let end = self.block.len() + length;
+        // A copy of a fixed size needs no call to `memcpy`.
+        match bytes.first_chunk::<32>() {
+            Some(first) if length <= first.len() => self.block.extend_from_slice(first),
+            _ => self.block.extend_from_slice(&bytes[..length]),
+        }
+        self.block.truncate(end);
+        if end >= BLOCK_BYTES { self.write_block() } else { Ok(()) }
     }
 
     fn write_block(&mut self) -> Result<()> {
@@ -154,18 +167,19 @@ pub fn write_map_output(
 pub struct Cursor {
     unread: Segment,
     block: Vec<u8>,
+    start: usize,
     key: Range<usize>,
     value: Range<usize>,
 }
 
 impl Cursor {
     pub fn new(segment: Segment) -> Self {
-        Self { unread: segment, block: Vec::new(), key: 0..0, value: 0..0 }
+        Self { unread: segment, block: Vec::new(), start: 0, key: 0..0, value: 0..0 }
     }
 
     /// Moves to the next record, and gives its key's prefix.
-    #[inline]
-    pub fn advance(&mut self) -> Result<Option<u64>> {
+    #[inline(always)]
+    pub fn advance(&mut self) -> Result<Option<WidePrefix>> {
         let mut at = self.value.end;
         if at == self.block.len() {
             if self.unread.bytes.is_empty() {
@@ -175,11 +189,13 @@ impl Cursor {
             at = 0;
         }
         let field_at = |at| checked_field_at(&self.block, at).ok_or_else(|| self.unread.source.damaged());
+        self.start = at;
         self.key = field_at(at)?;
         self.value = field_at(self.key.end)?;
-        Ok(Some(prefix(self.key())))
+        Ok(Some(WidePrefix::of(&self.block[self.key.start..], self.key.len())))
     }
 
+    #[cold]
     fn read_block(&mut self) -> Result<()> {
         let Segment { source, bytes } = &mut self.unread;
         let mut header = [0; BLOCK_HEADER_BYTES];
@@ -193,6 +209,11 @@ impl Cursor {
         self.block.resize(length as usize, 0);
         source.read_at(&mut self.block, start)?;
         source.check(crc32fast::hash(&self.block) == checksum)
+    }
+
+    #[inline(always)]
+    pub fn copy_to(&self, writer: &mut SegmentWriter) -> Result<()> {
+        writer.push_encoded(&self.block[self.start..], self.value.end - self.start)
     }
 
     #[inline]

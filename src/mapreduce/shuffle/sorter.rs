@@ -8,7 +8,7 @@ use super::order::ValueOrder;
 use super::record::{field_at, partition, prefix, put_record};
 use super::segment::{Segment, SegmentWriter, write_map_output};
 use crate::Result;
-use crate::sys::prefetch;
+use crate::sys::{prefer_huge_pages, prefetch};
 
 /// A record as a number, so that sorting rarely touches the record itself. From the top:
 /// partition (16 bits), 8 bytes of the key (64), how many bytes were left, up to 9 (16), and the
@@ -62,6 +62,9 @@ fn sort(entries: &mut [Entry], records: &[u8], depth: usize) {
     }
 }
 
+/// A task that stays below this is spared the cost of clearing huge pages.
+const SMALL_BUFFER_BYTES: usize = 2 << 20;
+
 #[derive(Default)]
 struct Buffer {
     records: Vec<u8>,
@@ -69,17 +72,31 @@ struct Buffer {
 }
 
 impl Buffer {
+    fn bytes(&self) -> usize {
+        self.records.len() + size_of_val(self.entries.as_slice())
+    }
+
+    /// Records are fetched in no order, which is far quicker from huge pages. Only what is used takes memory.
+    fn reserve(&mut self, memory: usize) {
+        // Without the room, the buffers grow as they are filled.
+        let _ = self.records.try_reserve_exact(memory);
+        let _ = self.entries.try_reserve_exact(memory / size_of::<Entry>());
+        prefer_huge_pages(&self.records);
+        prefer_huge_pages(&self.entries);
+    }
+
     /// Writes one partition of the sorted entries.
     fn write(&self, partition: u32, writer: &mut SegmentWriter) -> Result<()> {
         let first = self.entries.partition_point(|entry| entry.partition() < partition);
         let end = self.entries.partition_point(|entry| entry.partition() <= partition);
         for index in first..end {
-            if let Some(later) = self.entries.get(index + 16) {
+            if let Some(later) = self.entries.get(index + 24) {
+                // A record may lie across two lines of the cache.
                 prefetch(&self.records[later.place()]);
+                prefetch(&self.records[(later.place() + 31).min(self.records.len() - 1)]);
             }
-            let key = field_at(&self.records, self.entries[index].place());
-            let value = field_at(&self.records, key.end);
-            writer.push(&self.records[key], &self.records[value])?;
+            let record = &self.records[self.entries[index].place()..];
+            writer.push_encoded(record, field_at(record, field_at(record, 0).end).end)?;
         }
         Ok(())
     }
@@ -91,6 +108,8 @@ pub struct Sorter<'a> {
     order: Option<ValueOrder>,
     stored_key: Vec<u8>,
     buffer: Buffer,
+    /// At this size the buffer is enlarged, or spilled if that is its budget.
+    full_at: usize,
     spill_file: Option<SegmentWriter>,
     /// For each spill, a segment for each partition.
     spills: Vec<Vec<Segment>>,
@@ -104,6 +123,7 @@ impl<'a> Sorter<'a> {
             order,
             stored_key: Vec::new(),
             buffer: Buffer::default(),
+            full_at: scratch.memory.min(SMALL_BUFFER_BYTES),
             spill_file: None,
             spills: Vec::new(),
         }
@@ -122,9 +142,21 @@ impl<'a> Sorter<'a> {
         let Buffer { records, entries } = &mut self.buffer;
         entries.push(Entry::new(partition, key, records.len()));
         put_record(records, key, value);
-        if records.len() + size_of_val(entries.as_slice()) >= self.scratch.memory {
-            self.spill()?;
+        if self.buffer.bytes() >= self.full_at { self.make_room() } else { Ok(()) }
+    }
+
+    /// Adds to the budget.
+    pub fn give_memory(&mut self, bytes: usize) {
+        self.scratch.memory += bytes;
+    }
+
+    #[cold]
+    fn make_room(&mut self) -> Result<()> {
+        if self.buffer.bytes() >= self.scratch.memory {
+            return self.spill();
         }
+        self.full_at = self.scratch.memory;
+        self.buffer.reserve(self.full_at);
         Ok(())
     }
 
@@ -160,7 +192,7 @@ impl<'a> Sorter<'a> {
         drop(self.buffer);
         write_map_output(path, self.reduces, |partition, writer| {
             let segments = self.spills.iter().map(|spill| Ok(spill[partition as usize].clone()));
-            Merge::new(segments, self.scratch)?.drain(|key, value| writer.push(key, value))
+            Merge::new(segments, self.scratch)?.copy_to(writer)
         })
     }
 }
@@ -178,7 +210,7 @@ mod tests {
 
     /// Keys that agree for long, and end in the bytes that padding could be mistaken for.
     fn records() -> impl Strategy<Value = Records> {
-        let shared = prop_oneof![Just(0), Just(6), Just(15), Just(62), Just(130)];
+        let shared = prop_oneof![Just(0), Just(6), Just(13), Just(15), Just(62), Just(130)];
         let key = (shared, vec(prop_oneof![Just(0u8), Just(1), Just(255)], 0..4))
             .prop_map(|(shared, tail)| [vec![0; shared], tail].concat());
         vec((key, vec(any::<u8>(), 0..3)), 0..100)

@@ -6,6 +6,7 @@ pub(super) mod executor;
 use std::fs;
 use std::ops::ControlFlow;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Instant;
@@ -96,7 +97,9 @@ fn stop(group: &ProcessGroup, spark: &mut Child) {
 /// Stops `spark-submit` if `go_on` fails.
 fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Result<()>) -> Result<Outcome> {
     // Not in the work folder: Spark reads the script's path as a URI, which few names survive.
-    let folder = tempfile::tempdir().map_err(cannot("write in", &std::env::temp_dir()))?;
+    // It is private, since the job holds the values of variables.
+    let folder = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir();
+    let folder = folder.map_err(cannot("write in", &std::env::temp_dir()))?;
     let [driver, job, outcome] = ["yfs_mr.py", "job", "outcome"].map(|name| folder.path().join(name));
     fs::write(&driver, DRIVER).map_err(cannot("write", &driver))?;
     fs::write(&job, describe(plan, yfs)?.to_string()).map_err(cannot("write", &job))?;

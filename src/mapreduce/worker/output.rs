@@ -6,6 +6,7 @@ use std::path::Path;
 
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::BLOCK_BYTES;
+use crate::mapreduce::shuffle::record::{put_short, short};
 use crate::{Result, sys};
 
 pub struct OutputFile<'a> {
@@ -66,8 +67,30 @@ fn put_pair(out: &mut Vec<u8>, key: &[u8], value: &[u8], separator: u8) {
 
 /// Escapes backslashes, control characters other than tab, invalid UTF-8, and what `allowed`
 /// refuses. So the first separator ends the key, and a line is one record.
-#[inline]
+#[inline(always)]
 fn put_escaped(out: &mut Vec<u8>, bytes: &[u8], allowed: impl Fn(u8) -> bool) {
+    match short(bytes) {
+        Some(number) if is_one_word(number, bytes.len()) => put_short(out, number, bytes.len()),
+        _ => put_any(out, bytes, allowed),
+    }
+}
+
+/// Whether the first `length` bytes are all printable ASCII other than space and backslash.
+#[inline(always)]
+fn is_one_word(bytes: u128, length: usize) -> bool {
+    const ONES: u64 = u64::MAX / 255;
+    // Each sum carries into a byte's top bit, which then tells whether that byte is too low, too
+    // high, or a backslash.
+    let faults = |eight: u64| {
+        let low = eight & (ONES * 0x7f);
+        let fits = (low + ONES * 0x5f) & !(low + ONES) & ((low ^ (ONES * 0x5c)) + ONES * 0x7f);
+        u128::from((eight | !fits) & (ONES * 0x80))
+    };
+    (faults(bytes as u64) | faults((bytes >> 64) as u64) << 64).trailing_zeros() as usize >= 8 * length
+}
+
+#[inline(never)]
+fn put_any(out: &mut Vec<u8>, bytes: &[u8], allowed: impl Fn(u8) -> bool) {
     let is_plain = |byte| matches!(byte, b'\t' | b' '..=b'~') & (byte != b'\\') & allowed(byte);
     if bytes.iter().fold(true, |all, &byte| all & is_plain(byte)) {
         return out.extend_from_slice(bytes);
@@ -119,7 +142,16 @@ mod tests {
 
     fn awkward_bytes() -> impl Strategy<Value = Vec<u8>> {
         let awkward = prop::sample::select(b"\\ \t\n\r\0xn'\"\xc2\xc3\xa9\x9b".to_vec());
-        prop::collection::vec(prop_oneof![3 => awkward, 1 => any::<u8>()], 0..8)
+        prop::collection::vec(prop_oneof![3 => awkward, 1 => any::<u8>(), 20 => Just(b'a')], 0..20)
+    }
+
+    #[test]
+    fn the_quick_check_knows_every_byte_in_every_place() {
+        for (byte, place) in (0..=255).flat_map(|byte| (0..16).map(move |place| (byte, place))) {
+            let mut word = [b'a'; 16];
+            word[place] = byte;
+            assert_eq!(is_one_word(u128::from_le_bytes(word), 16), byte.is_ascii_graphic() && byte != b'\\');
+        }
     }
 
     proptest! {
