@@ -67,7 +67,9 @@ impl Segment {
         let number = |at: usize| u64::from_le_bytes(std::array::from_fn(|i| entry[at + i]));
         let bytes = number(0)..number(8);
         // The file's size also bounds the memory that a block's length can claim.
-        source.check(index_entry(&bytes) == entry && bytes.start <= bytes.end && bytes.end <= file_bytes)?;
+        // Spark rebuilds only one partition of the file, so an empty segment may lie past its end.
+        let is_within = bytes.start == bytes.end || (bytes.start < bytes.end && bytes.end <= file_bytes);
+        source.check(index_entry(&bytes) == entry && is_within)?;
         Ok(Self { source: Arc::new(source), bytes })
     }
 
