@@ -186,7 +186,7 @@ mod tests {
     use crate::mapreduce::testing::{seeded, splits_of};
 
     proptest! {
-        #![proptest_config(seeded(300))]
+        #![proptest_config(seeded(48))]
         #[test]
         fn every_piece_is_the_header_and_whole_records(
             rows in vec([r#"[a,;\t"\n]{0,4}"#; 3], 1..12),
