@@ -40,7 +40,8 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
     let (time, text) = (Duration::from_secs(10), || b"web1".to_vec());
     let profile = Profile { lease: Some(time), host: text(), ..Profile::default() };
     let terms = Terms { slots: vec![Some(Slots { count: 4, take: 2 })], value: text(), ..Terms::default() };
-    let attachments = vec![Attachment { slot_count: 4, slots: vec![0, 2], edition: 1, value: text() }];
+    let attachments =
+        vec![Attachment { slot_count: 4, slots: vec![0, 2], edition: 1, value: text(), first_token: 0 }];
     let requests = [
         Message::ClassicAcquire { clt: 1, lid: 2 },
         Message::ClassicRelease { clt: 1, lid: 2 },

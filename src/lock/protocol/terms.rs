@@ -117,11 +117,19 @@ pub struct Attachment {
     /// How often the holder has changed the value, so that a late message changes nothing.
     pub edition: u64,
     pub value: Vec<u8>,
+    /// The token that it had before any upgrade, or 0. A break goes by that, so no upgrade escapes one.
+    pub first_token: Token,
 }
 
 impl Attachment {
     pub fn is_empty(&self) -> bool {
-        self.slot_count == 0 && self.edition == 0 && self.value.is_empty()
+        self.slot_count == 0 && self.edition == 0 && self.value.is_empty() && self.first_token == 0
+    }
+
+    pub fn note_upgrade_from(&mut self, token: Token) {
+        if self.first_token == 0 {
+            self.first_token = token;
+        }
     }
 
     pub fn is_valid(&self) -> bool {
@@ -135,14 +143,20 @@ impl Attachment {
 
 impl Encode for Attachment {
     fn encode(&self, out: &mut Vec<u8>) {
-        (self.slot_count, &self.slots, self.edition, &self.value).encode(out);
+        (self.slot_count, &self.slots, self.edition, &self.value, self.first_token).encode(out);
     }
 }
 
 impl Decode for Attachment {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         let (slot_count, slots) = (input.read()?, read_at_most(MAX_SLOTS as usize, "slots", input)?);
-        Ok(Self { slot_count, slots, edition: input.read()?, value: input.read()? })
+        Ok(Self {
+            slot_count,
+            slots,
+            edition: input.read()?,
+            value: input.read()?,
+            first_token: input.read()?,
+        })
     }
 }
 

@@ -61,6 +61,8 @@ pub struct Oracle {
     /// By `clt` and lock id: the last grant, and how many releases are still to come.
     classic_holds: Map<(u32, u64), (Token, u32)>,
     grantees: Map<Token, SessionId>,
+    /// For each token from an upgrade, the one that its hold began with.
+    first_tokens: Map<Token, Token>,
     /// Sessions that an operator wants to evict, and that were in the store when last looked for.
     to_evict: BTreeSet<SessionId>,
     /// Those that were not. Only then may their locks pass on.
@@ -161,7 +163,15 @@ impl Oracle {
     pub fn is_void(&self, name: &Name, token: Token, leased: bool) -> bool {
         token < self.forgotten_below
             || self.is_of_evicted(token)
-            || (!leased && self.histories.get(name).is_some_and(|history| token < history.broken_below))
+            || (!leased
+                && self
+                    .histories
+                    .get(name)
+                    .is_some_and(|history| self.first_token(token) < history.broken_below))
+    }
+
+    fn first_token(&self, token: Token) -> Token {
+        self.first_tokens.get(&token).copied().unwrap_or(token)
     }
 
     pub fn drop_claim(&mut self, pid: Pid, name: &Name, token: Token) {
@@ -227,7 +237,8 @@ impl Oracle {
             (Message::Break { .. }, &Outcome::Number(below)) => self.next_token = below,
             (Message::Break { name, below: Some(below) }, _) => {
                 self.histories.entry(name.clone()).or_default().ended_below(*below);
-                let survivor = self.standing_claims(moment, name).find(|claim| claim.token < *below);
+                let survivor =
+                    self.standing_claims(moment, name).find(|claim| self.first_token(claim.token) < *below);
                 assert!(survivor.is_none(), "a break left {survivor:?}");
             }
             (Message::Evict { session }, _) => {
@@ -252,6 +263,9 @@ impl Oracle {
         self.next_token = self.next_token.max(token + 1);
         assert!(self.grantees.insert(token, *session).is_none(), "token {token} was given twice");
         self.promises.acquire_ends(moment.now, message, Some(token));
+        if let Some(old) = terms.upgrades {
+            self.first_tokens.insert(token, self.first_token(old));
+        }
         for (index, (name, mode)) in locks.iter().enumerate() {
             let share = Share::new(*mode, slots.get(index).map_or(&[], Vec::as_slice));
             let (count, take) = terms.slots_of(index).map_or((0, 0), |slots| (slots.count, slots.take));

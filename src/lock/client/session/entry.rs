@@ -99,6 +99,9 @@ impl Grant {
             (GrantState::Due, 1),
             "a grant was converted under others"
         );
+        if token != self.token {
+            self.attachment.get_or_insert_default().note_upgrade_from(self.token);
+        }
         (self.mode, self.used_as, self.token) = (mode, mode, token);
     }
 

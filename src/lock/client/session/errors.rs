@@ -25,6 +25,13 @@ pub fn gave_up_in_outage(locks: &[(Name, Mode)], outage: &str) -> Error {
     Error::outage(format!("{}: {outage}", gave_up(locks, ErrorKind::Retry)))
 }
 
+pub fn stopped_watching(name: &Name, why: ErrorKind) -> Error {
+    why.because(match why {
+        ErrorKind::Cancelled => format!("cancelled the watch of lock {name}"),
+        _ => format!("no news of lock {name}'s leader in time"),
+    })
+}
+
 pub fn closed() -> Error {
     ErrorKind::Cancelled.because("the client was closed")
 }

@@ -42,7 +42,7 @@ use self::exit::Exit;
 use self::holds::Holds;
 pub use self::lease::DEFAULT_LEASE;
 use self::lease::Lease;
-use self::ops::{Acquire, Op, Ops, Stage, Task};
+use self::ops::{Acquire, Observe, Op, Ops, Stage, Task};
 pub use self::output::{Acquired, Done, OpId, Output, Release};
 use self::postponed::Postponed;
 pub use self::shelf::{Clocks, Key, Shelf};
@@ -258,7 +258,12 @@ impl Session {
         // What is postponed, or was carried, is free: its session has ended, or will not reclaim it.
         self.postponed.take_all();
         for id in self.ops.select(Op::was_sent) {
-            let error = match self.ops.mark_unsent(id).as_acquire() {
+            let op = self.ops.mark_unsent(id);
+            if let Some(error) = op.as_observe().and_then(Observe::cancellation) {
+                self.finish(now, id, Err(error));
+                continue;
+            }
+            let error = match op.as_acquire() {
                 Some(Acquire { locks, cancelled: Some(ErrorKind::Retry), .. }) => {
                     errors::gave_up_in_outage(locks, "the server restarted or stood down meanwhile")
                 }

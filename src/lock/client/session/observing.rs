@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use super::calls::Purpose;
 use super::ops::{Observe, Op, Task};
-use super::output::{Done, OpId};
+use super::output::{Done, OpId, Output};
 use super::requests::TRY_TIME;
-use super::{CANCEL_TIME, Session};
-use crate::ErrorKind;
-use crate::Result;
+use super::{CANCEL_TIME, Session, errors};
 use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::messages::{Message, OK, RETRY, decode_result};
 use crate::lock::protocol::name::Name;
 use crate::sys::Time;
+use crate::{ErrorKind, Result};
 
 impl Session {
     /// With nothing seen, the server answers as soon as it knows.
@@ -30,31 +29,32 @@ impl Session {
     }
 
     pub(super) fn observe_answered(&mut self, now: Time, id: OpId, status: i32, body: &[u8]) {
-        match (status, self.ops.get(id).and_then(Op::as_observe).and_then(|observe| observe.cancelled)) {
+        match (status, self.ops.get(id).and_then(Op::as_observe).and_then(Observe::cancellation)) {
             (OK, _) => self.finish(now, id, decode_result(body).map(Done::Leader)),
-            (RETRY, Some(why)) => self.stop_observing(now, id, why),
+            (RETRY, Some(error)) => self.finish(now, id, Err(error)),
             (RETRY, None) => self.ask_server(now, id),
-            _ => self.finish(now, id, Err(super::errors::unknown_status(status))),
+            _ => self.finish(now, id, Err(errors::unknown_status(status))),
         }
     }
 
-    /// The server's answer may yet bring a change, so the first call only asks for it. The second ends the wait.
+    /// The server's answer may yet bring a change, so the first call only asks for it. The second tells
+    /// the program, and the op lives on until the server has let go of it.
     pub(super) fn stop_observing(&mut self, now: Time, id: OpId, why: ErrorKind) {
         let Some((op, observe)) = self.ops.get(id).and_then(|op| Some((op, op.as_observe()?))) else {
             return;
         };
-        if op.was_sent() && observe.cancelled.is_none() {
+        if !op.was_sent() {
+            let error = errors::stopped_watching(&observe.name, why);
+            self.finish(now, id, Err(error));
+        } else if let Some(error) = observe.cancellation() {
+            self.ops.mark_reported(id);
+            self.ops.set_timer(id, Time::NEVER);
+            self.news.push_back(Output::Finished(id, Err(error)));
+        } else {
             self.ops.mark_cancelled(id, why);
             self.ops.set_timer(id, now + CANCEL_TIME);
-            return self.send_unobserve(now, id);
+            self.send_unobserve(now, id);
         }
-        let error = match (observe.cancelled.unwrap_or(why), &observe.name) {
-            (ErrorKind::Retry, name) => {
-                ErrorKind::Retry.because(format!("no news of lock {name}'s leader in time"))
-            }
-            (why, name) => why.because(format!("cancelled the watch of lock {name}")),
-        };
-        self.finish(now, id, Err(error));
     }
 
     pub(super) fn send_unobserve(&mut self, now: Time, id: OpId) {

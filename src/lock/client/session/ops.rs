@@ -10,7 +10,7 @@ use crate::lock::protocol::messages::{Message, SessionId};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token, copy_of};
 use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::sys::Time;
-use crate::{ErrorKind, Map, Result};
+use crate::{Error, ErrorKind, Map, Result};
 
 pub enum Task {
     Acquire(Acquire),
@@ -40,6 +40,12 @@ pub struct Observe {
     pub deadline: Time,
     /// As for an acquire.
     pub cancelled: Option<ErrorKind>,
+}
+
+impl Observe {
+    pub fn cancellation(&self) -> Option<Error> {
+        self.cancelled.map(|why| errors::stopped_watching(&self.name, why))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

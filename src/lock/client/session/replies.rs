@@ -247,7 +247,8 @@ impl Session {
             {
                 let slot_count = terms.slots_of(index).map_or(0, |slots| slots.count);
                 let (slots, value) = (slots.next().unwrap_or_default(), terms.value.clone());
-                grant.set_terms(Attachment { slot_count, slots, edition: 0, value }, has_minimum);
+                grant
+                    .set_terms(Attachment { slot_count, slots, value, ..Attachment::default() }, has_minimum);
             }
         }
         self.trim_cache(now);

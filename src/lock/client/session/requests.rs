@@ -163,7 +163,7 @@ impl Session {
 
     pub fn cancel(&mut self, now: Time, id: OpId) -> Result<()> {
         self.check_lease(now);
-        if self.ops.get(id).is_some_and(|op| op.as_observe().is_some()) {
+        if self.ops.get(id).is_some_and(|op| !op.is_reported() && op.as_observe().is_some()) {
             self.stop_observing(now, id, ErrorKind::Cancelled);
             return Ok(());
         }

@@ -23,8 +23,13 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
             let profile =
                 Profile { lease, cache: flag, pid: clt, host: name.as_bytes().into(), label: vec![] };
             let (value, slots) = (name.as_bytes().to_vec(), Slots { count: clt as u16, take: 1 });
-            let attachment =
-                Attachment { slot_count: 9, slots: vec![1, 8], edition: number, value: value.clone() };
+            let attachment = Attachment {
+                slot_count: 9,
+                slots: vec![1, 8],
+                edition: number,
+                value: value.clone(),
+                first_token: token,
+            };
             let (attached, attachments) = (claims.clone(), vec![attachment; claims.len()]);
             let terms = Some(Box::new(Terms {
                 slots: vec![flag.then_some(slots); locks.len()],

@@ -66,9 +66,10 @@ impl Breaks {
     }
 
     /// Whether a break that is under way will reach this grant.
-    pub fn covers(&self, name: &Name, token: Token) -> bool {
+    pub fn covers(&self, name: &Name, key: HoldKey, table: &Table) -> bool {
         let highest = self.by_name.get(name).and_then(|pending| pending.calls.last());
-        highest.is_some_and(|&(below, _)| Some(token) < below)
+        let holders = table.lock(name).holders;
+        highest.zip(holders).is_some_and(|(&(below, _), holders)| Some(holders.first_token(key)) < below)
     }
 
     pub fn note_release(&mut self, name: &Name) {
@@ -103,11 +104,15 @@ impl Breaks {
             self.forget(call);
             return Some(Step::Bound { call, is_held: holders.is_some() });
         };
-        let Some(holders) = holders.filter(|holders| holders.oldest().token < lowest) else {
+        let Some(holders) = holders.filter(|holders| holders.first_token(holders.oldest().key()) < lowest)
+        else {
             self.forget(call);
             return Some(Step::Done(name.clone(), call));
         };
-        let hold = holders.after(pending.broken_up_to).next().filter(|hold| Some(hold.token) < highest)?;
+        let hold = holders
+            .after(pending.broken_up_to)
+            .next()
+            .filter(|hold| Some(holders.first_token(hold.key())) < highest)?;
         pending.broken_up_to = Some(hold.key());
         Some(Step::Break(name.clone(), hold.key()))
     }

@@ -349,7 +349,7 @@ impl LockManager {
     }
 
     fn release(&mut self, now: Time, name: &Name, key @ (token, owner): HoldKey) -> bool {
-        self.stop_upgrade(now, name, |upgraded| upgraded == key);
+        self.stop_upgrade(now, name, |_, upgraded| upgraded == key);
         let released = match self.minimums.get(name, token) {
             Some(record) if record.session == owner => self.table.hand_over(name, key, MINIMUM_HOLD),
             _ => self.table.release(name, key),

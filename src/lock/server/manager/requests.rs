@@ -142,8 +142,9 @@ impl LockManager {
                 self.journal.check_room()?;
                 let below = below.map(|below| below.min(self.table.tokens().bound()));
                 self.breaks.begin(call, name.clone(), below)?;
-                // A new token would put it out of the break's reach.
-                self.stop_upgrade(now, &name, |(token, _)| Some(token) < below);
+                self.stop_upgrade(now, &name, |manager, key| {
+                    manager.breaks.covers(&name, key, &manager.table)
+                });
                 return Ok(());
             }
             Message::Status(query) => {

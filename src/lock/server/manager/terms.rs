@@ -197,9 +197,9 @@ impl LockManager {
     }
 
     /// Fails the lock's upgrade if the hold that it would replace is one of these.
-    pub(super) fn stop_upgrade(&mut self, now: Time, name: &Name, is_meant: impl Fn(HoldKey) -> bool) {
+    pub(super) fn stop_upgrade(&mut self, now: Time, name: &Name, is_meant: impl Fn(&Self, HoldKey) -> bool) {
         if let Some(id) = self.waiters.upgrader(name)
-            && self.table.waiter(id).and_then(Waiter::upgrades).is_some_and(is_meant)
+            && self.table.waiter(id).and_then(Waiter::upgrades).is_some_and(|key| is_meant(self, key))
         {
             let waiter = self.withdraw(now, id);
             let cause = format!("lock {name} was released or broken before it could be upgraded");
@@ -244,7 +244,7 @@ impl LockManager {
         let Some(hold) = self.table.hold(name, key) else {
             return Err(ErrorKind::Lost.because(format!("lock {name} is no longer held")));
         };
-        if self.broken.contains(name, key) || self.breaks.covers(name, token) {
+        if self.broken.contains(name, key) || self.breaks.covers(name, key, &self.table) {
             return Err(ErrorKind::Lost.because(format!("lock {name} is being broken")));
         }
         if hold.kind.slots().is_some() || self.minimums.get(name, token).is_some() {

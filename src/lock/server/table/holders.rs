@@ -132,6 +132,11 @@ impl Holders {
         self.indexed()?.attachments.get(&key)
     }
 
+    /// An upgraded hold was alone, and so is the oldest by this token too.
+    pub fn first_token(&self, key: HoldKey) -> Token {
+        self.attachment(key).map(|it| it.first_token).filter(|&first| first != 0).unwrap_or(key.0).min(key.0)
+    }
+
     pub fn is_taken(&self, slot: Slot) -> bool {
         self.indexed().is_some_and(|many| many.is_taken(slot))
     }

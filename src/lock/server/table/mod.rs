@@ -436,8 +436,12 @@ impl Table {
         let token = self.tokens.take();
         if let Some(key) = waiter.upgrades() {
             let upgrade = |hold: &mut Hold| (hold.token, hold.kind) = (token, Kind::Exclusive);
-            assert!(self.holds.change(&waiter.locks[0].0, key, upgrade), "an upgrade outlived its hold");
-            self.note_change(&waiter.locks[0].0);
+            let name = &waiter.locks[0].0;
+            let mut attachment = self.attachment(name, key).cloned().unwrap_or_default();
+            attachment.note_upgrade_from(key.0);
+            assert!(self.holds.change(name, key, upgrade), "an upgrade outlived its hold");
+            self.holds.attach(name, (token, waiter.owner), attachment);
+            self.note_change(name);
             return Granted { token, cached: false };
         }
         // A lock that others wait for would only have to be recalled.
