@@ -119,6 +119,24 @@ fn cmake_finds_the_package() {
 }
 
 #[test]
+fn a_local_address_finds_the_installed_server() {
+    let output = as_user(
+        r#"unset YFS_LOCK_SERVER
+           cc -I"$PREFIX/include" -c "$SOURCE/examples/lock.c"
+           cc lock.o -L"$PREFIX/lib" -lyfs -Wl,-rpath,"$PREFIX/lib" -o shared
+           cc lock.o "$PREFIX/lib/libyfs.a" -pthread -ldl -lm -o static
+           PATH= ./shared local:by-the-library
+           (trap '' CHLD; PATH= exec ./shared local:with-no-streams <&- >&- 2>&-)
+           PATH="$PREFIX/bin" ./static local:on-the-path
+           PATH= ./static local:nowhere 2>&1 && exit 1
+           cp "$PREFIX/bin/lock_server" .
+           PATH= ./static local:beside-the-program"#,
+    );
+    assert_eq!(output.matches("holding lock 42").count(), 3, "{output}");
+    assert!(output.contains("name it in YFS_LOCK_SERVER"), "{output}");
+}
+
+#[test]
 fn the_static_library_exports_what_the_shared_one_does() {
     let exports =
         |file| as_user(&format!("nm --defined-only -P {file} | awk 'NF > 1 {{ print $1 }}' | sort"));

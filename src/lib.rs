@@ -10,6 +10,9 @@
 //! | `cli` | the programs `lock_server` and `yfs` |
 //! | `etcd`, off by default | failover on etcd |
 
+// A few accessors are only for the C functions. The default build still finds dead code.
+#![cfg_attr(not(feature = "capi"), allow(dead_code))]
+
 mod error;
 mod fault;
 #[cfg(feature = "capi")]
@@ -31,3 +34,7 @@ type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/locks.md")]
 struct ManualExamples;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/async.md")]
+struct AsyncExamples;

@@ -16,6 +16,7 @@ mod classic;
 mod conversions;
 mod deadlocks;
 mod exits;
+mod futures;
 mod leaders;
 mod leases;
 mod minimum_holds;

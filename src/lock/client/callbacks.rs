@@ -56,6 +56,8 @@ struct Runner {
 pub struct Callbacks {
     loss: Runner,
     returns: Runner,
+    /// Calls the wakers of futures.
+    wakes: Pool,
     /// Without it no lock is ever flushed.
     caches: bool,
 }
@@ -66,7 +68,8 @@ impl Callbacks {
             callback: None,
             threads: Pool::new(name, MAX_CALLBACK_THREADS, MAX_WAITING_CALLBACKS),
         };
-        Self { loss: runner("yfs-loss"), returns: runner("yfs-return"), caches }
+        let wakes = Pool::new("yfs-wake", 1, MAX_WAITING_CALLBACKS);
+        Self { loss: runner("yfs-loss"), returns: runner("yfs-return"), wakes, caches }
     }
 
     /// Returns the one that it replaces. Nothing changes if no thread can be reserved.
@@ -76,6 +79,12 @@ impl Callbacks {
             runner.threads.reserve_thread()?;
         }
         Ok(runner.callback.replace(callback.clone()))
+    }
+
+    /// Reserves it, so that a future is woken even if no thread can start later.
+    pub fn waking_thread(&self) -> Result<Pool> {
+        self.wakes.reserve_thread()?;
+        Ok(self.wakes.clone())
     }
 
     /// For a releasing thread to run.
@@ -119,6 +128,10 @@ impl Callbacks {
     /// To stop and wait for, without the client's mutex.
     pub fn threads(&self, kind: Kind) -> Pool {
         self.runner(kind).threads.clone()
+    }
+
+    pub fn all_threads(&self) -> [Pool; 3] {
+        [self.threads(Kind::Loss), self.threads(Kind::Return), self.wakes.clone()]
     }
 
     /// To drop, without the client's mutex.

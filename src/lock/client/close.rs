@@ -64,7 +64,7 @@ pub fn end_session(shared: &Shared, patience: Duration) -> Result<()> {
 /// Waits for the callbacks that are due, and drops them. It works on a client that has failed, too.
 pub fn end_callbacks(shared: &Shared) {
     let _callbacks = shared.salvage(|driver| driver.callbacks.take_all());
-    for kind in [Kind::Loss, Kind::Return] {
-        shared.salvage(|driver| driver.callbacks.threads(kind)).stop(Duration::MAX);
+    for threads in shared.salvage(|driver| driver.callbacks.all_threads()) {
+        threads.stop(Duration::MAX);
     }
 }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::session::{Done, OpId};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::leader::Sighting;
-use crate::lock::protocol::name::Token;
+use crate::lock::protocol::name::{Name, Token};
 use crate::sys::{Event, ThreadId};
-use crate::{ErrorKind, Map, Result};
+use crate::{Error, ErrorKind, Map, Result};
 
 /// Names an acquire begun with [`Client::start`](crate::lock::Client::start).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +27,16 @@ pub struct Finished {
 /// Where the news for a watch is left: a leader, or that there is none.
 pub type Inbox = Arc<Mutex<Option<Option<Sighting>>>>;
 
+/// Takes a result under the client's mutex, so it must not block or run the program's code.
+pub type Listener = Box<dyn FnOnce(Result<Token>) + Send>;
+
+/// Where a started request's result goes, if not into the queue.
+enum Route {
+    Listener(Listener),
+    /// With the names of a grant that nobody wants.
+    Abandoned(Vec<Name>),
+}
+
 #[derive(Default)]
 pub struct Completions {
     /// Requests that a thread waits for, and their results.
@@ -34,6 +44,7 @@ pub struct Completions {
     /// Non-blocking acquires: those under way, and those whose result is not yet collected.
     started: BTreeSet<OpId>,
     inboxes: Map<OpId, Inbox>,
+    routes: Map<OpId, Route>,
     finished: VecDeque<Finished>,
     /// Set while `finished` is not empty, once the program has asked for it.
     ready: Option<Arc<Event>>,
@@ -53,6 +64,12 @@ impl Completions {
         Some(result)
     }
 
+    /// The calling thread gives up. False if it has a result to take instead.
+    pub fn give_up_wait(&mut self, id: OpId) -> bool {
+        self.awaited.get(&id).is_some_and(|(_, result)| result.is_none())
+            && self.awaited.remove(&id).is_some()
+    }
+
     pub fn awaited(&self) -> Vec<OpId> {
         self.awaited.keys().copied().collect()
     }
@@ -70,8 +87,40 @@ impl Completions {
         Ok(())
     }
 
-    pub fn start(&mut self, id: OpId) {
+    pub fn start(&mut self, id: OpId, listener: Option<Listener>) {
         self.started.insert(id);
+        if let Some(listener) = listener {
+            self.routes.insert(id, Route::Listener(listener));
+        }
+    }
+
+    /// Nobody will have the result. Returns its token, if that was in the queue already.
+    pub fn abandon(&mut self, id: OpId, names: &[Name]) -> Option<Token> {
+        if self.started.contains(&id) {
+            self.inboxes.remove(&id);
+            self.routes.insert(id, Route::Abandoned(names.into()));
+            return None;
+        }
+        let index = self.finished.iter().position(|finished| finished.request.0 == id)?;
+        self.take_finished(index)?.result.ok()
+    }
+
+    /// Ends a request that was abandoned, and returns the names that it acquires.
+    pub fn end_abandoned(&mut self, id: OpId) -> Option<Vec<Name>> {
+        let Some(Route::Abandoned(names)) = self.routes.get_mut(&id) else { return None };
+        let names = std::mem::take(names);
+        self.routes.remove(&id);
+        self.started.remove(&id);
+        Some(names)
+    }
+
+    /// For a client that has failed.
+    pub fn fail_listeners(&mut self, error: &Error) {
+        for (_, route) in self.routes.drain() {
+            if let Route::Listener(listener) = route {
+                listener(Err(error.clone()));
+            }
+        }
     }
 
     pub fn deliver_to(&mut self, id: OpId, inbox: Inbox) {
@@ -93,14 +142,23 @@ impl Completions {
             if let (Some(inbox), Ok(Done::Leader(leader))) = (self.inboxes.remove(&id), &result) {
                 *inbox.lock().unwrap_or_else(PoisonError::into_inner) = Some(leader.clone());
             }
-            self.finished.push_back(Finished { request: RequestId(id), result: result.map(Done::token) });
-            self.wake_event_loop();
+            let result = result.map(Done::token);
+            if let Some(Route::Listener(listener)) = self.routes.remove(&id) {
+                listener(result);
+            } else {
+                self.finished.push_back(Finished { request: RequestId(id), result });
+                self.wake_event_loop();
+            }
         }
         false
     }
 
     pub fn next_finished(&mut self) -> Option<Finished> {
-        let finished = self.finished.pop_front();
+        self.take_finished(0)
+    }
+
+    fn take_finished(&mut self, index: usize) -> Option<Finished> {
+        let finished = self.finished.remove(index);
         if let Some(ready) = &self.ready
             && self.finished.is_empty()
         {

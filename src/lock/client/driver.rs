@@ -1,6 +1,8 @@
 //! Joins a client's parts under one mutex, and carries out the session's outputs on whichever
 //! thread produced them. Nothing here blocks, runs the program's code, or writes to the log.
 
+use std::time::Duration;
+
 use super::callbacks::{Callbacks, Holder, Kind};
 use super::closing::Closing;
 use super::completions::Completions;
@@ -23,12 +25,17 @@ pub const SEARCH_THREAD: Key = Key::MAX - 1;
 /// What a client's threads share.
 pub type Shared = SharedConnection<Driver>;
 
+/// See [`Client::set_wait_hook`](super::Client::set_wait_hook).
+pub type WaitHook = fn() -> Option<Duration>;
+
 pub struct Driver {
     pub session: Session,
     pub search: Search,
     pub completions: Completions,
     pub callbacks: Callbacks,
     pub closing: Closing,
+    /// With how long a wait lasts before its first call.
+    pub wait_hook: Option<(Duration, WaitHook)>,
     schedule: Schedule,
     clock: RoughClock,
     /// Threads in `await_until`, which look again after every change.
@@ -54,6 +61,7 @@ impl Driver {
             completions: Completions::default(),
             callbacks: Callbacks::new(caches),
             closing: Closing::default(),
+            wait_hook: None,
             schedule: Schedule::default(),
             clock: RoughClock::default(),
             watchers: Vec::new(),
@@ -78,6 +86,7 @@ impl Driver {
         for (name, token) in self.session.lose_everything() {
             self.callbacks.run(Kind::Loss, &name, token, false);
         }
+        self.completions.fail_listeners(&ErrorKind::Internal.into());
         self.completions.wake_event_loop();
     }
 
@@ -108,6 +117,12 @@ impl Driver {
     }
 
     fn complete(&mut self, connection: &mut Connection, id: OpId, mut result: Result<Done>) {
+        if let Some(names) = self.completions.end_abandoned(id) {
+            if let Ok(Done::Token(token)) = result {
+                let _ = self.session.decline(Time::now(), &names, token, ThreadId::current());
+            }
+            return;
+        }
         if let Err(error) = &mut result
             && matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable)
         {
@@ -173,6 +188,7 @@ impl Locked<'_, Driver> {
         if self.user.schedule.caller_waits() {
             self.connection.wake(LEASE_THREAD);
         }
+        let mut hook = self.user.wait_hook.map(|(first, hook)| (Time::now() + first, hook));
         loop {
             if let Some(result) = self.user.completions.take_result(id) {
                 return result;
@@ -180,8 +196,27 @@ impl Locked<'_, Driver> {
             if self.user.closing.is_stopped() {
                 return Err(errors::closed());
             }
-            self.wait(id, Role::Caller, Time::NEVER)?;
+            match hook {
+                Some((due, call)) if due <= Time::now() => {
+                    hook = self.unlocked(call)?.map(|pause| (Time::now() + pause, call));
+                    if hook.is_none() {
+                        self.interrupt(id)?;
+                    }
+                }
+                _ => self.wait(id, Role::Caller, hook.map_or(Time::NEVER, |(due, _)| due))?,
+            }
         }
+    }
+
+    /// What can be cancelled is still waited for, since its result may be a grant. The rest carries on alone.
+    fn interrupt(&mut self, id: OpId) -> Result<()> {
+        let cancelled = self.drive(|session| session.cancel(Time::now(), id));
+        if cancelled.is_err_and(|error| error.kind() == ErrorKind::NotFound)
+            && self.user.completions.give_up_wait(id)
+        {
+            return Err(ErrorKind::Cancelled.because("the wait was interrupted"));
+        }
+        Ok(())
     }
 
     /// Waits until `done`, or until the time runs out.

@@ -124,6 +124,6 @@ impl std::fmt::Debug for Guard<'_> {
 }
 
 /// A guard did hold its locks, so it can only have lost them.
-fn as_loss(error: crate::Error) -> crate::Error {
+pub(super) fn as_loss(error: crate::Error) -> crate::Error {
     if error.kind() == ErrorKind::NotHeld { ErrorKind::Lost.because(error.to_string()) } else { error }
 }

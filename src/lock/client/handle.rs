@@ -8,7 +8,7 @@ use once_cell::race::OnceBox;
 
 use super::callbacks::{Callback, Kind};
 use super::close::{self, CLOSE_TIME, CLOSE_TIME_WITH_STANDBYS};
-use super::completions::{Finished, RequestId};
+use super::completions::{Finished, Listener, RequestId};
 use super::driver::{Driver, LEASE_THREAD, Shared};
 use super::exit::{self, EXIT_TIME};
 use super::lease_thread::LeaseThread;
@@ -54,6 +54,9 @@ impl Client {
         let mut session = Session::new(Time::now(), settings.profile.clone(), timeout);
         if settings.fails_on_deadlock {
             session.fail_on_deadlock();
+        }
+        if settings.starter.is_some() {
+            session.expect_server_to_leave();
         }
         let mut search = Search::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
@@ -204,6 +207,15 @@ impl Client {
     }
 
     pub(super) fn start_with(&self, ask: impl FnOnce(&mut Driver) -> Result<Acquired>) -> Result<RequestId> {
+        self.start_for(None, ask)
+    }
+
+    /// With a listener, the result goes there and not to [`next`](Self::next).
+    pub(super) fn start_for(
+        &self,
+        listener: Option<Listener>,
+        ask: impl FnOnce(&mut Driver) -> Result<Acquired>,
+    ) -> Result<RequestId> {
         let mut state = self.state()?;
         state.user.completions.check_room_to_start()?;
         state.user.callbacks.check_room()?;
@@ -219,7 +231,7 @@ impl Client {
             }
         };
         let is_first = !completions.has_started();
-        completions.start(id);
+        completions.start(id, listener);
         if let Some(result) = result {
             completions.complete(id, result);
         }
@@ -313,6 +325,10 @@ impl Client {
         lease_thread.join();
         search_thread.finish(&self.shared);
         close::end_callbacks(&self.shared);
+    }
+
+    pub(super) fn releases_async(&self) -> bool {
+        self.releases_async
     }
 
     pub(crate) fn origin(&self) -> Origin {

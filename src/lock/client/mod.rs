@@ -36,7 +36,11 @@ mod guard;
 
 mod request;
 
+mod event_loops;
+mod futures;
+
 pub use self::completions::{Finished, RequestId};
+pub use self::futures::AsyncGuard;
 pub use self::guard::Guard;
 pub use self::handle::Client;
 pub use self::health::Health;

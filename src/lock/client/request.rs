@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use super::completions::RequestId;
+use super::driver::Driver;
 use super::guard::Guard;
 use super::handle::Client;
+use super::session::Acquired;
 use crate::Result;
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::terms::{Slots, Terms};
@@ -74,6 +76,12 @@ impl Request {
         self.locks.iter().map(|(name, _)| name)
     }
 
+    /// For no thread in particular.
+    pub(super) fn ask(&self, driver: &mut Driver) -> Result<Acquired> {
+        let timeout = self.timeout.unwrap_or(Duration::MAX);
+        driver.session.acquire_on(Time::now(), &self.locks, self.terms()?, timeout, None)
+    }
+
     /// `None` if any server could grant it.
     fn terms(&self) -> Result<Option<Box<Terms>>> {
         let mut terms = Terms { value: self.value.clone(), at_least: self.at_least, ..Terms::default() };
@@ -98,7 +106,6 @@ impl Client {
 
     /// Begins a [`request`](Self::request), in the way of [`start`](Self::start).
     pub fn start_request(&self, request: &Request) -> Result<RequestId> {
-        let (terms, timeout) = (request.terms()?, request.timeout.unwrap_or(Duration::MAX));
-        self.start_with(|driver| driver.session.acquire_on(Time::now(), &request.locks, terms, timeout, None))
+        self.start_with(|driver| request.ask(driver))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use super::completions::{Inbox, RequestId};
+use super::driver::Driver;
 use super::handle::Client;
 use super::session::{Acquired, Done};
 use crate::lock::protocol::leader::{Leader, Seen, Sighting};
@@ -35,6 +36,14 @@ impl Watch {
             self.see(news);
         }
         self.leader.clone()
+    }
+
+    /// Begins a wait whose news goes to the inbox.
+    pub(super) fn ask(&self, driver: &mut Driver, timeout: Duration) -> Result<Acquired> {
+        self.prepare()?;
+        let id = driver.session.observe(Time::now(), &self.name, self.seen, timeout)?;
+        driver.completions.deliver_to(id, self.inbox.clone());
+        Ok(Acquired::Later(id))
     }
 
     fn see(&mut self, news: Option<Sighting>) {
@@ -79,11 +88,6 @@ impl Client {
     /// Begins a [`next_leader`](Self::next_leader), in the way of [`start`](Self::start). Its result is the
     /// leader's token, or 0 for none, and [`Watch::leader`] has the rest.
     pub fn start_watch(&self, watch: &mut Watch, timeout: Duration) -> Result<RequestId> {
-        self.start_with(|driver| {
-            watch.prepare()?;
-            let id = driver.session.observe(Time::now(), &watch.name, watch.seen, timeout)?;
-            driver.completions.deliver_to(id, watch.inbox.clone());
-            Ok(Acquired::Later(id))
-        })
+        self.start_with(|driver| watch.ask(driver, timeout))
     }
 }

@@ -54,8 +54,7 @@ impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
         let fail = |cause| failure(path, cause);
         let path = fs::canonicalize(path).map_err(fail)?;
-        // A copy is never one of the standard streams, which the host may have closed.
-        let file = File::open(&path).and_then(|file| file.try_clone()).map_err(fail)?;
+        let file = File::open(&path).map_err(fail)?;
         let facts = file.metadata().map_err(fail)?;
         if let Some(cause) = why_shared(sys::file_system(&file).map_err(fail)?) {
             return Err(refusal(ErrorKind::Unsupported, &path, cause));

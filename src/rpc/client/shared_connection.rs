@@ -230,6 +230,16 @@ impl<T: Receiver> Locked<'_, T> {
         self.check()
     }
 
+    /// Lets go of the state for a call that may block, or run the program's code.
+    pub fn unlocked<R>(&mut self, call: impl FnOnce() -> R) -> Result<R> {
+        self.deliver_failures();
+        self.hand_over();
+        self.guard = None;
+        let result = call();
+        self.guard = Some(self.shared.lock_state());
+        self.check().map(|()| result)
+    }
+
     fn check(&self) -> Result<()> {
         match self.connection.broken {
             true => Err(ErrorKind::Internal.because("this client failed on an internal error; free it")),

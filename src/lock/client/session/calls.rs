@@ -168,9 +168,9 @@ impl Calls {
         self.prompt.is_empty()
     }
 
-    /// A connection that is down counts only if the server is `needed`.
-    pub fn stall(&self, needed: bool, normal_silence: Duration) -> Option<Stall> {
-        let grace = if self.binding.is_some() { DOWN_TOO_LONG } else { Duration::ZERO };
+    /// A connection that is down counts only if the server is `needed`, and at once if it `may_have_left`.
+    pub fn stall(&self, needed: bool, may_have_left: bool, normal_silence: Duration) -> Option<Stall> {
+        let grace = if self.binding.is_some() && !may_have_left { DOWN_TOO_LONG } else { Duration::ZERO };
         let down = self.down_since.filter(|_| needed).map(|since| Stall { since, overdue_at: since + grace });
         let silent =
             self.prompt.values().next().map(|&since| Stall { since, overdue_at: since + normal_silence });

@@ -68,6 +68,7 @@ pub struct Session {
     last_tick: Time,
     exit: Option<Exit>,
     fails_on_deadlock: bool,
+    server_leaves: bool,
     closed: bool,
 }
 
@@ -84,6 +85,7 @@ impl Session {
             last_tick: now,
             exit: None,
             fails_on_deadlock: false,
+            server_leaves: false,
             closed: false,
         }
     }
@@ -91,6 +93,11 @@ impl Session {
     /// The program acts as one owner: it releases nothing while any of its acquires waits.
     pub fn fail_on_deadlock(&mut self) {
         self.fails_on_deadlock = true;
+    }
+
+    /// The server leaves when it has no session, so finding it gone is no fault to wait out.
+    pub fn expect_server_to_leave(&mut self) {
+        self.server_leaves = true;
     }
 
     /// News for the program comes first, in the order in which it happened, and then the calls.
@@ -135,7 +142,8 @@ impl Session {
             || self.lease.is_open()
             || self.lease.next_close().is_some()
             || (self.closed && !self.calls.is_quiet());
-        self.calls.stall(needed, SILENT_TOO_LONG.min(self.margin()))
+        let may_have_left = self.server_leaves && !self.lease.is_open();
+        self.calls.stall(needed, may_have_left, SILENT_TOO_LONG.min(self.margin()))
     }
 
     fn check_lease(&mut self, now: Time) {

@@ -39,6 +39,7 @@ impl Done {
     pub fn token(self) -> Token {
         match self {
             Self::Token(token) => token,
+            Self::Released => 0,
             Self::Leader(leader) => leader.map_or(0, |leader| leader.stamp.0),
             _ => unreachable!("an acquire ends with a token"),
         }

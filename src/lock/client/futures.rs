@@ -1,0 +1,175 @@
+//! Acquire, release and watch as futures. They need no runtime: the lease thread reads for them, and
+//! one more thread calls their wakers, which are the program's code.
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use super::completions::{Listener, RequestId};
+use super::guard::as_loss;
+use super::handle::Client;
+use super::request::Request;
+use super::watch::Watch;
+use crate::Result;
+use crate::lock::protocol::leader::Leader;
+use crate::lock::protocol::name::{Mode, Name, Token};
+
+impl Client {
+    /// [`lock`](Self::lock), as a future for any runtime. Dropping it at any point leaves nothing held.
+    ///
+    /// ```
+    /// # async fn example(client: &yfs::lock::Client) -> yfs::Result<()> {
+    /// let guard = client.lock_async("nightly-report").await?;
+    /// println!("working under fencing token {}", guard.token());
+    /// guard.release().await
+    /// # }
+    /// ```
+    pub async fn lock_async(&self, name: impl Into<Name>) -> Result<AsyncGuard<'_>> {
+        self.request_async(&Request::new().lock(name, Mode::Exclusive)).await
+    }
+
+    /// [`request`](Self::request), in the way of [`lock_async`](Self::lock_async). Its timeout needs no
+    /// timer of the runtime's.
+    pub async fn request_async(&self, request: &Request) -> Result<AsyncGuard<'_>> {
+        let names: Vec<Name> = request.names().cloned().collect();
+        let start = |listener| self.start_for(Some(listener), |driver| request.ask(driver)).map(Some);
+        let token = self.outcome(&names, start).await?;
+        Ok(AsyncGuard { client: self, names, token })
+    }
+
+    /// [`release`](Self::release), as a future. Once polled, it completes even if it is dropped.
+    pub async fn release_async(&self, names: &[Name], token: Token) -> Result<()> {
+        self.outcome(&[], |listener| self.start_release_for(Some(listener), names, token)).await.map(drop)
+    }
+
+    /// [`next_leader`](Self::next_leader), as a future. Dropping it loses no change.
+    pub async fn next_leader_async(&self, watch: &mut Watch, timeout: Duration) -> Result<Option<Leader>> {
+        let start = |listener| self.start_for(Some(listener), |driver| watch.ask(driver, timeout)).map(Some);
+        self.outcome(&[], start).await?;
+        Ok(watch.leader())
+    }
+
+    /// Starts a request and waits for it. `names` are those that it acquires.
+    async fn outcome(
+        &self,
+        names: &[Name],
+        start: impl FnOnce(Listener) -> Result<Option<RequestId>>,
+    ) -> Result<Token> {
+        let (slot, thread) = (Arc::new(Slot::default()), self.state()?.user.callbacks.waking_thread()?);
+        let filled = slot.clone();
+        let listener = Box::new(move |result| {
+            filled.state().result = Some(result);
+            thread.run_reserved(move || filled.wake());
+        });
+        let Some(request) = start(listener)? else { return Ok(0) };
+        let mut wait = Wait { client: self, request: Some(request), names, slot };
+        poll_fn(|context| wait.poll(context.waker())).await
+    }
+}
+
+/// It is filled under the client's mutex, so no waker is cloned, called or dropped under its own.
+#[derive(Default)]
+struct Slot(Mutex<SlotState>);
+
+#[derive(Default)]
+struct SlotState {
+    result: Option<Result<Token>>,
+    waker: Option<Waker>,
+}
+
+impl Slot {
+    fn state(&self) -> MutexGuard<'_, SlotState> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wake(&self) {
+        let waker = self.state().waker.take();
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+}
+
+struct Wait<'a> {
+    client: &'a Client,
+    /// Until its result has been taken.
+    request: Option<RequestId>,
+    names: &'a [Name],
+    slot: Arc<Slot>,
+}
+
+impl Wait<'_> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Token>> {
+        self.client.origin().check()?;
+        let waker = waker.clone();
+        let _replaced = self.slot.state().waker.replace(waker);
+        let Some(result) = self.slot.state().result.take() else { return Poll::Pending };
+        self.request = None;
+        Poll::Ready(result)
+    }
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        let Some(request) = self.request.filter(|_| self.client.origin().is_here()) else { return };
+        // From here on the slot is not filled, so a grant is either the client's to decline or ours.
+        self.client.abandon(request, self.names);
+        let SlotState { result, waker: _waker } = std::mem::take(&mut *self.slot.state());
+        if let Some(Ok(token)) = result
+            && !self.names.is_empty()
+        {
+            let _ = self.client.decline(self.names, token);
+        }
+    }
+}
+
+/// A [`Guard`](super::Guard) for async code: dropping it releases the locks without blocking.
+#[must_use = "dropping the guard releases the lock"]
+pub struct AsyncGuard<'a> {
+    client: &'a Client,
+    names: Vec<Name>,
+    token: Token,
+}
+
+impl AsyncGuard<'_> {
+    /// The grant's fencing token.
+    pub fn token(&self) -> Token {
+        self.token
+    }
+
+    /// Whether the locks are still held. It sends no message.
+    pub fn check(&self) -> Result<()> {
+        for name in &self.names {
+            self.client.check(name, self.token).map_err(as_loss)?;
+        }
+        Ok(())
+    }
+
+    /// Releases the locks, and waits for the server to confirm. [`ErrorKind::Lost`](crate::ErrorKind::Lost)
+    /// means that they were lost first. They are released even if this is dropped, polled or not.
+    pub async fn release(mut self) -> Result<()> {
+        let names = std::mem::take(&mut self.names);
+        self.client.release_async(&names, self.token).await.map_err(as_loss)
+    }
+
+    /// Leaves the locks held, for [`Client::release_async`].
+    pub fn keep(mut self) -> Token {
+        self.names.clear();
+        self.token
+    }
+}
+
+impl Drop for AsyncGuard<'_> {
+    fn drop(&mut self) {
+        if !self.names.is_empty() {
+            let _ = self.client.start_release_for(Some(Box::new(drop)), &self.names, self.token);
+        }
+    }
+}
+
+impl std::fmt::Debug for AsyncGuard<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AsyncGuard").field("names", &self.names).field("token", &self.token).finish()
+    }
+}
