@@ -26,7 +26,7 @@ OUT := $(TARGET_DIR)/$(patsubst dev,debug,$(PROFILE))
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 C_FLAGS := -Wall -Wextra -Iinclude $(CPPFLAGS) $(CFLAGS) $(LDFLAGS)
 MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
-PYTHON_SOURCE = $(shell find benches examples src -name '*.py')
+PYTHON_SOURCE = $(shell find benches examples python/yfs_lock src -name '*.py')
 
 # What Rust's standard library needs. nodelete is for a plugin that holds the static library.
 STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
@@ -130,6 +130,20 @@ test-tools:
 tool-packages:
 	@echo $(call packages,$(TOOLS))
 
+# The Python package, installed as a user would install it, but into the target directory.
+.PHONY: test-python bench-python
+PYTHON ?= python3
+PACKAGE = $(abspath $(TARGET_DIR))/python-$(1)
+install_package = MATURIN_PEP517_ARGS="--profile $(1)" $(PYTHON) -m pip install -q --upgrade --target $(PACKAGE) ./python
+
+test-python:
+	$(call install_package,dev)
+	PYTHONPATH=$(call PACKAGE,dev) $(PYTHON) -m unittest discover -s python/tests
+
+bench-python:
+	$(call install_package,release)
+	PYTHONPATH=$(call PACKAGE,release) $(PYTHON) benches/python/peers.py $(BENCH_FLAGS)
+
 # This checkout beside a release: see tests/compat/README.md.
 .PHONY: test-compat
 OLD ?= 54091a8
@@ -188,9 +202,9 @@ fuzz:
 
 # --all-targets leaves out the tests that have `test = false`.
 lint:
-	$(CARGO) fmt --check
+	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	$(CARGO) clippy --locked --all-features --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --all-features --all-targets -- -D warnings
 	$(CARGO) clippy --locked --all-features --test '*' -- -D warnings
 	ruff check --no-cache --line-length 110 .
 	mypy --disallow-untyped-defs --cache-dir target/mypy --ignore-missing-imports $(PYTHON_SOURCE)

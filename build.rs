@@ -5,6 +5,8 @@ use std::error::Error;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=build.rs");
+    // Cargo passes these on to the shared libraries that depend on this crate, which are not libyfs.
+    #[cfg(feature = "capi")]
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libyfs.so.0");
     // Our threads and exit hooks may outlive a `dlclose`, so the code must stay mapped.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");

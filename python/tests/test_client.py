@@ -1,0 +1,169 @@
+"""Every lock feature, from threads."""
+
+import ast
+import os
+import pickle
+import queue
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+from support import PATIENCE, Case, wait_until
+
+import yfs_lock
+
+
+class Locks(Case):
+    def test_a_block_holds_the_lock_and_tokens_rise(self):
+        with self.client.lock("a") as first:
+            self.assertTrue(first.held and not self.is_free())
+            with self.assertRaises(TimeoutError) as raised, self.other.lock("a", timeout=0.02):
+                self.fail("the block ran without the lock")
+        self.assertIsInstance(raised.exception, yfs_lock.Timeout)
+        self.assertEqual(pickle.loads(pickle.dumps(raised.exception)).code, 1)
+        self.assertRaises(yfs_lock.NotHeld, first.check)
+        with self.assertRaises(KeyError), self.other.lock("a", timeout=0) as second:
+            raise KeyError
+        self.assertTrue(second.token > first.token and self.is_free())
+
+    def test_acquire_and_release(self):
+        lock = self.client.lock("a")
+        lock.acquire()
+        self.assertRaises(yfs_lock.Timeout, lock.acquire, 0.01)
+        lock.release()
+        self.assertRaises(yfs_lock.NotHeld, lock.release)
+        with lock as grant:
+            grant.release()
+            self.assertTrue(self.is_free())
+        lock.acquire()
+        del lock
+        wait_until(self.is_free)
+
+    def test_threads_share_one_decorator(self):
+        inside = []
+
+        @self.client.lock("a")
+        def work(number):
+            inside.append(number)
+            time.sleep(0.001)
+            return len(inside), inside.pop()
+
+        with ThreadPoolExecutor(8) as pool:
+            self.assertEqual(list(pool.map(work, range(100))), [(1, number) for number in range(100)])
+        self.assertEqual(work.__name__, "work")
+        self.assertRaises(TypeError, self.client.lock("a"), lambda: (yield))
+
+    def test_shared_and_several_locks(self):
+        with self.client.lock("a", "b", shared=["a"]) as grant, self.other.lock("a", shared=True, timeout=0):
+            self.assertEqual(grant.names, ["a", "b"])
+            self.assertIsNone(self.other.lock("c", "b", shared=True).try_acquire())
+            self.assertTrue(self.is_free("c"))
+
+    def test_upgrade_and_downgrade(self):
+        with self.client.lock("a", shared=True) as grant:
+            before = grant.token
+            with self.other.lock("a", shared=True):
+                self.assertRaises(yfs_lock.Timeout, grant.upgrade, 0)
+            grant.upgrade()
+            self.assertGreater(grant.token, before)
+            self.assertIsNone(self.other.lock("a", shared=True).try_acquire())
+            grant.downgrade()
+            self.other.lock("a", shared=True).acquire(0).release()
+        self.assertTrue(self.is_free())
+
+    def test_slots_and_a_minimum_hold(self):
+        with self.client.lock("a", slots=3, take=2) as two, self.other.lock("a", slots=3) as one:
+            self.assertEqual((two.slots, one.slots), ([0, 1], [2]))
+            self.assertIsNone(self.other.lock("a", slots=3).try_acquire())
+            self.assertRaises(yfs_lock.Conflict, self.other.lock("a", slots=4).acquire)
+        self.client.lock("a", at_least=600).acquire().release()
+        self.assertFalse(self.is_free())
+
+    def test_leaders(self):
+        watch = self.other.watch("a")
+        self.assertIsNone(next(watch))
+        self.assertRaises(yfs_lock.Timeout, watch.next, 0.01)
+        with self.client.lock("a", value="here") as grant:
+            self.assertEqual(next(watch), (grant.token, "here"))
+            grant.set_value(b"there")
+            self.assertEqual((next(watch).value, self.other.leader("a").value), ("there", "there"))
+        self.assertIsNone(next(watch))
+
+    def test_status_and_any_name(self):
+        labelled = self.connect("?label=me")
+        with labelled.lock(b"\xff\n", 42) as grant, ThreadPoolExecutor() as pool:
+            waiter = pool.submit(self.client.lock("42").acquire)
+            self.wait_for_waiters(1, 42)
+            self.assertEqual([lock.name for lock in self.other.status()], ["42", "\udcff\n"])
+            self.assertFalse(self.is_free("\udcff\n"))
+            [lock] = self.other.status(contended=True)
+            [holder] = lock.holders
+            self.assertEqual((holder.pid, holder.label, holder.token), (os.getpid(), "me", grant.token))
+            grant.release()
+            self.assertFalse(waiter.result().has_waiters())
+
+    def test_a_loss_is_told_and_raised(self):
+        losses = queue.Queue()
+        client = self.connect(on_loss=lambda *loss: losses.put(loss))
+        with self.assertRaises(yfs_lock.LockLost), client.lock("a") as grant:
+            self.assertTrue(self.other.break_lock("a"))
+            self.assertEqual(losses.get(timeout=PATIENCE), ("a", grant.token))
+            self.assertFalse(grant.held)
+        with self.assertRaises(KeyboardInterrupt), client.lock("a"):
+            self.other.break_lock("a")
+            raise KeyboardInterrupt
+        self.assertFalse(self.other.break_lock("a"))
+
+    def test_a_close_frees_locks_and_ends_waits(self):
+        grant, failures = self.client.lock("a").acquire(), []
+        waiter = threading.Thread(
+            target=lambda: failures.append(self.assertRaises(yfs_lock.Error, self.client.lock("a").acquire))
+        )
+        waiter.start()
+        self.wait_for_waiters(1)
+        self.client.close()
+        waiter.join()
+        self.assertTrue(failures and self.is_free())
+        self.assertRaises(yfs_lock.LockLost, grant.release)
+        self.assertRaisesRegex(yfs_lock.Error, "closed", self.client.status)
+
+    def test_an_embedded_server(self):
+        server = yfs_lock.Server(f"unix:{self.folder}/socket")
+        with server, yfs_lock.Client(server.address) as client, client.lock("a"):
+            self.assertTrue(self.is_free())
+        self.assertRaises(yfs_lock.Unavailable, yfs_lock.Client, server.address + "?timeout=10ms")
+
+    def test_bad_arguments_are_named(self):
+        for error, words, call in [
+            (ValueError, "at least one", lambda: self.client.lock()),
+            (ValueError, "cannot be empty", lambda: self.client.lock("").acquire()),
+            (ValueError, "limit", lambda: self.client.lock("x" * 2000).acquire()),
+            (ValueError, "timeout", lambda: self.client.lock("a", timeout=-1)),
+            (ValueError, "timeout", lambda: self.client.lock("a", timeout=float("nan"))),
+            (ValueError, "shared", lambda: self.client.lock("a", shared=["b"])),
+            (ValueError, "slots", lambda: self.client.lock("a", take=2)),
+            (ValueError, "misspelt", lambda: yfs_lock.Client(self.address + "?misspelt=1")),
+            (TypeError, "NoneType", lambda: self.client.lock(None)),
+            (TypeError, "address", lambda: yfs_lock.Client(Path("locks"))),
+        ]:
+            self.assertRaisesRegex(error, words, call)
+        with mock.patch.dict(os.environ, YFS_SERVER=""):
+            self.assertRaisesRegex(yfs_lock.Invalid, "YFS_SERVER", yfs_lock.Client)
+
+    def test_the_stubs_name_what_the_extension_has(self):
+        stubs = ast.parse(Path(yfs_lock.__file__).with_name("_native.pyi").read_text())
+        classes = {node.name: node for node in stubs.body if isinstance(node, ast.ClassDef)}
+        real = {name: it for name, it in vars(yfs_lock._native).items() if isinstance(it, type)}
+        self.assertEqual(classes.keys(), real.keys())
+        for name, node in classes.items():
+            stubbed = {member.name for member in node.body if isinstance(member, ast.FunctionDef)}
+            self.assertEqual(stubbed - set(dir(object)), set(dir(real[name])) - {*dir(object), "__module__"})
+
+    def test_the_examples_in_the_manual_run(self):
+        page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+        examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+        self.assertGreater(len(examples), 3)
+        self.assertIn("token", self.finish(self.start("\n".join(examples))))
