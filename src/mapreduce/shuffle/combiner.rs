@@ -14,7 +14,7 @@ use super::record::{check_size, field_at, prefix, put_field};
 use super::sorter::Sorter;
 use crate::Result;
 use crate::sys::plugin::{Fold, Values};
-use crate::sys::prefetch;
+use crate::sys::{prefetch, return_free_memory};
 
 /// Enough for the first slot to have arrived when the last is asked for.
 const BATCH: usize = 128;
@@ -221,6 +221,8 @@ impl<'a, 's> Combiner<'a, 's> {
         self.flush()?;
         if self.gave_up {
             (self.slots, self.earlier_runs, self.arena) = Default::default();
+            // The allocator would keep the table's pages, beside those that the sorter now takes.
+            return_free_memory();
             self.sorter.give_memory(self.memory);
         }
         Ok(())
