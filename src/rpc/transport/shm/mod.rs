@@ -6,6 +6,8 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+#[cfg(test)]
+mod model;
 mod ring;
 #[cfg(test)]
 mod tests;
