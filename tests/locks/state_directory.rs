@@ -49,8 +49,8 @@ fn a_version_1_file_opens_whole() {
 fn a_newer_damaged_or_missing_file_is_refused_and_left_alone() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("state");
-    fs::write(&path, state_file(2)).unwrap();
-    assert_refused(directory.path(), "version 2");
+    fs::write(&path, state_file(3)).unwrap();
+    assert_refused(directory.path(), "version 3");
 
     let good = state_file(1);
     for index in 0..good.len() {
