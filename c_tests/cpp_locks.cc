@@ -183,6 +183,7 @@ CASE(a_lost_grant_says_so_and_cannot_release_its_successor) {
         yfs::grant lost = client.acquire({yfs::exclusive("x")});
         MUST(rpcs_set_reachable(rpcs, false));
         EVENTUALLY(peek(&losses));
+        CHECK(client.loss_reason("x", lost.token()) != "" && client.loss_reason("x", lost.token() + 1) == "");
         EXPECT(YFS_LOST, thrown_by([&] { lost.check(); }));
         MUST(rpcs_set_reachable(rpcs, true));
         yfs::grant successor = client.acquire({yfs::exclusive("x")});

@@ -225,7 +225,12 @@ CASE(a_holder_that_is_cut_off_hears_of_its_loss_and_then_works_again) {
     CHECK(lost_token == first);
     EXPECT(YFS_LOST, lock_client_token(a, 1, &second));
     MUST(rpcs_set_reachable(rpcs, true));
-    EXPECT(YFS_LOST, lock_client_release(a, 1));
+    int cause = 0;
+    char why[11];
+    MUST(lock_client_loss_reason(a, "1", 1, first, &cause, why, sizeof why));
+    CHECK(cause == YFS_LOSS_NOT_RENEWED && !strcmp(why, "its lease "));
+    EXPECT(YFS_NOENT, lock_client_loss_reason(a, "1", 1, first + 1, NULL, NULL, 0));
+    EXPECT_ERROR(YFS_LOST, "could not be renewed", lock_client_release(a, 1));
     MUST(lock_client_acquire_all(a, &lock, 1, YFS_FOREVER, &second));
     CHECK(second > first);
     rpcs_free(rpcs);

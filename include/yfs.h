@@ -199,6 +199,16 @@
 #define YFS_MAX_VALUE 1024
 
 /*
+ Why a lock was lost: an operator broke it, the server no longer has the client's session, or the
+ client could not renew its lease. More causes may be added.
+ */
+#define YFS_LOSS_BROKEN 1
+
+#define YFS_LOSS_FORGOTTEN 2
+
+#define YFS_LOSS_NOT_RENEWED 3
+
+/*
  Flags of lock_client_status: the name is a prefix; only locks that have waiters.
  */
 #define YFS_STATUS_PREFIX 1
@@ -737,6 +747,19 @@ int yfs_watch_leader(yfs_watch *watch, uint64_t *token, char *value, size_t capa
  It reserves a thread for it, or gives YFS_SYSTEM.
  */
 int lock_client_on_loss(yfs_lock_client *client, yfs_loss_fn callback, void *user, yfs_destroy_fn destroy);
+
+/*
+ Says why a grant was lost, given the name and token that the loss callback got. It sends no message.
+ `cause` gets a YFS_LOSS_* value. `text` gets the reason in words, with a final NUL, cut to fit in
+ `capacity` bytes. Either may be NULL. YFS_NOENT if no reason is known.
+ */
+int lock_client_loss_reason(yfs_lock_client *client,
+                            const char *name,
+                            size_t length,
+                            uint64_t token,
+                            int *cause,
+                            char *text,
+                            size_t capacity);
 
 /*
  Sets the callback for locks that leave the cache (cache=on), in place of any earlier one.

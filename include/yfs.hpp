@@ -364,6 +364,15 @@ public:
         return detail::check_unless(YFS_NOENT, lock_client_cancel(get(), lock.bytes.data(), lock.bytes.size()));
     }
 
+    // Why a grant was lost, given what the loss callback got; empty if that is not known.
+    std::string loss_reason(const std::string &name, uint64_t token) {
+        char text[1024];
+        const int status = lock_client_loss_reason(get(), name.data(), name.size(), token, nullptr, text, sizeof text);
+        if (status == YFS_NOENT) return std::string();
+        check(status);
+        return text;
+    }
+
     void on_loss(callback run) {
         check(lock_client_on_loss(get(), detail::invoke<callback>, new callback(std::move(run)), detail::destroy<callback>));
     }

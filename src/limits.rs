@@ -121,6 +121,10 @@ pub const MAX_CACHED_LOCKS: usize = 16_384;
 pub const MAX_CALLBACK_THREADS: usize = 64;
 /// Callbacks of one kind that wait for a thread. None is dropped, so past this it is acquires that fail.
 pub const MAX_WAITING_CALLBACKS: usize = 65_536;
+/// The reasons that a client keeps: one for each broken lock, and one for each lost session.
+pub const MAX_REMEMBERED_LOSSES: usize = 1_024;
+/// Of a breaker's identity, as its holders are told it. Keeps a list of recalls inside one frame.
+pub const MAX_BREAKER_CHARS: usize = 128;
 /// Keeps a reclaim, or a list of recalls, well inside one frame.
 pub const MAX_NAMES_PER_MESSAGE: usize = 4_096;
 /// Likewise, for claims that have slots or a value.

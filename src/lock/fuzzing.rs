@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::client::settings::Settings;
 use super::protocol::condition::{AwaitedClient, Condition, Recovery};
-use super::protocol::messages::{Granted, Greeting, Message, Profile, Recall, STAT, decode_result};
+use super::protocol::messages::{Granted, Greeting, Message, Profile, Recall, Recalls, STAT, decode_result};
 use super::protocol::name::{Mode, Name};
 use super::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
 use super::protocol::terms::{Amendment, Attachment, Slots, Terms};
@@ -117,7 +117,7 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
     let mut seeds = vec![
         encoded(&(GREETING, Greeting { version: 1, term: Some(1), leader: Some("a:1".into()) })),
         encoded(&(GRANTED, Granted { token, cached: true })),
-        encoded(&(RECALLS, vec![Recall { name, token, broken: true }])),
+        encoded(&(RECALLS, vec![Recall { name, token, broken: true }], "ops")),
         encoded(&(PAGE, Page(vec![lock.clone()]))),
         encoded(&(STATUS, vec![lock])),
         encoded(&(CONDITION, Condition { recovery, store_failure: Some("full".into()) })),
@@ -134,7 +134,7 @@ pub fn check_message(input: &[u8]) -> bool {
     match u16::from_be_bytes(*number) {
         GREETING => check_result::<Greeting>(body).is_some(),
         GRANTED => check_result::<Granted>(body).is_some(),
-        RECALLS => check_result::<Vec<Recall>>(body).is_some(),
+        RECALLS => check_result::<Recalls>(body).is_some(),
         STATUS => check_result::<Vec<LockStatus>>(body).is_some(),
         // Its end is optional, so it need not encode to the same bytes.
         PAGE => decode_result::<Page>(body).is_ok(),

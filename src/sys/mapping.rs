@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 
-use super::{Origin, checked};
+use super::{Origin, ReservedStdio, checked};
 
 /// No reference to its bytes is ever made: they are copied, or read as atomics.
 #[derive(Debug)]
@@ -32,6 +32,7 @@ impl Mapping {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+        let _stdio = ReservedStdio::new();
         // SAFETY: the name ends in NUL.
         let fd = checked(unsafe { libc::memfd_create(c"yfs-rings".as_ptr(), flags) })?;
         // SAFETY: the descriptor is new, so nothing else owns it.

@@ -4,7 +4,7 @@ use std::io;
 use std::mem::{self, offset_of};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use super::checked;
+use super::{ReservedStdio, checked};
 
 /// A control message with room for one descriptor, and by its padding perhaps for a second.
 #[repr(C)]
@@ -52,6 +52,7 @@ pub fn receive_with_descriptor(
     let mut control = empty_control();
     let mut bytes = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let mut message = message(&mut bytes, &mut control);
+    let _stdio = ReservedStdio::new();
     // SAFETY: the message points to writable buffers of the stated sizes.
     let count = checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_CMSG_CLOEXEC) })?;
     let mut passed = None;

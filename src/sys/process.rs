@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use super::{Time, checked};
+use super::{ReservedStdio, Time, checked};
 
 /// Differs between calls and between processes, forked ones too. Not a secret.
 pub fn random_u64() -> u64 {
@@ -51,6 +51,7 @@ pub fn peer_pid_and_uid(socket: BorrowedFd<'_>) -> (Option<u32>, Option<u32>) {
 
 /// A descriptor that becomes readable when the process has ended.
 pub fn watch_process(pid: u32) -> io::Result<OwnedFd> {
+    let _stdio = ReservedStdio::new();
     // SAFETY: no pointers are passed. The kernel marks the descriptor close-on-exec.
     let fd = checked(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
     // SAFETY: the descriptor is new, so nothing else owns it.

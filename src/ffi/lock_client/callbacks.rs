@@ -1,12 +1,22 @@
 //! News from the lock client.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 
+use super::general::read_name;
 use super::yfs_lock_client;
+use crate::ErrorKind;
 use crate::ffi::arguments::required;
 use crate::ffi::guard::guard;
 use crate::ffi::handle::hold;
 use crate::ffi::user_data::{UserData, yfs_destroy_fn};
+use crate::lock::LossCause;
+
+/// Why a lock was lost: an operator broke it, the server no longer has the client's session, or the
+/// client could not renew its lease. More causes may be added.
+pub const YFS_LOSS_BROKEN: c_int = 1;
+pub const YFS_LOSS_FORGOTTEN: c_int = 2;
+pub const YFS_LOSS_NOT_RENEWED: c_int = 3;
 
 /// Hears that a held or cached lock is lost, and should stop the work that it protects. Runs on a
 /// library thread, perhaps several at once. In a process that is running, it has a fifth of the
@@ -39,6 +49,46 @@ pub unsafe extern "C" fn lock_client_on_loss(
             // SAFETY: the header's rules; the name outlives the call.
             unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len(), token) }
         })
+    })
+}
+
+/// Says why a grant was lost, given the name and token that the loss callback got. It sends no message.
+/// `cause` gets a YFS_LOSS_* value. `text` gets the reason in words, with a final NUL, cut to fit in
+/// `capacity` bytes. Either may be NULL. YFS_NOENT if no reason is known.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lock_client_loss_reason(
+    client: *mut yfs_lock_client,
+    name: *const c_char,
+    length: usize,
+    token: u64,
+    cause: Option<&mut MaybeUninit<c_int>>,
+    text: *mut c_char,
+    capacity: usize,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (handle, name) = unsafe { (hold(client)?, read_name(name, length)?) };
+        handle.client.origin().check()?;
+        let loss = handle.client.loss_reason(&name, token);
+        let loss =
+            loss.ok_or_else(|| ErrorKind::NotFound.because(format!("no loss of lock {name} is known")))?;
+        if let Some(cause) = cause {
+            cause.write(match loss.cause() {
+                LossCause::Broken => YFS_LOSS_BROKEN,
+                LossCause::Forgotten => YFS_LOSS_FORGOTTEN,
+                LossCause::NotRenewed => YFS_LOSS_NOT_RENEWED,
+            });
+        }
+        if !text.is_null() && capacity > 0 {
+            let mut words = loss.to_string();
+            while words.len() >= capacity {
+                words.pop();
+            }
+            words.push('\0');
+            // SAFETY: by the header's rules `text` has room for `capacity` bytes, and these are no more.
+            unsafe { text.copy_from_nonoverlapping(words.as_ptr().cast(), words.len()) };
+        }
+        Ok(())
     })
 }
 

@@ -15,7 +15,7 @@ use super::lease_thread::LeaseThread;
 use super::probe;
 use super::search::Search;
 use super::search_thread::SearchThread;
-use super::session::{Acquired, Clocks, Done, Key, Release, Session, Shelf, errors};
+use super::session::{Acquired, Clocks, Done, Key, Loss, Release, Session, Shelf};
 use super::settings::Settings;
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
 use crate::rpc::client::shared_connection::Locked;
@@ -148,17 +148,15 @@ impl Client {
             state.pump();
         }
         let Release { leaving, lost } = release?;
+        let lost = lost.map(|name| state.user.session.losses().error(&name, token));
         if !leaving.is_empty() {
             self.give_back(state, leaving)?;
         }
-        match lost {
-            Some(name) => Err(errors::lost(&name)),
-            None => Ok(()),
-        }
+        lost.map_or(Ok(()), Err)
     }
 
     fn give_back(&self, state: Locked<'_, Driver>, mut leaving: Grants) -> Result<()> {
-        let name = leaving[0].0.clone();
+        let (name, token) = leaving[0].clone();
         let mut state = self.flush(state, &leaving)?;
         state.user.closing.remove_taken_over(&mut leaving);
         let left_to_close = leaving.is_empty();
@@ -167,7 +165,11 @@ impl Client {
         }
         let Some(id) = state.user.session.give_back(Time::now(), leaving) else {
             state.pump();
-            return if left_to_close { Ok(()) } else { Err(errors::lost(&name)) };
+            return if left_to_close {
+                Ok(())
+            } else {
+                Err(state.user.session.losses().error(&name, Some(token)))
+            };
         };
         state.await_op(id)?;
         // A static destructor may release the last lock after the exit hook has run.
@@ -276,6 +278,12 @@ impl Client {
     /// This reserves a thread for it; [`ErrorKind::System`] means that none could start.
     pub fn on_loss(&self, callback: impl Fn(&Name, Token) + Send + Sync + 'static) -> Result<()> {
         self.set_callback(Kind::Loss, callback)
+    }
+
+    /// Why a grant was lost, given the name and token that the loss callback got. It sends no message.
+    /// `None` if that is not known, as after a thousand later losses.
+    pub fn loss_reason(&self, name: &Name, token: Token) -> Option<Loss> {
+        self.state().ok()?.user.session.losses().find(name, Some(token)).cloned()
     }
 
     /// With `cache=on`, sets the function that runs before a lock goes back to the server: on the

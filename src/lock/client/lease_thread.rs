@@ -34,9 +34,16 @@ fn run(shared: &Shared, caches: bool) -> Result<()> {
         crate::fault::Site::LeaseThread.pass();
         let now = Time::now();
         state.drive(|session| session.tick(now));
+        let mut trouble = None;
         if state.user.search.is_wanted(now, &state.user.session) {
             state.connection.wake(SEARCH_THREAD);
+            let channel = &state.connection.channel;
+            trouble = Some(match state.user.search.failure() {
+                Some(failure) => failure.to_string(),
+                None => format!("{}: {}", channel.endpoint(), channel.cause_of_silence()),
+            });
         }
+        state.user.session.set_trouble(trouble);
         let (role, until) = state.user.next_wait(now, caches);
         state.wait(LEASE_THREAD, role, until)?;
     }

@@ -45,4 +45,5 @@ pub use self::guard::Guard;
 pub use self::handle::Client;
 pub use self::health::Health;
 pub use self::request::Request;
+pub use self::session::{Loss, LossCause};
 pub use self::watch::Watch;

@@ -4,7 +4,7 @@
 //! line, a status code and its cause, when a server listens or when none will.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::OwnedFd;
@@ -38,9 +38,28 @@ pub fn set_program(program: PathBuf, arguments: Vec<OsString>) {
     let _ = BUILT_IN.set(Box::new((program, arguments)));
 }
 
+/// The variables as they were when the client was made, since a host may change them, and its
+/// working directory, before a server has to be started again.
+pub struct Environment {
+    program: Option<PathBuf>,
+    path: Option<OsString>,
+    passed_on: [Option<OsString>; PASSED_ON.len()],
+}
+
+impl Environment {
+    pub fn read() -> Self {
+        let path = variable("PATH");
+        let program = variable(VARIABLE).map(|program| match program.as_encoded_bytes().contains(&b'/') {
+            true => std::path::absolute(&program).unwrap_or(program.into()),
+            false => on_path(path.as_ref(), &program).unwrap_or(program.into()),
+        });
+        Self { program, path, passed_on: PASSED_ON.map(variable) }
+    }
+}
+
 /// Returns once a server listens in the folder, this one or another.
-pub fn start(folder: &Path, idle: Duration, timeout: Duration) -> Result<()> {
-    let Some(mut command) = find() else {
+pub fn start(environment: &Environment, folder: &Path, idle: Duration, timeout: Duration) -> Result<()> {
+    let Some(mut command) = find(environment) else {
         let cause = format!(
             "the program {NAME} is not beside this program or library, nor on PATH; install it, or name it \
              in {VARIABLE}"
@@ -48,6 +67,12 @@ pub fn start(folder: &Path, idle: Duration, timeout: Duration) -> Result<()> {
         return Err(refusal(ErrorKind::System, folder, cause));
     };
     command.arg(FLAG).arg(folder).arg(idle.as_millis().to_string());
+    command.env_clear();
+    for (name, value) in PASSED_ON.iter().zip(&environment.passed_on) {
+        if let Some(value) = value {
+            command.env(name, value);
+        }
+    }
     let program = PathBuf::from(command.get_program());
     let (kind, cause) = match run(command, timeout) {
         Ok(report) => match read_report(&report) {
@@ -82,12 +107,7 @@ fn run(mut command: Command, timeout: Duration) -> io::Result<Vec<u8>> {
     let (ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
     let theirs = OwnedFd::from(theirs);
-    command.stdin(Stdio::null()).stdout(theirs.try_clone()?).stderr(theirs).process_group(0).env_clear();
-    for name in PASSED_ON {
-        if let Some(value) = variable(name) {
-            command.env(name, value);
-        }
-    }
+    command.stdin(Stdio::null()).stdout(theirs.try_clone()?).stderr(theirs).process_group(0);
     let mut child = command.spawn()?;
     drop(command);
     let mut line = Vec::new();
@@ -102,8 +122,8 @@ fn run(mut command: Command, timeout: Duration) -> io::Result<Vec<u8>> {
     outcome.map(|_| line)
 }
 
-fn find() -> Option<Command> {
-    if let Some(program) = variable(VARIABLE) {
+fn find(environment: &Environment) -> Option<Command> {
+    if let Some(program) = &environment.program {
         return Some(Command::new(program));
     }
     if let Some((program, arguments)) = BUILT_IN.get() {
@@ -121,9 +141,12 @@ fn find() -> Option<Command> {
             }
         }
     }
-    let path = variable("PATH")?;
-    let mut programs = env::split_paths(&path).map(|place| place.join(NAME));
-    programs.find(|program| program.is_absolute() && owner_of_program(program).is_some()).map(Command::new)
+    on_path(environment.path.as_ref(), NAME.as_ref()).map(Command::new)
+}
+
+fn on_path(path: Option<&OsString>, name: &OsStr) -> Option<PathBuf> {
+    let mut programs = env::split_paths(path?).map(|place| place.join(name));
+    programs.find(|program| program.is_absolute() && owner_of_program(program).is_some())
 }
 
 fn variable(name: &str) -> Option<OsString> {

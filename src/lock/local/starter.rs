@@ -5,8 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::folder::{Folder, SOCKET, failure};
-use super::program;
+use super::program::{self, Environment};
 use crate::rpc::transport::address::{Endpoint, Options};
+use crate::sys::ReservedStdio;
 use crate::{ErrorKind, Result};
 
 const DEFAULT_IDLE: Duration = Duration::from_secs(60);
@@ -17,6 +18,7 @@ pub struct Starter {
     /// As it was given.
     path: PathBuf,
     idle: Duration,
+    environment: Environment,
     state: Mutex<State>,
 }
 
@@ -51,7 +53,12 @@ impl Starter {
         let idle = options.parsed("idle", "a time of 100ms or more", |value| {
             humantime::parse_duration(value).ok().filter(|&idle| idle >= MIN_IDLE)
         })?;
-        Ok(Some(Self { path, idle: idle.unwrap_or(DEFAULT_IDLE), state: Mutex::default() }))
+        Ok(Some(Self {
+            path,
+            idle: idle.unwrap_or(DEFAULT_IDLE),
+            environment: Environment::read(),
+            state: Mutex::default(),
+        }))
     }
 
     /// For the search's list. A probe asks [`Starter::start`] instead.
@@ -65,6 +72,7 @@ impl Starter {
     /// after that makes a new one.
     pub fn start(&self, timeout: Duration) -> Result<Endpoint> {
         let State { folder, told } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let _stdio = ReservedStdio::new();
         let folder = match folder {
             Some(folder) => folder,
             None => folder.insert(Folder::create(&self.path)?),
@@ -84,7 +92,7 @@ impl Starter {
             Err(cause) if cause.kind() != std::io::ErrorKind::PermissionDenied => {
                 return Err(failure(folder.path(), cause));
             }
-            _ => program::start(folder.path(), self.idle, timeout)?,
+            _ => program::start(&self.environment, folder.path(), self.idle, timeout)?,
         }
         Ok(Endpoint::Unix(folder.socket()))
     }

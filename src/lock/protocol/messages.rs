@@ -20,6 +20,8 @@ pub const FIRST_VERSION: u8 = 1;
 /// From this version on, the RETRY that ends an acquire has a result: the server's outage, if it
 /// has one, as an `Option<String>`.
 pub const OUTAGE_VERSION: u8 = 2;
+/// From this version on, a watch's result is [`Recalls`], and not only its grants.
+pub const BREAKER_VERSION: u8 = 2;
 /// From this version on, an acquire can carry releases.
 pub const CARRYING_VERSION: u8 = 2;
 /// From this version on there are terms, attachments and leaders, and a status page shows them.
@@ -134,6 +136,32 @@ wire_struct! {
         pub token: Token,
         /// Now, by an operator's order; otherwise once it is not in use.
         pub broken: bool,
+    }
+}
+
+/// A watch's result.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Recalls {
+    pub grants: Vec<Recall>,
+    /// Who broke each of the broken ones, in order; empty where that is not known.
+    pub breakers: Vec<String>,
+}
+
+impl Encode for Recalls {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.grants.encode(out);
+        for (_, breaker) in self.grants.iter().filter(|grant| grant.broken).zip(&self.breakers) {
+            breaker.encode(out);
+        }
+    }
+}
+
+impl Decode for Recalls {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        let grants: Vec<Recall> = input.read()?;
+        let breakers =
+            grants.iter().filter(|grant| grant.broken).map(|_| input.read()).collect::<Result<_>>()?;
+        Ok(Self { grants, breakers })
     }
 }
 

@@ -7,7 +7,7 @@ use super::processes::Processes;
 use super::store::{ChangeQueue, Snapshot};
 use super::versions::Versions;
 use crate::Error;
-use crate::lock::protocol::messages::{OUTAGE_VERSION, SessionId, TERMS_VERSION, Term};
+use crate::lock::protocol::messages::{BREAKER_VERSION, OUTAGE_VERSION, SessionId, TERMS_VERSION, Term};
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::server::service::Context;
@@ -59,6 +59,11 @@ impl ActiveTerm {
                     if versions.of(call.caller) < TERMS_VERSION =>
                 {
                     context.reply(call, status, &page.0);
+                }
+                Effect::Reply { call, status, result: Outcome::Recalls(recalls) }
+                    if versions.of(call.caller) < BREAKER_VERSION =>
+                {
+                    context.reply(call, status, &recalls.grants);
                 }
                 Effect::Reply { call, status, result } => context.reply(call, status, &result),
                 Effect::Fail { call, error } => context.fail(call, &error),

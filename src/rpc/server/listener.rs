@@ -12,7 +12,7 @@ use crate::rpc::protocol::wire::refusal_frame;
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::stream::{Peer, Stream};
 use crate::rpc::transport::tls::{self, Acceptor};
-use crate::sys::log_later;
+use crate::sys::{ReservedStdio, log_later};
 use crate::{Error, ErrorKind, Result};
 
 pub enum Accepted {
@@ -48,6 +48,7 @@ impl Listener {
         mode: Option<u32>,
         tls: Option<Acceptor>,
     ) -> io::Result<Self> {
+        let _stdio = ReservedStdio::new();
         let socket = Socket::new(address.domain(), Type::STREAM, None)?;
         let mut file = None;
         match endpoint {
@@ -81,6 +82,7 @@ impl Listener {
 
     /// After an error, try again later.
     pub fn accept(&mut self) -> io::Result<Accepted> {
+        let _stdio = ReservedStdio::new();
         let accepted = match self.socket.accept() {
             Ok((socket, from)) => Ok(match Stream::accepted(socket, &from, self.tls.as_ref()) {
                 Ok((stream, peer)) => Accepted::Connection(stream, peer),

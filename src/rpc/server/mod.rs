@@ -74,6 +74,7 @@ impl Server {
 
     fn start(listener: Listener, transport: &Transport, report_every: u32) -> Result<Self> {
         let no_descriptor = |cause| Error::system("start a server", cause);
+        let _stdio = sys::ReservedStdio::new();
         let poll = Poll::new().map_err(no_descriptor)?;
         let (sender, receiver) = commands::channel(poll.registry()).map_err(no_descriptor)?;
         let shared = Arc::new(Shared::new(sender));

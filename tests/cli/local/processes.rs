@@ -131,7 +131,7 @@ fn a_missing_or_wrong_program_is_named() {
     place.shell(&format!("cp {YFS} .; {old}")).exits_with(0);
     for (setting, words) in [
         ("PATH=/nowhere", "YFS_LOCK_SERVER"),
-        ("YFS_LOCK_SERVER=./absent", "cannot start \"./absent\""),
+        ("YFS_LOCK_SERVER=./absent", "/absent\": No such file"),
         ("YFS_LOCK_SERVER=./old", "too old, and said: error: unexpected argument"),
     ] {
         assert_contains(&place.shell(&format!("{setting} ./yfs status")).exits_with(71).stderr(), words);

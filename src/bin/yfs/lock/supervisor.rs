@@ -13,7 +13,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpgid, getpgrp, setsid};
 use yfs::ErrorKind;
-use yfs::lock::Token;
+use yfs::lock::{Loss, LossCause, Token};
 use yfs::rpc::Options;
 
 use super::acquire::Request;
@@ -201,7 +201,7 @@ impl Supervisor {
             Event::Answer(Err(failure)) => self.stop_now(Err(failure)),
             Event::Lost(token, hold) if self.token == Some(token) => {
                 self.losses.push(hold);
-                self.stop_now(Err(self.loss()));
+                self.stop_now(Err(self.loss(self.token)));
             }
             // Either a turn that was given up, or a grant that `start` will find to be void.
             Event::Lost(..) => {}
@@ -210,7 +210,7 @@ impl Supervisor {
 
     fn start(&mut self, token: Token) {
         if !self.request.holds_lock() {
-            self.stop_now(Err(self.loss()));
+            self.stop_now(Err(self.loss(Some(token))));
         } else if self.outcome.is_none() {
             self.token = Some(token);
             let _ = self.to_command.write_all(&super::command::go_ahead(token, &self.request.slots(token)));
@@ -227,7 +227,7 @@ impl Supervisor {
             self.aborted |= change.signal().is_some();
             self.command = None;
             if self.token.is_some() && !self.request.holds_lock() {
-                self.stop_now(Err(self.loss()));
+                self.stop_now(Err(self.loss(self.token)));
             }
             self.outcome.get_or_insert(Ok(status as u8));
         }
@@ -283,12 +283,18 @@ impl Supervisor {
             if self.token.is_some() && outcome.is_ok() {
                 match client.release(std::slice::from_ref(name), None) {
                     Ok(()) => {}
-                    Err(error) if error.kind() == ErrorKind::Lost => outcome = Err(self.loss()),
+                    Err(error) if error.kind() == ErrorKind::Lost => outcome = Err(self.loss(self.token)),
                     Err(error) => {
                         say(format!("{name} stays held until its lease ends: {}", Failure::from(error)))
                     }
                 }
             }
+        }
+        // Telling a server that does not answer would only hold the job up. Its lease is running out there.
+        let is_cut_off = self.reason(self.token).is_some_and(|loss| loss.cause() == LossCause::NotRenewed);
+        if let Some(client) = self.request.client()
+            && !is_cut_off
+        {
             client.close();
         }
         let status = outcome.unwrap_or_else(Failure::report);
@@ -296,14 +302,21 @@ impl Supervisor {
             Some(wrapper) => report(wrapper.pipe, status, false),
             None => self.background.wait(),
         }
+        if is_cut_off {
+            // The library's exit hook would wait for that server too.
+            signal_hook::low_level::exit(status.into());
+        }
         status
     }
 
-    fn loss(&self) -> Failure {
-        Status::Lost.because(format!(
-            "lost {}: it was broken, or its lease could not be renewed. The command may not have finished",
-            self.request.job().name
-        ))
+    fn reason(&self, token: Option<Token>) -> Option<Loss> {
+        self.request.client()?.loss_reason(&self.request.job().name, token?)
+    }
+
+    fn loss(&self, token: Option<Token>) -> Failure {
+        let reason = self.reason(token).map(|loss| format!(": {loss}")).unwrap_or_default();
+        let name = &self.request.job().name;
+        Status::Lost.because(format!("lost {name}{reason}. The command may not have finished"))
     }
 }
 

@@ -64,7 +64,7 @@ impl Session {
                 self.send_back_unused(now, name, token, has_minimum);
             }
         }
-        release.lost.map_or(Ok(()), |name| Err(errors::lost(&name)))
+        release.lost.map_or(Ok(()), |name| Err(self.losses.error(&name, Some(token))))
     }
 
     pub(super) fn send_back_unused(&mut self, now: Time, name: Name, token: Token, has_minimum: bool) {
@@ -93,7 +93,7 @@ impl Session {
             Some(_) => self.holds.add_successor(name, old, new),
             None => self.send_unawaited(now, [(name.clone(), new)].into()),
         }
-        self.finish(now, id, Err(errors::lost(name)));
+        self.finish(now, id, Err(self.losses.error(name, Some(old))));
     }
 
     fn amend(&mut self, now: Time, name: &Name, token: Token, amendment: Amendment) -> OpId {

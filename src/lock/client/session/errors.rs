@@ -10,9 +10,7 @@ pub fn not_held(name: &Name) -> Error {
 
 #[cold]
 pub fn lost(name: &Name) -> Error {
-    ErrorKind::Lost.because(format!(
-        "lock {name} was lost: its lease ran out, it was broken, or the server restarted without its state"
-    ))
+    ErrorKind::Lost.because(format!("lock {name} was lost"))
 }
 
 pub fn gave_up(locks: &[(Name, Mode)], why: ErrorKind) -> Error {

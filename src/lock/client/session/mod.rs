@@ -12,6 +12,7 @@ pub mod errors;
 mod exit;
 mod holds;
 mod lease;
+mod losses;
 mod ops;
 mod output;
 mod postponed;
@@ -42,6 +43,8 @@ use self::exit::Exit;
 use self::holds::Holds;
 pub use self::lease::DEFAULT_LEASE;
 use self::lease::Lease;
+use self::losses::Losses;
+pub use self::losses::{Loss, LossCause};
 use self::ops::{Acquire, Observe, Op, Ops, Stage, Task};
 pub use self::output::{Acquired, Done, OpId, Output, Release};
 use self::postponed::Postponed;
@@ -61,6 +64,9 @@ pub struct Session {
     holds: Holds,
     ops: Ops,
     postponed: Postponed,
+    losses: Losses,
+    /// Why the server is not heard from, while it is not.
+    trouble: Option<String>,
     /// The outputs that are for the program.
     news: VecDeque<Output>,
     /// How long a request waits for a server, when no lease decides that.
@@ -80,6 +86,8 @@ impl Session {
             lease: Lease::new(profile),
             ops: Ops::default(),
             postponed: Postponed::new(),
+            losses: Losses::default(),
+            trouble: None,
             news: VecDeque::new(),
             patience,
             last_tick: now,
@@ -132,6 +140,15 @@ impl Session {
         !self.calls.is_classic() && self.stall().is_some_and(|stall| stall.overdue_at <= now)
     }
 
+    /// The driver's word on why the server is not heard from, for the reason of a loss.
+    pub fn set_trouble(&mut self, trouble: Option<String>) {
+        self.trouble = trouble;
+    }
+
+    pub fn losses(&self) -> &Losses {
+        &self.losses
+    }
+
     /// A number that no request has.
     pub fn next_id(&mut self) -> OpId {
         self.ops.next_id()
@@ -148,8 +165,9 @@ impl Session {
 
     fn check_lease(&mut self, now: Time) {
         if self.lease.has_run_out(now) {
-            let cause = "the lease ran out, because the server was not heard from in time";
-            self.lose_session(now, &ErrorKind::Lost.because(cause));
+            // A client that was running would have seen the server's silence first.
+            let loss = Loss::not_renewed(self.trouble.as_deref().unwrap_or("this process was paused"));
+            self.lose_session_by(now, &ErrorKind::Lost.because(loss.to_string()), loss);
         }
     }
 
@@ -165,9 +183,13 @@ impl Session {
 
     /// Final: the session is never renewed or reclaimed again, so others can have its locks.
     fn lose_session(&mut self, now: Time, cause: &Error) {
+        self.lose_session_by(now, cause, Loss::answered(cause));
+    }
+
+    fn lose_session_by(&mut self, now: Time, cause: &Error, loss: Loss) {
         let Some(id) = self.lease.lose(now, &mut self.calls) else { return };
         log_later!(Warn, "session {id:016x} is lost: {cause}");
-        self.report_all_lost();
+        self.report_all_lost(loss);
         let error = match cause.kind() {
             ErrorKind::Denied => cause.clone(),
             _ => ErrorKind::Lost.because(cause.to_string()),
@@ -176,8 +198,13 @@ impl Session {
         self.unsend_ops(now);
     }
 
-    fn report_all_lost(&mut self) {
-        for (name, token) in self.holds.lose_all() {
+    fn report_all_lost(&mut self, loss: Loss) {
+        let lost = self.holds.lose_all();
+        let tokens = lost.iter().map(|&(_, token)| token);
+        if let (Some(lowest), Some(highest)) = (tokens.clone().min(), tokens.max()) {
+            self.losses.add(None, lowest..=highest, loss);
+        }
+        for (name, token) in lost {
             self.news.push_back(Output::Lost { name, token, broken: false });
         }
     }

@@ -3,8 +3,8 @@
 //! Calls reach the server in the order in which they were made, also when they are sent again. So
 //! an acquire cannot overtake a release that was sent before it, or that it carries.
 
+use super::Session;
 use super::ops::Task;
-use super::{Session, errors};
 use crate::Result;
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
 use crate::lock::protocol::name::Grants;
@@ -21,10 +21,10 @@ impl Session {
 
     /// Like [`give_back`](Self::give_back), with no result to come. There is at least one grant.
     pub fn give_back_async(&mut self, now: Time, grants: Grants) -> Result<()> {
-        let first = grants[0].0.clone();
+        let (first, token) = grants[0].clone();
         let leaving = self.remove_grants(now, grants);
         if leaving.is_empty() {
-            return Err(errors::lost(&first));
+            return Err(self.losses.error(&first, Some(token)));
         }
         let postpones = self.postponed.note_release(now, leaving.len());
         if postpones && self.calls.carries_releases() && self.lease.attached_id().is_some() {

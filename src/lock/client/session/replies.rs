@@ -3,11 +3,13 @@
 use super::calls::{Binding, Purpose};
 use super::claims::Claims;
 use super::entry::GrantState;
+use super::losses::Loss;
 use super::ops::{Acquire, Op, Task};
 use super::output::{Done, OpId, Output};
 use super::{Session, errors};
 use crate::lock::protocol::messages::{
-    Granted, IOERR, NOENT, OK, RETRY, Recall, SessionId, TERMS_VERSION, decode_result,
+    BREAKER_VERSION, Granted, IOERR, NOENT, OK, RETRY, Recall, Recalls, SessionId, TERMS_VERSION,
+    decode_result,
 };
 use crate::lock::protocol::name::{Name, Token, copy_of};
 use crate::lock::protocol::terms::{Attachment, Slot};
@@ -55,7 +57,7 @@ impl Session {
             (_, Err(error)) => self.lose_session(now, &error),
             (_, Ok(Answer { status: NOENT, .. })) => self.session_refused(now),
             (Purpose::Renew, Ok(Answer { status: RETRY, .. })) => self.lease.renewed(sent_at, false),
-            (Purpose::Watch, Ok(answer)) => match result_of(answer) {
+            (Purpose::Watch, Ok(answer)) => match self.recalls_in(answer) {
                 Ok(recalls) => self.recalled(now, recalls),
                 Err(error) => self.lose_session(now, &error),
             },
@@ -76,9 +78,9 @@ impl Session {
         let Some(binding) = self.calls.unbind(now) else { return };
         self.lease.detach(&mut self.calls);
         if let Binding::Classic { .. } = binding {
-            self.report_all_lost();
             let error = ErrorKind::ServerRestarted
                 .because("the lock server has restarted, and has forgotten its locks");
+            self.report_all_lost(Loss::answered(&error));
             self.fail_ops(now, &error, Op::was_sent);
         }
         self.unsend_ops(now);
@@ -162,7 +164,7 @@ impl Session {
             (Task::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
             (Task::Observe(_), _) => return self.observe_answered(now, id, status, body),
             (Task::Release(_) | Task::Amend { .. }, OK) => Ok(Done::Released),
-            (Task::Amend { name, .. }, IOERR) => Err(errors::lost(name)),
+            (Task::Amend { name, token, .. }, IOERR) => Err(self.losses.error(name, Some(*token))),
             (Task::Acquire(_), OK) if classic => {
                 return self.granted(now, id, Granted { token: 0, cached: false }, Vec::new());
             }
@@ -227,7 +229,7 @@ impl Session {
         let is_broken = |name| self.holds.get(name).is_some_and(|entry| entry.was_broken(token));
         let broken = locks.iter().find(|(name, _)| is_broken(name));
         if op.is_reported() || broken.is_some() {
-            let error = errors::lost(&broken.unwrap_or(&locks[0]).0);
+            let error = self.losses.error(&broken.unwrap_or(&locks[0]).0, Some(token));
             if has_minimum {
                 for (name, _) in &locks {
                     self.send_back_unused(now, name.clone(), token, has_minimum);
@@ -255,11 +257,27 @@ impl Session {
         self.finish(now, id, Ok(Done::Token(token)));
     }
 
-    fn recalled(&mut self, now: Time, recalls: Vec<Recall>) {
+    fn recalls_in(&self, answer: Answer<'_>) -> Result<Recalls> {
+        match self.calls.binding() {
+            Some(Binding::Extended { version: BREAKER_VERSION.., .. }) => result_of(answer),
+            _ => result_of(answer).map(|grants| Recalls { grants, breakers: Vec::new() }),
+        }
+    }
+
+    fn recalled(&mut self, now: Time, Recalls { grants, breakers }: Recalls) {
         self.lease.watch(now, &mut self.calls);
-        for Recall { name, token, broken } in recalls {
+        let mut breakers = breakers.into_iter();
+        for Recall { name, token, broken } in grants {
+            let breaker = if broken { breakers.next().unwrap_or_default() } else { String::new() };
             let Some(entry) = self.holds.get_mut(&name) else { continue };
             entry.note_recall(token, broken);
+            if broken {
+                self.losses.add(
+                    Some(name.clone()),
+                    token..=token,
+                    Loss::broken(&printable(breaker.as_bytes())),
+                );
+            }
             if broken { self.broken(now, &name, token) } else { self.recall(now, &name, token) }
         }
     }

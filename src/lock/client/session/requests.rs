@@ -142,7 +142,11 @@ impl Session {
 
     pub fn token(&mut self, now: Time, name: &Name, token: Option<Token>, thread: ThreadId) -> Result<Token> {
         self.check_lease(now);
-        self.holds.get_mut(name).ok_or_else(|| errors::not_held(name))?.token(name, token, thread)
+        let found =
+            self.holds.get_mut(name).ok_or_else(|| errors::not_held(name))?.token(name, token, thread);
+        found.map_err(
+            |error| if error.kind() == ErrorKind::Lost { self.losses.error(name, token) } else { error },
+        )
     }
 
     pub fn query(&mut self, now: Time, message: Message) -> Result<OpId> {

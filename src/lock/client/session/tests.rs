@@ -5,7 +5,7 @@ mod versions;
 
 use super::*;
 use crate::limits::{MAX_CACHED_LOCKS, MAX_NAMES_PER_MESSAGE, MAX_WAITERS_PER_CLIENT};
-use crate::lock::protocol::messages::{Granted, OK, RETRY, Recall};
+use crate::lock::protocol::messages::{Granted, OK, RETRY, Recall, Recalls};
 use crate::lock::protocol::name::Mode;
 use crate::rpc::Encode;
 use crate::rpc::client::calls::Tag;
@@ -96,10 +96,8 @@ impl Script {
     }
 
     fn recall(&mut self, token: Token, broken: bool) {
-        self.answer(
-            |call| matches!(call, Message::Watch { .. }),
-            vec![Recall { name: 7.into(), token, broken }],
-        );
+        let (grants, breakers) = (vec![Recall { name: 7.into(), token, broken }], vec![String::new()]);
+        self.answer(|call| matches!(call, Message::Watch { .. }), Recalls { grants, breakers });
     }
 
     fn reconnect(&mut self) {

@@ -1,6 +1,7 @@
 //! An operator's break. A holder with a lease is told, and is not renewed until it lets go.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::limits::{MAX_PENDING_BREAKS, MAX_STORED_BREAKS};
 use crate::lock::protocol::messages::SessionId;
@@ -16,6 +17,8 @@ struct Break {
     /// By their bound. Those that ask for a bound come first.
     calls: BTreeSet<(Option<Token>, CallId)>,
     broken_up_to: Option<HoldKey>,
+    /// Who made the last call with a bound.
+    by: Arc<str>,
 }
 
 pub enum Step {
@@ -24,7 +27,7 @@ pub enum Step {
         call: CallId,
         is_held: bool,
     },
-    Break(Name, HoldKey),
+    Break(Name, HoldKey, Arc<str>),
     /// The holds below this call's bound are gone.
     Done(Name, CallId),
 }
@@ -38,11 +41,15 @@ pub struct Breaks {
 }
 
 impl Breaks {
-    pub fn begin(&mut self, call: CallId, name: Name, below: Option<Token>) -> Result<()> {
+    pub fn begin(&mut self, call: CallId, name: Name, below: Option<Token>, by: Arc<str>) -> Result<()> {
         if self.by_call.len() >= MAX_PENDING_BREAKS {
             return Err(ErrorKind::Limit.because(format!("{MAX_PENDING_BREAKS} breaks are waiting already")));
         }
-        self.by_name.entry(name.clone()).or_default().calls.insert((below, call));
+        let pending = self.by_name.entry(name.clone()).or_default();
+        pending.calls.insert((below, call));
+        if below.is_some() {
+            pending.by = by;
+        }
         self.by_call.insert(call, (name.clone(), below));
         self.due.add(name);
         Ok(())
@@ -114,7 +121,7 @@ impl Breaks {
             .next()
             .filter(|hold| Some(holders.first_token(hold.key())) < highest)?;
         pending.broken_up_to = Some(hold.key());
-        Some(Step::Break(name.clone(), hold.key()))
+        Some(Step::Break(name.clone(), hold.key(), pending.by.clone()))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::Error;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::leader::Sighting;
-use crate::lock::protocol::messages::{Granted, Recall, SessionId};
+use crate::lock::protocol::messages::{Granted, Recalls, SessionId};
 use crate::lock::protocol::report::Page;
 use crate::lock::protocol::terms::Slot;
 use crate::lock::server::store::Change;
@@ -42,7 +42,7 @@ pub enum Outcome {
     Granted(Granted),
     /// A grant, with the slots of each of its locks.
     Slots(Granted, Vec<Vec<Slot>>),
-    Recalls(Vec<Recall>),
+    Recalls(Recalls),
     Page(Page),
     Leader(Option<Sighting>),
     Condition(Box<Condition>),

@@ -1,5 +1,7 @@
 //! What the manager does in slices. Each job stops when its budget is spent, and goes on later.
 
+use std::sync::Arc;
+
 use super::breaks::Step as BreakStep;
 use super::journal::{Pending, Stored};
 use super::reports::Report;
@@ -244,7 +246,7 @@ impl LockManager {
                 BreakStep::Bound { call, is_held: true } => {
                     self.effects.reply(call, OK, Outcome::Number(self.table.tokens().bound()));
                 }
-                BreakStep::Break(name, key) => self.break_hold(now, name, key),
+                BreakStep::Break(name, key, by) => self.break_hold(now, name, key, by),
                 BreakStep::Done(name, call) => {
                     self.pins.unpin_if_unused(&name, &mut self.journal);
                     self.journal.hold_back(Pending::Break(call));
@@ -253,16 +255,16 @@ impl LockManager {
         }
     }
 
-    fn break_hold(&mut self, now: Time, name: Name, key @ (token, owner): HoldKey) {
+    fn break_hold(&mut self, now: Time, name: Name, key @ (token, owner): HoldKey, by: Arc<str>) {
         self.end_minimum(now, &name, token);
         if !self.has_lease(owner) {
             self.release(now, &name, key);
         } else if !self.broken.insert(&name, key) {
             return;
         }
-        log_later!(Warn, "breaking lock {name}, token {token}");
+        log_later!(Warn, "breaking lock {name}, token {token}, as {by} asks");
         self.metrics.breaks += 1;
-        self.recall(name, key, true);
+        self.recall(name, key, Some(by));
     }
 
     fn record_breaks(&mut self, _: Time, budget: &mut Budget) {
@@ -280,7 +282,7 @@ impl LockManager {
         {
             budget.spend(1);
             if let Some((call, recalls)) = self.recalls.answer(id) {
-                budget.spend(recalls.len());
+                budget.spend(recalls.grants.len());
                 self.effects.reply(call, OK, Outcome::Recalls(recalls));
             }
         }
@@ -311,7 +313,7 @@ impl LockManager {
                     let error = waiter.locks.iter().find_map(check).expect("one of its locks is miscounted");
                     self.effects.fail(waiter.call, error);
                 }
-                Some(Event::Recall(name, key)) => self.recall(name, key, false),
+                Some(Event::Recall(name, key)) => self.recall(name, key, None),
             }
         }
     }

@@ -46,7 +46,7 @@ use super::recovery::RecoveryPeriod;
 use super::store::{Change, Snapshot};
 use super::table::{HoldKey, Load, OwnerId, Table, Tokens, Waiter, WaiterId};
 use crate::lock::protocol::condition::{Condition, Recovery};
-use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, Profile, RETRY, Recall, SessionId, Term};
+use crate::lock::protocol::messages::{Granted, Message, NOENT, OK, Profile, RETRY, SessionId, Term};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::{LockStatus, Metrics, Query};
 use crate::rpc::server::reply_cache::{CallId, Notice};
@@ -342,9 +342,9 @@ impl LockManager {
         self.effects.push(Effect::SessionEnded(id));
     }
 
-    fn recall(&mut self, name: Name, (token, owner): HoldKey, broken: bool) {
+    fn recall(&mut self, name: Name, (token, owner): HoldKey, breaker: Option<Arc<str>>) {
         if self.sessions.get(owner).is_some_and(|session| !session.is_ending()) {
-            self.recalls.add(owner, Recall { name, token, broken });
+            self.recalls.add(owner, name, token, breaker);
         }
     }
 

@@ -1,15 +1,16 @@
 //! The grants that each session is asked to give back, and the watch call that carries the news.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::limits::{MAX_LOCKS_PER_CLIENT, MAX_NAMES_PER_MESSAGE};
-use crate::lock::protocol::messages::{Recall, SessionId};
+use crate::lock::protocol::messages::{self, Recall, SessionId};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::work::{RoundRobin, pieces};
 use crate::rpc::server::reply_cache::CallId;
 
-/// For each grant, whether it is broken.
-type Untold = BTreeMap<(Token, Name), bool>;
+/// For each grant, who broke it, if it is broken.
+type Untold = BTreeMap<(Token, Name), Option<Arc<str>>>;
 
 #[derive(Default)]
 pub struct Recalls {
@@ -31,11 +32,12 @@ impl Recalls {
         self.watches.remove(&id)
     }
 
-    pub fn add(&mut self, id: SessionId, Recall { name, token, broken }: Recall) {
+    pub fn add(&mut self, id: SessionId, name: Name, token: Token, breaker: Option<Arc<str>>) {
         let untold = self.untold.entry(id).or_default();
         // A client that never watches must not make the list grow for ever.
         if untold.len() < MAX_LOCKS_PER_CLIENT {
-            *untold.entry((token, name)).or_default() |= broken;
+            let known = untold.entry((token, name)).or_default();
+            *known = known.take().or(breaker);
         }
         self.due.add(id);
     }
@@ -45,21 +47,26 @@ impl Recalls {
         self.due.take()
     }
 
-    pub fn answer(&mut self, id: SessionId) -> Option<(CallId, Vec<Recall>)> {
+    pub fn answer(&mut self, id: SessionId) -> Option<(CallId, messages::Recalls)> {
         if !self.untold.contains_key(&id) {
             return None;
         }
         let call = self.watches.remove(&id)?;
-        Some((call, std::iter::from_fn(|| self.take_oldest(id)).take(MAX_NAMES_PER_MESSAGE).collect()))
+        let mut recalls = messages::Recalls::default();
+        for (recall, breaker) in std::iter::from_fn(|| self.take_oldest(id)).take(MAX_NAMES_PER_MESSAGE) {
+            recalls.grants.push(recall);
+            recalls.breakers.extend(breaker.as_deref().map(String::from));
+        }
+        Some((call, recalls))
     }
 
-    pub fn take_oldest(&mut self, id: SessionId) -> Option<Recall> {
+    pub fn take_oldest(&mut self, id: SessionId) -> Option<(Recall, Option<Arc<str>>)> {
         let untold = self.untold.get_mut(&id)?;
-        let ((token, name), broken) = untold.pop_first().expect("an empty list is removed");
+        let ((token, name), breaker) = untold.pop_first().expect("an empty list is removed");
         if untold.is_empty() {
             self.untold.remove(&id);
         }
-        Some(Recall { name, token, broken })
+        Some((Recall { name, token, broken: breaker.is_some() }, breaker))
     }
 
     pub fn into_parts(self) -> (impl Iterator<Item = CallId>, impl Iterator<Item = ()>) {

@@ -8,10 +8,10 @@ use super::reports::Report;
 use super::waiters::Standing;
 use super::{LockManager, Outcome};
 use crate::limits::{
-    MAX_LOCKS, MAX_LOCKS_PER_CALL, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT,
-    MAX_WANTED_LOCKS,
+    MAX_BREAKER_CHARS, MAX_LOCKS, MAX_LOCKS_PER_CALL, MAX_LOCKS_PER_CLIENT, MAX_WAITERS,
+    MAX_WAITERS_PER_CLIENT, MAX_WANTED_LOCKS,
 };
-use crate::lock::protocol::messages::{IOERR, Message, OK, Profile, RETRY, SessionId};
+use crate::lock::protocol::messages::{IOERR, Message, OK, Profile, RETRY, Recalls, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token, check_names};
 use crate::lock::protocol::terms::{Attachment, Terms};
 use crate::lock::server::access::Right;
@@ -131,7 +131,7 @@ impl LockManager {
             Message::Watch { session } => {
                 self.sessions.check_active(session, call.caller)?;
                 if let Some(earlier) = self.recalls.watch(session, call) {
-                    self.effects.reply(earlier, OK, Outcome::Recalls(Vec::new()));
+                    self.effects.reply(earlier, OK, Outcome::Recalls(Recalls::default()));
                 }
                 return Ok(());
             }
@@ -141,7 +141,7 @@ impl LockManager {
                 name.check()?;
                 self.journal.check_room()?;
                 let below = below.map(|below| below.min(self.table.tokens().bound()));
-                self.breaks.begin(call, name.clone(), below)?;
+                self.breaks.begin(call, name.clone(), below, operator(peer).into())?;
                 self.stop_upgrade(now, &name, |manager, key| {
                     manager.breaks.covers(&name, key, &manager.table)
                 });
@@ -267,7 +267,7 @@ impl LockManager {
         // Breaks that were under way go on.
         for (name, token) in Vec::from_iter(self.broken.of(id)) {
             if self.table.hold(&name, (token, id)).is_some() {
-                self.recall(name, (token, id), true);
+                self.recall(name, (token, id), Some(Arc::default()));
             } else {
                 self.broken.remove(&name, (token, id));
             }
@@ -308,9 +308,22 @@ impl LockManager {
             Some(operator) => log_later!(Warn, "evicting {session}, as {operator:?} at {} asks", peer.host),
             None => log_later!(Warn, "evicting {session}, as a client at {} asks", peer.host),
         }
+        if let Some(watch) = self.recalls.take_watch(id) {
+            let news = ErrorKind::Lost.because(format!("its session was evicted by {}", operator(peer)));
+            self.effects.fail(watch, news);
+        }
         self.end_session(id);
         self.endings.note_evicted(id);
         self.journal.hold_back(Pending::Evict(id, call));
         Ok(())
+    }
+}
+
+/// Who breaks or evicts, as the holder is told.
+fn operator(peer: &Peer) -> String {
+    let who = peer.name().map_or("a client".into(), |name| format!("\"{name:.MAX_BREAKER_CHARS$}\""));
+    match peer.pid {
+        Some(pid) => format!("{who} in process {pid}"),
+        None => format!("{who} at {}", peer.host),
     }
 }

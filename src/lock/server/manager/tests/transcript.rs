@@ -170,7 +170,7 @@ impl Player {
                 self.sessions.insert(*client, session);
                 "ok".into()
             }
-            (_, OK, Outcome::Recalls(recalls)) => format!("must give up {}", recalls[0].name),
+            (_, OK, Outcome::Recalls(recalls)) => format!("must give up {}", recalls.grants[0].name),
             (_, OK, _) => "ok".into(),
             (_, RETRY, Outcome::Outage(Some(_))) => "meets an outage".into(),
             (_, RETRY, _) => "not now".into(),

@@ -15,7 +15,7 @@ use super::events::{Reporter, StoreEvent};
 use super::state::Snapshot;
 use super::state_file::{self, MAGIC, damaged};
 use super::writer::Store;
-use crate::sys::Time;
+use crate::sys::{ReservedStdio, Time};
 use crate::{Error, ErrorKind, Result};
 
 const STATE: &str = "state";
@@ -39,6 +39,7 @@ impl Directory {
         // The host may change its working directory.
         let path = &std::path::absolute(path).map_err(fail)?;
         fs::create_dir_all(path).map_err(fail)?;
+        let _stdio = ReservedStdio::new();
         let lock = File::options().create(true).append(true).open(path.join("lock")).map_err(fail)?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => refusal(path, "another lock server is using it"),
@@ -70,7 +71,11 @@ impl Directory {
 
     fn save(&self) -> io::Result<()> {
         let (bytes, draft) = (state_file::encode(&self.snapshot), self.path.join(DRAFT));
-        match step(|| File::create(&draft)) {
+        let created = step(|| {
+            let _stdio = ReservedStdio::new();
+            File::create(&draft)
+        });
+        match created {
             Ok(mut file) => {
                 step(|| file.write_all(&bytes))?;
                 step(|| file.sync_all())?;
