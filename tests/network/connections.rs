@@ -93,3 +93,15 @@ fn a_proxy_that_accepts_and_closes_gets_few_connections_from_a_lock_client() {
     let first_search = || lock::Client::connect(&format!("{}?timeout=3s", relay.address));
     assert_backs_off(&relay, || assert!(first_search().is_err()));
 }
+
+#[test]
+fn a_probe_does_not_wait_out_its_timeout_for_a_server_that_left_after_bind() {
+    let leaving = Counter::apart();
+    let (address, (hold, hello)) = (leaving.server.address(), crossbeam::channel::unbounded());
+    leaving.server.register(0x7100, move |call| drop(hold.send(call))).unwrap();
+    let connecting = thread::spawn(move || lock::Client::connect(&address).map(drop));
+    let _unanswered = hello.recv_timeout(PATIENCE).unwrap();
+    drop(leaving);
+    // Only a later round finds the port closed.
+    assert_eq!(kind(connecting.join().unwrap()), ErrorKind::Unreachable);
+}

@@ -32,7 +32,7 @@ const SILENT: &str = "the connection went silent";
 pub enum Duty {
     /// The channel does.
     Plain,
-    /// Likewise, but bind fails once every address has: a search paces its own tries.
+    /// Likewise, but its call fails once every address has: a search paces its own tries.
     Probe,
     /// A lock session, whose renewals show a silence.
     Session,
@@ -450,7 +450,7 @@ impl Channel {
         self.dialler.broke(Time::now());
         self.disconnect(&cause);
         self.os_error = cause.raw_os_error();
-        if self.duty == Duty::Probe && !self.calls.is_bound() && self.dialler.has_failed_everywhere() {
+        if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
             let cut = ErrorKind::Timeout.because(format!("no reply from {} ({cause})", self.endpoint()));
             self.fail_where(Calls::was_sent, &cut);
             self.fail_all(&ErrorKind::Unreachable.into());
