@@ -80,8 +80,9 @@ fn strict_shell() -> Command {
     });
     let mut command = Command::new(if *SH_HAS_PIPEFAIL { "/bin/sh" } else { "bash" });
     if !*SH_HAS_PIPEFAIL {
-        // That is an older dash, whose `echo` reads `\t` as a tab. The flag must not change the output.
-        command.args(["-O", "xpg_echo"]);
+        // That is an older dash, whose `echo` reads `\t` as a tab and which expands no braces.
+        // The flag must not change the output.
+        command.args(["--posix", "+B", "-O", "xpg_echo"]);
     }
     command.args(["-o", "pipefail"]);
     command

@@ -133,6 +133,16 @@ fn hadoops_own_files_are_left_out_unless_asked_for() {
         assert_eq!(names_read(&sandbox, input).0, "d/_notes d/part-0");
     }
     assert_eq!(names_read(&sandbox, "d/_temporary").0, "d/_temporary/0/part-0");
+    for name in ["_SUCCESS", "_temporary/0/part-0", "year=2020/part-0"] {
+        sandbox.write(format!("e/{name}"), "");
+    }
+    assert_eq!(names_read(&sandbox, "e/*").0, "e/year=2020/part-0");
+}
+
+#[test]
+fn text_with_hives_separators_is_not_taken_for_another_format() {
+    let sandbox = Sandbox::with_inputs(["BMW\u{1}3\nAudi\u{1}4\n"]);
+    assert_eq!(names_read(&sandbox, "in").0, "in/1");
 }
 
 #[test]

@@ -91,7 +91,17 @@ struct Records(Vec<Parser>);
 
 impl Records {
     fn like(head: &[u8]) -> Self {
-        Self(likely_separators(head).into_iter().map(Parser::new).collect())
+        let mut separators = likely_separators(head);
+        let opens_quote = |separator: &u8| memchr::memmem::find(head, &[*separator, b'"']).is_some();
+        // The first record may be a title, which says nothing of the others.
+        if !separators.iter().any(opens_quote) {
+            separators.extend(SEPARATORS.into_iter().filter(opens_quote));
+        }
+        // Some readers skip a space after the comma.
+        if memchr::memmem::find(head, b", \"").is_some() {
+            separators.push(b' ');
+        }
+        Self(separators.into_iter().map(Parser::new).collect())
     }
 
     /// Takes the next line, and tells whether a record ends with it.
@@ -223,6 +233,15 @@ mod tests {
                 .unwrap();
             }
             prop_assert_eq!(expected.next(), None);
+        }
+    }
+
+    #[test]
+    fn no_record_ends_inside_quotes_that_follow_a_space_or_a_title() {
+        for text in ["id, note\n1, \"a\nb\"\n", "# export, 2020\n1;\"a\nb\"\n"] {
+            let mut records = Records::like(text.as_bytes());
+            let ends = text.split_inclusive('\n').map(|line| records.end_with(line.as_bytes()));
+            assert_eq!(Vec::from_iter(ends), [true, false, true], "{text:?}");
         }
     }
 }

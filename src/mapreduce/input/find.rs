@@ -162,7 +162,7 @@ fn undo_wildcards(inputs: &[PathBuf]) -> Vec<&Path> {
     let mut mended = Vec::new();
     for siblings in inputs.chunk_by(|a, b| a.parent() == b.parent()) {
         let mut siblings = Vec::from_iter(siblings.iter().map(PathBuf::as_path));
-        if siblings.iter().any(|path| last_part(path).as_bytes().starts_with(b"part-")) {
+        if siblings.iter().any(|path| !is_hadoops_own(last_part(path))) {
             siblings.retain(|path| !is_hadoops_own(last_part(path)));
         }
         let number = |path: &Path| output_number(last_part(path));

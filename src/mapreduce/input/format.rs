@@ -104,8 +104,9 @@ fn foreign_format(head: &[u8], extension: &str, encoding: Option<&'static Encodi
         return Some("UTF-32".into());
     }
     // Some signatures are two letters, as in `BMW`, so one counts only beside bytes that no text has.
+    // Hive's separators, 1 to 3, and ASCII's own are text.
     let is_binary = encoding.is_none_or(Encoding::is_ascii_compatible)
-        && head.iter().fold(false, |found, byte| found | matches!(byte, 0..=6 | 14..=25 | 28..=31));
+        && head.iter().fold(false, |found, byte| found | matches!(byte, 0 | 4..=6 | 14..=25));
     let is_among = |list: &str| list.split(' ').any(|listed| listed == extension);
     let known = if is_binary { infer::get(head) } else { None };
     let format = match known.filter(|known| known.matcher_type() != infer::MatcherType::Text) {
