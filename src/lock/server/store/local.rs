@@ -78,6 +78,8 @@ impl Store for Local {
 struct Part {
     name: &'static str,
     copies: [File; 2],
+    /// The copy to write first, since the other may be the only whole one.
+    next: usize,
     /// Starts each copy. Empty for the part that outlasts a boot.
     boot: Vec<u8>,
     snapshot: Snapshot,
@@ -88,18 +90,19 @@ impl Part {
     fn open(folder: &Path, names: [&'static str; 2], boot: Vec<u8>) -> Result<Self> {
         let [first, second] =
             names.map(|name| read(&folder.join(name)).map_err(|cause| refusal(name, cause)));
-        let ((first, newer), (second, older)) = (first?, second?);
+        let ((first, first_bytes), (second, second_bytes)) = (first?, second?);
         let decode = |bytes: &[u8]| match bytes.strip_prefix(&boot[..]) {
             Some(bytes) if !bytes.is_empty() => Some(state_file::decode(bytes)),
             _ => None,
         };
-        let snapshot = match (decode(&newer), decode(&older)) {
-            (Some(Ok(snapshot)), _) | (_, Some(Ok(snapshot))) => snapshot,
+        let (snapshot, next) = match (decode(&first_bytes), decode(&second_bytes)) {
+            (Some(Ok(snapshot)), _) => (snapshot, 1),
+            (_, Some(Ok(snapshot))) => (snapshot, 0),
             (_, Some(Err(cause))) => return Err(refusal(names[1], cause)),
             // No save was ever finished.
-            (_, None) => Snapshot::default(),
+            (_, None) => (Snapshot::default(), 0),
         };
-        Ok(Self { name: names[0], copies: [first, second], boot, snapshot, is_saved: true })
+        Ok(Self { name: names[0], copies: [first, second], next, boot, snapshot, is_saved: true })
     }
 
     fn apply(&mut self, change: &Change) {
@@ -115,14 +118,16 @@ impl Part {
         Ok(())
     }
 
-    fn write_copies(&self) -> io::Result<()> {
+    fn write_copies(&mut self) -> io::Result<()> {
         let bytes = [&self.boot[..], &state_file::encode(&self.snapshot)].concat();
-        for copy in &self.copies {
+        for _ in 0..self.copies.len() {
+            let copy = &self.copies[self.next];
             copy.write_all_at(&bytes, 0)?;
             copy.set_len(bytes.len() as u64)?;
             if self.boot.is_empty() {
                 copy.sync_data()?;
             }
+            self.next = 1 - self.next;
         }
         Ok(())
     }
@@ -170,6 +175,20 @@ mod tests {
         assert_eq!(open(&folder, "first").unwrap().snapshot(), expected);
         expected.sessions.clear();
         assert_eq!(open(&folder, "other").unwrap().snapshot(), expected);
+    }
+
+    #[test]
+    fn the_only_whole_copy_is_not_touched_until_the_other_is_written() {
+        for torn in 0..2 {
+            let (folder, expected) = written();
+            let path = folder.path().join(FILES[0][torn]);
+            fs::write(&path, "torn").unwrap();
+            let (mut store, mut batch) = (open(&folder, "first").unwrap(), Batch::default());
+            store.lasting.copies[torn] = File::open(&path).unwrap();
+            batch.push(Change::TokenCeiling(10));
+            store.write(&batch).unwrap_err();
+            assert_eq!(open(&folder, "first").unwrap().snapshot(), expected);
+        }
     }
 
     #[test]
