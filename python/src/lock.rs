@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use yfs::ErrorKind;
 use yfs::lock::{Guard, Mode, Name, Request, Token};
@@ -11,12 +12,24 @@ use crate::convert::{self, raise};
 use crate::grant::Grant;
 use crate::interpreter::{briefly, wait_or_undo};
 
-/// A thread or a task.
+/// A thread, a generator or a task.
 type Owner = usize;
 
 fn this_thread() -> Owner {
     thread_local!(static MARK: u8 = const { 0 });
     MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+/// Blocks nest within a thread, but those of its generators end in any order.
+fn this_block(py: Python<'_>) -> Owner {
+    const GENERATOR_FLAGS: u32 = 0x20 | 0x200;
+    let generator = || -> PyResult<Option<Owner>> {
+        let frame = py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_getframe"))?;
+        let flags: u32 = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_flags"))?.extract()?;
+        Ok((flags & GENERATOR_FLAGS != 0).then_some(frame.as_ptr().addr()))
+    };
+    // A caller that is not Python code has no frame.
+    generator().ok().flatten().unwrap_or_else(this_thread)
 }
 
 /// The grants that one object has given out, since many threads or tasks may use it at once.
@@ -28,7 +41,7 @@ impl Grants {
         briefly(&self.0).push((owner, grant));
     }
 
-    /// The owner's latest. One that has none, such as a thread that resumes a generator, gets the oldest.
+    /// The owner's latest. One that has none, such as a thread that releases for another, gets the oldest.
     fn pop(&self, owner: Owner) -> Option<Py<Grant>> {
         let mut grants = briefly(&self.0);
         let index = grants.iter().rposition(|(other, _)| *other == owner).unwrap_or(0);
@@ -123,8 +136,9 @@ impl BaseLock {
     }
 
     fn __enter__(&self, py: Python<'_>) -> PyResult<Py<Grant>> {
+        let block = this_block(py);
         let grant = self.obtain(py, &self.request)?;
-        self.in_blocks.push(this_thread(), grant.clone_ref(py));
+        self.in_blocks.push(block, grant.clone_ref(py));
         Ok(grant)
     }
 
@@ -135,7 +149,7 @@ impl BaseLock {
         raised: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        self._leave(this_thread())?.get().leave(py, raised)
+        self._leave(this_block(py))?.get().leave(py, raised)
     }
 
     fn __repr__(&self) -> String {

@@ -52,18 +52,26 @@ class Timeout(_errors.Timeout):
 def _client_for(parent: str, name: str, parent_mode: int, group: int, mode: int) -> Client:
     # In a place such as /tmp, one folder for all would be the first user's.
     if parent_mode & stat.S_ISVTX:
-        writers = 0 if mode == _UNSET_MODE else mode & 0o022
-        return _client(f"{parent}/.{name}{_FOLDER}", 0o700 | (writers >> 1) * 7, -1)
-    return _client(f"{parent}/{_FOLDER}", parent_mode & 0o777, group)
+        is_shared = mode != _UNSET_MODE and mode & 0o022
+        folder, folder_mode, group = f"{parent}/.{name}{_FOLDER}", 0o770 if is_shared else 0o700, -1
+    else:
+        folder, folder_mode = f"{parent}/{_FOLDER}", parent_mode & 0o777
+    # Each time, since a client that is kept would make a removed folder again as a private one.
+    if not os.path.isdir(folder):
+        _make(folder, folder_mode, group)
+    return _client(folder)
 
 
-@functools.lru_cache(_MAX_KEPT_CLIENTS)
-def _client(folder: str, mode: int, group: int) -> Client:
+def _make(folder: str, mode: int, group: int) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
         with contextlib.suppress(PermissionError):  # We are not in that group.
             os.chown(folder, -1, group)
         os.chmod(folder, mode)
+
+
+@functools.lru_cache(_MAX_KEPT_CLIENTS)
+def _client(folder: str) -> Client:
     return Client(local_address(folder))
 
 
@@ -88,8 +96,9 @@ class _State:
         self.place = ("", "")
         # Those of the thread that took it.
         self.places: set[tuple[str, str]] = set()
-        # Lets one thread ask the server, and the others join its hold.
-        self.asking = threading.Lock()
+        # Lets one thread ask the server, and the others join its hold. It is re-entrant because
+        # Ctrl-C can come between taking it and the `try` that gives it back.
+        self.asking = threading.RLock()
 
     def take_grant(self) -> Grant | None:
         grant, self.grant = self.grant, None
