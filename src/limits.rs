@@ -56,8 +56,7 @@ pub const MAX_CERTIFICATE_CHAIN_BYTES: usize = 12 << 10;
 #[cfg(feature = "tls")]
 pub const MAX_PEM_FILE_BYTES: usize = 4 * MIB;
 /// A dial waits this long for its certificate files, and then uses what it read last. A file system
-/// that hangs costs this once, which is within the margin of a default lease.
-#[cfg(feature = "tls")]
+/// that hangs costs this once. A lock client waits less if its lease is short.
 pub const MAX_CERTIFICATE_READ_TIME: Duration = Duration::from_secs(1);
 
 /// Handlers block and nest, so the pool grows; this keeps it within common thread quotas.

@@ -70,7 +70,9 @@ impl Settings {
             u32::from_str_radix(value.strip_prefix("0x")?, 16).ok()
         })?;
         let timeout = options.duration("timeout")?;
-        let transport = Transport::from_options(&mut options)?;
+        let mut transport = Transport::from_options(&mut options)?;
+        // A dial holds the client's mutex, and must leave a loss half of its margin.
+        transport.file_patience = transport.file_patience.min(lease.flatten().unwrap_or(DEFAULT_LEASE) / 10);
         options.finish()?;
         Ok(Self {
             hosts: Hosts::new(if starter.is_some() { &[] } else { &endpoints }),
@@ -94,5 +96,16 @@ impl Settings {
 
     pub fn patience(&self) -> Duration {
         self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hung_certificate_file_cannot_use_up_a_short_leases_margin() {
+        let patience = |address| Settings::parse(address).unwrap().transport.file_patience.as_millis();
+        assert_eq!([patience("1?lease=300ms"), patience("1"), patience("1?lease=1h")], [30, 1000, 1000]);
     }
 }

@@ -35,7 +35,11 @@ struct Attempt {
 
 impl Dialler {
     pub fn new(host: Arc<Host>, transport: &Transport) -> Result<Self> {
-        let tls = transport.tls.as_ref().map(|tls| tls.connector(host.endpoint())).transpose()?;
+        let tls = transport
+            .tls
+            .as_ref()
+            .map(|tls| tls.connector(host.endpoint(), transport.file_patience))
+            .transpose()?;
         Ok(Self { host, tls, attempt: None, failures: 0, ready_at: Time::ZERO })
     }
 

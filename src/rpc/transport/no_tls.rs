@@ -1,6 +1,7 @@
 //! Stands in for `tls` in a build without that feature. Its types have no values.
 
 use std::io;
+use std::time::Duration;
 use std::time::SystemTime;
 
 use socket2::Socket;
@@ -25,7 +26,7 @@ impl Credentials {
         Ok(None)
     }
 
-    pub fn connector(&self, _: &Endpoint) -> Result<Connector> {
+    pub fn connector(&self, _: &Endpoint, _: Duration) -> Result<Connector> {
         match *self {}
     }
 

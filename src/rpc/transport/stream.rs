@@ -27,6 +27,8 @@ pub struct Transport {
     pub shm: bool,
     pub loss_percent: u32,
     pub tls: Option<Credentials>,
+    /// How long a dial waits for the TLS files to be read again.
+    pub file_patience: Duration,
 }
 
 impl Transport {
@@ -36,6 +38,7 @@ impl Transport {
             shm: options.switch("shm")?.unwrap_or(true),
             loss_percent: lossy::percent_from_environment()?,
             tls: Credentials::from_options(options)?,
+            file_patience: crate::limits::MAX_CERTIFICATE_READ_TIME,
         })
     }
 }

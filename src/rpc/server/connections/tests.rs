@@ -12,7 +12,8 @@ const CROWD: ConnectionId = 100;
 /// Connections 1 to `CROWD`, each read once, and their other ends.
 fn crowd() -> (Connections, Vec<UnixStream>) {
     let registry = mio::Poll::new().unwrap().registry().try_clone().unwrap();
-    let transport = Transport { poll: true, shm: true, loss_percent: 0, tls: None };
+    let transport =
+        Transport { poll: true, shm: true, loss_percent: 0, tls: None, file_patience: Default::default() };
     let (mut connections, mut peers) = (Connections::new(registry, &transport), Vec::new());
     for id in 1..=CROWD {
         let (ours, theirs) = UnixStream::pair().unwrap();

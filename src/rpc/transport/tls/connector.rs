@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use crossbeam::channel::bounded;
 use rustls::client::{Resumption, WebPkiServerVerifier};
@@ -14,21 +15,25 @@ use super::files::{Contents, Files, cannot_configure};
 use super::session::Session;
 use super::stack::with_ample_stack;
 use crate::Result;
-use crate::limits::MAX_CERTIFICATE_READ_TIME;
 use crate::sys::{self, log_later};
 
 pub struct Connector {
     latest: Arc<LatestContents>,
     server_name: ServerName<'static>,
+    patience: Duration,
 }
 
 impl Connector {
-    pub(super) fn new(latest: Arc<LatestContents>, server_name: ServerName<'static>) -> Self {
-        Self { latest, server_name }
+    pub(super) fn new(
+        latest: Arc<LatestContents>,
+        server_name: ServerName<'static>,
+        patience: Duration,
+    ) -> Self {
+        Self { latest, server_name, patience }
     }
 
     pub fn session(&self) -> io::Result<Session> {
-        self.latest.refresh();
+        self.latest.refresh(self.patience);
         with_ample_stack(|| {
             let config = configure(&self.latest.get()).map_err(io::Error::other)?;
             let connection = ClientConnection::new(Arc::new(config), self.server_name.clone());
@@ -78,7 +83,7 @@ impl LatestContents {
     }
 
     /// The caller holds its client's mutex, so a file system that hangs must keep another thread.
-    fn refresh(self: &Arc<Self>) {
+    fn refresh(self: &Arc<Self>, patience: Duration) {
         if self.is_being_read.swap(true, Ordering::Acquire) {
             return;
         }
@@ -88,8 +93,8 @@ impl LatestContents {
             drop(reading);
         };
         match sys::spawn("yfs-tls-files", read) {
-            Ok(_) => _ = done.recv_timeout(MAX_CERTIFICATE_READ_TIME),
-            Err(_) => self.read_again(),
+            Ok(_) => _ = done.recv_timeout(patience),
+            Err(_) => self.is_being_read.store(false, Ordering::Release),
         }
     }
 

@@ -9,6 +9,7 @@ mod stack;
 mod trust;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 
@@ -46,7 +47,7 @@ impl Credentials {
         }
     }
 
-    pub fn connector(&self, endpoint: &Endpoint) -> Result<Connector> {
+    pub fn connector(&self, endpoint: &Endpoint, patience: Duration) -> Result<Connector> {
         let server_name = self.server_name.clone().or_else(|| match endpoint {
             Endpoint::Tcp { host, .. } => ServerName::try_from(host.clone()).ok(),
             Endpoint::Unix(_) => None,
@@ -55,7 +56,7 @@ impl Credentials {
             ErrorKind::Invalid
                 .because(format!("TLS to {endpoint} needs tls_name, the name in its certificate"))
         })?;
-        Ok(Connector::new(self.latest.clone(), server_name))
+        Ok(Connector::new(self.latest.clone(), server_name, patience))
     }
 
     pub fn acceptor(&self) -> Result<Acceptor> {
