@@ -58,6 +58,8 @@ pub struct Channel {
     disturbed: bool,
     /// The system's number for the cause of the last break, if it has one.
     os_error: Option<i32>,
+    /// From one address of a name, while the others are tried.
+    first_refusal: Option<Error>,
     retransmit: bool,
     reachable: bool,
     lossy: Lossy,
@@ -86,6 +88,7 @@ impl Channel {
             failed: VecDeque::new(),
             disturbed: false,
             os_error: None,
+            first_refusal: None,
             retransmit: nonce != 0,
             reachable: true,
             lossy: Lossy::new(transport.loss_percent),
@@ -398,6 +401,7 @@ impl Channel {
         }
         self.redial.reset();
         self.dialler.answered();
+        self.first_refusal = None;
         self.confirmed = !answer.as_ref().is_err_and(disowns);
         let ticket = self.calls.find(&header)?;
         self.silence.reset();
@@ -432,10 +436,16 @@ impl Channel {
     /// keeps trying to learn the results of calls that may have run.
     pub(super) fn refused(&mut self, refusal: &Error) {
         let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint()));
+        self.dialler.broke(Time::now());
         if !self.calls.is_bound() {
+            // Another address may have the server that is meant.
+            if refusal.kind() == ErrorKind::Denied && self.dialler.has_others() {
+                self.first_refusal.get_or_insert(error);
+                return self.disconnect(refusal);
+            }
+            self.first_refusal = None;
             self.fail_all(&error);
         }
-        self.dialler.broke(Time::now());
         self.disconnect(refusal);
         // After the break, so that a caller that tries again at once meets the backoff.
         if refusal.kind() == ErrorKind::Denied {
@@ -450,6 +460,12 @@ impl Channel {
         self.dialler.broke(Time::now());
         self.disconnect(&cause);
         self.os_error = cause.raw_os_error();
+        // A refusal says more than a closed port does.
+        if self.dialler.has_failed_everywhere()
+            && let Some(refusal) = self.first_refusal.take()
+        {
+            self.fail_all(&refusal);
+        }
         if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
             let cut = ErrorKind::Timeout.because(format!("no reply from {} ({cause})", self.endpoint()));
             self.fail_where(Calls::was_sent, &cut);

@@ -90,6 +90,11 @@ impl Dialler {
         }
     }
 
+    /// Whether the name has an address that has yet to fail.
+    pub fn has_others(&self) -> bool {
+        self.host.address_count() > 1 && !self.has_failed_everywhere()
+    }
+
     pub fn has_failed_everywhere(&self) -> bool {
         self.failures >= self.host.address_count()
     }

@@ -139,6 +139,10 @@ impl Options {
     pub fn parse(text: &str) -> Result<Self> {
         let mut options = Self::default();
         for pair in text.trim().split('&').filter(|pair| !pair.is_empty()) {
+            // The rest of a password that has an `&` in it, which no message may show.
+            if pair.split('=').next().is_some_and(|name| name.contains('@')) {
+                return Err(ErrorKind::Invalid.because("an address cannot hold a user or a password"));
+            }
             let (name, value) =
                 pair.split_once('=').ok_or_else(|| invalid(pair, "needs a value, as in name=value"))?;
             if options.has(name) {

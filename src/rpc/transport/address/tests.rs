@@ -58,3 +58,9 @@ proptest! {
         options.finish()?;
     }
 }
+
+#[test]
+fn a_password_that_an_ampersand_cuts_in_two_is_not_shown() {
+    let refusal = Options::parse("etcd=http://root:hun&ter2@host:1").err().unwrap().to_string();
+    assert!(refusal.contains("password") && !refusal.contains("ter2"), "{refusal}");
+}
