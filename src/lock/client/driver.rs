@@ -108,6 +108,9 @@ impl Driver {
             }
         }
         self.session.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
+        if connection.channel.needs_reader() && self.schedule.stop_standing_back() {
+            connection.wake(LEASE_THREAD);
+        }
         if self.schedule.bring_forward(self.session.next_deadline()) {
             connection.wake(LEASE_THREAD);
         }

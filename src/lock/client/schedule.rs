@@ -39,6 +39,14 @@ impl Schedule {
         std::mem::take(&mut self.yields)
     }
 
+    /// There are bytes to send that no caller may wait for. True if the lease thread must be woken.
+    #[must_use]
+    pub fn stop_standing_back(&mut self) -> bool {
+        let stood_back = self.callers_active || self.stands_back_until != Time::ZERO;
+        (self.callers_active, self.stands_back_until) = (false, Time::ZERO);
+        stood_back
+    }
+
     /// True if the lease thread must be woken, since it would sleep past `due`.
     #[must_use]
     pub fn bring_forward(&mut self, due: Time) -> bool {

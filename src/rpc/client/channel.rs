@@ -271,6 +271,16 @@ impl Channel {
         self.flush();
     }
 
+    /// Whether calls stay unsent until some thread waits on the connection.
+    pub fn needs_reader(&self) -> bool {
+        match &self.dialled {
+            Some(dialled) => {
+                dialled.stage() != Stage::InUse || (dialled.unsent() > 0 && !dialled.has_deferred())
+            }
+            None => self.dial_time() != Time::NEVER,
+        }
+    }
+
     pub(super) fn polls(&self) -> bool {
         self.spinner.is_enabled()
     }

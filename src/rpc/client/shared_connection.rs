@@ -232,9 +232,12 @@ impl<T: Receiver> Locked<'_, T> {
 
     /// Lets go of the state for a call that may block, or run the program's code.
     pub fn unlocked<R>(&mut self, call: impl FnOnce() -> R) -> Result<R> {
+        if self.connection.woken_callers == 0 {
+            self.connection.channel.send_deferred();
+        }
         self.deliver_failures();
         self.hand_over();
-        self.guard = None;
+        self.unlock();
         let result = call();
         self.guard = Some(self.shared.lock_state());
         self.check().map(|()| result)
