@@ -78,3 +78,11 @@ fn a_short_job_that_hosts_start_at_different_moments_runs_once() {
     assert_contains(&scene.yfs(&["break", "job"]).exits_with(0).stdout(), "minimum hold");
     assert_eq!(scene.shell(line).exits_with(0).stdout(), "ran\n");
 }
+
+#[test]
+fn a_minimum_hold_that_outlasts_its_holder_hides_no_leader() {
+    let scene = Scene::new();
+    scene.shell("yfs lock --slots 2 --at-least 1h --value a pool true").exits_with(0);
+    let leader = scene.shell("yfs lock --slots 2 --value b pool yfs leader pool").exits_with(0);
+    assert_eq!(leader.stdout(), "b\n");
+}

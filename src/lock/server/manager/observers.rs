@@ -174,10 +174,11 @@ impl Observers {
     }
 }
 
-/// The oldest holder, if that is a client: so a later leader always has a higher token.
+/// The oldest holder, if that is a client: so a later leader always has a higher token. What is
+/// left of a minimum hold is no holder.
 fn leader<'a>(table: &'a Table, name: &Name) -> Option<&'a Hold> {
-    Some(table.lock(name).holders?.oldest())
-        .filter(|hold| ![BEFORE_RESTART, MINIMUM_HOLD].contains(&hold.owner))
+    let mut holds = table.lock(name).holders?.after(None).take(crate::limits::MAX_SLOTS as usize);
+    holds.find(|hold| hold.owner != MINIMUM_HOLD).filter(|hold| hold.owner != BEFORE_RESTART)
 }
 
 fn stamp(table: &Table, name: &Name) -> Option<Stamp> {
