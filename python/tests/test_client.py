@@ -82,6 +82,19 @@ class Locks(Case):
         self.client.lock("a", at_least=600).acquire().release()
         self.assertFalse(self.is_free())
 
+    def test_a_generator_leaves_its_own_slot(self):
+        lock = self.client.lock("a", slots=2)
+
+        def hold():
+            with lock as grant:
+                yield grant
+
+        first, second = hold(), hold()
+        grants = next(first), next(second)
+        first.close()
+        self.assertEqual([grant.held for grant in grants], [False, True])
+        second.close()
+
     def test_leaders(self):
         watch = self.other.watch("a")
         self.assertIsNone(next(watch))
