@@ -179,9 +179,9 @@ mod tests {
 
     #[test]
     fn the_only_whole_copy_is_not_touched_until_the_other_is_written() {
-        for torn in 0..2 {
+        for (torn, name) in FILES[0].into_iter().enumerate() {
             let (folder, expected) = written();
-            let path = folder.path().join(FILES[0][torn]);
+            let path = folder.path().join(name);
             fs::write(&path, "torn").unwrap();
             let (mut store, mut batch) = (open(&folder, "first").unwrap(), Batch::default());
             store.lasting.copies[torn] = File::open(&path).unwrap();
