@@ -1,6 +1,8 @@
 //! Names that fail, move, come late, or get no answer.
 
 use std::fs::File;
+use std::io::{self, Write};
+use std::net::TcpListener;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -206,5 +208,31 @@ fn a_holder_with_no_descriptor_for_a_lookup_reclaims_from_a_named_server() {
         }
         drop(done);
         holder.join().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs unshare, mount and ip: make test-tools"]
+fn an_address_that_refuses_decides_nothing_while_another_may_serve() {
+    in_a_network(|network| {
+        network.name(&["127.0.0.2", "127.0.0.3"]);
+        for (refusing, serving, port) in [("127.0.0.2", "127.0.0.3", 7001), ("127.0.0.3", "127.0.0.2", 7002)]
+        {
+            refuse_all(TcpListener::bind((refusing, port)).unwrap());
+            let address = format!("locks.test:{port}");
+            assert_eq!(yfs_lock(&address).0, Some(77));
+            let _server = yfs::lock::Server::listen(&format!("{serving}:{port}")).unwrap();
+            assert_eq!(yfs_lock(&address), (Some(0), String::new()));
+        }
+    });
+}
+
+fn refuse_all(listener: TcpListener) {
+    let refusal = [24, 0, ErrorKind::Denied.code(), 0, 0, 0].map(i32::to_be_bytes).concat();
+    thread::spawn(move || {
+        for mut connection in listener.incoming().take(100).flatten() {
+            let _ = connection.write_all(&refusal);
+            let _ = io::copy(&mut connection, &mut io::sink());
+        }
     });
 }
