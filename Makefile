@@ -226,7 +226,7 @@ install: $(if $(shell command -v $(firstword $(CARGO))),all)
 	ln -sf libyfs.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/libyfs.so.0"
 	ln -sf libyfs.so.0 "$(DESTDIR)$(LIBDIR)/libyfs.so"
 	install -m 644 -t "$(DESTDIR)$(LIBDIR)" $(OUT)/sealed/libyfs.a
-	for header in $$(find include -type f -printf '%P\n'); do \
+	for header in $$(find include/ -type f -printf '%P\n'); do \
 		install -D -m 644 include/$$header "$(DESTDIR)$(INCLUDEDIR)/$$header" || exit; done
 	$(call configure,yfs.pc,$(LIBDIR)/pkgconfig)
 	$(call configure,yfs-compat.pc,$(LIBDIR)/pkgconfig)

@@ -194,7 +194,7 @@ def count_in_polars() -> None:
 def fingerprint(files: str) -> tuple[int, int]:
     """The number of lines and the sum of their hashes, which no order changes."""
     lines = LINES.replace("'text'", f"'{files}'")
-    return duckdb.sql(f"SELECT count(*), sum(hash(line)) FROM {lines}").fetchall()[0]
+    return duckdb.execute(f"SELECT count(*), sum(hash(line)) FROM {lines}").fetchall()[0]
 
 
 def compare_on_many_keys(build: Path, arguments: argparse.Namespace) -> None:
