@@ -106,7 +106,9 @@ static void expect_no_session_after(void (*program)()) {
     MUST(lock_client_token(onlooker, 1, &token));
     lock_client_free(onlooker);
     lock_server_free(server);
-    MUST(lock_client_acquire_timeout(lock_client_of(start_lock_server("0?state=state")), 2, PATIENCE_MS));
+    server = start_lock_server("0?state=state");
+    onlooker = lock_client_of(server);
+    MUST(lock_client_acquire_timeout(onlooker, 2, PATIENCE_MS));
 }
 
 CASE(exit_ends_a_session_that_holds_nothing) {
