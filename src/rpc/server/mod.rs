@@ -81,7 +81,9 @@ impl Server {
         shared.pool.set_polling(transport.poll);
         let _log = LogThread::keep();
         let (endpoint, tls) = (listener.endpoint().clone(), listener.tls().cloned());
+        // Boxed, since each move would take more of the caller's stack, which may be only 32 KiB.
         let event_loop = EventLoop::new(poll, listener, transport, shared.clone(), receiver, report_every)
+            .map(Box::new)
             .map_err(no_descriptor)?;
         // A panic there drops the loop, which closes the port and every connection.
         let thread = sys::spawn("yfs-server", move || event_loop.run())
