@@ -34,9 +34,7 @@ pub fn current(
 /// What version 1 wrote, if it could have run this job. It packed no files. Where it read other
 /// files, or cut or ordered them otherwise, it was wrong, and its hash differs from this one.
 pub fn version_1(job: &Job, program_digest: &[u8], inputs: &[Input]) -> Option<String> {
-    let reads_alike = !job.csv && job.encoding.is_none() && job.env.is_empty() && !job.pipefail;
-    let writes_alike = job.sort_values.is_none() && !job.tab_output && job.pack != Some(true);
-    if !reads_alike || !writes_alike || matches!(job.program, Program::CombinedCommands { .. }) {
+    if !has_only_settings_of_version_1(job) {
         return None;
     }
     let mut hash = Sha256::new_with_prefix(program_digest);
@@ -47,6 +45,12 @@ pub fn version_1(job: &Job, program_digest: &[u8], inputs: &[Input]) -> Option<S
         hash.update(&input.stamp);
     }
     Some(line(1, hash))
+}
+
+pub fn has_only_settings_of_version_1(job: &Job) -> bool {
+    let reads_alike = !job.csv && job.encoding.is_none() && job.env.is_empty() && !job.pipefail;
+    let writes_alike = job.sort_values.is_none() && !job.tab_output && job.pack != Some(true);
+    reads_alike && writes_alike && !matches!(job.program, Program::CombinedCommands { .. })
 }
 
 fn add(hash: &mut Sha256, value: impl Encode) {

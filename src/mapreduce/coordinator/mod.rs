@@ -5,6 +5,7 @@ pub(super) mod plan;
 mod pool;
 pub(super) mod scheduler;
 mod sequential;
+mod worker_call;
 mod workspace;
 
 use std::collections::BTreeMap;
@@ -17,10 +18,11 @@ use crossbeam::channel::{Receiver, bounded};
 use self::plan::Plan;
 use self::pool::WorkerPool;
 use self::scheduler::{Decision, Effect, Scheduler};
+use self::worker_call::{PROCEDURES, WorkerCall};
 use crate::mapreduce::job::{Job, Progress, check_range};
 use crate::mapreduce::limits::{MAX_EXIT_WAIT, MAX_HEARTBEAT, MAX_WORKERS, TICK};
-use crate::mapreduce::worker::messages::{Assignment, Order, POLL, Poll, Report, WorkerId};
-use crate::rpc::{Call, Server};
+use crate::mapreduce::worker::messages::{Assignment, Order, Poll, Report, WorkerId};
+use crate::rpc::Server;
 use crate::{ErrorKind, Result, sys};
 
 impl Job {
@@ -51,11 +53,12 @@ pub struct Coordinator {
     // Dropped in this order: no worker outlives the server, or writes while the plan cleans up.
     pool: Option<WorkerPool>,
     /// The calls of idle workers, held until there is work or a heartbeat has passed.
-    waiting: BTreeMap<WorkerId, (Duration, Call)>,
-    calls: Receiver<Call>,
+    waiting: BTreeMap<WorkerId, (Duration, WorkerCall)>,
+    calls: Receiver<WorkerCall>,
     server: Server,
     scheduler: Scheduler,
     plan: Plan,
+    suits_version_1: bool,
     heartbeat: Duration,
     now: Duration,
     last_tick: Instant,
@@ -68,11 +71,14 @@ impl Coordinator {
         let (finished, progress) = plan.starting_point();
         let (sender, calls) = bounded(2 * MAX_WORKERS as usize);
         let server = Server::listen(address)?;
-        server.register(POLL, move |call| {
-            if let Err(refused) = sender.try_send(call) {
-                refused.into_inner().fail(ErrorKind::Limit.because("the coordinator is overloaded"));
-            }
-        })?;
+        for procedure in PROCEDURES {
+            let sender = sender.clone();
+            server.register(procedure, move |call| {
+                if let Err(refused) = sender.try_send(WorkerCall::new(procedure, call)) {
+                    refused.into_inner().fail(ErrorKind::Limit.because("the coordinator is overloaded"));
+                }
+            })?;
+        }
         let shortest_timeout = job.worker_timeout.min(job.task_timeout).min(job.backup_after);
         Ok(Self {
             pool: None,
@@ -81,6 +87,7 @@ impl Coordinator {
             server,
             // Random, so that workers left from an earlier run write to other files.
             scheduler: Scheduler::new(job, &finished, progress, sys::random_u64()),
+            suits_version_1: plan.suits_version_1(),
             plan,
             heartbeat: (shortest_timeout / 5).min(MAX_HEARTBEAT),
             now: Duration::ZERO,
@@ -114,7 +121,7 @@ impl Coordinator {
                 let decision = self.scheduler.handle_report(self.now, worker, report);
                 let applied = self.apply_effects();
                 if leaving || (decision != Decision::Wait && applied.is_ok()) {
-                    call.reply(0, &self.order(decision));
+                    call.order(&self.order(decision));
                 } else {
                     self.waiting.insert(worker, (self.now, call));
                 }
@@ -132,12 +139,12 @@ impl Coordinator {
     }
 
     /// Waits, until the next tick, for a call from a worker that may take part.
-    fn next_call(&mut self) -> Option<(Call, Poll)> {
+    fn next_call(&mut self) -> Option<(WorkerCall, Poll)> {
         let call = self.calls.recv_deadline(self.last_tick + TICK).ok()?;
         match self.admit(&call) {
             Ok(poll) if poll.joining => {
                 self.scheduler.hear(self.now, poll.worker);
-                call.reply(0, self.plan.shell());
+                call.reply(self.plan.shell());
             }
             Ok(poll) => return Some((call, poll)),
             Err(refusal) => call.fail(refusal),
@@ -145,11 +152,13 @@ impl Coordinator {
         None
     }
 
-    fn admit(&mut self, call: &Call) -> Result<Poll> {
-        let poll: Poll = call.decode()?;
+    fn admit(&mut self, call: &WorkerCall) -> Result<Poll> {
+        let poll = call.poll()?;
         let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
         let refusal = if poll.program_digest != self.plan.program_digest(poll.joining) {
             "this worker's plugin or commands differ from the coordinator's"
+        } else if call.is_version_1() && !self.suits_version_1 {
+            "this worker's yfs is too old for the job's settings, encodings or packed files"
         } else if let Some(pool) = &mut self.pool
             && !pool.admit(poll.worker)
         {
@@ -225,7 +234,7 @@ impl Coordinator {
             if decision == Decision::Wait && self.now - since < self.heartbeat {
                 self.waiting.insert(worker, (since, call));
             } else {
-                call.reply(0, &self.order(decision));
+                call.order(&self.order(decision));
             }
         }
     }
@@ -233,7 +242,7 @@ impl Coordinator {
     /// Stays until each worker has acknowledged the end, since the order to exit can be lost.
     fn stop_workers(&mut self, exit: &Order) {
         for (_, call) in std::mem::take(&mut self.waiting).into_values() {
-            call.reply(0, exit);
+            call.order(exit);
         }
         // Our own workers get less time, because any that remain are killed.
         let longest_wait = if self.pool.is_some() { MAX_HEARTBEAT } else { MAX_EXIT_WAIT };
@@ -244,7 +253,7 @@ impl Coordinator {
                     Report::Leaving => self.scheduler.remove_worker(worker, String::new()),
                     _ => self.scheduler.hear(self.now, worker),
                 }
-                call.reply(0, exit);
+                call.order(exit);
             }
             self.tick();
         }

@@ -103,6 +103,13 @@ impl Plan {
         Ok(())
     }
 
+    /// Whether a worker of protocol version 1 can be told all that each task needs.
+    pub fn suits_version_1(&self) -> bool {
+        manifest::has_only_settings_of_version_1(&self.job)
+            && self.maps.iter().all(|splits| splits.len() == 1)
+            && self.splits.iter().all(|split| split.encoding.is_none())
+    }
+
     pub fn job(&self) -> &Job {
         &self.job
     }

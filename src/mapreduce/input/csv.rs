@@ -87,6 +87,15 @@ fn long_record() -> io::Error {
     io::Error::other(format!("a CSV record is over {MAX_CONTENT_BYTES} bytes; a quote may be left open"))
 }
 
+/// Whether a field starts with a space and a quote. The same bytes within a quoted field do not count.
+fn has_quote_after_space(mut head: &[u8], separator: u8) -> bool {
+    let (mut parser, mut found) = (Parser::new(separator), false);
+    while !head.is_empty() && !found {
+        head = &head[parser.read_record(head, |field| found |= field.starts_with(b" \""))..];
+    }
+    found
+}
+
 struct Records(Vec<Parser>);
 
 impl Records {
@@ -98,7 +107,7 @@ impl Records {
             separators.extend(SEPARATORS.into_iter().filter(opens_quote));
         }
         // Some readers skip a space after the comma.
-        if memchr::memmem::find(head, b", \"").is_some() {
+        if has_quote_after_space(head, separators[0]) {
             separators.push(b' ');
         }
         Self(separators.into_iter().map(Parser::new).collect())

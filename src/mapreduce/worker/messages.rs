@@ -10,7 +10,7 @@ use crate::Result;
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
-/// A change to these messages takes a new number, so that mixed versions refuse each other.
+/// A change to these messages takes a new number, and the coordinator goes on answering the old one.
 pub const POLL: u32 = 0x6d72_0002;
 
 /// Gives a worker the identity under which the coordinator that started it expects it.
