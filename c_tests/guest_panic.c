@@ -98,14 +98,15 @@ static void block_the_log(void *user, int level, const char *message) {
 CASE(a_blocked_log_does_not_hold_up_the_loss_that_a_panic_causes) {
     yfs_lock_server *server = start_lock_server("0");
     yfs_lock_client *victim = lock_client_of(server);
-    yfs_lock other = named("2", YFS_EXCLUSIVE);
+    yfs_lock taken = named("1", YFS_EXCLUSIVE);
     uint64_t request;
     int losses = 0;
     MUST(lock_client_on_loss(victim, count_loss, &losses, NULL));
-    MUST(lock_client_acquire(victim, 1));
+    share_lock_1(victim);
     MUST(yfs_set_log(YFS_LOG_ERROR, block_the_log, NULL, NULL));
     yfs_test_panic_at(IN_LEASE_THREAD);
-    lock_client_start(victim, &other, 1, YFS_FOREVER, &request);
+    /* Only to wake that thread. A free lock could be granted first, and would be a second loss. */
+    lock_client_start(victim, &taken, 1, YFS_FOREVER, &request);
     EVENTUALLY(peek(&panics_logged) == 1 && peek(&losses) == 1);
     bump(&log_may_go_on);
     lock_client_free(victim);
