@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
-use crate::mapreduce::input::split::Split;
 use crate::mapreduce::input::survey::Input;
 use crate::mapreduce::job::Job;
 use crate::mapreduce::program::Program;
 use crate::mapreduce::shell::Shell;
+use crate::mapreduce::worker::version_1::Version1;
 use crate::rpc::Encode;
 
 /// A hash of all that decides the output. The version is raised whenever the files in a work
@@ -40,8 +40,7 @@ pub fn version_1(job: &Job, program_digest: &[u8], inputs: &[Input]) -> Option<S
     let mut hash = Sha256::new_with_prefix(program_digest);
     hash.update(job.reduces.to_le_bytes());
     for input in inputs {
-        let Split { name, path, compressed, start, end, size, modified, .. } = &input.split;
-        add(&mut hash, (name, path, compressed, start, end, size, modified));
+        add(&mut hash, Version1(&input.split));
         hash.update(&input.stamp);
     }
     Some(line(1, hash))

@@ -58,7 +58,7 @@ pub struct Coordinator {
     server: Server,
     scheduler: Scheduler,
     plan: Plan,
-    suits_version_1: bool,
+    had_version_1_worker: bool,
     heartbeat: Duration,
     now: Duration,
     last_tick: Instant,
@@ -87,7 +87,7 @@ impl Coordinator {
             server,
             // Random, so that workers left from an earlier run write to other files.
             scheduler: Scheduler::new(job, &finished, progress, sys::random_u64()),
-            suits_version_1: plan.suits_version_1(),
+            had_version_1_worker: false,
             plan,
             heartbeat: (shortest_timeout / 5).min(MAX_HEARTBEAT),
             now: Duration::ZERO,
@@ -134,6 +134,9 @@ impl Coordinator {
             }
             self.answer_waiting();
         }
+        if self.had_version_1_worker {
+            self.plan.empty_spare_outputs()?;
+        }
         self.plan.publish()?;
         Ok(self.scheduler.progress())
     }
@@ -157,8 +160,8 @@ impl Coordinator {
         let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
         let refusal = if poll.program_digest != self.plan.program_digest(poll.joining) {
             "this worker's plugin or commands differ from the coordinator's"
-        } else if call.is_version_1() && !self.suits_version_1 {
-            "this worker's yfs is too old for the job's settings, encodings or packed files"
+        } else if call.is_version_1() && !self.plan.suits_version_1() {
+            "this worker's yfs is too old for the job's settings or inputs; upgrade it, or try --no-pack"
         } else if let Some(pool) = &mut self.pool
             && !pool.admit(poll.worker)
         {
@@ -166,6 +169,7 @@ impl Coordinator {
         } else if is_full && !self.scheduler.workers().any(|known| known == poll.worker) {
             "this coordinator has as many workers as it can take"
         } else {
+            self.had_version_1_worker |= call.is_version_1();
             return Ok(poll);
         };
         Err(ErrorKind::Denied.because(refusal))

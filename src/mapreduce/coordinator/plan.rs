@@ -9,6 +9,7 @@ use super::workspace::{Destination, Workspace};
 use crate::mapreduce::activity::Activity;
 use crate::mapreduce::counters::Counters;
 use crate::mapreduce::errors::cannot;
+use crate::mapreduce::input::compression::Compression;
 use crate::mapreduce::input::find::find_files;
 use crate::mapreduce::input::pack::{packed, unpacked};
 use crate::mapreduce::input::split::{Reading, Split};
@@ -32,6 +33,8 @@ pub struct Plan {
     splits: Vec<Split>,
     /// The splits of each map task.
     maps: Vec<Range<usize>>,
+    /// Whether a worker of protocol version 1 can do each task.
+    suits_version_1: bool,
 }
 
 fn map_tasks(job: &Job, inputs: &[Input]) -> Vec<Range<usize>> {
@@ -51,6 +54,10 @@ fn map_tasks(job: &Job, inputs: &[Input]) -> Vec<Range<usize>> {
             unpacked(inputs)
         }
     }
+}
+
+fn is_read_by_version_1(input: &Input) -> bool {
+    input.split.encoding.is_none() && input.compression.is_none_or(|kind| kind == Compression::Gzip)
 }
 
 impl Plan {
@@ -78,18 +85,30 @@ impl Plan {
         let maps = if version_1.is_some() { unpacked(&inputs) } else { map_tasks(job, &inputs) };
         let current = || manifest::current(job, &program_digest, &shell, &inputs, &maps);
         workspace.prepare(&version_1.clone().unwrap_or_else(current), job.resume)?;
+        let suits_version_1 = manifest::has_only_settings_of_version_1(job)
+            && maps.len() == inputs.len()
+            && inputs.iter().all(is_read_by_version_1);
         let splits = inputs.into_iter().map(|input| input.split).collect();
-        let plan =
-            Self { job: job.clone(), app, shell, program_digest, joining_digest, workspace, splits, maps };
-        if version_1.is_some() && !job.program.is_plugin() {
+        let plan = Self {
+            job: job.clone(),
+            app,
+            shell,
+            program_digest,
+            joining_digest,
+            workspace,
+            splits,
+            maps,
+            suits_version_1,
+        };
+        if version_1.is_some() {
             plan.empty_spare_outputs()?;
         }
         Ok(plan)
     }
 
-    /// Version 1 kept what a reduce command wrote without any input.
-    fn empty_spare_outputs(&self) -> Result<()> {
-        if !(0..self.maps()).all(|task| self.accepted(task).exists()) {
+    /// Version 1 keeps what a reduce command writes without any input.
+    pub fn empty_spare_outputs(&self) -> Result<()> {
+        if self.job.program.is_plugin() || !(0..self.maps()).all(|task| self.accepted(task).exists()) {
             return Ok(());
         }
         for task in self.maps()..self.tasks() {
@@ -103,11 +122,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether a worker of protocol version 1 can be told all that each task needs.
     pub fn suits_version_1(&self) -> bool {
-        manifest::has_only_settings_of_version_1(&self.job)
-            && self.maps.iter().all(|splits| splits.len() == 1)
-            && self.splits.iter().all(|split| split.encoding.is_none())
+        self.suits_version_1
     }
 
     pub fn job(&self) -> &Job {

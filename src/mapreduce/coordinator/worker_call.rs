@@ -1,10 +1,9 @@
-//! A worker's call, in the present protocol or in version 1, whose tasks say less.
+//! A worker's call, which is answered in the version of the protocol that it came in.
 
-use crate::mapreduce::worker::messages::{Assignment, Order, POLL, Poll};
+use crate::mapreduce::worker::messages::{Order, POLL, Poll};
+use crate::mapreduce::worker::version_1::{POLL_1, Version1};
 use crate::rpc::{Call, Encode};
 use crate::{Error, Result};
-
-const POLL_1: u32 = 0x6d72_0001;
 
 pub const PROCEDURES: [u32; 2] = [POLL, POLL_1];
 
@@ -23,18 +22,11 @@ impl WorkerCall {
     }
 
     pub fn poll(&self) -> Result<Poll> {
-        if !self.is_version_1() {
-            return self.call.decode();
-        }
-        let (worker, program_digest, report) = self.call.decode()?;
-        Ok(Poll { worker, joining: false, program_digest, report })
+        if self.is_version_1() { Ok(self.call.decode::<Version1<Poll>>()?.0) } else { self.call.decode() }
     }
 
     pub fn order(self, order: &Order) {
-        match order {
-            Order::Run(assignment) if self.is_version_1() => self.reply(&RunInVersion1(assignment)),
-            _ => self.reply(order),
-        }
+        if self.is_version_1() { self.reply(&Version1(order)) } else { self.reply(order) }
     }
 
     pub fn reply(self, answer: &impl Encode) {
@@ -43,19 +35,5 @@ impl WorkerCall {
 
     pub fn fail(self, error: Error) {
         self.call.fail(error);
-    }
-}
-
-/// Only for a plan that suits version 1, since it leaves out all but the first split, and the newer settings.
-struct RunInVersion1<'a>(&'a Assignment);
-
-impl Encode for RunInVersion1<'_> {
-    fn encode(&self, out: &mut Vec<u8>) {
-        let Assignment { attempt, task, heartbeat, stop_timeout } = self.0;
-        let split = task.splits.first().map(|split| {
-            (&split.name, &split.path, split.compressed, split.start, split.end, split.size, split.modified)
-        });
-        (0u8, attempt, task.number, split, task.maps, task.reduces, task.memory).encode(out);
-        (&task.map_outputs, &task.scratch, &task.result, heartbeat, stop_timeout).encode(out);
     }
 }

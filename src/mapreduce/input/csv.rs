@@ -89,6 +89,10 @@ fn long_record() -> io::Error {
 
 /// Whether a field starts with a space and a quote. The same bytes within a quoted field do not count.
 fn has_quote_after_space(mut head: &[u8], separator: u8) -> bool {
+    // Most text has no such bytes, and this is many times faster than parsing it.
+    if memchr::memmem::find(head, &[separator, b' ', b'"']).is_none() {
+        return false;
+    }
     let (mut parser, mut found) = (Parser::new(separator), false);
     while !head.is_empty() && !found {
         head = &head[parser.read_record(head, |field| found |= field.starts_with(b" \""))..];
@@ -101,13 +105,16 @@ struct Records(Vec<Parser>);
 impl Records {
     fn like(head: &[u8]) -> Self {
         let mut separators = likely_separators(head);
-        let opens_quote = |separator: &u8| memchr::memmem::find(head, &[*separator, b'"']).is_some();
+        // Some readers skip a space after the separator.
+        let spaces_quote = |separator: &u8| has_quote_after_space(head, *separator);
+        let opens_quote = |separator: &u8| {
+            memchr::memmem::find(head, &[*separator, b'"']).is_some() || spaces_quote(separator)
+        };
         // The first record may be a title, which says nothing of the others.
         if !separators.iter().any(opens_quote) {
             separators.extend(SEPARATORS.into_iter().filter(opens_quote));
         }
-        // Some readers skip a space after the comma.
-        if has_quote_after_space(head, separators[0]) {
+        if separators.iter().any(spaces_quote) {
             separators.push(b' ');
         }
         Self(separators.into_iter().map(Parser::new).collect())
@@ -247,7 +254,8 @@ mod tests {
 
     #[test]
     fn no_record_ends_inside_quotes_that_follow_a_space_or_a_title() {
-        for text in ["id, note\n1, \"a\nb\"\n", "# export, 2020\n1;\"a\nb\"\n"] {
+        let starts = ["id, note\n1, ", "# export, 2020\n1;", "# export; 2020\n1, ", "a;b;c,d\n1, "];
+        for text in starts.map(|start| format!("{start}\"a\nb\"\n")) {
             let mut records = Records::like(text.as_bytes());
             let ends = text.split_inclusive('\n').map(|line| records.end_with(line.as_bytes()));
             assert_eq!(Vec::from_iter(ends), [true, false, true], "{text:?}");

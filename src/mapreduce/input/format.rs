@@ -19,7 +19,7 @@ const FOREIGN_EXTENSIONS: &str = "7z arrow avro deflate feather lz lzma lzo lzo_
 const DOUBTFUL_EXTENSIONS: &str = "br bz2 db gz lz4 pdf seq sz tar tgz txz xz z zlib zst zstd zz";
 
 pub struct Format {
-    pub compressed: bool,
+    pub compression: Option<Compression>,
     /// None for UTF-8, whose bytes pass untouched.
     pub encoding: Option<&'static Encoding>,
     /// The first block, decompressed and decoded.
@@ -48,12 +48,12 @@ impl Format {
         if let Some(encoding) = encoding {
             head = encoding.decode_with_bom_removal(&head).0.into_owned().into_bytes();
         }
-        Ok(Self { compressed, encoding, head })
+        Ok(Self { compression, encoding, head })
     }
 
     /// Whether a reader can start after any newline byte.
     pub fn can_be_split(&self) -> bool {
-        !self.compressed && self.encoding.is_none_or(Encoding::is_ascii_compatible)
+        self.compression.is_none() && self.encoding.is_none_or(Encoding::is_ascii_compatible)
     }
 
     /// Whether the first block suggests that it is read in the wrong encoding.

@@ -1,6 +1,6 @@
 //! From the files that a job names to the text that its mappers get.
 
-mod compression;
+pub mod compression;
 pub mod csv;
 pub mod find;
 pub mod format;

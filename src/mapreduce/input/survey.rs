@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8};
 
+use super::compression::Compression;
 use super::csv;
 use super::find::Found;
 use super::format::{Format, encoding_named, extension};
@@ -25,6 +26,7 @@ pub struct Input {
     pub stamp: Vec<u8>,
     /// Whether one task may read it straight after the input before it.
     pub can_follow: bool,
+    pub compression: Option<Compression>,
 }
 
 /// Pipes are copied into the folder `copies`.
@@ -88,7 +90,7 @@ impl Survey<'_> {
             self.warn(Warning::CountsTwice, text);
         }
         let format = match self.reading {
-            Reading::WholeBytes => Format { compressed: false, encoding: None, head: Vec::new() },
+            Reading::WholeBytes => Format { compression: None, encoding: None, head: Vec::new() },
             _ => Format::of(&file, &name, self.encoding)?,
         };
         if self.encoding != Some(UTF_8) && format.is_garbled() {
@@ -104,7 +106,7 @@ impl Survey<'_> {
         let whole = Split {
             name,
             path,
-            compressed: format.compressed,
+            compressed: format.compression.is_some(),
             encoding: format.encoding.map(|encoding| encoding.name().to_owned()),
             header: 0,
             start: 0,
@@ -122,7 +124,14 @@ impl Survey<'_> {
         let header = if splits.len() == 1 { self.shared_header(&whole.name, &format) } else { None };
         let can_follow = header.is_some() && header == self.last_header;
         self.last_header = header;
-        self.inputs.extend(splits.into_iter().map(|split| Input { split, stamp: stamp.clone(), can_follow }));
+        for split in splits {
+            self.inputs.push(Input {
+                split,
+                stamp: stamp.clone(),
+                can_follow,
+                compression: format.compression,
+            });
+        }
         Ok(())
     }
 
@@ -164,7 +173,9 @@ impl Survey<'_> {
 
     /// Whether a command gets a file that is named as such a table, in a job without `--csv`.
     fn is_unannounced(&self, table: &str, name: &Path, format: &Format) -> bool {
-        !self.job.csv && !self.job.program.is_plugin() && extension(name, format.compressed) == table
+        !self.job.csv
+            && !self.job.program.is_plugin()
+            && extension(name, format.compression.is_some()) == table
     }
 
     /// A command sees no border between files, so only those with one header can share it.

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 
-/// A change to these messages takes a new number, and the coordinator goes on answering the old one.
+/// A change to these messages takes a new number, and both ends go on speaking the old one.
 pub const POLL: u32 = 0x6d72_0002;
 
 /// Gives a worker the identity under which the coordinator that started it expects it.
@@ -60,26 +60,43 @@ pub enum Order {
     },
 }
 
-impl Encode for Order {
-    fn encode(&self, out: &mut Vec<u8>) {
+/// The versions of the protocol differ only in the form of an assignment.
+impl Order {
+    pub fn encode_with(&self, out: &mut Vec<u8>, encode_assignment: fn(&Assignment, &mut Vec<u8>)) {
         match self {
-            Self::Run(assignment) => (0u8, &**assignment).encode(out),
+            Self::Run(assignment) => {
+                0u8.encode(out);
+                encode_assignment(assignment, out);
+            }
             Self::Continue => 1u8.encode(out),
             Self::Abandon => 2u8.encode(out),
             Self::Exit { failure } => (3u8, failure).encode(out),
         }
     }
-}
 
-impl Decode for Order {
-    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+    pub fn decode_with(
+        input: &mut Reader<'_>,
+        decode_assignment: fn(&mut Reader<'_>) -> Result<Assignment>,
+    ) -> Result<Self> {
         Ok(match input.read::<u8>()? {
-            0 => Self::Run(Box::new(input.read()?)),
+            0 => Self::Run(Box::new(decode_assignment(input)?)),
             1 => Self::Continue,
             2 => Self::Abandon,
             3 => Self::Exit { failure: input.read()? },
             other => return Err(malformed(format!("unknown order {other}"))),
         })
+    }
+}
+
+impl Encode for Order {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_with(out, Assignment::encode);
+    }
+}
+
+impl Decode for Order {
+    fn decode(input: &mut Reader<'_>) -> Result<Self> {
+        Self::decode_with(input, Assignment::decode)
     }
 }
 

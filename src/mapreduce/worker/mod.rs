@@ -2,11 +2,13 @@
 
 pub(super) mod background;
 pub(super) mod command;
+mod coordinator_client;
 pub(super) mod messages;
 pub(super) mod notes;
 mod output;
 mod reporter;
 pub(super) mod task;
+pub(super) mod version_1;
 mod with_commands;
 mod with_plugin;
 
@@ -14,10 +16,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::background::BackgroundTask;
-use self::messages::{Assignment, AttemptId, Order, POLL, Poll, Report, WORKER_ID_VARIABLE, WorkerId};
-use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
+use self::coordinator_client::CoordinatorClient;
+use self::messages::{Assignment, AttemptId, Order, Report, WORKER_ID_VARIABLE};
 use crate::mapreduce::program::{App, Program};
-use crate::rpc::{Client, Decode};
 use crate::{ErrorKind, Result, sys};
 
 /// Runs tasks for the coordinator at `address` until its job ends.
@@ -27,16 +28,9 @@ use crate::{ErrorKind, Result, sys};
 pub fn work(program: &Program, address: &str) -> Result<()> {
     let app = Arc::new(program.load()?);
     let given_id = std::env::var(WORKER_ID_VARIABLE).ok().and_then(|id| id.parse().ok());
-    let mut coordinator = CoordinatorClient {
-        joining: true,
-        program_digest: program.digest(None)?,
-        worker: given_id.unwrap_or_else(sys::random_u64),
-        client: Client::connect(address, 2 * CALL_TIMEOUT)?,
-    };
-    let shell = coordinator.report(Report::Idle)?;
-    (coordinator.joining, coordinator.program_digest) = (false, program.digest(Some(&shell))?);
+    let coordinator = CoordinatorClient::join(address, given_id.unwrap_or_else(sys::random_u64), program)?;
     let outcome = follow_orders(&coordinator, &app);
-    let _ = coordinator.call::<Order>(Report::Leaving, MAX_HEARTBEAT);
+    coordinator.leave();
     match outcome? {
         // The coordinator that started us reports the failure itself.
         Some(failure) if given_id.is_none() => Err(ErrorKind::JobFailed.because(failure)),
@@ -65,33 +59,6 @@ fn follow_orders(coordinator: &CoordinatorClient, app: &Arc<App>) -> Result<Opti
             }
             Order::Exit { failure } => return Ok(failure),
         }
-    }
-}
-
-struct CoordinatorClient {
-    client: Client,
-    worker: WorkerId,
-    joining: bool,
-    program_digest: Vec<u8>,
-}
-
-impl CoordinatorClient {
-    fn call<T: Decode>(&self, report: Report, timeout: Duration) -> Result<T> {
-        let poll = Poll {
-            worker: self.worker,
-            joining: self.joining,
-            program_digest: self.program_digest.clone(),
-            report,
-        };
-        Ok(self.client.call(POLL, &poll, timeout)?.value)
-    }
-
-    /// Tries twice, because a call also times out if this process is stopped during it.
-    fn report<T: Decode>(&self, report: Report) -> Result<T> {
-        if let Ok(answer) = self.call(report.clone(), CALL_TIMEOUT) {
-            return Ok(answer);
-        }
-        self.call(report, CALL_TIMEOUT)
     }
 }
 

@@ -1,0 +1,59 @@
+//! A worker's calls to its coordinator, in the version of the protocol that the coordinator has.
+
+use std::time::Duration;
+
+use super::messages::{Order, POLL, Poll, Report, WorkerId};
+use super::version_1::{POLL_1, Version1};
+use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
+use crate::mapreduce::program::Program;
+use crate::mapreduce::shell::Shell;
+use crate::rpc::Client;
+use crate::{ErrorKind, Result};
+
+pub struct CoordinatorClient {
+    client: Client,
+    worker: WorkerId,
+    program_digest: Vec<u8>,
+    is_version_1: bool,
+}
+
+impl CoordinatorClient {
+    pub fn join(address: &str, worker: WorkerId, program: &Program) -> Result<Self> {
+        let poll =
+            Poll { worker, joining: true, program_digest: program.digest(None)?, report: Report::Idle };
+        let client = Client::connect(address, 2 * CALL_TIMEOUT)?;
+        let (shell, is_version_1) = match try_twice(|| client.call::<Shell>(POLL, &poll, CALL_TIMEOUT)) {
+            Ok(reply) => (reply.value, false),
+            Err(error) if error.kind() == ErrorKind::NoProcedure => (Shell::default(), true),
+            Err(error) => return Err(error),
+        };
+        Ok(Self { client, worker, program_digest: program.digest(Some(&shell))?, is_version_1 })
+    }
+
+    pub fn report(&self, report: Report) -> Result<Order> {
+        try_twice(|| self.call(report.clone(), CALL_TIMEOUT))
+    }
+
+    /// A coordinator that does not hear of it notices the silence.
+    pub fn leave(self) {
+        let _ = self.call(Report::Leaving, MAX_HEARTBEAT);
+    }
+
+    fn call(&self, report: Report, timeout: Duration) -> Result<Order> {
+        let program_digest = self.program_digest.clone();
+        let poll = Poll { worker: self.worker, joining: false, program_digest, report };
+        if self.is_version_1 {
+            let Version1(order) = self.client.call(POLL_1, &Version1(&poll), timeout)?.value;
+            return Ok(order);
+        }
+        Ok(self.client.call(POLL, &poll, timeout)?.value)
+    }
+}
+
+/// A call also times out if this process is stopped during it.
+fn try_twice<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    match call() {
+        Ok(answer) => Ok(answer),
+        Err(_) => call(),
+    }
+}
