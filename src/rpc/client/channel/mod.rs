@@ -2,15 +2,20 @@
 //!
 //! It runs under the client's mutex, so it never blocks, not even on the log.
 
+mod failures;
+mod liveness;
+mod replay;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{io, mem};
 
+use self::replay::Replay;
 use super::calls::{BULKY_BYTES, Calls, Tag, Ticket};
-use super::dialled::{Dialled, NO_WELCOME, Reading, Stage};
+use super::dialled::{Dialled, Reading, Stage};
 use super::dialler::Dialler;
 use super::redial::{Redial, Trouble};
-use super::silence::{Remedy, Silence};
+use super::silence::Silence;
 use crate::limits::{MAX_OUTBOX_BYTES, NARROW_RINGS_BYTES, WIDE_RINGS_BYTES};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader};
@@ -18,7 +23,7 @@ use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::spin::Spinner;
-use crate::rpc::transport::stream::{Transport, refusal_in};
+use crate::rpc::transport::stream::Transport;
 use crate::sys::{self, Origin, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
@@ -63,8 +68,7 @@ pub struct Channel {
     retransmit: bool,
     reachable: bool,
     lossy: Lossy,
-    /// Under `RPC_LOSSY`, a finished request, and whether it is old enough to replay.
-    replay: Option<(Vec<u8>, bool)>,
+    replay: Replay,
     origin: Origin,
 }
 
@@ -92,7 +96,7 @@ impl Channel {
             retransmit: nonce != 0,
             reachable: true,
             lossy: Lossy::new(transport.loss_percent),
-            replay: None,
+            replay: Replay::default(),
             origin: Origin::here(),
         })
     }
@@ -107,32 +111,6 @@ impl Channel {
 
     pub fn trouble(&self) -> Option<&Trouble> {
         self.redial.trouble()
-    }
-
-    /// The best guess at why a call has had no reply.
-    pub fn cause_of_silence(&self) -> String {
-        self.with_lookup_trouble(match self.trouble() {
-            Some(trouble) => &trouble.cause,
-            None if self.stage() == Some(Stage::AwaitingWelcome) => NO_WELCOME,
-            None => "no answer",
-        })
-    }
-
-    /// The same for the middle of a sentence: `connection refused`, with no error number.
-    pub fn brief_cause_of_silence(&self) -> String {
-        match (self.trouble(), self.os_error) {
-            (Some(_), Some(number)) => self.with_lookup_trouble(&sys::error_text(number).to_lowercase()),
-            _ => self.cause_of_silence(),
-        }
-    }
-
-    fn with_lookup_trouble(&self, cause: &str) -> String {
-        let host = self.dialler.host();
-        match host.lookup_trouble(Time::now()) {
-            Some(trouble) if host.address_count() == 0 => trouble,
-            Some(trouble) => format!("{cause} at its last known address; {trouble}"),
-            None => cause.into(),
-        }
     }
 
     /// Takes bind's result.
@@ -151,7 +129,7 @@ impl Channel {
         self.fail_all(error);
         // A late reply must not be taken for that of a new call with the same xid.
         self.disconnect(error);
-        (self.calls, self.replay) = (Calls::new(nonce), None);
+        (self.calls, self.replay) = (Calls::new(nonce), Replay::default());
     }
 
     /// Whether a call that began now would go to the bound server, as far as can be known.
@@ -175,7 +153,7 @@ impl Channel {
             self.disconnect("the connection was closed");
         }
         let ticket = self.calls.begin(tag, procedure, arguments)?;
-        if let Some((frame, _)) = self.replay.take_if(|(_, due)| *due) {
+        if let Some(frame) = self.replay.take_due() {
             self.send_one_way(&frame);
         }
         match &mut self.dialled {
@@ -206,13 +184,7 @@ impl Channel {
             self.disconnect("the server is not reading");
         } else if was_sent {
             self.forget(ticket);
-            // A classic server has no ping, so only a call that timed out speaks against its connection.
-            if !self.minds_silence()
-                && (self.retransmit || self.calls.is_idle())
-                && self.poll_silence().is_some()
-            {
-                self.leave_silent_address();
-            }
+            self.look_into_timeout();
         }
     }
 
@@ -327,67 +299,6 @@ impl Channel {
         }
     }
 
-    /// When the reader must stop waiting, for `look_into_silence`.
-    fn next_look(&mut self) -> Time {
-        let mut until = if self.may_move() { self.dialler.review_at() } else { Time::NEVER };
-        if self.duty != Duty::Session && self.stage() == Some(Stage::InUse) && !self.calls.is_idle() {
-            let due = self.silence.expect(Time::now());
-            if self.minds_silence() {
-                until = until.min(due);
-            }
-        }
-        until
-    }
-
-    fn look_into_silence(&mut self) {
-        let connected = matches!(self.stage(), Some(Stage::AwaitingWelcome | Stage::InUse));
-        if self.may_move() && self.dialler.has_better(Time::now(), connected) {
-            return self.leave_silent_address();
-        }
-        if !self.minds_silence() {
-            return;
-        }
-        match self.poll_silence() {
-            // Bind is its own ping.
-            Some(Remedy::Ping) if self.calls.is_bound() => self.ping(),
-            Some(Remedy::Ping) | None => {}
-            Some(Remedy::Redial) => self.leave_silent_address(),
-        }
-    }
-
-    /// Nothing that may be slow has been sent, so no answer speaks against the address.
-    fn may_move(&self) -> bool {
-        self.stage().is_some_and(|stage| stage != Stage::InUse || (self.retransmit && !self.calls.is_bound()))
-    }
-
-    /// Whether the server can be made to answer at once, and the calls can be sent again.
-    fn minds_silence(&self) -> bool {
-        self.retransmit && (self.calls.is_extended() || !self.calls.is_bound())
-    }
-
-    fn poll_silence(&mut self) -> Option<Remedy> {
-        let dialled = self.dialled.as_ref()?;
-        self.silence.poll(Time::now(), || dialled.backlog())
-    }
-
-    /// A call that is given up at once: only the bytes of its answer matter.
-    fn ping(&mut self) {
-        match self.calls.begin(0, PING, &()) {
-            Ok(ticket) => {
-                let frame = self.calls.frame(ticket).to_vec();
-                self.calls.finish(ticket);
-                self.send_one_way(&frame);
-            }
-            // Every lane is taken, so nothing can be learnt.
-            Err(_) => self.silence.end(),
-        }
-    }
-
-    fn leave_silent_address(&mut self) {
-        self.dialler.move_on(Time::now());
-        self.disconnect(SILENT);
-    }
-
     /// Whether the reading thread must look again at what it waits for.
     pub(super) fn take_disturbed(&mut self) -> bool {
         mem::take(&mut self.disturbed)
@@ -415,8 +326,9 @@ impl Channel {
         self.confirmed = !answer.as_ref().is_err_and(disowns);
         let ticket = self.calls.find(&header)?;
         self.silence.reset();
+        // Classic servers are spared: in editions whose client never replays, some would run the call again.
         if self.lossy.is_on() && self.retransmit && self.calls.is_extended() {
-            self.consider_replay(ticket);
+            self.replay.answered(self.calls.frame(ticket));
         }
         let tag = self.calls.finish(ticket);
         if body.len() > BULKY_BYTES {
@@ -439,47 +351,6 @@ impl Channel {
                 self.refused(&ErrorKind::BadReply.because(cause));
             }
             (Err(refusal), _) => self.refused(&refusal),
-        }
-    }
-
-    /// There will be no such connection. A client that has yet to bind gives up. A bound one
-    /// keeps trying to learn the results of calls that may have run.
-    pub(super) fn refused(&mut self, refusal: &Error) {
-        let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint()));
-        self.dialler.broke(Time::now());
-        if !self.calls.is_bound() {
-            // Another address may have the server that is meant.
-            if refusal.kind() == ErrorKind::Denied && self.dialler.has_others() {
-                self.first_refusal.get_or_insert(error);
-                return self.disconnect(refusal);
-            }
-            self.first_refusal = None;
-            self.fail_all(&error);
-        }
-        self.disconnect(refusal);
-        // After the break, so that a caller that tries again at once meets the backoff.
-        if refusal.kind() == ErrorKind::Denied {
-            self.fail_where(|calls, ticket| !calls.was_sent(ticket), &error);
-        }
-    }
-
-    pub(super) fn stream_failed(&mut self, cause: io::Error) {
-        if let Some(refusal) = refusal_in(&cause) {
-            return self.refused(refusal);
-        }
-        self.dialler.broke(Time::now());
-        self.disconnect(&cause);
-        self.os_error = cause.raw_os_error();
-        // A refusal says more than a closed port does.
-        if self.dialler.has_failed_everywhere()
-            && let Some(refusal) = self.first_refusal.take()
-        {
-            self.fail_all(&refusal);
-        }
-        if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
-            let cut = ErrorKind::Timeout.because(format!("no reply from {} ({cause})", self.endpoint()));
-            self.fail_where(Calls::was_sent, &cut);
-            self.fail_all(&ErrorKind::Unreachable.into());
         }
     }
 
@@ -565,15 +436,6 @@ impl Channel {
         {
             let _ = dialled.send(frame);
             self.disturbed |= dialled.unsent() > 0;
-        }
-    }
-
-    /// Like the lab's, a lossy client replays old requests to try the server's window. Classic
-    /// servers are spared: in editions whose client never replays, some would run the call again.
-    fn consider_replay(&mut self, answered: Ticket) {
-        match &mut self.replay {
-            None => self.replay = Some((self.calls.frame(answered).to_vec(), false)),
-            Some((_, due)) => *due = true,
         }
     }
 }
