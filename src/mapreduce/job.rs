@@ -144,10 +144,6 @@ impl Job {
             (self.pipefail && is_plugin, "--pipefail is for commands, not for a plugin"),
             (!self.env.is_empty() && is_plugin, "--env is for commands; a plugin has its worker's variables"),
             (self.env.iter().any(is_malformed), "--env takes NAME=VALUE, with a name and without NULs"),
-            (
-                self.pack == Some(true) && self.program.names_its_input(),
-                "with --pack a mapper reads several files, so no variable can name its input file",
-            ),
         ];
         conflicts.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
     }

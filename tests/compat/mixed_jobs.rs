@@ -70,7 +70,7 @@ fn a_released_worker_is_refused_a_job_that_it_would_get_wrong() {
         assert!(!refused.wait().success());
         assert_contains(&refused.stderr(), "too old");
         job.mr(New, "worker", &[&address]).exits_with(0);
-        coordinator.exits_with(0);
+        assert_contains(&coordinator.exits_with(0).stderr(), "too old");
         assert_eq!(job.output(), ["a"]);
     }
 }

@@ -72,19 +72,21 @@ fn a_format_that_we_do_not_read_is_refused_unless_the_plugin_asks_for_bytes() {
     }
     sandbox.write("a.parquet.gz", gzip(binary));
     assert_mentions(&copy(&sandbox, "a.parquet.gz").fails(), &["holds", "parquet"]);
-    sandbox.write("nameless", b"SQLite format 3\0\x10\0");
-    assert_mentions(&copy(&sandbox, "nameless").fails(), &["nameless", "sqlite"]);
+    for (start, format) in [("SQLite format 3", "sqlite"), ("PAR1", "parquet"), ("SEQ\x06", "SequenceFile")] {
+        sandbox.write("nameless", format!("{start}\0\x10\0"));
+        assert_mentions(&copy(&sandbox, "nameless").fails(), &["nameless", format]);
+    }
     sandbox.mr("run --output out a.parquet").app("join").succeeds();
     assert_eq!(sandbox.output(), [r"a \xff"]);
 }
 
 #[test]
 fn text_that_only_resembles_another_format_passes_without_a_word() {
-    let sandbox = Sandbox::with_inputs(["BMW\n", "MZ\n", "BZh9\n", "ID3\n", "%!\n", "<html>\n"]);
+    let sandbox = Sandbox::with_inputs(["BMW\n", "MZ\n", "BZh9\n", "ID3\n", "ORCHID\n", "%!\n", "<html>\n"]);
     sandbox.write("in/example.com.br", "a\n");
     sandbox.write("in/unpacked.gz", "x".repeat((64 << 10) - 1) + "é\n");
     assert_eq!(copy(&sandbox, "in").succeeds().lines().count(), 1);
-    assert_eq!(sandbox.output().len(), 8);
+    assert_eq!(sandbox.output().len(), 9);
 }
 
 #[test]

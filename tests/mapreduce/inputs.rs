@@ -137,6 +137,9 @@ fn hadoops_own_files_are_left_out_unless_asked_for() {
         sandbox.write(format!("e/{name}"), "");
     }
     assert_eq!(names_read(&sandbox, "e/*").0, "e/year=2020/part-0");
+    sandbox.write("f/_temporary/0/part-0", "");
+    assert_eq!(names_read(&sandbox, "[ef]/*").0, "e/year=2020/part-0");
+    assert_mentions(&names_read(&sandbox, "e/*/*").1, &["e/_temporary/0", "unfinished"]);
 }
 
 #[test]

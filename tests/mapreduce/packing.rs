@@ -30,6 +30,15 @@ fn a_commands_files_are_packed_only_when_asked_and_a_slow_job_suggests_it() {
 }
 
 #[test]
+fn a_mapper_whose_script_asks_for_its_input_is_not_packed() {
+    let sandbox = small_files(210);
+    sandbox.write("name.sh", "echo $map_input_file");
+    let job = |words| sandbox.mr(&format!("run {words} --output out in")).commands("sh name.sh", "cat");
+    assert_mentions(&job("--pack").fails(), &["--pack", "no variable"]);
+    assert!(!job("").succeeds().contains("--pack"));
+}
+
+#[test]
 fn the_file_that_a_plugin_fails_on_is_named_among_those_of_its_task() {
     let sandbox = small_files(5);
     for (status, cause) in [(11, "SIGSEGV"), (1, "said no")] {

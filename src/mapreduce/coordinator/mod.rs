@@ -59,6 +59,8 @@ pub struct Coordinator {
     scheduler: Scheduler,
     plan: Plan,
     had_version_1_worker: bool,
+    /// A worker that is refused may be started again and again.
+    last_refusal: Option<&'static str>,
     heartbeat: Duration,
     now: Duration,
     last_tick: Instant,
@@ -88,6 +90,7 @@ impl Coordinator {
             // Random, so that workers left from an earlier run write to other files.
             scheduler: Scheduler::new(job, &finished, progress, sys::random_u64()),
             had_version_1_worker: false,
+            last_refusal: None,
             plan,
             heartbeat: (shortest_timeout / 5).min(MAX_HEARTBEAT),
             now: Duration::ZERO,
@@ -169,10 +172,24 @@ impl Coordinator {
         } else if is_full && !self.scheduler.workers().any(|known| known == poll.worker) {
             "this coordinator has as many workers as it can take"
         } else {
-            self.had_version_1_worker |= call.is_version_1();
+            if call.is_version_1() {
+                self.note_version_1_worker();
+            }
             return Ok(poll);
         };
+        if self.last_refusal.replace(refusal) != Some(refusal) {
+            log::warn!("a worker was refused: {refusal}");
+        }
         Err(ErrorKind::Denied.because(refusal))
+    }
+
+    fn note_version_1_worker(&mut self) {
+        if !self.had_version_1_worker && !self.plan.job().program.is_plugin() {
+            log::warn!(
+                "an older worker has joined; its commands get no variable from here, and no map_input_file"
+            );
+        }
+        self.had_version_1_worker = true;
     }
 
     /// If a tick is due, advances the clock and looks for dead workers.

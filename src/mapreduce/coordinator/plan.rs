@@ -37,7 +37,7 @@ pub struct Plan {
     suits_version_1: bool,
 }
 
-fn map_tasks(job: &Job, inputs: &[Input]) -> Vec<Range<usize>> {
+fn map_tasks(job: &Job, shell: &Shell, inputs: &[Input]) -> Vec<Range<usize>> {
     match job.pack {
         Some(true) => packed(inputs, job.split_size, 1),
         // In a map-only job each task is an output file.
@@ -47,7 +47,7 @@ fn map_tasks(job: &Job, inputs: &[Input]) -> Vec<Range<usize>> {
         Some(false) => unpacked(inputs),
         None => {
             let (tasks, fewer) = (inputs.len(), packed(inputs, job.split_size, 1).len());
-            if tasks - fewer >= TASKS_WORTH_PACKING && !job.program.names_its_input() {
+            if tasks - fewer >= TASKS_WORTH_PACKING && !job.program.names_its_input(shell) {
                 let advice = format!("if the mapper can take several at once, --pack makes {fewer} of them");
                 log::warn!("small files make this job slow, with {tasks} map tasks; {advice}");
             }
@@ -74,6 +74,10 @@ impl Plan {
             );
         }
         let shell = Shell::new(&job.program.scripts(), &job.env, job.pipefail);
+        if job.pack == Some(true) && job.program.names_its_input(&shell) {
+            let reason = "with --pack a mapper reads several files, so no variable can name its input file";
+            return Err(ErrorKind::Invalid.because(reason));
+        }
         let (program_digest, joining_digest) = (job.program.digest(Some(&shell))?, job.program.digest(None)?);
         let files = find_files(job)?;
         let workspace = Workspace::lock(destination)?;
@@ -82,7 +86,7 @@ impl Plan {
         let earlier = workspace.manifest().filter(|_| job.resume);
         let version_1 =
             earlier.filter(|line| manifest::version_1(job, &program_digest, &inputs).as_ref() == Some(line));
-        let maps = if version_1.is_some() { unpacked(&inputs) } else { map_tasks(job, &inputs) };
+        let maps = if version_1.is_some() { unpacked(&inputs) } else { map_tasks(job, &shell, &inputs) };
         let current = || manifest::current(job, &program_digest, &shell, &inputs, &maps);
         workspace.prepare(&version_1.clone().unwrap_or_else(current), job.resume)?;
         let suits_version_1 = manifest::has_only_settings_of_version_1(job)
@@ -100,7 +104,8 @@ impl Plan {
             maps,
             suits_version_1,
         };
-        if version_1.is_some() {
+        // Whatever the earlier run's version, a worker of version 1 may have taken part.
+        if job.resume && suits_version_1 {
             plan.empty_spare_outputs()?;
         }
         Ok(plan)

@@ -1,8 +1,9 @@
 //! Finds where CSV records end. Fields are the mapper's business, so the text is never changed.
 //!
 //! A quote opens a field only after a separator, and a file does not say which one it has. So a
-//! line ends a record only if it does under each likely separator: a doubt costs a cut, not a record.
+//! line ends a record only if it does in each likely dialect: a doubt costs a cut, not a record.
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -17,15 +18,48 @@ use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_HEADER_BYTES}
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Dialect {
+    separator: u8,
+    /// Spark writes a quote inside a field as `\"`.
+    escape: Option<u8>,
+}
+
+impl Dialect {
+    fn plain(separator: u8) -> Self {
+        Self { separator, escape: None }
+    }
+
+    /// Whether the record has quotes only around its fields, and doubled within them.
+    fn fits(self, record: &[u8]) -> bool {
+        let mut fits = true;
+        let read = Parser::new(self).read_record(record, |field| {
+            fits &= match field.trim_ascii_end() {
+                [b'"', within @ .., b'"'] => within.split(|&byte| byte != b'"').all(|run| run.len() % 2 == 0),
+                bare => !bare.contains(&b'"'),
+            };
+        });
+        fits && read == record.len()
+    }
+}
+
 struct Parser {
+    dialect: Dialect,
     reader: Reader,
     in_record: bool,
 }
 
 impl Parser {
-    fn new(separator: u8) -> Self {
-        let reader = ReaderBuilder::new().delimiter(separator).terminator(Terminator::Any(b'\n')).build();
-        Self { reader, in_record: false }
+    fn new(dialect: Dialect) -> Self {
+        let mut builder = ReaderBuilder::new();
+        builder.delimiter(dialect.separator).escape(dialect.escape).terminator(Terminator::Any(b'\n'));
+        Self { dialect, reader: builder.build(), in_record: false }
+    }
+
+    fn read_line(&mut self, line: &[u8]) {
+        if self.in_record || line.contains(&b'"') {
+            self.read_record(line, |_| {});
+        }
     }
 
     /// Reads up to the end of a record, passes `take` each field as it is written, and gives the bytes read.
@@ -61,7 +95,7 @@ fn likely_separators(head: &[u8]) -> Vec<u8> {
     let mut ranked = Vec::new();
     for separator in SEPARATORS.into_iter().filter(|separator| head.contains(separator)) {
         let (mut fields, mut tidy) = (0, true);
-        Parser::new(separator).read_record(head, |field| {
+        Parser::new(Dialect::plain(separator)).read_record(head, |field| {
             fields += 1;
             tidy &= !field.contains(&b'"') || matches!(field.trim_ascii_end(), [b'"', .., b'"']);
         });
@@ -74,7 +108,8 @@ fn likely_separators(head: &[u8]) -> Vec<u8> {
 
 /// Where the first record ends, if it does within `text`.
 pub fn header_length(text: &[u8]) -> Option<usize> {
-    let (mut parser, preamble) = (Parser::new(likely_separators(text)[0]), preamble_length(text));
+    let mut parser = Parser::new(Dialect::plain(likely_separators(text)[0]));
+    let preamble = preamble_length(text);
     let length = parser.read_record(&text[preamble..], |_| {});
     (!parser.in_record).then_some(preamble + length)
 }
@@ -87,48 +122,58 @@ fn long_record() -> io::Error {
     io::Error::other(format!("a CSV record is over {MAX_CONTENT_BYTES} bytes; a quote may be left open"))
 }
 
-/// Whether a field starts with a space and a quote. The same bytes within a quoted field do not count.
-fn has_quote_after_space(mut head: &[u8], separator: u8) -> bool {
-    // Most text has no such bytes, and this is many times faster than parsing it.
-    if memchr::memmem::find(head, &[separator, b' ', b'"']).is_none() {
-        return false;
-    }
-    let (mut parser, mut found) = (Parser::new(separator), false);
-    while !head.is_empty() && !found {
-        head = &head[parser.read_record(head, |field| found |= field.starts_with(b" \""))..];
-    }
-    found
+/// Starts with the dialects that the first record suggests. That may be a title, and the first
+/// quote may come late, so any record can add others.
+struct Records {
+    parsers: Vec<Parser>,
+    /// The lines since the last record ended, as far as they fit.
+    record: Vec<u8>,
 }
-
-struct Records(Vec<Parser>);
 
 impl Records {
     fn like(head: &[u8]) -> Self {
-        let mut separators = likely_separators(head);
-        // Some readers skip a space after the separator.
-        let spaces_quote = |separator: &u8| has_quote_after_space(head, *separator);
-        let opens_quote = |separator: &u8| {
-            memchr::memmem::find(head, &[*separator, b'"']).is_some() || spaces_quote(separator)
-        };
-        // The first record may be a title, which says nothing of the others.
-        if !separators.iter().any(opens_quote) {
-            separators.extend(SEPARATORS.into_iter().filter(opens_quote));
-        }
-        if separators.iter().any(spaces_quote) {
-            separators.push(b' ');
-        }
-        Self(separators.into_iter().map(Parser::new).collect())
+        let dialects = likely_separators(head).into_iter().map(Dialect::plain);
+        Self { parsers: dialects.map(Parser::new).collect(), record: Vec::new() }
     }
 
     /// Takes the next line, and tells whether a record ends with it.
     fn end_with(&mut self, line: &[u8]) -> bool {
-        let has_quote = memchr::memchr(b'"', line).is_some();
-        for parser in &mut self.0 {
-            if has_quote || parser.in_record {
-                parser.read_record(line, |_| {});
-            }
+        if self.record.is_empty() && memchr::memchr(b'"', line).is_none() {
+            return true;
         }
-        self.0.iter().all(|parser| !parser.in_record)
+        if self.record.len() < MAX_HEADER_BYTES {
+            self.record.extend_from_slice(line);
+        }
+        for parser in &mut self.parsers {
+            parser.read_line(line);
+        }
+        while self.parsers.iter().all(|parser| !parser.in_record) {
+            let Some(mut parser) = self.overlooked_dialect().map(Parser::new) else {
+                self.record.clear();
+                return true;
+            };
+            for line in self.record.split_inclusive(|&byte| byte == b'\n') {
+                parser.read_line(line);
+            }
+            self.parsers.push(parser);
+        }
+        false
+    }
+
+    /// One that has no parser yet, and that would take a quote of this record otherwise.
+    fn overlooked_dialect(&self) -> Option<Dialect> {
+        let known = || self.parsers.iter().map(|parser| parser.dialect);
+        let is_new = |dialect: &Dialect| known().all(|other| other != *dialect);
+        let is_explained = LazyCell::new(|| known().any(|dialect| dialect.fits(&self.record)));
+        let opens_after =
+            |separator| Some(Dialect::plain(separator)).filter(|it| is_new(it) && !*is_explained);
+        memchr::memchr_iter(b'"', &self.record).find_map(|quote| match self.record[..quote] {
+            [.., b'\\'] => known().map(|dialect| Dialect { escape: Some(b'\\'), ..dialect }).find(is_new),
+            // Some readers skip a space after the separator.
+            [.., separator, b' '] if SEPARATORS.contains(&separator) => opens_after(b' '),
+            [.., separator] if SEPARATORS.contains(&separator) => opens_after(separator),
+            _ => None,
+        })
     }
 }
 
@@ -252,13 +297,28 @@ mod tests {
         }
     }
 
+    /// Whether a record ends with each line of `text`, in a file that starts with `head`.
+    fn ends(head: &str, text: &str) -> Vec<bool> {
+        let mut records = Records::like(head.as_bytes());
+        text.split_inclusive('\n').map(|line| records.end_with(line.as_bytes())).collect()
+    }
+
     #[test]
-    fn no_record_ends_inside_quotes_that_follow_a_space_or_a_title() {
-        let starts = ["id, note\n1, ", "# export, 2020\n1;", "# export; 2020\n1, ", "a;b;c,d\n1, "];
-        for text in starts.map(|start| format!("{start}\"a\nb\"\n")) {
-            let mut records = Records::like(text.as_bytes());
-            let ends = text.split_inclusive('\n').map(|line| records.end_with(line.as_bytes()));
-            assert_eq!(Vec::from_iter(ends), [true, false, true], "{text:?}");
+    fn no_record_ends_inside_quotes_that_the_first_record_does_not_foretell() {
+        let starts =
+            [r#"1, "a"#, r#"1;"a"#, r#"1;"say ""x"",""y"""#, r#""x";""#, r#"1,"say \"hi\""#, r#"1|"say \""#];
+        for head in ["id,note\n", "# export; 2020\n", "a;b;c,d\n", "title\n"] {
+            for start in starts {
+                let text = format!("{start}\nb\nc\"\n2\n");
+                assert_eq!(ends(head, &text), [false, false, true, true], "{head:?} {text:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn what_a_quoted_field_holds_costs_no_cut() {
+        for record in [r#"1,"a;""b""#, r#"1,"a, ""#, r#"1,"a|",2"#, r#"5" tall,"x""#] {
+            assert_eq!(ends("id,note\n", &format!("{record}\n").repeat(3)), [true; 3], "{record:?}");
         }
     }
 }

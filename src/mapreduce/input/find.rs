@@ -37,7 +37,11 @@ pub fn find_files(job: &Job) -> Result<Vec<Found>> {
         folder: None,
         found: Vec::new(),
     };
-    for input in undo_wildcards(&job.inputs) {
+    let inputs = undo_wildcards(&job.inputs);
+    if let Some(input) = inputs.iter().find(|input| input.iter().any(|part| part == "_temporary")) {
+        log::warn!("{input:?} is read, though _temporary holds the unfinished output of Hadoop or Spark");
+    }
+    for input in inputs {
         if input.as_os_str() != STANDARD_INPUT {
             finder.walk(input)?;
         } else if finder.seen.insert(input.into()) {
@@ -159,10 +163,11 @@ fn rank(name: &OsStr) -> (&OsStr, Option<u64>) {
 
 /// A shell's `out/*` has the same faults as a folder that is read by name, and is mended likewise.
 fn undo_wildcards(inputs: &[PathBuf]) -> Vec<&Path> {
+    let has_other_input = inputs.iter().any(|path| !is_hadoops_own(last_part(path)));
     let mut mended = Vec::new();
     for siblings in inputs.chunk_by(|a, b| a.parent() == b.parent()) {
         let mut siblings = Vec::from_iter(siblings.iter().map(PathBuf::as_path));
-        if siblings.iter().any(|path| !is_hadoops_own(last_part(path))) {
+        if has_other_input {
             siblings.retain(|path| !is_hadoops_own(last_part(path)));
         }
         let number = |path: &Path| output_number(last_part(path));

@@ -18,6 +18,10 @@ const FOREIGN_EXTENSIONS: &str = "7z arrow avro deflate feather lz lzma lzo lzo_
 /// Text has these names too. Hadoop's `.lz4` is here, since it is not the lz4 program's format.
 const DOUBTFUL_EXTENSIONS: &str = "br bz2 db gz lz4 pdf seq sz tar tgz txz xz z zlib zst zstd zz";
 
+/// Hive and Hadoop give these no extension, and `infer` does not know them.
+const TABLE_SIGNATURES: [(&[u8], &str); 4] =
+    [(b"PAR1", "parquet"), (b"ORC", "orc"), (b"Obj\x01", "avro"), (b"SEQ\x06", "SequenceFile")];
+
 pub struct Format {
     pub compression: Option<Compression>,
     /// None for UTF-8, whose bytes pass untouched.
@@ -99,6 +103,13 @@ fn is_utf8_text(head: &[u8]) -> bool {
     !head.contains(&0) && str::from_utf8(head).err().is_none_or(is_cut)
 }
 
+fn format_by_signature(head: &[u8]) -> Option<&'static str> {
+    if let Some((_, format)) = TABLE_SIGNATURES.iter().find(|(signature, _)| head.starts_with(signature)) {
+        return Some(format);
+    }
+    Some(infer::get(head).filter(|known| known.matcher_type() != infer::MatcherType::Text)?.extension())
+}
+
 fn foreign_format(head: &[u8], extension: &str, encoding: Option<&'static Encoding>) -> Option<String> {
     if let [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] = head {
         return Some("UTF-32".into());
@@ -108,9 +119,9 @@ fn foreign_format(head: &[u8], extension: &str, encoding: Option<&'static Encodi
     let is_binary = encoding.is_none_or(Encoding::is_ascii_compatible)
         && head.iter().fold(false, |found, byte| found | matches!(byte, 0 | 4..=6 | 14..=25));
     let is_among = |list: &str| list.split(' ').any(|listed| listed == extension);
-    let known = if is_binary { infer::get(head) } else { None };
-    let format = match known.filter(|known| known.matcher_type() != infer::MatcherType::Text) {
-        Some(known) => known.extension(),
+    let known = if is_binary { format_by_signature(head) } else { None };
+    let format = match known {
+        Some(known) => known,
         None if is_among(FOREIGN_EXTENSIONS) && !head.is_empty() => extension,
         None if is_among(DOUBTFUL_EXTENSIONS) && (is_binary || encoding.is_none()) && !is_utf8_text(head) => {
             return Some(format!("a {extension} file of a kind that yfs does not read"));
