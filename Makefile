@@ -29,7 +29,8 @@ MRAPPS := $(patsubst %.c,$(OUT)/%.so,$(wildcard mrapps/*.c))
 PYTHON_SOURCE = $(shell find benches examples python/yfs_lock src -name '*.py')
 
 # What Rust's standard library needs. nodelete is for a plugin that holds the static library.
-STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete
+# That library is one object, so only gc-sections leaves out the server of a program that has none.
+STATIC_LIBS := -pthread -ldl -lm -Wl,-z,nodelete -Wl,--gc-sections
 
 ifeq ($(call with,capi,on),)
 $(error make builds the C library, so ONLY must name capi; cargo builds the rest alone)

@@ -122,6 +122,7 @@ fn cmake_finds_the_package() {
 fn a_local_address_finds_the_installed_server() {
     let output = as_user(
         r#"unset YFS_LOCK_SERVER
+           mkdir -p no/bin_is/above; cd no/bin_is/above
            cc -I"$PREFIX/include" -c "$SOURCE/examples/lock.c"
            cc lock.o -L"$PREFIX/lib" -lyfs -Wl,-rpath,"$PREFIX/lib" -o shared
            cc lock.o "$PREFIX/lib/libyfs.a" -pthread -ldl -lm -o static
