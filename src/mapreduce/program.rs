@@ -62,14 +62,15 @@ impl Program {
         self.flagged_scripts().into_iter().map(|(_, script)| script).collect()
     }
 
-    /// Whether the mapper, or a script that it names, asks which file it reads.
+    /// Whether a command, or a script that it names, asks which file it reads.
     pub(super) fn names_its_input(&self, shell: &Shell) -> bool {
-        let (Self::Commands { map, .. } | Self::CombinedCommands { map, .. }) = self else { return false };
         let names_it =
             |text: &OsStr| words(text).any(|word| INPUT_VARIABLES.iter().any(|name| word == *name));
-        // The digest reports a script that cannot be read.
-        let mut scripts = scripts_in(map, shell).filter_map(|path| fs::read(path).ok());
-        names_it(map) || scripts.any(|script| names_it(OsStr::from_bytes(&script)))
+        self.scripts().into_iter().any(|command| {
+            // The digest reports a script that cannot be read.
+            let mut scripts = scripts_in(command, shell).filter_map(|path| fs::read(path).ok());
+            names_it(command) || scripts.any(|script| names_it(OsStr::from_bytes(&script)))
+        })
     }
 
     /// The flags that name this program on a worker's command line.
