@@ -190,3 +190,27 @@ fn a_stopping_server_sends_a_reply_that_is_larger_than_the_ring() {
         assert!(calling.join().unwrap() == Ok(vec![7; 3 << 20]));
     });
 }
+
+#[test]
+fn a_backlog_that_fills_the_ring_hundreds_of_times_needs_no_new_connection() {
+    in_own_process("", || {
+        let (fixture, _directory) = local("");
+        let client = connect(&fixture.address());
+        // Each line has its memory's inode, which a new connection's would not share.
+        let rings = || {
+            let maps = fs::read_to_string("/proc/self/maps").unwrap();
+            Vec::from_iter(maps.lines().filter(|line| line.contains("yfs-rings")).map(String::from))
+        };
+        let (before, reply) = (rings(), vec![7u8; 8 << 20]);
+        thread::scope(|scope| {
+            let calls = [(); 12].map(|()| scope.spawn(|| call::<Vec<u8>>(&client, HOLD, &())));
+            for held in [(); 12].map(|()| fixture.next_held()) {
+                held.reply(0, &reply);
+            }
+            for calling in calls {
+                assert!(calling.join().unwrap().as_ref() == Ok(&reply));
+            }
+        });
+        assert_eq!(rings(), before);
+    });
+}

@@ -168,8 +168,10 @@ impl Connection {
     pub fn flush(&mut self, now: Time, registry: &Registry) -> io::Result<()> {
         let mut sent = self.outbox.flush(&self.stream)?;
         if self.outbox.unsent() > 0
-            && let Some(shm) = self.shm().filter(|shm| shm.sends_on_ring())
+            && let Some(shm) = self.stream.shm().filter(|shm| shm.sends_on_ring())
         {
+            // A connection that is throttled, or whose server is stopping, is not read.
+            self.readable |= self.stream.drain_doorbells();
             shm.ask_for_room();
             sent += self.outbox.flush(&self.stream)?;
         }

@@ -136,6 +136,11 @@ impl Stream {
         self.shm.as_ref()
     }
 
+    /// As [`Shm::drain_doorbells`].
+    pub fn drain_doorbells(&self) -> bool {
+        self.shm().is_some_and(|shm| shm.drain_doorbells(&self.socket))
+    }
+
     /// The name in the peer's certificate, once the handshake is done.
     pub fn identity(&self) -> Option<Result<String>> {
         self.session()?.identity()

@@ -26,6 +26,8 @@ use super::socket::{closed, zero_if_not_now};
 use super::spin::Outlook;
 use crate::sys::{self, Event, Mapping, Readiness, Time, log_later};
 
+const DOORBELLS_PER_READ: usize = 256;
+
 /// One thread at a time may send, and one at a time receive.
 #[derive(Debug, Default)]
 pub struct Shm {
@@ -112,6 +114,12 @@ impl Shm {
 
     pub fn socket_became_ready(&self) {
         self.socket_is_ready.store(true, Relaxed);
+    }
+
+    /// For an end that is not receiving: once the socket is full, a doorbell no longer wakes it.
+    /// True if there were any. They may have meant bytes, of which no event will now tell.
+    pub fn drain_doorbells(&self, mut socket: &Socket) -> bool {
+        self.receives_on_ring() && matches!(socket.read(&mut [0; DOORBELLS_PER_READ]), Ok(1..))
     }
 
     pub fn sends_on_ring(&self) -> bool {
@@ -255,7 +263,7 @@ impl Shm {
     ) -> io::Result<usize> {
         let mut receiving = locked(&self.receiving);
         if receiving.last_bytes.is_none() {
-            let mut doorbells = [0; 256];
+            let mut doorbells = [0; DOORBELLS_PER_READ];
             match socket.read(&mut doorbells) {
                 Ok(count @ 1..) => self.socket_is_ready.store(count == doorbells.len(), Relaxed),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
