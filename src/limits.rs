@@ -92,6 +92,8 @@ pub const MAX_VALUE_BYTES: usize = 1_024;
 pub const MAX_MINIMUM_HOLD: Duration = Duration::from_secs(31 * 86_400);
 /// The state store lists them all, as it does sessions.
 pub const MAX_MINIMUM_HOLDS: usize = 65_536;
+/// Their names and slots. A directory writes them again whenever a session opens, which must stay quick.
+pub const MAX_MINIMUM_HOLD_BYTES: usize = 4 * MIB;
 /// Each keeps a name and a call, and is owed an answer when the leader changes.
 pub const MAX_WATCHES: usize = 262_144;
 /// Locks waited for with `deadlock=fail`. A search visits them all, and must end within a second.

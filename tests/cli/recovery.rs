@@ -158,6 +158,16 @@ fn a_forced_break_during_recovery_also_frees_a_lock_that_was_held_without_a_leas
 }
 
 #[test]
+fn a_forced_break_during_recovery_also_ends_a_minimum_hold() {
+    let mut scene = Scene::with(&["0", STATE[0], STATE[1]]);
+    scene.yfs(&["lock", "--at-least", "1h", "b", "true"]).exits_with(0);
+    dead_holder(&scene, "a");
+    scene.restart(&STATE);
+    scene.yfs(&["break", "--force", "b"]).exits_with(0);
+    scene.yfs(&["lock", "-n", "b", "true"]).exits_with(0);
+}
+
+#[test]
 fn a_forced_break_does_not_guess_among_several_awaited_clients() {
     let mut scene = Scene::with(&["0", STATE[0], STATE[1]]);
     let holders = ["a", "b"].map(|name| dead_holder(&scene, name));

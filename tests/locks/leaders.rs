@@ -139,3 +139,16 @@ fn a_restart_shows_a_watcher_no_vacancy_and_keeps_the_latest_value() {
     finished(&watcher).result.unwrap();
     assert_eq!(watch.leader().unwrap().value, b"c");
 }
+
+#[test]
+fn no_number_of_minimum_holds_hides_the_leader() {
+    let server = server();
+    let client = client(&server.address(), "");
+    let shared = || Request::new().lock("api", Mode::Shared).timeout(PATIENCE);
+    for _ in 0..1100 {
+        client.request(&shared().at_least(Duration::from_secs(3600))).unwrap().release().unwrap();
+    }
+    assert_eq!(client.leader(&"api".into()).unwrap(), None);
+    let guard = client.request(&shared().value("a")).unwrap();
+    assert_eq!(client.leader(&"api".into()).unwrap().unwrap().token, guard.token());
+}

@@ -85,3 +85,20 @@ fn one_past_the_limit_is_refused() {
     assert_eq!(kind(client.request(&job(MAX_MINIMUM_HOLD + Duration::from_secs(1)))), ErrorKind::Limit);
     drop(client.request(&job(MAX_MINIMUM_HOLD)).unwrap());
 }
+
+#[test]
+fn their_names_have_a_total_limit_and_a_break_makes_room() {
+    let server = server();
+    let client = client(&server.address(), "");
+    let name = |number: usize| format!("{number:01024}");
+    let batch = |first: usize| {
+        let locks = (first..first + 256).map(name);
+        locks.fold(Request::new().at_least(HOUR), |request, name| request.lock(name, Mode::Exclusive))
+    };
+    for first in (0..4096).step_by(256) {
+        client.request(&batch(first).timeout(PATIENCE)).unwrap().release().unwrap();
+    }
+    assert_eq!(kind(client.request(&job(HOUR))), ErrorKind::Limit);
+    client.break_lock(&name(0).into()).unwrap();
+    drop(client.request(&job(HOUR)).unwrap());
+}

@@ -122,9 +122,9 @@ struct Arguments {
 
     /// Refuse clients that ask for a longer lease, or for none [default: no limit]
     ///
-    /// It bounds how long a dead client keeps its locks, and how long recovery takes after a
-    /// restart. It sets aside no guarantee. Clients ask for 10s unless told otherwise. Classic
-    /// clients, which cannot have a lease, are still served.
+    /// It bounds how long a dead client keeps its locks, minimum holds apart, and how long recovery
+    /// takes after a restart. It sets aside no guarantee. Clients ask for 10s unless told otherwise.
+    /// Classic clients, which cannot have a lease, are still served.
     #[arg(long, value_name = "TIME")]
     max_lease: Option<OsString>,
 

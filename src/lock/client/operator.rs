@@ -94,13 +94,15 @@ impl Client {
         self.evict_holders(name, holders).map(|()| None)
     }
 
-    /// A lock that a client without a lease held before the restart shows only after recovery.
+    /// A minimum hold, or what a client without a lease held before the restart, shows only after recovery.
     fn break_inherited(&self, name: &Name) -> Result<()> {
         while self.condition()?.recovery.is_some_and(|recovery| recovery.awaited_count == 0) {
             std::thread::sleep(RECOVERY_POLL);
         }
-        match self.holders(name)?.iter().find(|holder| holder.kind == PartyKind::BeforeRestart) {
-            Some(holder) => self.ask(Message::Break { name: name.clone(), below: Some(holder.token + 1) }),
+        let mut holders = self.holders(name)?;
+        holders.retain(|holder| matches!(holder.kind, PartyKind::BeforeRestart | PartyKind::MinimumHold));
+        match holders.iter().map(|holder| holder.token).max() {
+            Some(newest) => self.ask(Message::Break { name: name.clone(), below: Some(newest + 1) }),
             None => Ok(()),
         }
     }

@@ -5,9 +5,10 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
 use super::journal::Journal;
-use crate::limits::MAX_MINIMUM_HOLDS;
+use crate::limits::{MAX_MINIMUM_HOLD_BYTES, MAX_MINIMUM_HOLDS};
 use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::terms::Slot;
 use crate::lock::server::store::{Change, MinimumRecord};
 use crate::lock::server::work::{Budget, pieces};
 use crate::sys::Time;
@@ -29,6 +30,7 @@ struct Minimum {
 #[derive(Default)]
 pub struct Minimums {
     by_grant: BTreeMap<Grant, Minimum>,
+    bytes: usize,
     timers: BTreeSet<(Time, Grant)>,
     /// Those of the last term, whose clients may never have heard of them.
     inherited: BTreeMap<(SessionId, u64), Token>,
@@ -40,9 +42,7 @@ impl Minimums {
         let mut minimums = Self::default();
         for (grant, record) in records {
             minimums.inherited.insert((record.session, record.request), grant.0);
-            minimums
-                .by_grant
-                .insert(grant.clone(), Minimum { record, ends: Time::NEVER, timer: Time::NEVER });
+            minimums.insert(grant.clone(), record);
             minimums.start(now, grant);
         }
         minimums
@@ -52,13 +52,21 @@ impl Minimums {
         self.by_grant.len()
     }
 
-    pub fn check_room(&self, more: usize) -> Result<()> {
-        if self.count() + more > MAX_MINIMUM_HOLDS {
-            return Err(ErrorKind::Limit.because(format!(
-                "the limit of {MAX_MINIMUM_HOLDS} minimum holds on one server is reached"
-            )));
+    /// For these locks, each with the number of slots that it takes.
+    pub fn check_room<'a>(&self, more: impl Iterator<Item = (&'a Name, usize)>) -> Result<()> {
+        let (mut count, mut bytes) = (self.count(), self.bytes);
+        for (name, slots) in more {
+            count += 1;
+            bytes += bytes_of(name, slots);
         }
-        Ok(())
+        let limit = if count > MAX_MINIMUM_HOLDS {
+            format!("{MAX_MINIMUM_HOLDS} minimum holds")
+        } else if bytes > MAX_MINIMUM_HOLD_BYTES {
+            format!("{MAX_MINIMUM_HOLD_BYTES} bytes for the names and slots of minimum holds")
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Limit.because(format!("the limit of {limit} on one server is reached")))
     }
 
     pub fn get(&self, name: &Name, token: Token) -> Option<&MinimumRecord> {
@@ -71,7 +79,7 @@ impl Minimums {
 
     pub fn add(&mut self, grant: Grant, record: MinimumRecord, journal: &mut Journal) {
         journal.record(Change::PutMinimum(grant.0, grant.1.clone(), Box::new(record.clone())));
-        self.by_grant.insert(grant, Minimum { record, ends: Time::NEVER, timer: Time::NEVER });
+        self.insert(grant, record);
     }
 
     /// Counts what is left of it from now.
@@ -86,6 +94,7 @@ impl Minimums {
     pub fn remove(&mut self, name: &Name, token: Token, journal: &mut Journal) -> bool {
         let grant = (token, name.clone());
         let Some(Minimum { record, timer, .. }) = self.by_grant.remove(&grant) else { return false };
+        self.bytes -= bytes_of(name, record.slots.len());
         self.timers.remove(&(timer, grant));
         if self.first_name_of(token).is_none() {
             self.inherited.remove(&(record.session, record.request));
@@ -133,7 +142,14 @@ impl Minimums {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.by_grant.is_empty() && self.timers.is_empty() && self.inherited.is_empty()
+        self.by_grant.is_empty() && self.bytes == 0 && self.timers.is_empty() && self.inherited.is_empty()
+    }
+
+    fn insert(&mut self, grant: Grant, record: MinimumRecord) {
+        let bytes = bytes_of(&grant.1, record.slots.len());
+        if self.by_grant.insert(grant, Minimum { record, ends: Time::NEVER, timer: Time::NEVER }).is_none() {
+            self.bytes += bytes;
+        }
     }
 
     fn find(&self, name: &Name, token: Token) -> Option<&Minimum> {
@@ -144,4 +160,8 @@ impl Minimums {
         let ((found, name), _) = self.by_grant.range((token, Name::from(""))..).next()?;
         (*found == token).then_some(name)
     }
+}
+
+fn bytes_of(name: &Name, slots: usize) -> usize {
+    name.as_bytes().len() + slots * size_of::<Slot>()
 }

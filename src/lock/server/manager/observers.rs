@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::effects::{Effects, Outcome};
-use super::owners::{BEFORE_RESTART, MINIMUM_HOLD};
+use super::owners::BEFORE_RESTART;
 use crate::limits::MAX_WATCHES;
 use crate::lock::protocol::leader::{Seen, Sighting, Stamp};
 use crate::lock::protocol::messages::{OK, RETRY};
@@ -174,11 +174,9 @@ impl Observers {
     }
 }
 
-/// The oldest holder, if that is a client: so a later leader always has a higher token. What is
-/// left of a minimum hold is no holder.
+/// The oldest holder, if that is a client: so a later leader always has a higher token.
 fn leader<'a>(table: &'a Table, name: &Name) -> Option<&'a Hold> {
-    let mut holds = table.lock(name).holders?.after(None).take(crate::limits::MAX_SLOTS as usize);
-    holds.find(|hold| hold.owner != MINIMUM_HOLD).filter(|hold| hold.owner != BEFORE_RESTART)
+    table.lock(name).holders?.oldest_unreleased().filter(|hold| hold.owner != BEFORE_RESTART)
 }
 
 fn stamp(table: &Table, name: &Name) -> Option<Stamp> {

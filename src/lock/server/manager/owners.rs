@@ -11,9 +11,6 @@ use crate::rpc::transport::stream::Peer;
 
 /// Holds what owners without a lease may have held at the restart.
 pub const BEFORE_RESTART: OwnerId = 0;
-/// Holds what was released before the end of its minimum hold. It is the highest, so that a break that
-/// goes through the holders in order does not miss a hold that moves here.
-pub const MINIMUM_HOLD: OwnerId = OwnerId::MAX;
 /// Far above every token, and so above every session's id.
 const FIRST_CLASSIC: OwnerId = 1 << 63;
 

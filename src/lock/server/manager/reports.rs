@@ -5,14 +5,14 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use super::breaks::BrokenHolds;
 use super::minimums::Minimums;
-use super::owners::{ClassicOwners, MINIMUM_HOLD};
+use super::owners::ClassicOwners;
 use super::sessions::Sessions;
 use crate::limits::{MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, MAX_PENDING_REPORTS};
 use crate::lock::protocol::messages::Profile;
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query};
 use crate::lock::server::access::Prefixes;
-use crate::lock::server::table::{Hold, Kind, OwnerId, Table, Usage};
+use crate::lock::server::table::{Hold, Kind, MINIMUM_HOLD, OwnerId, Table, Usage};
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};

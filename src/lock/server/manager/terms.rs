@@ -5,14 +5,14 @@ use std::fmt::Write;
 
 use super::deadlocks::{Cycle, Link};
 use super::journal::{Pending, Unanswered};
-use super::owners::{BEFORE_RESTART, MINIMUM_HOLD};
+use super::owners::BEFORE_RESTART;
 use super::{LockManager, Outcome};
 use crate::lock::protocol::messages::{Granted, IOERR, OK, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Attachment, Slots, Terms, check_value};
 use crate::lock::server::access::Right;
 use crate::lock::server::store::MinimumRecord;
-use crate::lock::server::table::{Hold, HoldKey, Kind, Usage, Waiter};
+use crate::lock::server::table::{Hold, HoldKey, Kind, MINIMUM_HOLD, Usage, Waiter};
 use crate::lock::server::work::Budget;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -38,7 +38,7 @@ impl LockManager {
             self.deadlocks.check_room(locks.len())?;
         }
         if !terms.at_least.is_zero() {
-            self.check_room_for_minimums(locks.len())?;
+            self.check_room_for_minimums(locks.iter().map(|(name, _)| name), terms)?;
         }
         if let (Some(token), name) = (terms.upgrades, &locks[0].0) {
             self.check_convertible(name, (token, session))?;
@@ -88,7 +88,7 @@ impl LockManager {
         }
         let names = waiter.locks.iter().map(|(name, _)| name.clone()).collect();
         let grant = Unanswered { call: waiter.call, key: (token, session), names, result };
-        if let Err(error) = self.check_room_for_minimums(waiter.locks.len()) {
+        if let Err(error) = self.check_room_for_minimums(grant.names.iter(), terms) {
             return self.take_back(now, &grant, error);
         }
         for ((name, kind), slots) in waiter.locks.iter().zip(slots) {
@@ -253,8 +253,13 @@ impl LockManager {
         Ok(())
     }
 
-    fn check_room_for_minimums(&self, count: usize) -> Result<()> {
-        self.minimums.check_room(count)?;
+    fn check_room_for_minimums<'a>(
+        &self,
+        names: impl Iterator<Item = &'a Name>,
+        terms: &Terms,
+    ) -> Result<()> {
+        let taken = |index| terms.slots_of(index).map_or(0, |slots| slots.take.into());
+        self.minimums.check_room(names.enumerate().map(|(index, name)| (name, taken(index))))?;
         self.journal.check_writable()
     }
 

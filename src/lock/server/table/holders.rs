@@ -15,6 +15,9 @@ const FEW: usize = 16;
 
 /// Whoever can hold a lock. It is never reused, so a job that outlives its owner finds nothing.
 pub type OwnerId = u64;
+/// Holds what was released before the end of its minimum hold. It is the highest, so that a break that
+/// goes through the holders in order does not miss a hold that moves here.
+pub const MINIMUM_HOLD: OwnerId = OwnerId::MAX;
 /// Tells the holds of one lock apart, and orders them by age.
 pub type HoldKey = (Token, OwnerId);
 
@@ -53,6 +56,8 @@ pub enum Holders {
 #[derive(Default)]
 pub struct Indexed {
     holds: BTreeMap<HoldKey, Hold>,
+    /// All but those of `MINIMUM_HOLD`.
+    unreleased: BTreeSet<HoldKey>,
     cached: BTreeSet<HoldKey>,
     in_use: usize,
     attachments: BTreeMap<HoldKey, Attachment>,
@@ -67,6 +72,9 @@ impl Indexed {
             Usage::Cached => _ = self.cached.insert(hold.key()),
             Usage::Recalled => {}
         }
+        if hold.owner != MINIMUM_HOLD {
+            self.unreleased.insert(hold.key());
+        }
         self.holds.insert(hold.key(), hold);
     }
 
@@ -77,6 +85,7 @@ impl Indexed {
             Usage::Cached => _ = self.cached.remove(&key),
             Usage::Recalled => {}
         }
+        self.unreleased.remove(&key);
         self.detach(key);
         Some(hold)
     }
@@ -112,6 +121,14 @@ impl Holders {
 
     pub fn oldest(&self) -> &Hold {
         self.after(None).next().expect("a lock without a holder is not in the table")
+    }
+
+    /// What is left of a minimum hold does not count.
+    pub fn oldest_unreleased(&self) -> Option<&Hold> {
+        match self.indexed() {
+            Some(many) => many.holds.get(many.unreleased.first()?),
+            None => self.listed().iter().find(|hold| hold.owner != MINIMUM_HOLD),
+        }
     }
 
     pub fn after(&self, key: Option<HoldKey>) -> impl Iterator<Item = &Hold> {
@@ -210,11 +227,11 @@ impl Holders {
     }
 
     pub(super) fn into_pieces(self) -> impl Iterator<Item = ()> {
-        let Indexed { holds, cached, attachments, .. } = match self {
+        let Indexed { holds, unreleased, cached, attachments, .. } = match self {
             Self::Many(many) => *many,
             _ => Indexed::default(),
         };
-        pieces(holds).chain(pieces(cached)).chain(pieces(attachments)).chain([()])
+        pieces(holds).chain(pieces(unreleased)).chain(pieces(cached)).chain(pieces(attachments)).chain([()])
     }
 
     fn index(&mut self) -> &mut Indexed {

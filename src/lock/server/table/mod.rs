@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{self, Unbounded};
 
 pub use self::admission::Lock;
-pub use self::holders::{Hold, HoldKey, OwnerId, Usage};
+pub use self::holders::{Hold, HoldKey, MINIMUM_HOLD, OwnerId, Usage};
 use self::holds::Holds;
 pub use self::kind::{Kind, Wants, wants};
 use self::queue::Queue;
