@@ -119,6 +119,7 @@ fn it_raises_its_limit_on_open_files() {
     let limits = fs::read_to_string(format!("/proc/{}/limits", server.pid())).unwrap();
     let line = limits.lines().find(|line| line.starts_with("Max open files")).unwrap();
     assert_eq!(line.matches("512").count(), 2, "{line}");
+    assert_contains(&fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap(), "FDSize:\t512\n");
 }
 
 #[test]

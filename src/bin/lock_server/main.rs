@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod descriptors;
 mod http;
 mod logger;
 mod metrics;
@@ -18,7 +19,6 @@ use std::sync::Arc;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser};
 use log::LevelFilter;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -203,10 +203,11 @@ fn main() -> ExitCode {
 fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     // A log file at its size limit would kill the server, and a terminal with `tostop` suspend it.
     SigSet::from_iter([Signal::SIGXFSZ, Signal::SIGTTOU]).thread_block()?;
+    let made_room = descriptors::make_room();
     logger::install(arguments.log_level)?;
     #[cfg(feature = "etcd")]
     hide_tokios_panic();
-    if let Err(cause) = raise_descriptor_limit() {
+    if let Err(cause) = made_room {
         log::warn!("cannot raise the limit on open files: {cause}");
     }
     // First, so that a mistake here does not cost the clients a restart of the store.
@@ -259,12 +260,6 @@ fn hide_tokios_panic() {
             report(panic);
         }
     }));
-}
-
-/// Each client takes a descriptor, and the usual soft limit is only 1,024.
-fn raise_descriptor_limit() -> nix::Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)
 }
 
 /// Drops the server on this thread, so that the process outlives its shutdown. A scrape may
