@@ -2,6 +2,8 @@
 
 import resource
 import socket
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -171,6 +173,43 @@ def recorded_names(stage: Stage, count: int) -> None:
     take_all(client, session, numbered(0, min(count, 256)))
 
 
+def minimum_holds(stage: Stage, count: int) -> None:
+    stage.serve(stateful=True)
+    client = stage.client()
+    session = client.session()
+    locks = batches((text(b"%064d" % number) + EXCLUSIVE for number in range(count)), LOCKS_PER_CALL)
+    acquires = (acquire(session, request, batch) for request, batch in enumerate(locks))
+    client.call_all(wire.on_terms(call, at_least=3) for call in acquires)
+    client.call((CLOSE, session))
+    stage.restart()
+    wait_for_empty_table(stage.client())
+
+
+def watchers(stage: Stage, count: int) -> None:
+    stage.serve()
+    crowd = [(stage.client(), share) for share in shares(count, WAITERS_PER_CLIENT)]
+    seen_vacant = b"\1" + u64(0) + u64(0) + b"\1"
+    for client, share in crowd:
+        client.queue((wire.OBSERVE, u64(request) + text(b"a") + seen_vacant) for request in range(share))
+    leader = stage.client()
+    leader.call(wire.on_terms(acquire(leader.session(), 0, [text(b"a") + EXCLUSIVE]), value=bytes(64)))
+    for client, share in crowd:
+        client.expect(share)
+
+
+def deadlock(stage: Stage, count: int) -> None:
+    stage.serve()
+    client = stage.client()
+    sessions, locks = client.open(count), list(numbered(0, count))
+    client.call_all(acquire(session, 0, [lock]) for session, lock in zip(sessions, locks))
+    waits = (acquire(session, 1, [lock]) for session, lock in zip(sessions, [*locks[1:], locks[0]]))
+    *chain, last = (wire.on_terms(wait, fails_on_deadlock=True) for wait in waits)
+    client.queue(chain)
+    closed_at = time.monotonic()
+    client.call(last, wire.DEADLOCK)
+    print(f"a cycle of {count:,} was found in {time.monotonic() - closed_at:.2f} s", file=sys.stderr)
+
+
 def full_frames(stage: Stage, count: int) -> None:
     stage.serve()
     client = stage.client()
@@ -267,6 +306,9 @@ LOADS = {
         Load("sessions share one lock under 256 breaks, `--state`", broken_crowd, SESSIONS),
         Load("waiters at the end of a recovery of twice as many locks", recovery, 1_000_000),
         Load("locks without a lease through a restart", recorded_names, 65_536),
+        Load("minimum holds go through a restart, then end together", minimum_holds, 65_536),
+        Load("watchers hear of one leader", watchers, 262_144),
+        Load("sessions with `deadlock=fail` wait in one cycle", deadlock, SESSIONS),
         Load("releases and reclaims of 10 MiB", full_frames, 20),
         Load("locks with names of 1,024 bytes", longest_names, 1_000_000),
         Load("clients leave 16 MiB of status pages unread", unread_replies, 200),

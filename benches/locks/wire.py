@@ -12,7 +12,8 @@ from processes import PATIENCE_SECONDS, Failure
 BIND, GOODBYE = 1, 0xFFFFFF02
 ACQUIRE, RELEASE = 0x7001, 0x7002
 HELLO, OPEN, RECLAIM, RENEW, WATCH, CANCEL, BUSY, CLOSE, STATUS, BREAK, GRANT_COUNT = range(0x7100, 0x710B)
-OK, RETRY, LIMIT = 0, 1, -11
+ACQUIRE_ON_TERMS, OBSERVE = 0x7110, 0x7113
+OK, RETRY, LIMIT, DEADLOCK = 0, 1, -11, -22
 EXCLUSIVE, SHARED = b"\0", b"\1"
 OFFER = 0x79667301
 HEADER = struct.Struct(">IIIIII")
@@ -45,6 +46,12 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 def acquire(session: bytes, request: int, locks: Sequence[bytes]) -> Call:
     """Each lock is its name as `text`, then its mode."""
     return ACQUIRE, session + u64(request) + b"\0" + vector(locks)
+
+
+def on_terms(plain: Call, value: bytes = b"", at_least: float = 0, fails_on_deadlock: bool = False) -> Call:
+    """The same acquire, with terms. `at_least` is in seconds."""
+    terms = vector([]) + text(value) + u64(int(at_least * 1e6)) + b"\0" + bytes([fails_on_deadlock])
+    return ACQUIRE_ON_TERMS, vector([]) + plain[1] + terms
 
 
 def status(name: bytes | None = None) -> Call:
