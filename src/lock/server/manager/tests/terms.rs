@@ -80,7 +80,11 @@ impl Bench {
     }
 
     fn open(&mut self) -> SessionId {
-        let profile = Box::new(Profile { lease: Some(MAX_LEASE), ..Profile::default() });
+        self.open_with(false)
+    }
+
+    fn open_with(&mut self, cache: bool) -> SessionId {
+        let profile = Box::new(Profile { lease: Some(MAX_LEASE), cache, ..Profile::default() });
         let [Ok(Outcome::Number(id))] = self.ask(Message::Open { term: 1, profile })[..] else {
             panic!("no session")
         };
@@ -172,6 +176,34 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
     bench.manager.notice(bench.now, Notice::Absent(CALLER));
     assert_eq!(bench.wait(Duration::ZERO).len(), MAX_WATCHES / 2);
     assert_eq!(bench.manager.report().watchers, 0);
+}
+
+#[test]
+fn a_watcher_that_saw_an_upgrade_is_not_shown_the_token_before_it() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    let [Ok(Outcome::Granted(granted))] = bench.acquire(session, [7], Terms::default())[..] else {
+        panic!("no grant")
+    };
+    // As after a restart that took back an upgrade whose reply was lost.
+    let seen = Some(Seen { newest: (granted.token + 1, 0), is_vacant: false });
+    let answers = bench.ask(Message::Observe { request: 0, name: 7.into(), seen });
+    assert!(matches!(answers[..], [Ok(Outcome::Leader(None))]));
+}
+
+#[test]
+fn a_cycle_that_closes_when_a_cached_lock_turns_out_to_be_in_use_is_found() {
+    let mut bench = Bench::new(Snapshot::default());
+    let (cacher, other) = (bench.open_with(true), bench.open());
+    let [Ok(Outcome::Granted(granted))] = bench.acquire(cacher, [1], Terms::default())[..] else {
+        panic!("no grant")
+    };
+    bench.acquire(other, [2], fallible());
+    bench.acquire(cacher, [2], fallible());
+    bench.acquire(other, [1], fallible());
+    assert!(bench.wait(MINUTE).is_empty(), "an idle cached lock comes back by itself");
+    bench.ask(Message::Busy { session: cacher, name: 1.into(), token: granted.token });
+    assert!(matches!(bench.wait(Duration::from_secs(1))[..], [Err(ErrorKind::Deadlock)]));
 }
 
 #[test]
