@@ -938,7 +938,7 @@ int unmarshall_done(yfs_unmarshall *unmarshall);
 
 /*
  Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
- [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
+ [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", shm=off, or those for TLS.
  With retransmit=off a call is sent only once. With rebind=on the client goes on with a restarted
  server: only calls that may have reached the old one get YFS_SERVER_RESTARTED. It does not block:
  a host name that does not resolve makes rpcc_bind return YFS_UNREACHABLE.
@@ -992,7 +992,7 @@ int rpcc_set_reachable(yfs_rpcc *client, bool reachable);
 
 /*
  Listens at once. The address is as for rpcc_new: a bare port means loopback, 0.0.0.0:PORT every
- interface, and port 0 a free one. Options: poll=off, those for TLS, and count=N, which prints each
+ interface, and port 0 a free one. Options: poll=off, shm=off, those for TLS, and count=N, which prints each
  procedure's count after every N calls, in place of the lab's variable RPC_COUNT.
  Blocks to look up a host name.
  */

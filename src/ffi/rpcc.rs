@@ -32,7 +32,7 @@ impl Handle for yfs_rpcc {
 }
 
 /// Makes a client without contacting the server. The address is PORT (on loopback), HOST:PORT,
-/// [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", or those for TLS.
+/// [IPV6]:PORT or unix:PATH, and then options, as in "7749?retransmit=off&poll=off", shm=off, or those for TLS.
 /// With retransmit=off a call is sent only once. With rebind=on the client goes on with a restarted
 /// server: only calls that may have reached the old one get YFS_SERVER_RESTARTED. It does not block:
 /// a host name that does not resolve makes rpcc_bind return YFS_UNREACHABLE.

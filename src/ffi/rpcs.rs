@@ -58,7 +58,7 @@ impl Handle for yfs_rpcs {
 }
 
 /// Listens at once. The address is as for rpcc_new: a bare port means loopback, 0.0.0.0:PORT every
-/// interface, and port 0 a free one. Options: poll=off, those for TLS, and count=N, which prints each
+/// interface, and port 0 a free one. Options: poll=off, shm=off, those for TLS, and count=N, which prints each
 /// procedure's count after every N calls, in place of the lab's variable RPC_COUNT.
 /// Blocks to look up a host name.
 #[unsafe(no_mangle)]

@@ -44,7 +44,7 @@ impl Client {
     /// Connects to a server, or to the active one of several: `a:7749,b:7749?lease=2s&cache=on`.
     ///
     /// The options are `lease`, `cache`, `release`, `deadlock`, `label`, `pid`, `timeout`, `poll`,
-    /// `stat_procedure` and `tls_*`.
+    /// `shm`, `stat_procedure` and `tls_*`.
     /// `pid` is for a client that holds locks for another process: status shows that one, and the
     /// locks outlast this one's death until the lease ends, also over a Unix socket.
     pub fn connect(address: &str) -> Result<Self> {
