@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use humantime::format_duration;
 
-use super::input::format::encoding_named;
+use super::encoding::encoding_named;
 use super::limits::{MAX_REDUCES, MEMORY, MIN_TIMEOUT};
 use super::program::Program;
 use super::shuffle::order::ValueOrder;

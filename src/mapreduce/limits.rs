@@ -25,6 +25,8 @@ pub const MAX_WINDOW_BYTES: u32 = 128 << 20;
 
 /// A CSV header, which every piece repeats.
 pub const MAX_HEADER_BYTES: usize = 1 << 20;
+/// A CSV record that only some likely dialects take for one. Python's `csv` takes fields of 128 KiB.
+pub const MAX_DOUBTFUL_BYTES: usize = 16 << 20;
 
 /// In a task, and in a job. Hadoop allows 120.
 pub const MAX_COUNTERS: usize = 1000;

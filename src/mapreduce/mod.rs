@@ -19,6 +19,7 @@
 mod activity;
 mod coordinator;
 mod counters;
+mod encoding;
 mod errors;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;

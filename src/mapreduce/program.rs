@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::errors::cannot;
-use super::input::split::Reading;
 use super::shell::{Shell, words};
 use crate::sys::plugin::Plugin;
 use crate::{Error, ErrorKind, Result};
@@ -62,10 +61,9 @@ impl Program {
         self.flagged_scripts().into_iter().map(|(_, script)| script).collect()
     }
 
-    /// Whether a command, or a script that it names, asks which file it reads.
-    pub(super) fn names_its_input(&self, shell: &Shell) -> bool {
-        let names_it =
-            |text: &OsStr| words(text).any(|word| INPUT_VARIABLES.iter().any(|name| word == *name));
+    /// Whether a command, or a script that it names, names one of these variables.
+    pub(super) fn names_any(&self, variables: &[&str], shell: &Shell) -> bool {
+        let names_it = |text: &OsStr| words(text).any(|word| variables.iter().any(|name| word == *name));
         self.scripts().into_iter().any(|command| {
             // The digest reports a script that cannot be read.
             let mut scripts = scripts_in(command, shell).filter_map(|path| fs::read(path).ok());
@@ -135,6 +133,14 @@ fn expand_start(path: &Path, shell: &Shell) -> PathBuf {
     };
     let start = shell.variable(OsStr::from_bytes(variable)).unwrap_or_default();
     [start.as_os_str()].into_iter().chain(components).collect()
+}
+
+/// What a mapper is given at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reading {
+    WholeText,
+    Lines,
+    WholeBytes,
 }
 
 /// A program that is ready to be called.

@@ -5,8 +5,9 @@ use std::path::Path;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::input::find::find_files;
-use super::input::split::{Reading, Split};
+use super::input::split::Split;
 use super::input::survey::survey;
+use super::program::Reading;
 use super::{Job, Program};
 
 pub fn splits_of(file: &Path, reading: Reading, adjust: impl FnOnce(&mut Job)) -> Vec<Split> {

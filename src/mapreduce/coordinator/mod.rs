@@ -185,9 +185,7 @@ impl Coordinator {
 
     fn note_version_1_worker(&mut self) {
         if !self.had_version_1_worker && !self.plan.job().program.is_plugin() {
-            log::warn!(
-                "an older worker has joined; its commands get no variable from here, and no map_input_file"
-            );
+            log::warn!("an older worker has joined; its commands get no variable from here");
         }
         self.had_version_1_worker = true;
     }

@@ -12,11 +12,11 @@ use crate::mapreduce::errors::cannot;
 use crate::mapreduce::input::compression::Compression;
 use crate::mapreduce::input::find::find_files;
 use crate::mapreduce::input::pack::{packed, unpacked};
-use crate::mapreduce::input::split::{Reading, Split};
+use crate::mapreduce::input::split::Split;
 use crate::mapreduce::input::survey::{Input, survey};
 use crate::mapreduce::job::{Job, OUTPUT_PREFIX, Progress};
 use crate::mapreduce::limits::{MIN_PACKED_TASKS, TASKS_WORTH_PACKING};
-use crate::mapreduce::program::App;
+use crate::mapreduce::program::{App, INPUT_VARIABLES, Reading};
 use crate::mapreduce::shell::Shell;
 use crate::mapreduce::worker::notes::{Bookmark, counters_file};
 use crate::mapreduce::worker::task::Task;
@@ -47,7 +47,7 @@ fn map_tasks(job: &Job, shell: &Shell, inputs: &[Input]) -> Vec<Range<usize>> {
         Some(false) => unpacked(inputs),
         None => {
             let (tasks, fewer) = (inputs.len(), packed(inputs, job.split_size, 1).len());
-            if tasks - fewer >= TASKS_WORTH_PACKING && !job.program.names_its_input(shell) {
+            if tasks - fewer >= TASKS_WORTH_PACKING && !job.program.names_any(&INPUT_VARIABLES, shell) {
                 let advice = format!("if the mapper can take several at once, --pack makes {fewer} of them");
                 log::warn!("small files make this job slow, with {tasks} map tasks; {advice}");
             }
@@ -58,6 +58,12 @@ fn map_tasks(job: &Job, shell: &Shell, inputs: &[Input]) -> Vec<Range<usize>> {
 
 fn is_read_by_version_1(input: &Input) -> bool {
     input.split.encoding.is_none() && input.compression.is_none_or(|kind| kind == Compression::Gzip)
+}
+
+/// Version 1 sets only the present one. A script that names both tries each.
+fn needs_former_input_variable(job: &Job, shell: &Shell) -> bool {
+    let [present, former] = INPUT_VARIABLES;
+    job.program.names_any(&[former], shell) && !job.program.names_any(&[present], shell)
 }
 
 impl Plan {
@@ -74,7 +80,7 @@ impl Plan {
             );
         }
         let shell = Shell::new(&job.program.scripts(), &job.env, job.pipefail);
-        if job.pack == Some(true) && job.program.names_its_input(&shell) {
+        if job.pack == Some(true) && job.program.names_any(&INPUT_VARIABLES, &shell) {
             let reason = "with --pack a mapper reads several files, so no variable can name its input file";
             return Err(ErrorKind::Invalid.because(reason));
         }
@@ -91,7 +97,8 @@ impl Plan {
         workspace.prepare(&version_1.clone().unwrap_or_else(current), job.resume)?;
         let suits_version_1 = manifest::has_only_settings_of_version_1(job)
             && maps.len() == inputs.len()
-            && inputs.iter().all(is_read_by_version_1);
+            && inputs.iter().all(is_read_by_version_1)
+            && !needs_former_input_variable(job, &shell);
         let splits = inputs.into_iter().map(|input| input.split).collect();
         let plan = Self {
             job: job.clone(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::plan::Plan;
 use crate::mapreduce::job::{Job, Progress};
+use crate::mapreduce::worker::run::run_task;
 use crate::{Result, sys};
 
 impl Job {
@@ -15,7 +16,7 @@ impl Job {
         for task in (0..plan.tasks()).filter(|&task| !finished[task]) {
             progress.show(&mut observe)?;
             let attempt = sys::random_u64();
-            let records = plan.task(task, attempt).run(plan.app(), &Arc::default());
+            let records = run_task(&plan.task(task, attempt), plan.app(), &Arc::default());
             let records = records.map_err(|error| plan.failure(task, attempt, 1, &error.to_string()))?;
             plan.accept(task, attempt)?;
             progress.count_finished(task, records);

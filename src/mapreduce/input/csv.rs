@@ -3,18 +3,18 @@
 //! A quote opens a field only after a separator, and a file does not say which one it has. So a
 //! line ends a record only if it does in each likely dialect: a doubt costs a cut, not a record.
 
-use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder, Terminator};
 
-use super::split::{Reading, Split};
+use super::split::Split;
 use super::text::read_split;
 use crate::Result;
 use crate::mapreduce::errors::cannot;
-use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_HEADER_BYTES};
+use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_DOUBTFUL_BYTES, MAX_HEADER_BYTES};
+use crate::mapreduce::program::Reading;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
@@ -30,16 +30,8 @@ impl Dialect {
         Self { separator, escape: None }
     }
 
-    /// Whether the record has quotes only around its fields, and doubled within them.
-    fn fits(self, record: &[u8]) -> bool {
-        let mut fits = true;
-        let read = Parser::new(self).read_record(record, |field| {
-            fits &= match field.trim_ascii_end() {
-                [b'"', within @ .., b'"'] => within.split(|&byte| byte != b'"').all(|run| run.len() % 2 == 0),
-                bare => !bare.contains(&b'"'),
-            };
-        });
-        fits && read == record.len()
+    fn with_backslashes(self) -> Self {
+        Self { escape: Some(b'\\'), ..self }
     }
 }
 
@@ -54,6 +46,21 @@ impl Parser {
         let mut builder = ReaderBuilder::new();
         builder.delimiter(dialect.separator).escape(dialect.escape).terminator(Terminator::Any(b'\n'));
         Self { dialect, reader: builder.build(), in_record: false }
+    }
+
+    /// Whether the record has quotes only around its fields, and doubled within them. Only between records.
+    fn fits(&mut self, record: &[u8]) -> bool {
+        let mut fits = true;
+        let read = self.read_record(record, |field| {
+            fits &= match field.trim_ascii_end() {
+                [b'"', within @ .., b'"'] => within.split(|&byte| byte != b'"').all(|run| run.len() % 2 == 0),
+                bare => !bare.contains(&b'"'),
+            };
+        });
+        // A new reader would take as long as a hundred records.
+        self.reader.reset();
+        self.in_record = false;
+        fits && read == record.len()
     }
 
     fn read_line(&mut self, line: &[u8]) {
@@ -128,12 +135,13 @@ struct Records {
     parsers: Vec<Parser>,
     /// The lines since the last record ended, as far as they fit.
     record: Vec<u8>,
+    record_bytes: usize,
 }
 
 impl Records {
     fn like(head: &[u8]) -> Self {
         let dialects = likely_separators(head).into_iter().map(Dialect::plain);
-        Self { parsers: dialects.map(Parser::new).collect(), record: Vec::new() }
+        Self { parsers: dialects.map(Parser::new).collect(), record: Vec::new(), record_bytes: 0 }
     }
 
     /// Takes the next line, and tells whether a record ends with it.
@@ -144,12 +152,19 @@ impl Records {
         if self.record.len() < MAX_HEADER_BYTES {
             self.record.extend_from_slice(line);
         }
+        self.record_bytes += line.len();
         for parser in &mut self.parsers {
             parser.read_line(line);
+        }
+        // What the others took for an opening quote was a stray one.
+        if self.record_bytes > MAX_DOUBTFUL_BYTES && self.parsers.iter().any(|parser| !parser.in_record) {
+            self.parsers.retain(|parser| !parser.in_record);
+            self.record.clear();
         }
         while self.parsers.iter().all(|parser| !parser.in_record) {
             let Some(mut parser) = self.overlooked_dialect().map(Parser::new) else {
                 self.record.clear();
+                self.record_bytes = 0;
                 return true;
             };
             for line in self.record.split_inclusive(|&byte| byte == b'\n') {
@@ -161,19 +176,26 @@ impl Records {
     }
 
     /// One that has no parser yet, and that would take a quote of this record otherwise.
-    fn overlooked_dialect(&self) -> Option<Dialect> {
+    fn overlooked_dialect(&mut self) -> Option<Dialect> {
         let known = || self.parsers.iter().map(|parser| parser.dialect);
         let is_new = |dialect: &Dialect| known().all(|other| other != *dialect);
-        let is_explained = LazyCell::new(|| known().any(|dialect| dialect.fits(&self.record)));
-        let opens_after =
-            |separator| Some(Dialect::plain(separator)).filter(|it| is_new(it) && !*is_explained);
-        memchr::memchr_iter(b'"', &self.record).find_map(|quote| match self.record[..quote] {
-            [.., b'\\'] => known().map(|dialect| Dialect { escape: Some(b'\\'), ..dialect }).find(is_new),
-            // Some readers skip a space after the separator.
-            [.., separator, b' '] if SEPARATORS.contains(&separator) => opens_after(b' '),
-            [.., separator] if SEPARATORS.contains(&separator) => opens_after(separator),
-            _ => None,
-        })
+        let mut opening = None;
+        for quote in memchr::memchr_iter(b'"', &self.record) {
+            let separator = match self.record[..quote] {
+                [.., b'\\'] => match known().map(Dialect::with_backslashes).find(is_new) {
+                    Some(escaping) => return Some(escaping),
+                    None => continue,
+                },
+                // Some readers skip a space after the separator.
+                [.., separator, b' '] if SEPARATORS.contains(&separator) => b' ',
+                [.., separator] if SEPARATORS.contains(&separator) => separator,
+                _ => continue,
+            };
+            opening = opening.or(Some(Dialect::plain(separator)).filter(is_new));
+        }
+        let opening = opening?;
+        let is_explained = self.parsers.iter_mut().any(|parser| parser.fits(&self.record));
+        (!is_explained).then_some(opening)
     }
 }
 
@@ -312,6 +334,15 @@ mod tests {
                 let text = format!("{start}\nb\nc\"\n2\n");
                 assert_eq!(ends(head, &text), [false, false, true, true], "{head:?} {text:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_stray_quote_costs_the_cuts_of_a_bounded_stretch() {
+        let row = format!("1,{}\n", "x".repeat(MAX_DOUBTFUL_BYTES / 4));
+        for stray in [r#"0,"C:\a\""#, r#"0,he said; "hello"#] {
+            let found = ends("id,note\n", &format!("{stray}\n{}", row.repeat(5)));
+            assert_eq!(found, [false, false, false, false, true, true], "{stray:?}");
         }
     }
 

@@ -9,14 +9,6 @@ use crate::mapreduce::errors::cannot;
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::{ErrorKind, Result};
 
-/// What a mapper is given at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    WholeText,
-    Lines,
-    WholeBytes,
-}
-
 wire_struct! {
     /// The lines of a file that start within `start..end`.
     #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,12 +10,14 @@ use encoding_rs::{Encoding, UTF_8};
 use super::compression::Compression;
 use super::csv;
 use super::find::Found;
-use super::format::{Format, encoding_named, extension};
+use super::format::{Format, extension};
 use super::pipe::copy_pipe;
-use super::split::{Reading, Split, modified};
+use super::split::{Split, modified};
+use crate::mapreduce::encoding::encoding_named;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::job::Job;
 use crate::mapreduce::limits::{MAX_CONTENT_BYTES, MAX_SPLITS};
+use crate::mapreduce::program::Reading;
 use crate::rpc::Encode;
 use crate::{ErrorKind, Result};
 

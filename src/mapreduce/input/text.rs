@@ -6,11 +6,13 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use memchr::{memchr, memmem, memrchr};
 
 use super::compression::Compression;
-use super::format::{decode, encoding_named};
-use super::split::{Reading, Split};
+use super::format::decode;
+use super::split::Split;
 use crate::Result;
+use crate::mapreduce::encoding::encoding_named;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
+use crate::mapreduce::program::Reading;
 
 /// Passes the split's content to `take`: once, or for `Lines` a block at a time.
 pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {

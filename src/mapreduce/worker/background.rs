@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
 
+use super::run::run_task;
 use super::task::Task;
 use crate::mapreduce::activity::Activity;
 use crate::mapreduce::program::App;
@@ -23,7 +24,7 @@ impl BackgroundTask {
         let (app, task_activity) = (app.clone(), activity.clone());
         let run = move || {
             // Nobody waits for a task that was dropped.
-            let _ = sender.send(task.run(&app, &task_activity));
+            let _ = sender.send(run_task(&task, &app, &task_activity));
         };
         sys::spawn("yfs-mr-task", run).map_err(|error| Error::system("start a thread", error))?;
         Ok(Self { activity, outcome })

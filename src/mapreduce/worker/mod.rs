@@ -7,6 +7,7 @@ pub(super) mod messages;
 pub(super) mod notes;
 mod output;
 mod reporter;
+pub(super) mod run;
 pub(super) mod task;
 pub(super) mod version_1;
 mod with_commands;

@@ -1,13 +1,10 @@
-//! One attempt at one task. Every way of running a job comes through here.
+//! What an attempt at a task is told, and where it finds its input.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use super::{with_commands, with_plugin};
 use crate::Result;
 use crate::mapreduce::activity::Activity;
 use crate::mapreduce::input::split::Split;
-use crate::mapreduce::program::App;
 use crate::mapreduce::shell::Shell;
 use crate::mapreduce::shuffle::merge::{Merge, Scratch};
 use crate::mapreduce::shuffle::order::ValueOrder;
@@ -42,15 +39,6 @@ wire_struct! {
 }
 
 impl Task {
-    /// Gives the number of records written. An error of kind `Handler` is the program's own.
-    pub fn run(&self, app: &App, activity: &Arc<Activity>) -> Result<u64> {
-        match app {
-            App::Plugin(plugin) if self.splits.is_empty() => with_plugin::reduce(self, plugin, activity),
-            App::Plugin(plugin) => with_plugin::map(self, plugin, app.reading()?, activity),
-            App::Commands(commands) => with_commands::run(self, commands, activity),
-        }
-    }
-
     pub fn scratch<'a>(&'a self, activity: &'a Activity) -> Scratch<'a> {
         Scratch { folder: &self.scratch, memory: self.memory as usize, activity }
     }
