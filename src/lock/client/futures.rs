@@ -56,30 +56,30 @@ impl Client {
         names: &[Name],
         start: impl FnOnce(Listener) -> Result<Option<RequestId>>,
     ) -> Result<Token> {
-        let (slot, thread) = (Arc::new(Slot::default()), self.state()?.user.callbacks.waking_thread()?);
-        let filled = slot.clone();
+        let (handoff, thread) = (Arc::new(Handoff::default()), self.state()?.user.callbacks.waking_thread()?);
+        let filled = handoff.clone();
         let listener = Box::new(move |result| {
             filled.state().result = Some(result);
             thread.run_reserved(move || filled.wake());
         });
         let Some(request) = start(listener)? else { return Ok(0) };
-        let mut wait = Wait { client: self, request: Some(request), names, slot };
+        let mut wait = Wait { client: self, request: Some(request), names, handoff };
         poll_fn(|context| wait.poll(context.waker())).await
     }
 }
 
 /// It is filled under the client's mutex, so no waker is cloned, called or dropped under its own.
 #[derive(Default)]
-struct Slot(Mutex<SlotState>);
+struct Handoff(Mutex<HandoffState>);
 
 #[derive(Default)]
-struct SlotState {
+struct HandoffState {
     result: Option<Result<Token>>,
     waker: Option<Waker>,
 }
 
-impl Slot {
-    fn state(&self) -> MutexGuard<'_, SlotState> {
+impl Handoff {
+    fn state(&self) -> MutexGuard<'_, HandoffState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -96,15 +96,15 @@ struct Wait<'a> {
     /// Until its result has been taken.
     request: Option<RequestId>,
     names: &'a [Name],
-    slot: Arc<Slot>,
+    handoff: Arc<Handoff>,
 }
 
 impl Wait<'_> {
     fn poll(&mut self, waker: &Waker) -> Poll<Result<Token>> {
         self.client.origin().check()?;
         let waker = waker.clone();
-        let _replaced = self.slot.state().waker.replace(waker);
-        let Some(result) = self.slot.state().result.take() else { return Poll::Pending };
+        let _replaced = self.handoff.state().waker.replace(waker);
+        let Some(result) = self.handoff.state().result.take() else { return Poll::Pending };
         self.request = None;
         Poll::Ready(result)
     }
@@ -113,9 +113,9 @@ impl Wait<'_> {
 impl Drop for Wait<'_> {
     fn drop(&mut self) {
         let Some(request) = self.request.filter(|_| self.client.origin().is_here()) else { return };
-        // From here on the slot is not filled, so a grant is either the client's to decline or ours.
+        // From here on the handoff is not filled, so a grant is either the client's to decline or ours.
         self.client.abandon(request, self.names);
-        let SlotState { result, waker: _waker } = std::mem::take(&mut *self.slot.state());
+        let HandoffState { result, waker: _waker } = std::mem::take(&mut *self.handoff.state());
         if let Some(Ok(token)) = result
             && !self.names.is_empty()
         {

@@ -22,7 +22,7 @@ pub struct Ticket(Lane);
 pub const BULKY_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-struct Slot {
+struct LaneState {
     xid: Xid,
     frame: Vec<u8>,
     pending: Option<Pending>,
@@ -38,7 +38,7 @@ struct Pending {
 enum Numbering {
     /// The lab's: one series of xids, and an `xid_rep` just below the oldest pending call.
     Classic { last_xid: Xid, pending: BTreeMap<Xid, Lane> },
-    /// A series per slot, so a blocked call holds nothing back and a worn-out slot is retired.
+    /// A series per lane, so a blocked call holds nothing back and a worn-out lane is retired.
     Lanes,
 }
 
@@ -48,7 +48,7 @@ pub struct Calls {
     /// The one agreed in bind.
     version: Version,
     numbering: Numbering,
-    slots: Vec<Slot>,
+    lanes: Vec<LaneState>,
     free: Vec<Lane>,
     begun: u64,
     pending: usize,
@@ -62,7 +62,7 @@ impl Calls {
             srv_nonce: None,
             version: bind::CLASSIC,
             numbering: Numbering::Classic { last_xid: 0, pending: BTreeMap::new() },
-            slots: Vec::new(),
+            lanes: Vec::new(),
             free: Vec::new(),
             begun: 0,
             pending: 0,
@@ -99,16 +99,16 @@ impl Calls {
     }
 
     pub fn begin(&mut self, tag: Tag, procedure: u32, arguments: &(impl Encode + ?Sized)) -> Result<Ticket> {
-        if self.free.is_empty() && self.slots.len() < MAX_CALLS_PER_CLIENT {
-            self.free.push(self.slots.len() as Lane);
-            self.slots.push(Slot::default());
+        if self.free.is_empty() && self.lanes.len() < MAX_CALLS_PER_CLIENT {
+            self.free.push(self.lanes.len() as Lane);
+            self.lanes.push(LaneState::default());
         }
         let lane = *self.free.last().ok_or_else(|| {
             ErrorKind::Limit.because(format!("this client has {MAX_CALLS_PER_CLIENT} calls in flight"))
         })?;
         let (xid, xid_rep) = match &self.numbering {
             Numbering::Lanes => {
-                let xid = self.slots[lane as usize].xid + 1;
+                let xid = self.lanes[lane as usize].xid + 1;
                 (xid, wire::swap_lane_and_xid_rep(xid, lane))
             }
             Numbering::Classic { last_xid: Xid::MAX, .. } => {
@@ -119,17 +119,17 @@ impl Calls {
             }
         };
         let header = self.header(xid, procedure, xid_rep);
-        let slot = &mut self.slots[lane as usize];
-        slot.frame.clear();
-        if let Err(error) = wire::write_frame(&mut slot.frame, &header, arguments) {
-            slot.frame = Vec::new();
+        let state = &mut self.lanes[lane as usize];
+        state.frame.clear();
+        if let Err(error) = wire::write_frame(&mut state.frame, &header, arguments) {
+            state.frame = Vec::new();
             return Err(error);
         }
-        assert!(slot.pending.is_none(), "a lane carries one call at a time");
+        assert!(state.pending.is_none(), "a lane carries one call at a time");
         self.free.pop();
         self.begun += 1;
         self.pending += 1;
-        (slot.xid, slot.pending) = (xid, Some(Pending { tag, order: self.begun, sent: false }));
+        (state.xid, state.pending) = (xid, Some(Pending { tag, order: self.begun, sent: false }));
         if let Numbering::Classic { last_xid, pending } = &mut self.numbering {
             *last_xid = xid;
             pending.insert(xid, lane);
@@ -139,44 +139,44 @@ impl Calls {
 
     /// The call's frame. From now on it may have run.
     pub fn send(&mut self, ticket: Ticket) -> &[u8] {
-        let slot = &mut self.slots[ticket.0 as usize];
-        slot.pending.as_mut().expect("only a pending call is sent").sent = true;
-        &slot.frame
+        let state = &mut self.lanes[ticket.0 as usize];
+        state.pending.as_mut().expect("only a pending call is sent").sent = true;
+        &state.frame
     }
 
     pub fn frame(&self, ticket: Ticket) -> &[u8] {
-        &self.slots[ticket.0 as usize].frame
+        &self.lanes[ticket.0 as usize].frame
     }
 
     pub fn was_sent(&self, ticket: Ticket) -> bool {
-        self.slots[ticket.0 as usize].pending.is_some_and(|pending| pending.sent)
+        self.lanes[ticket.0 as usize].pending.is_some_and(|pending| pending.sent)
     }
 
     /// Oldest first.
     pub fn pending(&self) -> Vec<Ticket> {
-        let slots = (0..).zip(&self.slots);
+        let lanes = (0..).zip(&self.lanes);
         let mut pending: Vec<_> =
-            slots.filter_map(|(lane, slot)| Some((slot.pending?.order, lane))).collect();
+            lanes.filter_map(|(lane, state)| Some((state.pending?.order, lane))).collect();
         pending.sort_unstable();
         pending.into_iter().map(|(_, lane)| Ticket(lane)).collect()
     }
 
     /// The pending call that a reply answers. A late or repeated reply answers none.
     pub fn find(&self, reply: &ReplyHeader) -> Option<Ticket> {
-        let is_answered = |slot: &Slot| slot.pending.is_some() && slot.xid == reply.xid;
+        let is_answered = |state: &LaneState| state.pending.is_some() && state.xid == reply.xid;
         let lane = match &self.numbering {
             // A classic server in our server's place leaves noise where the lane should be.
             // Every pending call gets this same answer, so any with the xid will do.
             Numbering::Lanes if reply.status == ErrorKind::ServerRestarted.code() => {
-                match self.slots.get(reply.lane as usize) {
-                    Some(slot) if is_answered(slot) => reply.lane,
-                    _ => self.slots.iter().position(is_answered)? as Lane,
+                match self.lanes.get(reply.lane as usize) {
+                    Some(state) if is_answered(state) => reply.lane,
+                    _ => self.lanes.iter().position(is_answered)? as Lane,
                 }
             }
             Numbering::Lanes => reply.lane,
             Numbering::Classic { pending, .. } => *pending.get(&reply.xid)?,
         };
-        is_answered(self.slots.get(lane as usize)?).then_some(Ticket(lane))
+        is_answered(self.lanes.get(lane as usize)?).then_some(Ticket(lane))
     }
 
     /// A classic handler may return any number. From an extended server, a status that the agreed
@@ -192,16 +192,16 @@ impl Calls {
 
     /// Ends a call, answered or not.
     pub fn finish(&mut self, Ticket(lane): Ticket) -> Tag {
-        let slot = &mut self.slots[lane as usize];
-        let tag = slot.pending.take().expect("a call is finished once").tag;
+        let state = &mut self.lanes[lane as usize];
+        let tag = state.pending.take().expect("a call is finished once").tag;
         self.pending -= 1;
-        if slot.frame.capacity() > BULKY_BYTES {
-            slot.frame = Vec::new();
+        if state.frame.capacity() > BULKY_BYTES {
+            state.frame = Vec::new();
         }
         if let Numbering::Classic { pending, .. } = &mut self.numbering {
-            pending.remove(&slot.xid);
+            pending.remove(&state.xid);
         }
-        if slot.xid < Xid::MAX {
+        if state.xid < Xid::MAX {
             self.free.push(lane);
         }
         tag
@@ -209,7 +209,7 @@ impl Calls {
 
     /// Tells an extended server now what the lane's next call would tell it later.
     pub fn forget_frame(&self, Ticket(lane): Ticket) -> Option<Vec<u8>> {
-        self.one_way(wire::FORGET, self.slots[lane as usize].xid, lane, &())
+        self.one_way(wire::FORGET, self.lanes[lane as usize].xid, lane, &())
     }
 
     pub fn goodbye_frame(&self) -> Option<Vec<u8>> {

@@ -10,7 +10,7 @@ use super::buffer_budget::BufferBudget;
 use super::connection::{Connection, Requests};
 use super::read_queue::{Class, ReadQueue};
 use super::reply_cache::{ConnectionId, Transmit};
-use super::rings::Rings;
+use super::rings::RingSet;
 use super::slice::Slice;
 use crate::limits::{MAX_BUFFERED_BYTES, MAX_OUTBOX_BYTES, MAX_STALL};
 use crate::rpc::protocol::wire::ReplyHeader;
@@ -34,7 +34,7 @@ pub struct Connections {
     last_id: ConnectionId,
     lossy: Lossy,
     budget: BufferBudget,
-    rings: Rings,
+    rings: RingSet,
     read_queue: ReadQueue,
     unflushed: VecDeque<ConnectionId>,
     /// Read since the last flush. Their replies do not wait behind those of a crowd.
@@ -61,7 +61,7 @@ impl Connections {
             last_id: 0,
             lossy: Lossy::new(transport.loss_percent),
             budget: BufferBudget::default(),
-            rings: Rings::new(transport),
+            rings: RingSet::new(transport),
             read_queue: ReadQueue::default(),
             unflushed: VecDeque::new(),
             just_read: Vec::new(),
@@ -120,7 +120,7 @@ impl Connections {
         }
     }
 
-    pub fn rings(&self) -> &Rings {
+    pub fn rings(&self) -> &RingSet {
         &self.rings
     }
 

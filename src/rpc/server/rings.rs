@@ -26,7 +26,7 @@ struct Polled {
     busy_at: Time,
 }
 
-pub struct Rings {
+pub struct RingSet {
     free_bytes: usize,
     max_polled: usize,
     polled: Vec<Polled>,
@@ -36,7 +36,7 @@ pub struct Rings {
     saturated_until: Time,
 }
 
-impl Rings {
+impl RingSet {
     pub fn new(transport: &Transport) -> Self {
         Self {
             free_bytes: if transport.shm { MAX_SHARED_BYTES } else { 0 },

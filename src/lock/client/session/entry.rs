@@ -7,14 +7,12 @@ use smallvec::SmallVec;
 use super::errors;
 use super::output::OpId;
 use super::shelf::{Loan, Shelf};
+use super::user::User;
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::Attachment;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
-
-/// One acquire that is not yet released, by the thread that made it, if that one waited.
-pub type User = Option<ThreadId>;
 
 pub struct Grant {
     token: Token,

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::entry::{Entry, Grant, GrantState, User};
+use super::entry::{Entry, Grant, GrantState};
 use super::shelf::Shelf;
+use super::user::User;
 use crate::Map;
 use crate::limits::MAX_CACHED_LOCKS;
 use crate::lock::protocol::messages::Granted;

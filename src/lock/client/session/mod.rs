@@ -17,6 +17,7 @@ mod ops;
 mod output;
 mod postponed;
 mod shelf;
+mod user;
 
 // The inputs.
 mod amendments;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::entry::User;
 use super::errors;
 use super::output::OpId;
+use super::user::User;
 use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::messages::{Message, SessionId};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token, copy_of};

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::calls::Binding;
-use super::entry::{Released, User};
+use super::entry::Released;
 use super::ops::{Acquire, Task, classic_id};
 use super::output::{Acquired, OpId, Release};
+use super::user::User;
 use super::{Session, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::Message;

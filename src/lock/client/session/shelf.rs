@@ -12,12 +12,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use crossbeam::utils::CachePadded;
 use foldhash::fast::FixedState;
 
-use super::entry::User;
+use super::user::User;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::sys::{CycleClock, RoughClock, Time};
 
-const SLOTS: usize = 256;
-/// The slots in which any one name may be.
+const PLACES: usize = 256;
+/// The places in which any one name may be.
 const WAYS: usize = 8;
 const EMPTY: u32 = 0;
 
@@ -80,16 +80,16 @@ impl Clocks {
 }
 
 pub struct Shelf {
-    /// Part of the hash of each slot's name: a hint, which only the session writes.
-    tags: [AtomicU32; SLOTS],
-    slots: Box<[CachePadded<Mutex<Option<Loan>>>]>,
+    /// Part of the hash of each place's name: a hint, which only the session writes.
+    tags: [AtomicU32; PLACES],
+    places: Box<[CachePadded<Mutex<Option<Loan>>>]>,
 }
 
 impl Shelf {
     pub fn new() -> Self {
         Self {
-            tags: [const { AtomicU32::new(EMPTY) }; SLOTS],
-            slots: (0..SLOTS).map(|_| CachePadded::default()).collect(),
+            tags: [const { AtomicU32::new(EMPTY) }; PLACES],
+            places: (0..PLACES).map(|_| CachePadded::default()).collect(),
         }
     }
 
@@ -102,8 +102,8 @@ impl Shelf {
         user: User,
         now: impl FnOnce(&mut Clocks) -> Time,
     ) -> Option<Token> {
-        let mut slot = self.find(key)?;
-        let loan = slot.as_mut().filter(|loan| loan.is_of(key) && loan.user.is_none())?;
+        let mut place = self.find(key)?;
+        let loan = place.as_mut().filter(|loan| loan.is_of(key) && loan.user.is_none())?;
         if (loan.mode, mode) == (Mode::Shared, Mode::Exclusive) || now(&mut loan.clocks) >= loan.valid_until {
             return None;
         }
@@ -119,8 +119,8 @@ impl Shelf {
         token: Option<Token>,
         now: impl FnOnce(&mut Clocks) -> Time,
     ) -> Option<()> {
-        let mut slot = self.find(key)?;
-        let loan = slot.as_mut().filter(|loan| loan.is_in_use(key, token))?;
+        let mut place = self.find(key)?;
+        let loan = place.as_mut().filter(|loan| loan.is_in_use(key, token))?;
         if now(&mut loan.clocks) >= loan.valid_until {
             return None;
         }
@@ -130,16 +130,17 @@ impl Shelf {
 
     /// The whole of a token check.
     pub fn token(&self, key: Key<'_>, token: Option<Token>, now: impl FnOnce() -> Time) -> Option<Token> {
-        let slot = self.find(key)?;
-        slot.as_ref()
+        let place = self.find(key)?;
+        place
+            .as_ref()
             .filter(|loan| loan.is_in_use(key, token) && now() < loan.valid_until)
             .map(|loan| loan.token)
     }
 
-    /// False if a slot stays locked: a signal handler may have interrupted this very thread in one.
+    /// False if a place stays locked: a signal handler may have interrupted this very thread in one.
     pub fn is_unlocked_by(&self, until: Time) -> bool {
-        for slot in &self.slots {
-            while matches!(slot.try_lock(), Err(TryLockError::WouldBlock)) {
+        for place in &self.places {
+            while matches!(place.try_lock(), Err(TryLockError::WouldBlock)) {
                 if Time::now() >= until {
                     return false;
                 }
@@ -149,8 +150,8 @@ impl Shelf {
         true
     }
 
-    /// Returns its slot, or `None` if there is no room. Nothing makes way, so that more locks than
-    /// slots cost little more than having no shelf.
+    /// Returns its place, or `None` if there is no room. Nothing makes way, so that more locks than
+    /// places cost little more than having no shelf.
     pub(super) fn lend(&self, name: &Name, token: Token, mode: Mode, valid_until: Time) -> Option<usize> {
         let (mut ways, tag) = place_of(name.into());
         let index = ways.find(|&index| self.tags[index].load(Relaxed) == EMPTY)?;
@@ -167,7 +168,7 @@ impl Shelf {
     }
 
     pub(super) fn take_all_back(&self) -> impl Iterator<Item = Loan> {
-        let lent = (0..SLOTS).filter(|&index| self.tags[index].load(Relaxed) != EMPTY);
+        let lent = (0..PLACES).filter(|&index| self.tags[index].load(Relaxed) != EMPTY);
         lent.filter_map(|index| self.take_back(index))
     }
 
@@ -179,7 +180,7 @@ impl Shelf {
 
     #[inline(always)]
     fn lock(&self, index: usize) -> MutexGuard<'_, Option<Loan>> {
-        self.slots[index].lock().unwrap_or_else(PoisonError::into_inner)
+        self.places[index].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -214,6 +215,6 @@ fn place_of(key: Key<'_>) -> (Range<usize>, u32) {
         Named::ById(id) => id.wrapping_mul(0x9e37_79b9_7f4a_7c15),
         Named::Otherwise(name) => FixedState::default().hash_one(name),
     };
-    let first = (hash >> (u64::BITS - (SLOTS / WAYS).ilog2())) as usize * WAYS;
+    let first = (hash >> (u64::BITS - (PLACES / WAYS).ilog2())) as usize * WAYS;
     (first..first + WAYS, (hash >> 27) as u32 | 1)
 }

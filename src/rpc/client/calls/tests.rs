@@ -31,7 +31,7 @@ fn begin(calls: &mut Calls, tag: Tag) -> (Ticket, RequestHeader, ReplyHeader) {
 #[test]
 fn a_lane_is_retired_before_its_xid_wraps() {
     let mut calls = bound(true);
-    calls.slots[0].xid = Xid::MAX - 2;
+    calls.lanes[0].xid = Xid::MAX - 2;
     let used = [(); 4].map(|()| {
         let (ticket, _, reply) = begin(&mut calls, 1);
         assert_eq!(calls.find(&reply), Some(ticket));
