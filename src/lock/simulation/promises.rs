@@ -102,7 +102,9 @@ impl Promises {
     /// With a token if it was granted.
     pub fn acquire_ends(&mut self, now: Micros, message: &Message, token: Option<Token>) {
         let Message::Acquire { session, request, locks, terms: Some(_), .. } = message else { return };
-        for stake in self.stakes.iter_mut().filter(|stake| stake.is_wait_of(*session, *request)) {
+        // A copy from an earlier term is refused as it comes, and the acquire that came before it waits on.
+        let is_open = |stake: &&mut Stake| stake.is_wait_of(*session, *request) && stake.ended == Micros::MAX;
+        for stake in self.stakes.iter_mut().rev().filter(is_open).take(locks.len()) {
             stake.ended = now;
         }
         for (name, mode) in locks {
