@@ -79,9 +79,12 @@ fn the_command_reads_the_terminal_and_keeps_its_lock_through_ctrl_z() {
     let scene = Scene::new();
     let mut terminal = Terminal::open(&scene);
     terminal
-        .press("yfs lock a -c 'echo name?; read name < /dev/tty; echo hello $name; exit 3'\n")
+        .press("yfs lock a -c 'echo $$ >pid; echo name?; read name </dev/tty; echo hello $name; exit 3'\n")
         .expect("name?");
     terminal.press(CTRL_Z).expect("Stopped");
+    // The shell waits only for its own child to stop. Until the command has too, it can take a key.
+    let stat = format!("/proc/{}/stat", scene.wait_for_line("pid").trim());
+    wait_until("the command to stop", || std::fs::read_to_string(&stat).unwrap().contains(") T "));
     terminal.press("yfs lock -n a true\n").expect("[1] ");
     terminal.press("fg\nworld\n").expect("hello world");
     terminal.expect("[3] ");
