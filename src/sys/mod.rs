@@ -36,7 +36,7 @@ pub use per_process::PerProcess;
 pub use process::{
     at_exit, error_text, host_name, peer_pid_and_uid, random_u64, return_free_memory, watch_process,
 };
-pub use socket::{has_hung_up, undelivered_bytes};
+pub use socket::{has_hung_up, receive, send, undelivered_bytes};
 pub use stdio::ReservedStdio;
 #[cfg(test)]
 pub use thread::refuse_threads;

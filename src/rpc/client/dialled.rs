@@ -118,6 +118,7 @@ impl Dialled {
         if Time::now() >= self.deadline { Err(io::Error::other(TIMED_OUT)) } else { Ok(false) }
     }
 
+    #[inline(always)]
     pub fn send(&mut self, mut frame: &[u8]) -> io::Result<()> {
         if frame.len() > BULKY_BYTES && self.polls && self.unsent() == 0 {
             frame = self.send_while_read(frame)?;
@@ -205,6 +206,7 @@ pub struct Reading {
 
 impl Reading {
     /// Polls for a short while. `None` if no byte came, and `interrupted` was not set either.
+    #[inline(always)]
     pub fn poll(&mut self, interrupted: &AtomicBool) -> Option<io::Result<usize>> {
         let is_interrupted = || interrupted.load(Ordering::Relaxed);
         let filled = match self.stream.shm().filter(|shm| shm.receives_on_ring()) {
@@ -230,6 +232,7 @@ impl Reading {
     }
 
     /// Sleeps until there is something to do, and reads what came.
+    #[inline(always)]
     pub fn wait(&mut self, interrupt: Option<&Event>, until: Time) -> io::Result<usize> {
         self.stream.wait(self.readiness, interrupt, until.min(self.deadline));
         let count = self.inbox.fill(&self.stream)?;

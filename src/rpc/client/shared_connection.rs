@@ -296,6 +296,7 @@ impl<T: Receiver> Locked<'_, T> {
     }
 
     /// Comes back from reading.
+    #[inline]
     fn relock(&mut self) -> &mut State<T> {
         let state = &mut **self.guard.insert(self.shared.lock_state());
         state.connection.reader_is_away = false;

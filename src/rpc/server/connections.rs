@@ -24,6 +24,7 @@ struct Entry {
     connection: Connection,
     awaits_read: bool,
     awaits_flush: bool,
+    was_just_read: bool,
     budgeted_bytes: usize,
     shared_bytes: usize,
 }
@@ -37,7 +38,7 @@ pub struct Connections {
     rings: RingSet,
     read_queue: ReadQueue,
     unflushed: VecDeque<ConnectionId>,
-    /// Read since the last flush. Their replies do not wait behind those of a crowd.
+    /// Read since the last flush, and owed a reply. However long `unflushed` is, they get it in this turn.
     just_read: Vec<ConnectionId>,
     /// Closed, and the reply cache has yet to hear of it.
     closed: Vec<ConnectionId>,
@@ -86,8 +87,14 @@ impl Connections {
     pub fn add(&mut self, now: Time, stream: Stream, peer: Peer) -> io::Result<()> {
         self.last_id += 1;
         let connection = Connection::new(now, stream, peer, Token(self.last_id as usize), &self.registry)?;
-        let mut entry =
-            Entry { connection, awaits_read: false, awaits_flush: false, budgeted_bytes: 0, shared_bytes: 0 };
+        let mut entry = Entry {
+            connection,
+            awaits_read: false,
+            awaits_flush: false,
+            was_just_read: false,
+            budgeted_bytes: 0,
+            shared_bytes: 0,
+        };
         entry.queue_for_reading(self.last_id, &mut self.read_queue);
         self.open.insert(self.last_id, Box::new(entry));
         Ok(())
@@ -191,7 +198,7 @@ impl Connections {
         entry.connection.return_requests(requests, served_until);
         entry.queue_for_reading(id, &mut self.read_queue);
         entry.update_budget(id, &mut self.budget);
-        if entry.awaits_flush {
+        if entry.awaits_flush && !mem::replace(&mut entry.was_just_read, true) {
             self.just_read.push(id);
         }
         self.keep_within_budget();
@@ -209,19 +216,22 @@ impl Connections {
         self.close(id, reason);
     }
 
-    /// Writes for one slice. Replies that became ready together leave in one write.
+    /// Replies that became ready together leave in one write. Those who have waited go first, for
+    /// one slice: so a lock's next holder is at work while the last one's release is answered.
     pub fn flush(&mut self, now: Time, slice: Slice) {
         while let Some(id) = self.unflushed.pop_front() {
-            if let Some(entry) = self.open.get_mut(&id) {
-                entry.awaits_flush = false;
+            let Some(entry) = self.open.get_mut(&id) else { continue };
+            entry.awaits_flush = false;
+            if entry.was_just_read {
+                continue;
             }
             self.flush_one(now, id);
             if !self.unflushed.is_empty() && slice.is_over() {
-                for index in 0..self.just_read.len() {
-                    self.flush_one(now, self.just_read[index]);
-                }
                 break;
             }
+        }
+        for index in 0..self.just_read.len() {
+            self.flush_one(now, self.just_read[index]);
         }
         self.just_read.clear();
     }
@@ -261,6 +271,7 @@ impl Connections {
 
     fn flush_one(&mut self, now: Time, id: ConnectionId) {
         let Some(entry) = self.open.get_mut(&id) else { return };
+        entry.was_just_read = false;
         match entry.connection.flush(now, &self.registry) {
             Ok(()) => entry.queue_for_reading(id, &mut self.read_queue),
             Err(cause) => self.close(id, cause),

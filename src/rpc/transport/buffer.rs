@@ -20,7 +20,18 @@ pub struct Inbox {
 
 impl Inbox {
     /// Reads once, and returns how many bytes came.
+    #[inline(always)]
     pub fn fill(&mut self, stream: &Stream) -> io::Result<usize> {
+        self.make_room();
+        if self.is_full() {
+            return Ok(0);
+        }
+        let count = stream.receive(&mut self.bytes[self.end..])?;
+        self.end += count;
+        Ok(count)
+    }
+
+    fn make_room(&mut self) {
         let was_full = self.is_full();
         if self.start > 0 {
             self.bytes.copy_within(self.start..self.end, 0);
@@ -34,12 +45,6 @@ impl Inbox {
             self.bytes.reserve_exact(added);
             self.bytes.resize(self.bytes.len() + added, 0);
         }
-        if self.is_full() {
-            return Ok(0);
-        }
-        let count = stream.receive(&mut self.bytes[self.end..])?;
-        self.end += count;
-        Ok(count)
     }
 
     /// After `fill`, whether the stream may have more.
@@ -101,6 +106,7 @@ impl Outbox {
     }
 
     /// Sends a frame behind whatever is queued, copying only what the stream will not take now.
+    #[inline(always)]
     pub fn send(&mut self, stream: &Stream, frame: &[u8]) -> io::Result<()> {
         let taken = if self.unsent() == 0 { stream.send(frame)? } else { 0 };
         self.end().extend_from_slice(&frame[taken..]);
@@ -108,6 +114,7 @@ impl Outbox {
     }
 
     /// Sends what the stream will take, and returns how many bytes that was.
+    #[inline(always)]
     pub fn flush(&mut self, stream: &Stream) -> io::Result<usize> {
         if self.unsent() == 0 {
             return Ok(0);

@@ -1,7 +1,7 @@
 //! A connected, non-blocking socket, plain, under TLS or with shared memory, and the options that both
 //! of its ends take.
 
-use std::io::{self, Read};
+use std::io;
 use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -167,6 +167,9 @@ impl Stream {
 
     /// Zero bytes means "not now". What it does not take must come first next time.
     /// It never raises SIGPIPE.
+    ///
+    /// Inlined, as are its callers: after a system call the processor mispredicts each return.
+    #[inline(always)]
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         if let Some(mut session) = self.session() {
             return session.send(&self.socket, bytes);
@@ -174,10 +177,11 @@ impl Stream {
         if let Some(shm) = &self.shm {
             return shm.send(&self.socket, bytes);
         }
-        self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL).or_else(zero_if_not_now)
+        sys::send(self.as_fd(), bytes).or_else(zero_if_not_now)
     }
 
     /// Zero bytes means "not now"; the end of the stream is an error.
+    #[inline(always)]
     pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
         if let Some(mut session) = self.session() {
             return session.receive(&self.socket, buffer);
@@ -185,7 +189,7 @@ impl Stream {
         if let Some(shm) = &self.shm {
             return shm.receive(&self.socket, buffer);
         }
-        match (&self.socket).read(buffer) {
+        match sys::receive(self.as_fd(), buffer) {
             Ok(0) => Err(closed()),
             other => other.or_else(zero_if_not_now),
         }

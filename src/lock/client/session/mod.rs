@@ -220,8 +220,10 @@ impl Session {
             }
         }
         self.lease.send_due_closes(now, &mut self.calls);
-        for id in self.ops.take_deferred() {
-            self.send(now, id);
+        if self.ops.has_deferred() {
+            for id in self.ops.take_deferred() {
+                self.send(now, id);
+            }
         }
     }
 

@@ -283,6 +283,10 @@ impl Ops {
         self.deferred.insert(id);
     }
 
+    pub fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
     pub fn take_deferred(&mut self) -> BTreeSet<OpId> {
         std::mem::take(&mut self.deferred)
     }

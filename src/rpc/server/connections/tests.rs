@@ -9,17 +9,26 @@ use crate::rpc::protocol::wire::{self, reply_header};
 
 const CROWD: ConnectionId = 100;
 
-/// Connections 1 to `CROWD`, each read once, and their other ends.
-fn crowd() -> (Connections, Vec<UnixStream>) {
+fn no_connections() -> Connections {
     let registry = mio::Poll::new().unwrap().registry().try_clone().unwrap();
     let transport =
         Transport { poll: true, shm: true, loss_percent: 0, tls: None, file_patience: Default::default() };
-    let (mut connections, mut peers) = (Connections::new(registry, &transport), Vec::new());
+    Connections::new(registry, &transport)
+}
+
+/// Adds a connection, and reads it once.
+fn add(connections: &mut Connections, socket: UnixStream) -> ConnectionId {
+    let (stream, peer) = Stream::accepted(socket.into(), &SockAddr::unix("").unwrap(), None).unwrap();
+    connections.add(Time::now(), stream, peer).unwrap();
+    read(connections, Class::Heavy, None)
+}
+
+/// Connections 1 to `CROWD`, and their other ends.
+fn crowd() -> (Connections, Vec<UnixStream>) {
+    let (mut connections, mut peers) = (no_connections(), Vec::new());
     for id in 1..=CROWD {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        let (stream, peer) = Stream::accepted(ours.into(), &SockAddr::unix("").unwrap(), None).unwrap();
-        connections.add(Time::now(), stream, peer).unwrap();
-        assert_eq!(read(&mut connections, Class::Heavy, None), id);
+        assert_eq!(add(&mut connections, ours), id);
         theirs.set_nonblocking(true).unwrap();
         peers.push(theirs);
     }
@@ -72,6 +81,28 @@ fn a_reply_to_a_request_just_read_does_not_wait_for_those_of_a_crowd() {
         connections.flush(Time::now(), spent_slice());
     }
     assert_eq!(answered(), Vec::from_iter(2..CROWD));
+}
+
+#[test]
+fn a_grant_leaves_before_the_reply_to_the_release_that_caused_it() {
+    // The two connections share a socket, which shows the order of their writes.
+    let (mut connections, (ours, mut theirs)) = (no_connections(), UnixStream::pair().unwrap());
+    let [releaser, waiter] = [(); 2].map(|()| add(&mut connections, ours.try_clone().unwrap()));
+    let [release_xid, acquire_xid] = [2, 3];
+    connections.became_readable(releaser, false);
+    let (_, requests) = connections.start_reading(Class::Heavy).unwrap();
+    connections.transmit(releaser, reply_header(release_xid, 0, 0), &[]);
+    connections.finish_reading(releaser, requests, None);
+    connections.transmit(waiter, reply_header(acquire_xid, 0, 0), &[]);
+    connections.flush(Time::now(), spent_slice());
+
+    theirs.set_nonblocking(true).unwrap();
+    let answered = [(); 2].map(|()| {
+        let mut frame = [0; wire::HEADER_BYTES];
+        theirs.read_exact(&mut frame).unwrap();
+        wire::split_frame::<ReplyHeader>(&frame).0.xid
+    });
+    assert_eq!(answered, [acquire_xid, release_xid]);
 }
 
 #[test]
