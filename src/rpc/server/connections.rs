@@ -217,7 +217,7 @@ impl Connections {
     }
 
     /// Replies that became ready together leave in one write. Those who have waited go first, for
-    /// one slice: so a lock's next holder is at work while the last one's release is answered.
+    /// one slice: so on sockets a lock's next holder is at work while the release is answered.
     pub fn flush(&mut self, now: Time, slice: Slice) {
         while let Some(id) = self.unflushed.pop_front() {
             let Some(entry) = self.open.get_mut(&id) else { continue };
