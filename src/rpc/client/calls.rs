@@ -6,13 +6,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::link::Vigil;
 use crate::limits::MAX_CALLS_PER_CLIENT;
 use crate::rpc::protocol::bind::{self, Version};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::spare;
 use crate::rpc::protocol::wire::{self, Answer, Header, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
+use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A frame above this size is worth a system call to free, at either end.
 pub const BULKY_BYTES: usize = 64 << 10;
@@ -37,11 +39,23 @@ pub struct Pending<P> {
     /// What to do with the reply.
     pub purpose: P,
     pub ticket: Ticket,
-    pub began: Time,
+    began: Time,
     pub deadline: Time,
     /// If not, it did not run.
     pub was_sent: bool,
+    was_sent_again: bool,
     procedure: u32,
+}
+
+impl<P> Pending<P> {
+    pub fn timed_out(&self, now: Time, server: &Endpoint, cause: &str) -> Error {
+        if !self.was_sent {
+            return ErrorKind::Unreachable.because(format!("cannot reach {server} ({cause})"));
+        }
+        let waited = (now - self.began).as_millis();
+        ErrorKind::Timeout
+            .because(format!("no reply from {server} in {waited} ms ({cause}); the call may have run, once"))
+    }
 }
 
 /// The xid and the frame's buffer outlast each call.
@@ -109,9 +123,13 @@ impl<P> Calls<P> {
     }
 
     /// Forgets the server, so as to bind again as a stranger.
-    pub fn unbind(&mut self, clt_nonce: Nonce) {
+    pub fn unbind(&mut self) {
         assert!(self.iter().all(|call| !call.was_sent), "a call would go to two servers");
-        (self.clt_nonce, self.srv_nonce, self.version) = (clt_nonce, None, bind::CLASSIC);
+        // A classic server that met the old nonce would take new calls for repeats.
+        if self.may_resend() {
+            self.clt_nonce = Nonce::random();
+        }
+        (self.srv_nonce, self.version) = (None, bind::CLASSIC);
         self.classic = ClassicXids::default();
         for record in &mut self.lanes {
             record.given_up = None;
@@ -133,6 +151,13 @@ impl<P> Calls<P> {
 
     pub fn is_extended(&self) -> bool {
         self.version != bind::CLASSIC
+    }
+
+    pub fn vigil(&self) -> Vigil {
+        Vigil {
+            may_move: self.may_resend() && !self.is_bound(),
+            may_ping: self.may_resend() && (self.is_extended() || !self.is_bound()),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -166,7 +191,15 @@ impl<P> Calls<P> {
         self.pending_bytes += record.frame.len();
         self.next_deadline = self.next_deadline.min(deadline);
         let ticket = Ticket(self.begun * LANES + lane as u64);
-        record.call = Some(Pending { purpose, ticket, began: now, deadline, was_sent: false, procedure });
+        record.call = Some(Pending {
+            purpose,
+            ticket,
+            began: now,
+            deadline,
+            was_sent: false,
+            was_sent_again: false,
+            procedure,
+        });
         Ok(ticket)
     }
 
@@ -193,6 +226,7 @@ impl<P> Calls<P> {
         let (lane, is_extended) = (ticket.lane(), self.is_extended());
         let LaneRecord { xid, frame, call, given_up } = &mut self.lanes[lane];
         let call = call.as_mut().expect("only a pending call is sent");
+        call.was_sent_again = call.was_sent;
         if !call.was_sent {
             (call.was_sent, *given_up) = (true, None);
             let xid_rep;
@@ -290,6 +324,16 @@ impl<P> Calls<P> {
         Answer::from_frame(status, body)
     }
 
+    /// A server denies a connection without looking for the call, so an earlier copy may have run.
+    #[cold]
+    pub fn denied(&self, ticket: Ticket, refusal: Error) -> Error {
+        if self.is_bound() && self.get(ticket).is_some_and(|call| call.was_sent_again) {
+            let cause = format!("the call was sent again and refused ({refusal}); it may have run, once");
+            return ErrorKind::Forgotten.because(cause);
+        }
+        refusal
+    }
+
     /// Ends a call, answered or not, and returns its purpose.
     #[inline(always)]
     pub fn finish(&mut self, ticket: Ticket) -> P {
@@ -343,6 +387,16 @@ impl<P> Calls<P> {
         let header = RequestHeader { xid, procedure, clt_nonce: self.clt_nonce, srv_nonce, xid_rep };
         let mut frame = Vec::new();
         wire::write_frame(&mut frame, &header, arguments).ok()?;
+        Some(frame)
+    }
+}
+
+impl<P> Calls<Option<P>> {
+    /// A call that is given up at once: only the bytes of its answer matter.
+    pub fn ping_frame(&mut self, now: Time) -> Option<Vec<u8>> {
+        let ticket = self.begin(now, None, wire::PING, &0u32, Time::NEVER).ok()?;
+        let frame = self.send(now, ticket).to_vec();
+        self.finish(ticket);
         Some(frame)
     }
 }

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::calls::{BULKY_BYTES, Calls, Pending, Ticket};
-use super::link::{Link, Vigil};
+use super::link::Link;
 use super::reading::Reading;
+use super::rebinding::{Finding, Rebinding};
 use super::redial::Trouble;
 use super::replay::Replay;
 use super::silence::Remedy;
@@ -22,11 +23,8 @@ use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::lossy::Lossy;
 use crate::rpc::transport::stream::{Transport, refusal_in};
-use crate::sys::{self, Origin, Time};
+use crate::sys::{Origin, Time};
 use crate::{Error, ErrorKind, Result};
-
-/// A reserved procedure. No server has it, and an extended one says so at once.
-const PING: u32 = 0xffff_ff03;
 
 /// How long a client with no call pending goes on dialling, to tell the server of one that it cancelled.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
@@ -38,8 +36,7 @@ const SILENT: &str = "the connection went silent";
 pub(super) enum Duty {
     /// The channel does.
     Plain,
-    /// Likewise, and it binds again to a server that has restarted. A call that has been sent can go to
-    /// no other server, so calls are held back until this one has shown that it knows the client.
+    /// Likewise, and it binds again to a server that has restarted.
     Rebinding,
     /// The channel does, but its call fails once every address has: a search paces its own tries.
     Probe,
@@ -55,10 +52,7 @@ pub struct Channel<P> {
     now: Time,
     /// A bind has succeeded, if perhaps to a server that has gone since.
     has_bound: bool,
-    /// Under `Duty::Rebinding`: new calls wait, since the server may have restarted.
-    holds_calls: bool,
-    /// The channel's own call that will settle that.
-    check: Option<Ticket>,
+    rebinding: Rebinding,
     /// Calls that ended without a reply.
     failed: VecDeque<(Ticket, P, Error)>,
     /// Until then the server is owed a connection, to hear of a cancel.
@@ -77,8 +71,7 @@ impl<P> Channel<P> {
             link: Link::new(host, transport)?,
             now: Time::now(),
             has_bound: false,
-            holds_calls: false,
-            check: None,
+            rebinding: Rebinding::default(),
             failed: VecDeque::new(),
             owes_cancel_until: Time::ZERO,
             reachable: true,
@@ -147,9 +140,9 @@ impl<P> Channel<P> {
         deadline: Time,
     ) -> Result<Ticket> {
         // A call that can go to only one server, or on only one connection, is not spent on finding it gone.
-        let is_at_risk = self.duty == Duty::Rebinding || (!self.calls.may_resend() && self.calls.is_idle());
+        let is_at_risk = self.rebinding.is_on() || (!self.calls.may_resend() && self.calls.is_idle());
         if is_at_risk && self.link.has_hung_up() {
-            self.doubt_server();
+            self.rebinding.doubt_server();
             // Otherwise replies may lie unread.
             if self.calls.is_idle() {
                 self.disconnect("the connection was closed");
@@ -160,7 +153,7 @@ impl<P> Channel<P> {
         if self.link.is_open() && self.lossy.strikes() {
             self.disconnect("cut by RPC_LOSSY");
         }
-        if !self.link.is_open() || self.holds_calls {
+        if !self.link.is_open() || self.rebinding.holds_calls() {
             self.link.disturbed = true;
             self.connect();
             return Ok(ticket);
@@ -177,7 +170,7 @@ impl<P> Channel<P> {
     /// Ends a pending call with no result, and tells the server that nobody waits for it.
     pub fn abandon(&mut self, ticket: Ticket) -> Option<P> {
         let &Pending { was_sent, deadline, .. } = self.calls.get(ticket)?;
-        self.check.take_if(|check| *check == ticket);
+        self.rebinding.call_given_up(ticket);
         let purpose = self.calls.give_up(ticket);
         if self.link.unsent() > self.calls.pending_bytes() + MAX_OUTBOX_BYTES {
             self.disconnect("the server is not reading");
@@ -227,7 +220,7 @@ impl<P> Channel<P> {
     /// Dials and sends as far as is possible without blocking.
     #[inline(always)]
     pub(super) fn advance(&mut self) {
-        if !self.link.is_open() || self.holds_calls {
+        if !self.link.is_open() || self.rebinding.holds_calls() {
             self.connect();
         }
         if self.link.unsent() > 0
@@ -304,8 +297,12 @@ impl<P> Channel<P> {
                 Err(cause) => self.stream_failed(cause),
             }
         }
-        if self.holds_calls && self.check.is_none() && self.link.is_open() {
-            self.check_server();
+        if self.link.is_open() {
+            match self.rebinding.begin_check(self.now, &mut self.calls) {
+                Ok(Some(check)) => self.send_where(&|call| call.ticket == check),
+                Ok(None) => {}
+                Err(error) => self.fail_where(&|call| !call.was_sent, &error),
+            }
         }
     }
 
@@ -331,7 +328,7 @@ impl<P> Channel<P> {
             self.forget(ticket);
         }
         self.owes_cancel_until = Time::ZERO;
-        let holds_calls = self.holds_calls;
+        let holds_calls = self.rebinding.holds_calls();
         self.send_where(&|call| call.was_sent || !holds_calls);
     }
 
@@ -342,45 +339,16 @@ impl<P> Channel<P> {
         }
     }
 
-    // Following a server that restarts.
-
-    fn doubt_server(&mut self) {
-        self.holds_calls = self.duty == Duty::Rebinding && self.has_bound;
-    }
-
-    /// Binds, or makes a call that does nothing, for as long as a call that is held back will wait.
-    fn check_server(&mut self) {
-        let Some(deadline) = self.calls.iter().find(|call| !call.was_sent).map(|call| call.deadline) else {
-            return;
-        };
-        let procedure = if self.calls.is_extended() { PING } else { wire::BIND };
-        let argument = if self.calls.is_bound() { 0 } else { self.calls.bind_argument() };
-        match self.calls.begin(self.now, None, procedure, &argument, deadline) {
-            Ok(ticket) => {
-                self.check = Some(ticket);
-                self.send_where(&|call| call.ticket == ticket);
-            }
-            Err(error) => self.fail_where(&|call| !call.was_sent, &error),
-        }
-    }
-
     #[cold]
     fn server_checked(&mut self, answer: Result<Answer<'_>>) {
-        self.check = None;
-        match answer {
-            Err(error) if disowns(&error) && self.calls.is_bound() => {
+        match self.rebinding.end_check(answer, self.calls.is_bound()) {
+            Finding::Known => self.send_where(&|call| !call.was_sent),
+            Finding::Failed(error) => self.fail_where(&|call| !call.was_sent, &error),
+            Finding::Disowned(error) => {
                 self.fail_where(&|call| call.was_sent, &error);
                 self.disconnect(&error);
-                // A classic server that met the old nonce would take new calls for repeats.
-                self.calls.unbind(if self.calls.may_resend() { random_nonce() } else { Nonce::NONE });
+                self.calls.unbind();
                 self.replay = Replay::default();
-            }
-            Err(error) if error.kind() != ErrorKind::NoProcedure || !self.calls.is_bound() => {
-                self.fail_where(&|call| !call.was_sent, &error);
-            }
-            _ => {
-                self.holds_calls = false;
-                self.send_where(&|call| !call.was_sent);
             }
         }
     }
@@ -394,7 +362,7 @@ impl<P> Channel<P> {
             until = until.min(self.dial_time());
         }
         let expects_reply = self.duty != Duty::Session && !self.calls.is_idle();
-        self.link.start_reading(self.now, until, self.vigil(), expects_reply)
+        self.link.start_reading(self.now, until, self.calls.vigil(), expects_reply)
     }
 
     /// A connection that has been dropped meanwhile has no more.
@@ -428,6 +396,10 @@ impl<P> Channel<P> {
         if self.lossy.is_on() && self.calls.is_extended() {
             self.replay.answered(self.calls.frame(ticket));
         }
+        // A lock server refuses requests in this way too, but saves those refusals.
+        if header.status == ErrorKind::Denied.code() && !self.is_for_locks() {
+            answer = answer.map_err(|refusal| self.calls.denied(ticket, refusal));
+        }
         let purpose = self.calls.finish(ticket);
         if body.len() > BULKY_BYTES {
             self.forget(ticket);
@@ -435,7 +407,7 @@ impl<P> Channel<P> {
         match answer {
             // Until a bind has succeeded, no other call is sent.
             Ok(bind) if !self.calls.is_bound() => answer = self.bound(bind).map(|()| bind),
-            Err(ref error) if disowns(error) => self.doubt_server(),
+            Err(ref error) => self.rebinding.call_failed(error),
             _ => {}
         }
         let Some(purpose) = purpose else {
@@ -449,6 +421,9 @@ impl<P> Channel<P> {
     fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
         self.calls.bound(answer)?;
         self.has_bound = true;
+        if self.duty == Duty::Rebinding {
+            self.rebinding.turn_on();
+        }
         self.ask_for_memory();
         Ok(())
     }
@@ -497,22 +472,14 @@ impl<P> Channel<P> {
         let mut any_was_sent = false;
         for ticket in self.calls.overdue(self.now) {
             let Some(call) = self.calls.get(ticket) else { continue };
-            let (endpoint, cause) = (self.endpoint(), self.cause_of_silence());
-            let error = if call.was_sent {
-                let waited = (self.now - call.began).as_millis();
-                let text =
-                    format!("no reply from {endpoint} in {waited} ms ({cause}); the call may have run, once");
-                ErrorKind::Timeout.because(text)
-            } else {
-                ErrorKind::Unreachable.because(format!("cannot reach {endpoint} ({cause})"))
-            };
+            let error = call.timed_out(self.now, self.endpoint(), &self.cause_of_silence());
             any_was_sent |= call.was_sent;
             self.fail(ticket, error);
         }
         // A classic server has no ping, so only a call that timed out speaks against its connection.
         let loses_no_call = self.calls.may_resend() || self.calls.iter().all(|call| !call.was_sent);
         if any_was_sent
-            && !self.vigil().may_ping
+            && !self.calls.vigil().may_ping
             && loses_no_call
             && self.link.poll_silence(self.now).is_some()
         {
@@ -522,31 +489,15 @@ impl<P> Channel<P> {
 
     #[inline(never)]
     fn look_into_silence(&mut self) {
-        match self.link.look_into_silence(self.now, self.vigil()) {
+        match self.link.look_into_silence(self.now, self.calls.vigil()) {
             // Bind is its own ping.
-            Some(Remedy::Ping) if self.calls.is_bound() => self.ping(),
+            Some(Remedy::Ping) if self.calls.is_bound() => match self.calls.ping_frame(self.now) {
+                Some(frame) => self.link.send_one_way(&frame),
+                // Every lane is taken, so nothing can be learnt.
+                None => self.link.silence.end(),
+            },
             Some(Remedy::Ping) | None => {}
             Some(Remedy::Redial) => self.leave_silent_address(),
-        }
-    }
-
-    fn vigil(&self) -> Vigil {
-        let (may_resend, is_bound) = (self.calls.may_resend(), self.calls.is_bound());
-        Vigil {
-            may_move: may_resend && !is_bound,
-            may_ping: may_resend && (self.calls.is_extended() || !is_bound),
-        }
-    }
-
-    /// A call that is given up at once: only the bytes of its answer matter.
-    fn ping(&mut self) {
-        match self.calls.begin(self.now, None, PING, &0u32, Time::NEVER) {
-            Ok(ticket) => {
-                self.link.send_one_way(self.calls.send(self.now, ticket));
-                self.calls.finish(ticket);
-            }
-            // Every lane is taken, so nothing can be learnt.
-            Err(_) => self.link.silence.end(),
         }
     }
 
@@ -605,7 +556,7 @@ impl<P> Channel<P> {
     fn disconnect(&mut self, cause: impl ToString) {
         let cause = cause.to_string();
         self.link.close(&cause);
-        self.doubt_server();
+        self.rebinding.doubt_server();
         if !self.calls.may_resend() {
             let lost = format!("{}: {cause}; the call may have run, once", self.endpoint());
             self.fail_where(&|call| call.was_sent, &ErrorKind::Timeout.because(lost));
@@ -633,14 +584,4 @@ impl<P> Drop for Channel<P> {
         let _ = self.link.flush();
         self.link.close("the client is closing");
     }
-}
-
-/// Of 31 bits, as the lab's are, and not zero.
-pub(super) fn random_nonce() -> Nonce {
-    Nonce((sys::random_u64() as u32 >> 1).max(1))
-}
-
-/// Whether the server that sent this error may not know the client.
-fn disowns(error: &Error) -> bool {
-    matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Forgotten)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use once_cell::race::OnceBox;
 
 use super::calls::Ticket;
-use super::channel::{Channel, Duty, random_nonce};
+use super::channel::{Channel, Duty};
 use super::future::ReplyFuture;
 use super::reply::Reply;
 use super::results::{self, Finished, Results, Shared};
@@ -43,7 +43,7 @@ impl Client {
         let (endpoint, mut options) = address::split(address)?;
         let endpoint = Endpoint::parse(endpoint)?;
         let transport = Transport::from_options(&mut options)?;
-        let id = if options.switch("retransmit")?.unwrap_or(true) { random_nonce() } else { Nonce::NONE };
+        let id = if options.switch("retransmit")?.unwrap_or(true) { Nonce::random() } else { Nonce::NONE };
         let duty = if options.switch("rebind")?.unwrap_or(false) { Duty::Rebinding } else { Duty::Plain };
         options.finish()?;
         let channel = Channel::new(Host::new(endpoint)?, &transport, id, duty)?;

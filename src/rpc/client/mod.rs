@@ -15,6 +15,7 @@ mod handle;
 mod link;
 mod probe;
 mod reading;
+mod rebinding;
 pub mod redial;
 mod replay;
 mod reply;

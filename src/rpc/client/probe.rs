@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::channel::{Channel, Duty, random_nonce};
+use super::channel::{Channel, Duty};
 use super::reply::Reply;
 use crate::Result;
 use crate::rpc::protocol::marshal::Encode;
-use crate::rpc::protocol::wire;
+use crate::rpc::protocol::wire::{self, Nonce};
 use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::stream::Transport;
 use crate::sys::Time;
@@ -15,7 +15,7 @@ use crate::sys::Time;
 impl<P: Default> Channel<P> {
     /// If it is dropped without [`adopt`](Self::adopt), the next probe begins with the host's next address.
     pub fn probe(host: Arc<Host>, transport: &Transport) -> Result<Self> {
-        Self::new(host, transport, random_nonce(), Duty::Probe)
+        Self::new(host, transport, Nonce::random(), Duty::Probe)
     }
 
     pub fn bind_alone(&mut self, timeout: Duration) -> Result<()> {

@@ -16,7 +16,9 @@ pub const BIND: u32 = 1;
 /// One-way frames from an extended client: "forget this call", and "forget me".
 pub const FORGET: u32 = 0xffff_ff01;
 pub const GOODBYE: u32 = 0xffff_ff02;
-/// One-way as well: "pass me this many bytes of shared memory".
+/// No server has it, and an extended one says so at once.
+pub const PING: u32 = 0xffff_ff03;
+/// One-way: "pass me this many bytes of shared memory".
 pub const SHARE_MEMORY: u32 = 0xffff_ff04;
 
 pub fn is_reserved(procedure: u32) -> bool {
@@ -44,6 +46,11 @@ pub struct Nonce(pub u32);
 impl Nonce {
     /// That of an anonymous client, or of a server that is not known yet.
     pub const NONE: Self = Self(0);
+
+    /// Of 31 bits, as the lab's are, and not zero.
+    pub fn random() -> Self {
+        Self((crate::sys::random_u64() as u32 >> 1).max(1))
+    }
 }
 
 impl Encode for Nonce {
