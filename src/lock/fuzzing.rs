@@ -8,7 +8,7 @@ use super::protocol::condition::{AwaitedClient, Condition, Recovery};
 use super::protocol::messages::{
     Granted, Greeting, Message, Profile, Recall, Recalls, RequestNumber, STAT, SessionId, Term, decode_result,
 };
-use super::protocol::name::{Mode, Name};
+use super::protocol::name::{Mode, Name, Token};
 use super::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
 use super::protocol::terms::{Amendment, Attachment, Slots, Terms};
 use super::server::store::format;
@@ -38,12 +38,17 @@ fn assert_printable(text: impl Display) {
 
 /// An input is a procedure's number in two bytes, then its arguments.
 pub fn message_seeds() -> Vec<Vec<u8>> {
-    let (name, mode, session, token) = (Name::from("a"), Mode::Shared, SessionId(7), 9);
+    let (name, mode, session, token) = (Name::from("a"), Mode::Shared, SessionId(7), Token(9));
     let (time, text) = (Duration::from_secs(10), || b"web1".to_vec());
     let profile = Profile { lease: Some(time), host: text(), ..Profile::default() };
     let terms = Terms { slots: vec![Some(Slots { count: 4, take: 2 })], value: text(), ..Terms::default() };
-    let attachments =
-        vec![Attachment { slot_count: 4, slots: vec![0, 2], edition: 1, value: text(), first_token: 0 }];
+    let attachments = vec![Attachment {
+        slot_count: 4,
+        slots: vec![0, 2],
+        edition: 1,
+        value: text(),
+        first_token: Token::NONE,
+    }];
     let requests = [
         Message::ClassicAcquire { clt: 1, lid: 2 },
         Message::ClassicRelease { clt: 1, lid: 2 },
@@ -103,8 +108,12 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
         Message::Observe { request: RequestNumber(1), name: name.clone(), seen: None },
         Message::Evict { session },
     ];
-    let holder =
-        Party { host: text(), label: text(), token, ..Party::new(session.0, PartyKind::Leased, mode, time) };
+    let holder = Party {
+        host: text(),
+        label: text(),
+        token: token.0,
+        ..Party::new(session.0, PartyKind::Leased, mode, time)
+    };
     let lock = LockStatus {
         name: name.clone(),
         holders: vec![holder],
@@ -231,7 +240,7 @@ fn the_released_state_file_is_read_and_written_back_whole() {
     let snapshot = format::decode_file(RELEASED_STATE).unwrap();
     let identities = Vec::from_iter(snapshot.sessions.values().map(|session| session.identity.as_deref()));
     assert_eq!(identities, [None, None, None, Some("alice")]);
-    assert!(snapshot.sessions.keys().all(|&session| session.0 < snapshot.token_ceiling));
+    assert!(snapshot.sessions.keys().all(|&session| session.0 < snapshot.token_ceiling.0));
     // Between the version and the checksum, it has only gained an empty list of minimum holds.
     let (written, content) = (format::encode_file(&snapshot), 12..RELEASED_STATE.len() - 4);
     assert_eq!(written[12..written.len() - 4], [&RELEASED_STATE[content], &[0; 4]].concat());

@@ -36,6 +36,9 @@ pub(crate) use client::Lookup;
 pub use client::{AsyncGuard, Client, Finished, Guard, Health, Loss, LossCause, Request, RequestId, Watch};
 pub use protocol::condition::{AwaitedClient, Condition, Recovery};
 pub use protocol::leader::Leader;
-pub use protocol::name::{Mode, Name, Token};
+pub use protocol::name::{Mode, Name};
 pub use protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
 pub use server::Server;
+
+/// A fencing token. For any one lock, each grant's token is above all earlier ones.
+pub type Token = u64;

@@ -24,7 +24,7 @@ pub struct Function {
     holder: Weak<dyn Holder>,
 }
 
-pub type Run = dyn Fn(&Name, Token) + Send + Sync;
+pub type Run = dyn Fn(&Name, u64) + Send + Sync;
 
 impl Function {
     pub fn new(run: Box<Run>, holder: Weak<dyn Holder>) -> Arc<Self> {
@@ -34,7 +34,7 @@ impl Function {
     /// A flush that waited its turn must not start once its lock is lost.
     pub fn flush(&self, name: &Name, token: Token) {
         if self.holder.upgrade().is_some_and(|holder| holder.holds(name, token)) {
-            (self.run)(name, token);
+            (self.run)(name, token.0);
         }
     }
 }
@@ -104,7 +104,7 @@ impl Callbacks {
         self.pool(notice.callback).run_reserved(move || {
             let Job { function, notice } = &Job { function, notice };
             match notice.callback {
-                Callback::Loss => (function.run)(&notice.name, notice.token),
+                Callback::Loss => (function.run)(&notice.name, notice.token.0),
                 Callback::Return => function.flush(&notice.name, notice.token),
             }
         })

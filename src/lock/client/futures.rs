@@ -16,11 +16,11 @@ pub async fn outcome(
     client: &Client,
     names: &[Name],
     start: impl FnOnce(Recipient) -> Result<Option<RequestId>>,
-) -> Result<Token> {
+) -> Result<u64> {
     let (handoff, thread) = (Arc::new(Handoff::default()), client.state()?.user.callbacks.waking_thread()?);
     let filled = handoff.clone();
-    let listener = Box::new(move |result| {
-        filled.state().result = Some(result);
+    let listener = Box::new(move |result: Result<Token>| {
+        filled.state().result = Some(result.map(|token| token.0));
         thread.run_reserved(move || filled.wake());
     });
     let Some(request) = start(Recipient::Listener(listener))? else { return Ok(0) };
@@ -34,7 +34,7 @@ struct Handoff(Mutex<HandoffState>);
 
 #[derive(Default)]
 struct HandoffState {
-    result: Option<Result<Token>>,
+    result: Option<Result<u64>>,
     waker: Option<Waker>,
 }
 
@@ -60,7 +60,7 @@ struct Wait<'a> {
 }
 
 impl Wait<'_> {
-    fn poll(&mut self, waker: &Waker) -> Poll<Result<Token>> {
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<u64>> {
         self.client.origin().check()?;
         let waker = waker.clone();
         let _replaced = self.handoff.state().waker.replace(waker);
@@ -89,16 +89,16 @@ impl Drop for Wait<'_> {
 pub struct AsyncGuard<'a> {
     client: &'a Client,
     names: Vec<Name>,
-    token: Token,
+    token: u64,
 }
 
 impl<'a> AsyncGuard<'a> {
-    pub(super) fn new(client: &'a Client, names: Vec<Name>, token: Token) -> Self {
+    pub(super) fn new(client: &'a Client, names: Vec<Name>, token: u64) -> Self {
         Self { client, names, token }
     }
 
     /// The grant's fencing token.
-    pub fn token(&self) -> Token {
+    pub fn token(&self) -> u64 {
         self.token
     }
 
@@ -118,7 +118,7 @@ impl<'a> AsyncGuard<'a> {
     }
 
     /// Leaves the locks held, for [`Client::release_async`].
-    pub fn keep(mut self) -> Token {
+    pub fn keep(mut self) -> u64 {
         self.names.clear();
         self.token
     }

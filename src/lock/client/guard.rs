@@ -5,7 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::handle::Client;
-use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::protocol::name::{Mode, Name};
 use crate::{ErrorKind, Result};
 
 /// One grant of one or more locks. Dropping it releases them, and ignores any error.
@@ -13,12 +13,12 @@ use crate::{ErrorKind, Result};
 pub struct Guard<'a> {
     client: &'a Client,
     names: SmallVec<[Name; 1]>,
-    token: Token,
+    token: u64,
 }
 
 impl<'a> Guard<'a> {
     #[inline]
-    pub(super) fn new(client: &'a Client, locks: &[(Name, Mode)], token: Token) -> Self {
+    pub(super) fn new(client: &'a Client, locks: &[(Name, Mode)], token: u64) -> Self {
         // One name is usual, and this spares it the iterator.
         let names = match locks {
             [(name, _)] => SmallVec::from_buf([name.clone()]),
@@ -28,7 +28,7 @@ impl<'a> Guard<'a> {
     }
 
     /// The grant's fencing token. It is 0 from a classic server, which has none.
-    pub fn token(&self) -> Token {
+    pub fn token(&self) -> u64 {
         self.client.show_token(&self.names[0], self.token)
     }
 
@@ -86,7 +86,7 @@ impl<'a> Guard<'a> {
     }
 
     /// Leaves the locks held, for [`Client::release`].
-    pub fn keep(mut self) -> Token {
+    pub fn keep(mut self) -> u64 {
         let token = self.token();
         self.names.clear();
         token

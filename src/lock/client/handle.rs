@@ -125,7 +125,7 @@ impl Client {
         locks: &[(Name, Mode)],
         terms: Option<Box<Terms>>,
         timeout: Duration,
-    ) -> Result<Token> {
+    ) -> Result<u64> {
         if let ([(name, mode)], None, Some(_)) = (locks, &terms, &self.table)
             && let Some(token) = self.take(name.into(), *mode)
         {
@@ -137,23 +137,23 @@ impl Client {
     /// The short way to a kept lock. It makes no system call and wakes nobody; where more is
     /// needed it changes nothing, and the caller goes the long way.
     #[inline(always)]
-    pub(crate) fn take(&self, lock: Lookup<'_>, mode: Mode) -> Option<Token> {
-        self.table()?.take(lock, mode, Some(ThreadId::current()), CycleClock::now_at_the_latest)
+    pub(crate) fn take(&self, lock: Lookup<'_>, mode: Mode) -> Option<u64> {
+        Some(self.table()?.take(lock, mode, Some(ThreadId::current()), CycleClock::now_at_the_latest)?.0)
     }
 
     /// For a token that `acquire_token` has returned, before the program sees it. One that nobody has seen
     /// may serve the next take too.
-    pub(crate) fn show_token(&self, name: &Name, token: Token) -> Token {
+    pub(crate) fn show_token(&self, name: &Name, token: u64) -> u64 {
         if let Some(table) = self.table().filter(|_| !self.caches) {
-            table.show_token(name.into(), token);
+            table.show_token(name.into(), Token(token));
         }
         token
     }
 
     /// The short way back, likewise.
     #[inline(always)]
-    pub(crate) fn put_back(&self, lock: Lookup<'_>, token: Option<Token>) -> Option<()> {
-        self.table()?.put_back(lock, Asker::here(token), CycleClock::now_at_the_latest)
+    pub(crate) fn put_back(&self, lock: Lookup<'_>, token: Option<u64>) -> Option<()> {
+        self.table()?.put_back(lock, Asker::here(token.map(Token)), CycleClock::now_at_the_latest)
     }
 
     #[inline(always)]
@@ -166,7 +166,7 @@ impl Client {
         &self,
         mut timeout: Duration,
         ask: impl FnOnce(&mut Session, Time, Duration, Recipient) -> Result<RequestId>,
-    ) -> Result<Token> {
+    ) -> Result<u64> {
         let mut state = self.shared.lock()?;
         crate::fault::Site::Acquire.pass();
         state.user.callbacks.check_room()?;
@@ -175,7 +175,7 @@ impl Client {
             timeout = timeout.min(CLOSE_TIME);
         }
         let id = state.drive(|session, now| ask(session, now, timeout, this_thread()))?;
-        state.await_result(id).map(Done::token)
+        state.await_result(id).map(|done| done.token().0)
     }
 
     /// Releases locks that no [`Guard`] stands for. Without a token it means the calling thread's own grant,
@@ -183,7 +183,7 @@ impl Client {
     ///
     /// [`ErrorKind::NotHeld`] changes nothing. [`ErrorKind::Lost`] means that they were lost first.
     /// With `release=async` it does not wait for the server, and reports only a loss that is known.
-    pub fn release(&self, names: &[Name], token: Option<Token>) -> Result<()> {
+    pub fn release(&self, names: &[Name], token: Option<u64>) -> Result<()> {
         if token.is_none() && !self.caches && self.table.is_some() {
             // A guard may stand for one all the same, and must not take the next holder's token for its own.
             for name in names {
@@ -194,13 +194,13 @@ impl Client {
     }
 
     #[inline]
-    pub(crate) fn release_unguarded(&self, names: &[Name], token: Option<Token>) -> Result<()> {
+    pub(crate) fn release_unguarded(&self, names: &[Name], token: Option<u64>) -> Result<()> {
         if let ([name], Some(_)) = (names, &self.table)
             && self.put_back(name.into(), token).is_some()
         {
             return Ok(());
         }
-        let (mut state, asker) = (self.shared.lock()?, Asker::here(token));
+        let (mut state, asker) = (self.shared.lock()?, Asker::here(token.map(Token)));
         let Release { mut request, mut to_flush, loss } = state
             .drive(|session, now| session.release(now, names, asker, Recipient::Thread(asker.thread)))?;
         if !to_flush.is_empty() {
@@ -221,24 +221,24 @@ impl Client {
     }
 
     /// The fencing token of a lock, only while it is held. It sends no message.
-    pub fn token(&self, name: &Name) -> Result<Token> {
+    pub fn token(&self, name: &Name) -> Result<u64> {
         self.find_token(name, Asker::here(None))
     }
 
     /// Whether one particular grant is still held, in use or being flushed. It sends no message.
-    pub fn check(&self, name: &Name, token: Token) -> Result<()> {
-        self.find_token(name, Asker::here(Some(token))).map(drop)
+    pub fn check(&self, name: &Name, token: u64) -> Result<()> {
+        self.find_token(name, Asker::here(Some(Token(token)))).map(drop)
     }
 
-    fn find_token(&self, name: &Name, asker: Asker) -> Result<Token> {
+    fn find_token(&self, name: &Name, asker: Asker) -> Result<u64> {
         if let Some(token) =
             self.table().and_then(|it| it.check(name.into(), asker, CycleClock::now_at_the_latest))
         {
-            return Ok(token);
+            return Ok(token.0);
         }
         self.state()?.drive(|session, now| {
             let token = session.check(now, name, asker)?;
-            session.check_extended().map(|()| token)
+            session.check_extended().map(|()| token.0)
         })
     }
 
@@ -261,7 +261,7 @@ impl Client {
     /// another client can be granted the lock. A broken lock passes on as soon as it returns.
     ///
     /// This reserves a thread for it; [`ErrorKind::System`] means that none could start.
-    pub fn on_loss(&self, callback: impl Fn(&Name, Token) + Send + Sync + 'static) -> Result<()> {
+    pub fn on_loss(&self, callback: impl Fn(&Name, u64) + Send + Sync + 'static) -> Result<()> {
         self.set_callback(Callback::Loss, Box::new(callback))
     }
 
@@ -270,7 +270,7 @@ impl Client {
     /// this client, but must not acquire the same lock.
     ///
     /// This reserves a thread for it, as [`on_loss`](Self::on_loss) does.
-    pub fn on_return(&self, callback: impl Fn(&Name, Token) + Send + Sync + 'static) -> Result<()> {
+    pub fn on_return(&self, callback: impl Fn(&Name, u64) + Send + Sync + 'static) -> Result<()> {
         self.set_callback(Callback::Return, Box::new(callback))
     }
 
@@ -289,8 +289,8 @@ impl Client {
 
     /// Why a grant was lost, given the name and token that the loss callback got. It sends no message.
     /// `None` if that is not known, as after a thousand later losses.
-    pub fn loss_reason(&self, name: &Name, token: Token) -> Option<Loss> {
-        self.state().ok()?.user.session.holds().losses().find(name, Some(token)).cloned()
+    pub fn loss_reason(&self, name: &Name, token: u64) -> Option<Loss> {
+        self.state().ok()?.user.session.holds().losses().find(name, Some(Token(token))).cloned()
     }
 
     /// A fifth of the lease.
@@ -343,14 +343,16 @@ impl Client {
 /// What a holder can do with its grant, and finding a lock's leader.
 impl Client {
     /// Which of a lock's slots a grant has, in rising order from 0; none for a plain lock. It sends no message.
-    pub fn slots(&self, name: &Name, token: Token) -> Result<Vec<u32>> {
-        let slots = self.state()?.drive(|session, now| amendments::slots(session, now, (name, token)))?;
+    pub fn slots(&self, name: &Name, token: u64) -> Result<Vec<u32>> {
+        let slots =
+            self.state()?.drive(|session, now| amendments::slots(session, now, (name, Token(token))))?;
         Ok(slots.into_iter().map(u32::from).collect())
     }
 
     /// Changes the value that [`leader`](Self::leader) and its watchers see.
-    pub fn set_value(&self, name: &Name, token: Token, value: &[u8]) -> Result<()> {
-        self.call(|session, now, to| amendments::set_value(session, now, (name, token), value, to)).map(drop)
+    pub fn set_value(&self, name: &Name, token: u64, value: &[u8]) -> Result<()> {
+        self.call(|session, now, to| amendments::set_value(session, now, (name, Token(token)), value, to))
+            .map(drop)
     }
 
     /// How many acquires are in the lock's queue.
@@ -362,14 +364,14 @@ impl Client {
     /// Turns an exclusive hold into a shared one, with the same token and no writer in between. With
     /// `cache=on` it first runs the return callback. Stop writing before you call it: if the server
     /// does not answer, the hold is shared all the same.
-    pub fn downgrade(&self, name: &Name, token: Token) -> Result<()> {
+    pub fn downgrade(&self, name: &Name, token: u64) -> Result<()> {
         let mut state = self.state()?;
-        state.drive(|session, now| amendments::check_downgrade(session, now, (name, token)))?;
+        state.drive(|session, now| amendments::check_downgrade(session, now, (name, Token(token))))?;
         if state.user.session.holds().flushes() {
-            close::flush(&mut state, &[(name.clone(), token)])?;
+            close::flush(&mut state, &[(name.clone(), Token(token))])?;
         }
-        let id =
-            state.drive(|session, now| amendments::downgrade(session, now, (name, token), this_thread()))?;
+        let id = state
+            .drive(|session, now| amendments::downgrade(session, now, (name, Token(token)), this_thread()))?;
         state.await_result(id).map(drop)
     }
 
@@ -378,16 +380,16 @@ impl Client {
     ///
     /// [`ErrorKind::Conflict`] means that another holder is upgrading, and waits for this one to release.
     /// Past its timeout it still waits for a silent server, while the lease lasts.
-    pub fn upgrade(&self, name: &Name, token: Token, timeout: Duration) -> Result<Token> {
+    pub fn upgrade(&self, name: &Name, token: u64, timeout: Duration) -> Result<u64> {
         self.await_grant(timeout, |session, now, timeout, to| {
-            amendments::upgrade(session, now, (name, token), timeout, to)
+            amendments::upgrade(session, now, (name, Token(token)), timeout, to)
         })
     }
 
     /// Releases a grant under which nothing was done, such as one that crossed a cancel. That ends its
     /// minimum hold too. It never blocks.
-    pub fn decline(&self, names: &[Name], token: Token) -> Result<()> {
-        self.state()?.drive(|session, now| amendments::decline(session, now, names, token))
+    pub fn decline(&self, names: &[Name], token: u64) -> Result<()> {
+        self.state()?.drive(|session, now| amendments::decline(session, now, names, Token(token)))
     }
 
     /// The lock's oldest holder, with its value; `None` if no client holds it. It waits for a recovering
@@ -422,8 +424,10 @@ impl Client {
     }
 
     /// Begins an [`upgrade`](Self::upgrade), in the way of [`start`](Self::start).
-    pub fn start_upgrade(&self, name: &Name, token: Token, timeout: Duration) -> Result<RequestId> {
-        self.begin(|session, now| amendments::upgrade(session, now, (name, token), timeout, Recipient::Queue))
+    pub fn start_upgrade(&self, name: &Name, token: u64, timeout: Duration) -> Result<RequestId> {
+        self.begin(|session, now| {
+            amendments::upgrade(session, now, (name, Token(token)), timeout, Recipient::Queue)
+        })
     }
 
     /// Begins a [`next_leader`](Self::next_leader), in the way of [`start`](Self::start). Its result is the
@@ -446,7 +450,7 @@ impl Client {
 
     /// Begins a [`release`](Self::release), whose result comes from [`next`](Self::next) with the token 0.
     /// `None` means that there is nothing to wait for. A return callback runs on a library thread.
-    pub fn start_release(&self, names: &[Name], token: Token) -> Result<Option<RequestId>> {
+    pub fn start_release(&self, names: &[Name], token: u64) -> Result<Option<RequestId>> {
         self.start_release_for(Recipient::Queue, names, token)
     }
 
@@ -454,11 +458,11 @@ impl Client {
         &self,
         to: Recipient,
         names: &[Name],
-        token: Token,
+        token: u64,
     ) -> Result<Option<RequestId>> {
         let mut state = self.state()?;
         let Release { request, mut to_flush, loss } =
-            state.drive(|session, now| session.release(now, names, Asker::here(Some(token)), to))?;
+            state.drive(|session, now| session.release(now, names, Asker::here(Some(Token(token))), to))?;
         state.user.closing.remove_taken_over(&mut to_flush);
         for (name, token) in to_flush {
             state.drive(|session, now| session.parts(now).0.notify(Callback::Return, name, token, true));
@@ -503,7 +507,7 @@ impl Client {
         if let Some(Finished { result: Ok(token), .. }) = state.user.results.take_queued(Some(request))
             && !names.is_empty()
         {
-            let _ = state.drive(|session, now| amendments::decline(session, now, names, token));
+            let _ = state.drive(|session, now| amendments::decline(session, now, names, Token(token)));
         }
     }
 
@@ -538,7 +542,7 @@ impl Client {
     }
 
     /// [`release`](Self::release), as a future. Once polled, it completes even if it is dropped.
-    pub async fn release_async(&self, names: &[Name], token: Token) -> Result<()> {
+    pub async fn release_async(&self, names: &[Name], token: u64) -> Result<()> {
         futures::outcome(self, &[], |to| self.start_release_for(to, names, token)).await.map(drop)
     }
 

@@ -57,7 +57,7 @@ fn break_inherited(client: &Client, name: &Name) -> Result<()> {
     let mut holders = holders_of(client, name)?;
     holders.retain(|holder| matches!(holder.kind, PartyKind::BeforeRestart | PartyKind::MinimumHold));
     match holders.iter().map(|holder| holder.token).max() {
-        Some(newest) => client.ask(Message::Break { name: name.clone(), below: Some(newest + 1) }),
+        Some(newest) => client.ask(Message::Break { name: name.clone(), below: Some(Token(newest + 1)) }),
         None => Ok(()),
     }
 }
@@ -75,7 +75,8 @@ fn evict_holders(client: &Client, name: &Name, mut holders: Vec<Party>) -> Resul
         holders.retain(|holder| holder.kind == PartyKind::Leased);
         if holders.is_empty() {
             // No lease is left to wait for, so an ordinary break is immediate.
-            return client.ask(Message::Break { name: name.clone(), below: Some(newest.saturating_add(1)) });
+            return client
+                .ask(Message::Break { name: name.clone(), below: Some(Token(newest.saturating_add(1))) });
         }
         for holder in &holders {
             match client.evict(holder.client) {

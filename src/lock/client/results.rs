@@ -15,7 +15,7 @@ pub struct Finished {
     /// What `start` returned.
     pub request: RequestId,
     /// With a token, the locks are held until [`Client::release`](crate::lock::Client::release).
-    pub result: Result<Token>,
+    pub result: Result<u64>,
 }
 
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Results {
     }
 
     pub fn queue(&mut self, request: RequestId, result: Result<Token>) {
-        self.queue.push_back(Finished { request, result });
+        self.queue.push_back(Finished { request, result: result.map(|token| token.0) });
         if self.queue.len() == 1 {
             self.wake_event_loop();
         }

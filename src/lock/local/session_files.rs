@@ -88,7 +88,7 @@ impl Drop for SessionFile {
 }
 
 pub fn create(folder: &Arc<Folder>) -> Result<(FileId, Box<dyn SharedFile>)> {
-    let id = sys::random_u64();
+    let id = FileId(sys::random_u64());
     let create = || {
         let mut draft = SessionFile::open(folder, name(DRAFT_PREFIX, id), OFlags::CREATE | OFlags::EXCL)?;
         let _stdio = ReservedStdio::new();
@@ -148,5 +148,5 @@ fn find_session(folder: &Arc<Folder>, name: String) -> io::Result<Option<Found>>
 }
 
 fn name(prefix: &str, id: FileId) -> String {
-    format!("{prefix}{id:016x}")
+    format!("{prefix}{:016x}", id.0)
 }

@@ -1,6 +1,7 @@
 //! The numbers that name things in the lock protocol.
 
 use std::fmt;
+use std::ops::Add;
 
 use crate::Result;
 use crate::rpc::{Decode, Encode, Reader};
@@ -40,6 +41,36 @@ wire_number! {
 wire_number! {
     /// A client's own number for one of its requests, by which it cancels it. Later ones are higher.
     RequestNumber
+}
+
+wire_number! {
+    /// The random part of the name of a session's file.
+    FileId
+}
+
+wire_number! {
+    /// A fencing token. For any one lock, each grant's is above all earlier ones. Programs get its number.
+    Token
+}
+
+impl Token {
+    /// Below that of every grant.
+    pub const NONE: Self = Self(0);
+}
+
+impl Add<u64> for Token {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, steps: u64) -> Self {
+        Self(self.0 + steps)
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 impl fmt::Display for SessionId {

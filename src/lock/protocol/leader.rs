@@ -8,7 +8,7 @@ use crate::rpc::protocol::marshal::wire_struct;
 #[non_exhaustive]
 pub struct Leader {
     /// Its fencing token.
-    pub token: Token,
+    pub token: u64,
     /// What it attached, such as its address; empty if nothing.
     pub value: Vec<u8>,
 }
@@ -27,7 +27,7 @@ wire_struct! {
 
 impl From<Sighting> for Leader {
     fn from(Sighting { stamp: (token, _), value }: Sighting) -> Self {
-        Self { token, value }
+        Self { token: token.0, value }
     }
 }
 

@@ -7,13 +7,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub use super::ids::Token;
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_NAME_BYTES};
 use crate::rpc::protocol::marshal::malformed;
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{Error, ErrorKind, Result};
-
-/// A fencing token. For any one lock, each grant's token is above all earlier ones.
-pub type Token = u64;
 
 /// A lock's name: any 1 to 1,024 bytes. Lock id 42 is the lock named `42`.
 ///

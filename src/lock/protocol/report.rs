@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::name::{Mode, Name, Token};
+use super::name::{Mode, Name};
 use crate::Result;
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
@@ -80,7 +80,7 @@ pub struct Party {
     /// How long it has held or waited, counted from a restart at the most.
     pub age: Duration,
     /// 0 for a waiter.
-    pub token: Token,
+    pub token: u64,
     /// It may be keeping the lock without using it.
     pub cached: bool,
     /// An operator has broken its hold.

@@ -133,17 +133,17 @@ pub struct Attachment {
     /// How often the holder has changed the value, so that a late message changes nothing.
     pub edition: u64,
     pub value: Vec<u8>,
-    /// The token that it had before any upgrade, or 0. A break goes by that, so no upgrade escapes one.
+    /// The token that it had before any upgrade, if it had one. A break goes by that, so no upgrade escapes one.
     pub first_token: Token,
 }
 
 impl Attachment {
     pub fn is_empty(&self) -> bool {
-        self.slot_count == 0 && self.edition == 0 && self.value.is_empty() && self.first_token == 0
+        self.slot_count == 0 && self.edition == 0 && self.value.is_empty() && self.first_token == Token::NONE
     }
 
     pub fn note_upgrade_from(&mut self, token: Token) {
-        if self.first_token == 0 {
+        if self.first_token == Token::NONE {
             self.first_token = token;
         }
     }

@@ -12,6 +12,7 @@ use super::store::directory::{ChosenBy, Directory};
 use super::store::{SessionRecord, Snapshot, StoredProfile};
 use crate::limits::DEFAULT_LEASE;
 use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::name::Token;
 use crate::rpc::transport::address::Endpoint;
 use crate::{Error, ErrorKind, Result, sys};
 
@@ -82,7 +83,7 @@ fn unknown_client(lease: Duration) -> Snapshot {
         ..Default::default()
     };
     let sessions = [(SessionId(1), SessionRecord { profile, ..SessionRecord::default() })].into();
-    Snapshot { token_ceiling: 2, sessions, ..Snapshot::default() }
+    Snapshot { token_ceiling: Token(2), sessions, ..Snapshot::default() }
 }
 
 fn with_advice(error: Error) -> Error {

@@ -8,6 +8,7 @@ use super::processes::Processes;
 use super::store::{ChangeQueue, Date};
 use crate::Error;
 use crate::lock::protocol::messages::{SessionId, Term};
+use crate::lock::protocol::name::Token;
 use crate::lock::protocol::word::{Memory, POOL_BYTES};
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::server::service::Context;
@@ -28,7 +29,7 @@ impl ActiveTerm {
     pub fn begin(now: Time, mut beginning: Beginning, store: Option<ChangeQueue>) -> Box<Self> {
         let today = Date::now();
         // With the date as a floor, tokens rise even when the state is lost, and stay below 2^53.
-        (beginning.term, beginning.token_floor) = (Term(sys::random_u64()), today.micros);
+        (beginning.term, beginning.token_floor) = (Term(sys::random_u64()), Token(today.micros));
         // Without a store the next server would grant a lock at once, while its word could still be taken.
         if store.is_some() {
             beginning.pool_maker = Some(Box::new(send_pool));

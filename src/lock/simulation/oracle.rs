@@ -200,8 +200,8 @@ impl Oracle {
         let token = if owed > 0 && self.is_void(&lid.into(), last, false) { last } else { self.next_token };
         self.classic_holds.insert((clt, lid), (token, owed + 1));
         self.classic_tokens.insert((call.caller.nonce(), call.xid), token);
-        self.next_token += 1;
-        self.next_token - 1
+        let next = self.next_token + 1;
+        std::mem::replace(&mut self.next_token, next)
     }
 
     pub fn server_answers(
@@ -229,25 +229,28 @@ impl Oracle {
             (_, Outcome::Granted(granted)) => self.granted(moment, message, granted.token, &[]),
             (Message::Acquire { session, .. }, Outcome::Lent(granted, offer)) => {
                 self.granted(moment, message, granted.token, &[]);
-                self.next_token = granted.token + Token::from(offer.tokens);
-                self.grantees.extend((granted.token..self.next_token).map(|token| (token, *session)));
+                self.next_token = granted.token + u64::from(offer.tokens);
+                self.grantees
+                    .extend((granted.token.0..self.next_token.0).map(|token| (Token(token), *session)));
             }
             (_, Outcome::Slots(granted, slots)) => self.granted(moment, message, granted.token, slots),
             (Message::Observe { name, seen, .. }, Outcome::Leader(leader)) => {
                 let newest = leader
                     .as_ref()
-                    .map_or(seen.map_or(0, |seen| seen.newest.0.saturating_sub(1)), |it| it.stamp.0);
+                    .map_or(seen.map_or(0, |seen| seen.newest.0.0.saturating_sub(1)), |it| it.stamp.0.0);
                 let is_sure =
                     |claim: &&Claim| claim.leased && claim.until == Micros::MAX && claim.share.is_exclusive();
-                let missed =
-                    self.standing_claims(moment, name).filter(is_sure).find(|claim| claim.token > newest);
+                let missed = self
+                    .standing_claims(moment, name)
+                    .filter(is_sure)
+                    .find(|claim| claim.token > Token(newest));
                 assert!(missed.is_none(), "a watcher was told of {leader:?}, and not of {missed:?}");
             }
             (&Message::ClassicAcquire { clt, lid }, _) => {
                 let token = self.grant_classic(call, clt, lid);
                 self.check_grant(moment, &lid.into(), Share::new(Mode::Exclusive, &[]), token);
             }
-            (Message::Break { .. }, &Outcome::Number(below)) => self.next_token = below,
+            (Message::Break { .. }, &Outcome::Number(below)) => self.next_token = Token(below),
             (Message::Break { name, below: Some(below) }, _) => {
                 self.histories.entry(name.clone()).or_default().ended_below(*below);
                 let survivor =
@@ -316,7 +319,8 @@ impl Oracle {
     fn check_grant(&mut self, moment: Moment<'_>, name: &Name, share: Share, token: Token) {
         self.check_unclaimed(moment, name, share, token);
         self.promises.minimums.retain(|minimum| minimum.until > moment.now);
-        let ended_below = self.forgotten_below.max(self.histories.get(name).map_or(0, |it| it.broken_below));
+        let ended_below =
+            self.forgotten_below.max(self.histories.get(name).map_or(Token(0), |it| it.broken_below));
         let is_in_the_way =
             |it: &&Minimum| it.name == *name && it.token >= ended_below && it.share.conflicts_with(share);
         let is_binding = |it: &&Minimum| {

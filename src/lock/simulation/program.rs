@@ -199,7 +199,7 @@ impl Client {
         let in_time = self.kind == Kind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
         let until = if in_time { env.now + margin / 2 } else { 0 };
         for claim in &mut env.oracle.claims {
-            if claim.pid == self.pid && claim.name == name && (claim.token == token || token == 0) {
+            if claim.pid == self.pid && claim.name == name && (claim.token == token || token == Token(0)) {
                 claim.until = claim.until.min(until);
             }
         }

@@ -5,6 +5,7 @@ use super::env::Env;
 use super::event::{MS, Micros};
 use super::faults::inject_fault;
 use super::world::World;
+use crate::lock::protocol::name::Token;
 use crate::lock::protocol::report::PartyKind;
 use crate::lock::server::manager::LockManager;
 
@@ -113,7 +114,7 @@ fn check_nothing_stranded(world: &World) {
         let Some(client) = world.client_behind(party).filter(|_| party.kind != PartyKind::MinimumHold) else {
             continue;
         };
-        let known = client.find_grant(name, party.token).is_some();
+        let known = client.find_grant(name, Token(party.token)).is_some();
         assert!(known, "lock {name} is stranded with p{}: {party:?}", client.pid);
     }
 }

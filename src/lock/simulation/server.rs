@@ -12,6 +12,7 @@ use super::sockets;
 use super::store_thread::StoreThread;
 use crate::limits::MAX_CLIENTS;
 use crate::lock::protocol::messages::{self, Greeting, Message, NOENT, OK, SessionId, Term};
+use crate::lock::protocol::name::Token;
 use crate::lock::protocol::terms::Amendment;
 use crate::lock::server::manager::{Beginning, Effect, LocalFolder, LockManager, Outcome};
 use crate::lock::server::store::Date;
@@ -173,7 +174,7 @@ impl Server {
         env.coverage.reach_if(local.sessions.iter().any(|it| !it.holds.is_empty()), Path::HoldReadFromFile);
         let beginning = Beginning {
             term,
-            token_floor: floor,
+            token_floor: Token(floor),
             stored: snapshot,
             local: Some(local),
             pool_maker: durable.then(|| env.pools.maker()),

@@ -8,7 +8,7 @@ use super::op::{Done, Task};
 use super::ops::TRY_TIME;
 use crate::lock::protocol::leader::{Leader, Seen, Sighting};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, decode_result};
-use crate::lock::protocol::name::Name;
+use crate::lock::protocol::name::{Name, Token};
 use crate::{Error, ErrorKind, Result};
 
 /// Where the news for a watch is left: a leader, or that there is none.
@@ -91,7 +91,7 @@ impl Observe {
             return Err(errors::unknown_status(status));
         }
         let leader: Option<Sighting> = decode_result(body)?;
-        let token = leader.as_ref().map_or(0, |leader| leader.stamp.0);
+        let token = leader.as_ref().map_or(Token::NONE, |leader| leader.stamp.0);
         *self.inbox.lock().unwrap_or_else(PoisonError::into_inner) = Some(leader);
         Ok(Done::Token(token))
     }

@@ -104,15 +104,15 @@ mod tests {
     #[test]
     fn a_grant_keeps_its_own_reason_until_too_many_have_followed() {
         let (mut losses, [a, b]) = (Losses::default(), ["a", "b"].map(Name::from));
-        losses.add(Some(a.clone()), 5..=5, Loss::broken("ops"));
-        losses.add(None, 4..=6, Loss::not_renewed("no answer"));
+        losses.add(Some(a.clone()), Token(5)..=Token(5), Loss::broken("ops"));
+        losses.add(None, Token(4)..=Token(6), Loss::not_renewed("no answer"));
         let cause = |losses: &Losses, name, token| losses.find(name, Some(token)).map(Loss::cause);
-        assert_eq!(cause(&losses, &a, 5), Some(LossCause::Broken));
-        assert_eq!(cause(&losses, &b, 5), Some(LossCause::NotRenewed));
-        assert_eq!(cause(&losses, &a, 7), None);
+        assert_eq!(cause(&losses, &a, Token(5)), Some(LossCause::Broken));
+        assert_eq!(cause(&losses, &b, Token(5)), Some(LossCause::NotRenewed));
+        assert_eq!(cause(&losses, &a, Token(7)), None);
         for _ in 0..MAX_REMEMBERED_LOSSES {
-            losses.add(None, 9..=9, Loss::not_renewed("no answer"));
+            losses.add(None, Token(9)..=Token(9), Loss::not_renewed("no answer"));
         }
-        assert_eq!(cause(&losses, &b, 5), None);
+        assert_eq!(cause(&losses, &b, Token(5)), None);
     }
 }

@@ -251,7 +251,7 @@ impl Session {
         let op = self.ops.get(id).expect("the op was just answered");
         let acquire = op.as_acquire().expect("only an acquire is granted");
         let (Granted { token, cached }, offer, slots) = match self.calls.is_classic() {
-            true => (Granted { token: 0, cached: false }, None, Vec::new()),
+            true => (Granted { token: Token::NONE, cached: false }, None, Vec::new()),
             false => match acquire.decode_grant(body) {
                 Ok(grant) => grant,
                 Err(error) => return self.lose_session(now, &error),

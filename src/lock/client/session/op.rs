@@ -52,7 +52,7 @@ pub enum Done {
 impl Done {
     /// 0 if it has none.
     pub fn token(self) -> Token {
-        if let Self::Token(token) = self { token } else { 0 }
+        if let Self::Token(token) = self { token } else { Token::NONE }
     }
 }
 

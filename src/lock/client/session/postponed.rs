@@ -103,6 +103,7 @@ impl Postponed {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::lock::protocol::name::Token;
 
     /// How long the last release of a run waits.
     fn delay_after(pairs: u32, pair_time: Duration) -> Option<Duration> {
@@ -111,7 +112,7 @@ mod tests {
             postponed.take_for_acquire(now);
             now = now + pair_time;
             if postponed.note_release(now, 1) {
-                postponed.add(now, [(7.into(), 1)].into());
+                postponed.add(now, [(7.into(), Token(1))].into());
             }
         }
         (!postponed.is_empty()).then(|| postponed.due() - now)

@@ -49,7 +49,7 @@ impl Script {
         let mut script = Self::new(cache);
         script.acquire(7).unwrap();
         script.answer(is_open, 1u64);
-        script.answer(is_acquire, Granted { token: 10, cached: cache });
+        script.answer(is_acquire, Granted { token: Token(10), cached: cache });
         assert_eq!(script.told(), ["Token(10)"]);
         script
     }
@@ -160,7 +160,7 @@ fn a_release_whose_server_restarts_completes_and_its_lock_is_not_reclaimed() {
     );
     assert_eq!(
         script.answer(is_release, ()),
-        Message::Release { session: SessionId(1), grants: [(7.into(), 10)].into() }
+        Message::Release { session: SessionId(1), grants: [(7.into(), Token(10))].into() }
     );
     assert_eq!(script.told(), ["Released"]);
 }
@@ -175,9 +175,9 @@ fn a_grant_to_an_earlier_session_is_ignored() {
 
     script.acquire(7).unwrap();
     script.answer(is_open, 2u64);
-    let first = script.answer(is_acquire, Granted { token: 10, cached: false });
+    let first = script.answer(is_acquire, Granted { token: Token(10), cached: false });
     assert!(matches!(first, Message::Acquire { session: SessionId(1), .. }) && script.told().is_empty());
-    script.answer(is_acquire, Granted { token: 11, cached: false });
+    script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(11)"]);
 }
 
@@ -198,8 +198,8 @@ fn a_recall_that_overtakes_its_grant_keeps_the_lock_out_of_the_cache() {
     let mut script = Script::new(true);
     script.acquire(7).unwrap();
     script.answer(is_open, 1u64);
-    script.recall(10, false);
-    script.answer(is_acquire, Granted { token: 10, cached: true });
+    script.recall(Token(10), false);
+    script.answer(is_acquire, Granted { token: Token(10), cached: true });
     script.release(7);
     script.answer(is_release, ());
     assert_eq!(script.told(), ["Token(10)", "Released"]);
@@ -211,17 +211,21 @@ fn a_break_that_overtakes_an_upgrade_fails_it_and_frees_the_lock_after_the_callb
     let shared = [(name.clone(), Mode::Shared)];
     script.run(|session, now| session.acquire(now, &shared, None, Duration::MAX, CALLER)).unwrap();
     script.answer(is_open, 1u64);
-    script.answer(is_acquire, Granted { token: 10, cached: false });
-    script.run(|session, now| amendments::upgrade(session, now, (&name, 10), Duration::MAX, CALLER)).unwrap();
-    script.recall(11, true);
-    script.answer(is_acquire, Granted { token: 11, cached: false });
+    script.answer(is_acquire, Granted { token: Token(10), cached: false });
+    script
+        .run(|session, now| amendments::upgrade(session, now, (&name, Token(10)), Duration::MAX, CALLER))
+        .unwrap();
+    script.recall(Token(11), true);
+    script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(10)", "lost 7", "Lost"]);
-    assert_eq!(script.session.holds.losses().find(&name, Some(10)).map(Loss::cause), Some(LossCause::Broken));
+    assert_eq!(
+        script.session.holds.losses().find(&name, Some(Token(10))).map(Loss::cause),
+        Some(LossCause::Broken)
+    );
     assert!(!script.calls.iter().any(|(_, call)| is_release(call)));
 
-    script.run(|session, now| session.give_back(now, &[(name.clone(), 10)], CALLER)).unwrap();
-    let frees_the_upgrade =
-        |call: &Message| matches!(call, Message::Release { grants, .. } if grants.contains(&(7.into(), 11)));
+    script.run(|session, now| session.give_back(now, &[(name.clone(), Token(10))], CALLER)).unwrap();
+    let frees_the_upgrade = |call: &Message| matches!(call, Message::Release { grants, .. } if grants.contains(&(7.into(), Token(11))));
     script.answer(frees_the_upgrade, ());
 }
 
@@ -230,9 +234,9 @@ fn a_lock_that_is_lost_or_broken_during_its_flush_is_reported_once() {
     for broken in [false, true] {
         let mut script = Script::holding(true);
         script.release(7);
-        script.recall(10, false);
+        script.recall(Token(10), false);
         if broken {
-            script.recall(10, true);
+            script.recall(Token(10), true);
             assert_eq!(script.told, ["flush 7", "lost 7"]);
         }
         script.tick_at(800);
@@ -280,7 +284,7 @@ fn the_oldest_cached_lock_goes_back_at_the_limit_and_the_rest_are_reclaimed_in_p
     script.release(7);
     for id in (100..).take(MAX_CACHED_LOCKS) {
         script.acquire(id).unwrap();
-        script.answer(is_acquire, Granted { token: id, cached: true });
+        script.answer(is_acquire, Granted { token: Token(id), cached: true });
         script.release(id);
     }
     let flushes: Vec<_> = script.told().into_iter().filter(|told| told.starts_with("flush")).collect();

@@ -15,7 +15,7 @@ fn encoded(message: &Message) -> Vec<u8> {
 fn messages() -> impl Strategy<Value = Vec<Message>> {
     let name = || vec(any::<u8>(), 1..30).prop_map(|bytes| Name::from(&*bytes));
     let mode = prop_oneof![Just(Mode::Exclusive), Just(Mode::Shared)];
-    (vec((name(), mode, any::<Token>()), 0..4), name(), any::<([u64; 3], u32, bool)>())
+    (vec((name(), mode, any::<u64>().prop_map(Token)), 0..4), name(), any::<([u64; 3], u32, bool)>())
         .prop_map(|(claims, name, ([session, term, number], clt, flag))| {
             let (lid, request, token) = (number, RequestNumber(number), number);
             let (session, term) = (SessionId(session), Term(term));
@@ -30,7 +30,7 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 slots: vec![1, 8],
                 edition: number,
                 value: value.clone(),
-                first_token: token,
+                first_token: Token(token),
             };
             let (attached, attachments) = (claims.clone(), vec![attachment; claims.len()]);
             let terms = Some(Box::new(Terms {
@@ -38,17 +38,18 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 value: value.clone(),
                 at_least: lease.unwrap_or_default(),
                 at_most: lease.filter(|_| flag),
-                upgrades: flag.then_some(token),
+                upgrades: flag.then_some(Token(token)),
                 fails_on_deadlock: flag,
             }));
-            let amend = |amendment| Message::Amend { session, name: name.clone(), token, amendment };
-            let seen = flag.then_some(Seen { newest: (token, term.0), is_vacant: flag });
+            let amend =
+                |amendment| Message::Amend { session, name: name.clone(), token: Token(token), amendment };
+            let seen = flag.then_some(Seen { newest: (Token(token), term.0), is_vacant: flag });
             vec![
                 Message::ClassicAcquire { clt, lid },
                 Message::ClassicRelease { clt, lid },
                 Message::ClassicStat { procedure: STAT + clt % 3, clt, lid },
                 Message::Hello { version: clt as u8 },
-                Message::Open { term, profile: Box::new(profile), file: flag.then_some(lid) },
+                Message::Open { term, profile: Box::new(profile), file: flag.then_some(FileId(lid)) },
                 Message::Reclaim { term, session, claims, attachments: vec![], last: flag },
                 Message::Reclaim { term, session, claims: attached, attachments, last: flag },
                 Message::Acquire {
@@ -84,14 +85,14 @@ fn messages() -> impl Strategy<Value = Vec<Message>> {
                 },
                 Message::Cancel { session, request },
                 Message::Release { session, grants },
-                Message::Busy { session, name: name.clone(), token },
+                Message::Busy { session, name: name.clone(), token: Token(token) },
                 Message::Close { session },
                 Message::Status(Query {
                     name: flag.then(|| name.clone()),
                     contended: flag,
                     ..Query::default()
                 }),
-                Message::Break { name, below: flag.then_some(token) },
+                Message::Break { name, below: flag.then_some(Token(token)) },
                 Message::GrantCount,
                 Message::Condition,
                 Message::Evict { session },
@@ -162,18 +163,20 @@ fn an_unknown_mode_or_flag_is_refused() {
     assert_eq!(acquire(2, 1), Err("malformed message: an unknown flag, 2".into()));
 
     let granted = |cached: u8| decode_result::<Granted>(&[0, 0, 0, 0, 0, 0, 0, 9, cached]);
-    assert_eq!(granted(1), Ok(Granted { token: 9, cached: true }));
+    assert_eq!(granted(1), Ok(Granted { token: Token(9), cached: true }));
     assert_eq!(granted(2).unwrap_err().kind(), ErrorKind::BadReply);
 }
 
 #[test]
 fn a_list_past_its_limit_is_refused() {
-    let release =
-        |count| Message::Release { session: SessionId(1), grants: vec![(Name::from("a"), 1); count].into() };
+    let release = |count| Message::Release {
+        session: SessionId(1),
+        grants: vec![(Name::from("a"), Token(1)); count].into(),
+    };
     let reclaim = |count| Message::Reclaim {
         term: Term(1),
         session: SessionId(1),
-        claims: vec![(Name::from("a"), Mode::Shared, 1); count],
+        claims: vec![(Name::from("a"), Mode::Shared, Token(1)); count],
         attachments: vec![],
         last: true,
     };

@@ -18,7 +18,7 @@ const FIRST_WORDS: usize = 512;
 /// The file doubles, by no more than this, since the server waits for the write.
 const MOST_NEW_WORDS: usize = 128 << 10;
 /// No date in microseconds comes near it. The next server starts above all that it reads.
-const HIGHEST_TOKEN: Token = 1 << 60;
+const HIGHEST_TOKEN: u64 = 1 << 60;
 
 #[derive(Clone, Copy)]
 struct Place {
@@ -108,8 +108,8 @@ impl Ledger {
             let state = words[entry::STATE].fetch_and(!word::LENT, AcqRel) & !word::LENT;
             let is_withdrawn = state & entry::STATE_BITS == entry::HELD
                 && words[entry::FLAGS].load(Acquire) & entry::OFFERED != 0
-                && self.withdraw(words[entry::TOKEN].load(Acquire));
-            let listed = read_entry(words).filter(|listed| listed.token < HIGHEST_TOKEN && !is_withdrawn);
+                && self.withdraw(Token(words[entry::TOKEN].load(Acquire)));
+            let listed = read_entry(words).filter(|listed| listed.token.0 < HIGHEST_TOKEN && !is_withdrawn);
             match (state & entry::STATE_BITS, listed) {
                 (entry::HELD, Some(listed)) => {
                     // A crash in the change of a value leaves two.
@@ -155,8 +155,8 @@ impl Ledger {
         let place = self.allocate(size.max(entry::LEAST_WORDS))?;
         let words = self.words(place);
         write_bytes(&words[entry::BODY..], &self.body);
-        words[entry::TOKEN].store(token, Release);
-        words[entry::FIRST_TOKEN].store(attachment.map_or(0, |it| it.first_token), Release);
+        words[entry::TOKEN].store(token.0, Release);
+        words[entry::FIRST_TOKEN].store(attachment.map_or(0, |it| it.first_token.0), Release);
         words[entry::FLAGS].store(flags_of(mode), Release);
         words[entry::STATE].store(word::word_of(token), Release);
         if let Some(old) = self.held.insert((token, name.clone()), place) {
@@ -172,10 +172,10 @@ impl Ledger {
         // In this order, the client's own token finds the grant after a crash at any point.
         words[entry::FLAGS].fetch_and(!entry::OFFERED, Release);
         if new > old && words[entry::FIRST_TOKEN].load(Acquire) == 0 {
-            words[entry::FIRST_TOKEN].store(old, Release);
+            words[entry::FIRST_TOKEN].store(old.0, Release);
         }
         words[entry::TOKEN]
-            .store(new.wrapping_sub(word::steps_in(words[entry::STATE].load(Acquire))), Release);
+            .store(new.0.wrapping_sub(word::steps_in(words[entry::STATE].load(Acquire))), Release);
         words[entry::FLAGS].store(flags_of(mode), Release);
         self.held.insert((new, name.clone()), place);
     }
@@ -188,7 +188,7 @@ impl Ledger {
     }
 
     pub fn has_accepted(&self, token: Token) -> bool {
-        self.file.words()[header::ACCEPTED].load(SeqCst) >= token
+        self.file.words()[header::ACCEPTED].load(SeqCst) >= token.0
     }
 
     /// True if the client has not accepted that grant, and now never will. The caller frees its locks.
@@ -196,7 +196,7 @@ impl Ledger {
         if self.has_accepted(token) {
             return false;
         }
-        self.file.words()[header::WITHDRAWN].fetch_max(token, SeqCst);
+        self.file.words()[header::WITHDRAWN].fetch_max(token.0, SeqCst);
         !self.has_accepted(token)
     }
 

@@ -78,7 +78,7 @@ impl ClientFolder for MemoryFolder {
             has_name: true.into(),
         });
         let mut files = self.files.lock().unwrap();
-        let id = files.len() as FileId;
+        let id = FileId(files.len() as u64);
         files.insert(id, inode.clone());
         Ok((id, Box::new(Handle::new(inode, true))))
     }

@@ -30,14 +30,12 @@ use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::{io, iter};
 
 pub use self::ledger::{Found, Ledger};
+pub use super::ids::FileId;
 use super::name::{Mode, Name, Token};
 use super::terms::Attachment;
 use super::word::{self, Memory, Offer, SharedWord};
 use crate::Result;
 use crate::rpc::Reader;
-
-/// The random part of the file's name.
-pub type FileId = u64;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"yfs-sess");
 const VERSION: u64 = 1;
@@ -127,7 +125,7 @@ impl Listed {
     /// Whether it is that grant, or became this one by upgrades.
     pub fn began_as(&self, token: Token) -> bool {
         let first = self.attachment.first_token;
-        token == self.token || (first != 0 && (first..self.token).contains(&token))
+        token == self.token || (first != Token::NONE && (first..self.token).contains(&token))
     }
 }
 
@@ -174,8 +172,8 @@ impl OwnFile {
     #[must_use]
     pub fn accept(&self, token: Token) -> bool {
         let words = self.file.words();
-        words[header::ACCEPTED].fetch_max(token, SeqCst);
-        words[header::WITHDRAWN].load(SeqCst) < token
+        words[header::ACCEPTED].fetch_max(token.0, SeqCst);
+        words[header::WITHDRAWN].load(SeqCst) < token.0
     }
 
     #[inline]
@@ -241,7 +239,7 @@ fn read_entry(words: &[AtomicU64]) -> Option<Listed> {
     let body = read_bytes(&words[entry::BODY..])?;
     let (name, more): (Name, Option<_>) = Reader::strict(&body).read_last().ok()?;
     let (slot_count, slots, edition, value) = more.unwrap_or_default();
-    let first_token = words[entry::FIRST_TOKEN].load(Acquire);
+    let first_token = Token(words[entry::FIRST_TOKEN].load(Acquire));
     let attachment = Attachment { slot_count, slots, edition, value, first_token };
     let mode =
         if words[entry::FLAGS].load(Acquire) & entry::SHARED == 0 { Mode::Exclusive } else { Mode::Shared };
@@ -250,7 +248,7 @@ fn read_entry(words: &[AtomicU64]) -> Option<Listed> {
     }
     let token =
         words[entry::TOKEN].load(Acquire).wrapping_add(word::steps_in(words[entry::STATE].load(Acquire)));
-    Some(Listed { name, mode, token, attachment })
+    Some(Listed { name, mode, token: Token(token), attachment })
 }
 
 /// Reads a length, and then so many bytes.

@@ -27,7 +27,7 @@ fn the_next_server_finds_what_is_held_and_the_client_what_was_taken() {
         let (mut rng, folder) = (fastrand::Rng::with_seed(seed), MemoryFolder::default());
         let (mut own, mut ledger) = begin(&folder);
         let (mut held, mut taken) = (BTreeMap::<Token, Listed>::new(), BTreeMap::new());
-        for token in 10..200 {
+        for token in (10..200).map(Token) {
             let old = rng.choice(held.keys()).copied().filter(|_| rng.u8(..3) > 0);
             match (old.and_then(|old| held.remove(&old)), rng.u8(..4)) {
                 (None, _) => {
@@ -73,9 +73,9 @@ fn the_next_server_finds_what_is_held_and_the_client_what_was_taken() {
 #[test]
 fn a_grant_that_comes_and_goes_takes_no_more_space() {
     let (_own, mut ledger) = begin(&MemoryFolder::default());
-    for token in 1..1_000 {
+    for token in (1..1_000).map(Token) {
         ledger.list(&"a".into(), Mode::Exclusive, token, None).unwrap();
-        if token % 2 == 0 {
+        if token.0 % 2 == 0 {
             ledger.mark_taken(&"a".into(), token);
             ledger.unmark(&"a".into(), token);
         }
@@ -89,15 +89,15 @@ fn whatever_a_client_writes_among_its_entries_is_read_without_harm() {
     for seed in 0..200 {
         let (mut rng, folder) = (fastrand::Rng::with_seed(seed), MemoryFolder::default());
         let (mut own, mut ledger) = begin(&folder);
-        for token in 1..10 {
+        for token in (1..10).map(Token) {
             ledger.list(&"a".into(), Mode::Shared, token, None).unwrap();
             let scribble = [rng.u64(..), rng.u64(..4), 1 << rng.u8(..64)][rng.usize(..3)];
             own.file.words()[header::WORDS + rng.usize(..160)].store(scribble, Relaxed);
         }
         own.read_marks();
         let Found { holds, mut ledger, .. } = folder.find_sessions().pop().unwrap();
-        assert!(holds.len() < 10 && holds.iter().all(|hold| hold.token < 1 << 60), "seed {seed}");
-        ledger.list(&"b".into(), Mode::Shared, 10, None).unwrap();
+        assert!(holds.len() < 10 && holds.iter().all(|hold| hold.token.0 < 1 << 60), "seed {seed}");
+        ledger.list(&"b".into(), Mode::Shared, Token(10), None).unwrap();
     }
 }
 
@@ -106,7 +106,7 @@ fn a_later_version_is_refused_with_both_numbers() {
     let folder = MemoryFolder::default();
     let (mut own, _) = begin(&folder);
     own.file.words()[header::VERSION].store(2, Relaxed);
-    let refusal = Ledger::find(folder.open(0).unwrap()).err().unwrap().to_string();
+    let refusal = Ledger::find(folder.open(FileId(0)).unwrap()).err().unwrap().to_string();
     assert!(refusal.contains("version 2, and this server reads 1"), "{refusal}");
     assert!(own.map().is_err());
 }

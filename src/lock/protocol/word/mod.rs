@@ -56,11 +56,11 @@ pub const POOL_BYTES: usize = MAX_WORDS_PER_SESSION * LINE * size_of::<u64>();
 
 /// That of a grant which is held, and not lent.
 pub fn word_of(token: Token) -> u64 {
-    token << GRANT_SHIFT | HELD
+    token.0 << GRANT_SHIFT | HELD
 }
 
 /// What the word adds to the token of its grant.
-pub fn steps_in(word: u64) -> Token {
+pub fn steps_in(word: u64) -> u64 {
     word >> STEP_SHIFT & u64::from(MOST_TOKENS - 1)
 }
 
@@ -298,7 +298,7 @@ impl<M: Words> Loan<M> {
 
     fn read(&self, read_word: impl FnOnce(&M::Word) -> u64) -> Use {
         let line = &self.memory.words()[self.offer.place as usize..][..LINE];
-        let (word, last_step) = (read_word(&line[0]), Token::from(self.offer.tokens - 1));
+        let (word, last_step) = (read_word(&line[0]), u64::from(self.offer.tokens - 1));
         let counted = line[TAKES].get();
         Use {
             is_held: word & HELD != 0,

@@ -13,41 +13,44 @@ fn memory() -> Memory {
 #[test]
 fn a_take_moves_to_the_next_token_only_if_the_last_was_read() {
     let memory = memory();
-    let loan = Loan::begin(memory.clone(), OFFER, 100);
-    let mut word = SharedWord::new(&memory, OFFER, 100).unwrap();
+    let loan = Loan::begin(memory.clone(), OFFER, Token(100));
+    let mut word = SharedWord::new(&memory, OFFER, Token(100)).unwrap();
     for token in 100..103 {
         assert!(word.put_back() && word.take(Time::ZERO));
-        assert_eq!(word.token(), token);
+        assert_eq!(word.token(), Token(token));
         assert!(word.put_back());
         assert_eq!(word.take(Time::from_nanos(7)), token < 102);
     }
     let (token, taken_at) = (102, Time::ZERO);
-    assert_eq!(loan.end(), Use { is_held: false, token, has_no_token_left: true, takes: 5, taken_at });
+    assert_eq!(
+        loan.end(),
+        Use { is_held: false, token: Token(token), has_no_token_left: true, takes: 5, taken_at }
+    );
 }
 
 #[test]
 fn an_offer_that_the_memory_does_not_bear_out_is_no_word() {
     let memory = memory();
-    let loan = Loan::begin(memory.clone(), OFFER, 100);
-    assert!(SharedWord::new(&memory, OFFER, 101).is_none());
+    let loan = Loan::begin(memory.clone(), OFFER, Token(100));
+    assert!(SharedWord::new(&memory, OFFER, Token(101)).is_none());
     for offer in
         [Offer { place: 1, ..OFFER }, Offer { place: u32::MAX, ..OFFER }, Offer { tokens: 2_000, ..OFFER }]
     {
-        assert!(SharedWord::new(&memory, offer, 100).is_none());
+        assert!(SharedWord::new(&memory, offer, Token(100)).is_none());
     }
     loan.end();
-    assert!(SharedWord::new(&memory, OFFER, 100).is_none());
+    assert!(SharedWord::new(&memory, OFFER, Token(100)).is_none());
 }
 
 #[test]
 fn no_value_in_the_word_gives_its_client_a_token_of_another() {
     let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
     for _ in 0..1_000 {
-        let loan = Loan::begin(memory.clone(), OFFER, 100);
+        let loan = Loan::begin(memory.clone(), OFFER, Token(100));
         for word in memory.words() {
             word.set(rng.u64(..) | if rng.bool() { 0 } else { u64::MAX });
         }
-        assert!((100..103).contains(&loan.end().token));
+        assert!((100..103).contains(&loan.end().token.0));
     }
 }
 
@@ -87,8 +90,8 @@ fn race(end: fn(&Loan<Arc<World>>) -> Use) {
     loom::model(move || {
         let line = (0..LINE).map(|_| loom::sync::atomic::AtomicU64::new(0)).collect();
         let world = Arc::new(World { line, data: UnsafeCell::default() });
-        let loan = Loan::begin(world.clone(), OFFER, 100);
-        let (mut word, clients) = (SharedWord::new(&world, OFFER, 100).unwrap(), world.clone());
+        let loan = Loan::begin(world.clone(), OFFER, Token(100));
+        let (mut word, clients) = (SharedWord::new(&world, OFFER, Token(100)).unwrap(), world.clone());
         let client = loom::thread::spawn(move || {
             for takes in 0.. {
                 clients.work_under(word.token());
@@ -103,13 +106,13 @@ fn race(end: fn(&Loan<Arc<World>>) -> Use) {
         });
         let used = end(&loan);
         if !used.is_held {
-            world.work_under(103);
-            Loan::begin(world.clone(), OFFER, 104);
-            assert!(SharedWord::new(&world, OFFER, 104).unwrap().put_back());
+            world.work_under(Token(103));
+            Loan::begin(world.clone(), OFFER, Token(104));
+            assert!(SharedWord::new(&world, OFFER, Token(104)).unwrap().put_back());
         }
         let (takes, still_held) = client.join().unwrap();
         assert_eq!((used.takes, Some(used.token).filter(|_| used.is_held)), (takes, still_held));
-        assert!(world.work_under(200).is_sorted_by(|earlier, later| earlier < later));
+        assert!(world.work_under(Token(200)).is_sorted_by(|earlier, later| earlier < later));
     });
 }
 

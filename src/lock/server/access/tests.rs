@@ -4,7 +4,7 @@ use super::file::parse;
 use super::*;
 use crate::limits::MAX_PREFIXES_PER_RIGHT;
 use crate::lock::protocol::messages::{SessionId, Term};
-use crate::lock::protocol::name::Mode;
+use crate::lock::protocol::name::{Mode, Token};
 
 const IDENTITIES: [&str; 3] = ["alice", "a.b-c_d", "uid:1000"];
 
@@ -52,7 +52,7 @@ fn one_identitys_prefixes_have_a_limit() {
 fn a_reclaim_takes_no_lock_that_an_acquire_could_not_and_a_release_needs_no_right() {
     let (access, alice) = (access("alice lock a/\nalice see b/"), peer("alice"));
     let reclaim = |last_name: &str| {
-        let claims = Vec::from_iter(["a/1", last_name].map(|name| (name.into(), Mode::Exclusive, 1)));
+        let claims = Vec::from_iter(["a/1", last_name].map(|name| (name.into(), Mode::Exclusive, Token(1))));
         access.check(
             &Message::Reclaim {
                 term: Term(1),
@@ -66,7 +66,7 @@ fn a_reclaim_takes_no_lock_that_an_acquire_could_not_and_a_release_needs_no_righ
     };
     reclaim("a/2").unwrap();
     assert_eq!(reclaim("b/1").unwrap_err().to_string(), "\"alice\" lacks the right \"lock\" for lock b/1");
-    let grants = [("b/1".into(), 1)].into();
+    let grants = [("b/1".into(), Token(1))].into();
     access.check(&Message::Release { session: SessionId(1), grants }, &alice).unwrap();
 }
 

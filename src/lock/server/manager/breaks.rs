@@ -70,7 +70,7 @@ impl Breaks {
         let holders = &core.table.lock(name).holders;
         match (lowest, holders.oldest()) {
             (None, None) => core.effects.reply(call, NOENT, Outcome::Nothing),
-            (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens.bound())),
+            (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens.bound().0)),
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
                 let next = holders.after(pending.broken_up_to).next();
                 let Some(&Hold { owner, token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest)

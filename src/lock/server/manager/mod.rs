@@ -125,7 +125,7 @@ impl LockManager {
     ) -> Self {
         let journal = Journal::new(stored.is_some());
         let Snapshot { token_ceiling, sessions, pinned, timed } = stored.unwrap_or_default();
-        let token_ceiling = token_ceiling.max(local.as_ref().map_or(0, LocalFolder::token_ceiling));
+        let token_ceiling = token_ceiling.max(local.as_ref().map_or(Token::NONE, LocalFolder::token_ceiling));
         let mut core = Core::new(now, journal, (token_floor, token_ceiling), pinned);
         (core.loans, core.metrics, core.memory_limit) =
             (Loans::new(pool_maker), counters, policy.memory_limit);

@@ -63,7 +63,7 @@ pub fn reclaim(
         let owner = hold.owner;
         let plausible = name.check().is_ok()
             && hold.attachment.as_ref().is_none_or(|attachment| attachment.is_valid())
-            && (1..core.tokens.next()).contains(&hold.token)
+            && (Token(1)..core.tokens.next()).contains(&hold.token)
             && core.owners[owner].holds.len() < MOST_HELD_BY_CLIENT;
         if !(plausible && restore(core, timed, &name, hold)) {
             let session = core.owners.session(owner).expect("only a session reclaims");
@@ -141,7 +141,6 @@ pub fn recover(core: &mut Core, timed: &mut TimedHolds, now: Time) -> bool {
 
 /// It gets the most that a holder without a lease can have had, beside those that have reclaimed.
 fn lock_for_unknown_holder(core: &mut Core, now: Time, name: &Name) {
-    const UNKNOWN_TOKEN: Token = 0;
     let lock = core.table.lock(name);
     let (mut mode, mut attachment) = (Mode::Exclusive, Attachment::default());
     match lock.holders.oldest().map(Hold::kind) {
@@ -152,7 +151,7 @@ fn lock_for_unknown_holder(core: &mut Core, now: Time, name: &Name) {
         _ => {}
     }
     let has_room = attachment.is_valid();
-    let hold = Hold::new(now, OwnerKey::BEFORE_RESTART, UNKNOWN_TOKEN, mode).with(attachment);
+    let hold = Hold::new(now, OwnerKey::BEFORE_RESTART, Token::NONE, mode).with(attachment);
     let hold = Hold { pins_name: true, ..hold };
     if has_room && lock.can_restore(&hold) {
         core.put_hold(name, hold);

@@ -173,7 +173,7 @@ impl View<'_> {
             self.timed.minimum_of(self.now, name, hold.token).unwrap_or_default();
         let session = self.core.owners.session(hold.owner);
         let party = Party {
-            token: hold.token,
+            token: hold.token.0,
             cached: hold.usage != Usage::InUse,
             breaking: session.is_some_and(|session| session.broken.contains(&(hold.token, name.clone()))),
             minimum_left,

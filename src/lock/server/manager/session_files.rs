@@ -34,9 +34,10 @@ pub struct LocalFolder {
 impl LocalFolder {
     /// Above every token and session id in the files, even if the stored ceiling was lost.
     pub fn token_ceiling(&self) -> Token {
-        let tokens =
-            |found: &Found| found.holds.iter().map(|hold| hold.token).fold(found.session.0, Token::max);
-        self.sessions.iter().map(|found| tokens(found) + 1).max().unwrap_or(0)
+        let tokens = |found: &Found| {
+            found.holds.iter().map(|hold| hold.token).fold(Token(found.session.0), Token::max)
+        };
+        self.sessions.iter().map(|found| tokens(found) + 1).max().unwrap_or_default()
     }
 }
 

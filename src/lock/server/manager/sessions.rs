@@ -56,7 +56,7 @@ pub fn take_id(core: &mut Core, profile: &Profile) -> Result<SessionId> {
     } else {
         core.check_memory(core.memory_limit)?;
         core.journal.check_writable()?;
-        return Ok(SessionId(core.tokens.take(&mut core.journal)));
+        return Ok(SessionId(core.tokens.take(&mut core.journal).0));
     };
     Err(ErrorKind::Limit.because(refusal))
 }

@@ -13,27 +13,27 @@ use crate::sys::Time;
 
 /// Tokens reserved by one write. Each term skips what the last one reserved, so this is only two
 /// seconds of the date: they must not run far ahead of it, in case the store is lost.
-const BLOCK: Token = 1 << 21;
+const BLOCK: u64 = 1 << 21;
 /// What a term that begins ahead of the date may issue at once.
-const HEAD_START: Token = 1 << 16;
+const HEAD_START: u64 = 1 << 16;
 
 pub struct Tokens {
-    next: Token,
+    next: u64,
     /// The last ceiling that was sent to the store, and the last that is known to be there.
-    reserved: Token,
-    stored: Token,
+    reserved: u64,
+    stored: u64,
     /// The first that was too early when the clock was last looked at.
-    too_early: Token,
+    too_early: u64,
     began: Time,
-    date: Token,
+    date: u64,
     /// A stored ceiling may be ahead of the date: by two seconds after a quick restart, and by any
     /// time if the date was set back. Tokens then rise from here at half its pace, until it has caught up.
-    ahead: Option<Token>,
+    ahead: Option<u64>,
 }
 
 impl Tokens {
     /// Starts with none that a grant may use.
-    pub fn new(now: Time, date: Token, ceiling: Token, journal: &mut Journal) -> Self {
+    pub fn new(now: Time, Token(date): Token, Token(ceiling): Token, journal: &mut Journal) -> Self {
         let next = ceiling.max(date).max(1);
         let ahead = (next > date).then_some(next + HEAD_START);
         let mut tokens = Self { next, reserved: 0, stored: next, too_early: 0, began: now, date, ahead };
@@ -42,12 +42,12 @@ impl Tokens {
     }
 
     pub fn next(&self) -> Token {
-        self.next
+        Token(self.next)
     }
 
     /// Above every grant so far, and above none to come, even after a crash.
     pub fn bound(&self) -> Token {
-        self.next.min(self.stored)
+        Token(self.next.min(self.stored))
     }
 
     #[inline]
@@ -60,12 +60,12 @@ impl Tokens {
         if self.next >= self.stored {
             return Time::NEVER;
         }
-        let at_half_pace = self.ahead.map_or(Token::MAX, |ahead| 2 * self.next.saturating_sub(ahead));
+        let at_half_pace = self.ahead.map_or(u64::MAX, |ahead| 2 * self.next.saturating_sub(ahead));
         self.began + Duration::from_micros(self.next.saturating_sub(self.date).min(at_half_pace))
     }
 
     pub fn follow_clock(&mut self, now: Time) {
-        let elapsed = (now - self.began).as_micros() as Token;
+        let elapsed = (now - self.began).as_micros() as u64;
         self.too_early = (self.date + elapsed + 1).max(self.ahead.map_or(0, |ahead| ahead + elapsed / 2 + 1));
     }
 
@@ -77,7 +77,7 @@ impl Tokens {
         if self.next + BLOCK / 2 > self.reserved {
             self.reserve(journal);
         }
-        self.next - 1
+        Token(self.next - 1)
     }
 
     /// Takes up to so many more in a row, and says how many. It leaves half of what there is for grants.
@@ -86,7 +86,7 @@ impl Tokens {
             return 0;
         }
         self.follow_clock(now);
-        let count = Token::from(wanted).min(self.stored.min(self.too_early).saturating_sub(self.next) / 2);
+        let count = u64::from(wanted).min(self.stored.min(self.too_early).saturating_sub(self.next) / 2);
         if count > 0 {
             self.next += count - 1;
             self.take(journal);
@@ -94,15 +94,15 @@ impl Tokens {
         count as u16
     }
 
-    pub fn note_stored(&mut self, ceiling: Token) {
+    pub fn note_stored(&mut self, Token(ceiling): Token) {
         assert!(ceiling >= self.stored, "the token ceiling went backwards");
         self.stored = ceiling;
     }
 
     fn reserve(&mut self, journal: &mut Journal) {
         self.reserved = self.next + BLOCK;
-        journal.record(Change::TokenCeiling(self.reserved));
-        journal.once_stored(Stored::TokenCeiling(self.reserved));
+        journal.record(Change::TokenCeiling(Token(self.reserved)));
+        journal.once_stored(Stored::TokenCeiling(Token(self.reserved)));
     }
 }
 
@@ -113,11 +113,11 @@ mod tests {
     #[test]
     fn neither_a_grant_nor_the_bound_for_a_break_goes_past_the_ceiling_that_is_stored() {
         let mut journal = Journal::new(true);
-        let mut tokens = Tokens::new(Time::ZERO, 0, 1, &mut journal);
+        let mut tokens = Tokens::new(Time::ZERO, Token(0), Token(1), &mut journal);
         tokens.follow_clock(Time::ZERO);
         assert!(!tokens.are_left());
-        tokens.note_stored(3);
-        let after_each = [(); 3].map(|()| (tokens.take(&mut journal), tokens.are_left(), tokens.bound()));
+        tokens.note_stored(Token(3));
+        let after_each = [(); 3].map(|()| (tokens.take(&mut journal).0, tokens.are_left(), tokens.bound().0));
         assert_eq!(after_each, [(1, true, 2), (2, false, 3), (3, false, 3)]);
     }
 }

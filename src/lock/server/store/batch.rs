@@ -72,9 +72,9 @@ mod tests {
     use super::*;
 
     fn change(state: &Snapshot, kind: u8, key: u64, step: u64) -> Change {
-        let record = SessionRecord { broken: vec![(key.into(), step)], ..SessionRecord::default() };
+        let record = SessionRecord { broken: vec![(key.into(), Token(step))], ..SessionRecord::default() };
         match kind {
-            0 => Change::TokenCeiling(step),
+            0 => Change::TokenCeiling(Token(step)),
             1 => Change::PutSession(SessionId(key), Box::new(record)),
             2 => Change::EndSession(SessionId(key)),
             _ if state.pinned.contains(&key.into()) => Change::Unpin(key.into()),
@@ -119,9 +119,9 @@ mod tests {
             batch.push(Change::PutSession(SessionId(7), Box::default()));
             batch.push(Change::Pin(step.into()));
             batch.push(Change::Unpin(step.into()));
-            batch.push(Change::TokenCeiling(step));
+            batch.push(Change::TokenCeiling(Token(step)));
         }
-        let expected = [Change::TokenCeiling(9_999), Change::PutSession(SessionId(7), Box::default())];
+        let expected = [Change::TokenCeiling(Token(9_999)), Change::PutSession(SessionId(7), Box::default())];
         assert!(batch.changes().eq(&expected));
     }
 }

@@ -138,6 +138,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::lock::protocol::name::Token;
 
     const NAMES: [&str; 2] = ["a", "b"];
 
@@ -148,14 +149,14 @@ mod tests {
     /// Each version of the state is shorter than the last, so that an old tail would show.
     fn save(files: &mut StateFiles, version: u64) -> Result<()> {
         let pinned = (version..8).map(Into::into).collect();
-        *files.snapshot() = Snapshot { token_ceiling: version, pinned, ..Snapshot::default() };
+        *files.snapshot() = Snapshot { token_ceiling: Token(version), pinned, ..Snapshot::default() };
         files.save()
     }
 
     fn stored_version(folder: &TempDir) -> u64 {
         let snapshot = open(folder).unwrap().snapshot;
-        assert_eq!(snapshot.pinned.len() as u64, 8 - snapshot.token_ceiling);
-        snapshot.token_ceiling
+        assert_eq!(snapshot.pinned.len() as u64, 8 - snapshot.token_ceiling.0);
+        snapshot.token_ceiling.0
     }
 
     fn saved() -> TempDir {

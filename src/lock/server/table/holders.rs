@@ -95,7 +95,7 @@ impl Hold {
     /// The one from before any upgrade. An upgraded hold was alone, so it is the oldest by this too.
     pub fn first_token(&self) -> Token {
         match self.attachment.as_deref() {
-            None | Some(Attachment { first_token: 0, .. }) => self.token,
+            None | Some(Attachment { first_token: Token::NONE, .. }) => self.token,
             Some(attachment) => attachment.first_token.min(self.token),
         }
     }

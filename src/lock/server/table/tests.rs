@@ -41,7 +41,7 @@ fn conflict(these: &Locks, those: &Locks) -> bool {
 impl Model {
     fn new(token_limit: Token) -> Self {
         let (table, waiting, absent, holding) = Default::default();
-        Self { table, waiting, absent, holding, arrivals: 0, next_token: 1, token_limit }
+        Self { table, waiting, absent, holding, arrivals: 0, next_token: Token(1), token_limit }
     }
 
     fn ask(&mut self, wanted: &[(u64, bool)]) {
@@ -136,7 +136,7 @@ impl Model {
     fn grant(&mut self, waiter: &Waiter) {
         let (OwnerKey(owner), token) = (waiter.owner, self.next_token);
         assert!(self.is_due(owner) && self.may_grant(), "{waiter:?} was served out of turn");
-        self.next_token += 1;
+        self.next_token.0 += 1;
         for (name, mode) in &waiter.locks {
             self.table.insert(name, Hold::new(NOW, waiter.owner, token, *mode));
         }
@@ -169,7 +169,7 @@ proptest! {
 
     #[test]
     fn a_request_gets_all_its_locks_as_soon_as_it_is_due_and_none_before(steps in steps()) {
-        let mut model = Model::new(Token::MAX);
+        let mut model = Model::new(Token(u64::MAX));
         for step in steps {
             let settles = matches!(step, Step::Settle);
             model.take(step);
@@ -181,7 +181,7 @@ proptest! {
 
     #[test]
     fn requests_that_name_their_locks_in_any_order_never_deadlock(steps in steps()) {
-        let mut model = Model::new(Token::MAX);
+        let mut model = Model::new(Token(u64::MAX));
         for step in steps {
             model.take(step);
         }
@@ -199,7 +199,7 @@ proptest! {
 
 #[test]
 fn a_writer_is_not_starved_by_readers_that_come_after_it() {
-    let mut model = Model::new(Token::MAX);
+    let mut model = Model::new(Token(u64::MAX));
     for shared in [true, false, true, true] {
         model.ask(&[(7, shared)]);
     }
@@ -212,7 +212,7 @@ fn a_writer_is_not_starved_by_readers_that_come_after_it() {
 
 #[test]
 fn an_absent_waiter_is_passed_over_and_keeps_its_place() {
-    let mut model = Model::new(Token::MAX);
+    let mut model = Model::new(Token(u64::MAX));
     for _ in 0..4 {
         model.ask(&[(7, false)]);
     }
@@ -226,12 +226,12 @@ fn an_absent_waiter_is_passed_over_and_keeps_its_place() {
 
 #[test]
 fn waiters_that_lack_only_a_token_are_served_in_order() {
-    let mut model = Model::new(3);
+    let mut model = Model::new(Token(3));
     for id in 1..=4 {
         model.ask(&[(id, false)]);
     }
     assert_eq!(model.holders(), [1, 2]);
-    model.token_limit = 4;
+    model.token_limit = Token(4);
     assert_eq!(model.holders(), [1, 2, 3]);
 }
 
@@ -243,7 +243,7 @@ fn the_holders_of_a_lock_stay_in_order_of_age_however_many_they_are() {
         let mut tokens = Vec::from_iter(0..count);
         random.shuffle(&mut tokens);
         for &token in &tokens {
-            let hold = || Hold { usage: Usage::Cached, ..Hold::new(NOW, owner, token, Mode::Shared) };
+            let hold = || Hold { usage: Usage::Cached, ..Hold::new(NOW, owner, Token(token), Mode::Shared) };
             assert!(table.lock(&name).can_restore(&hold()));
             table.insert(&name, hold());
             assert!(!table.lock(&name).can_restore(&hold()));
@@ -257,11 +257,11 @@ fn the_holders_of_a_lock_stay_in_order_of_age_however_many_they_are() {
             );
             assert!(listed.is_sorted() && listed.len() == tokens.len() + 1 && holders.in_use_count() == 0);
             assert_eq!(holders.first_cached(), Some(listed[0]));
-            let hold = table.remove(owner, &name, token).unwrap();
+            let hold = table.remove(owner, &name, Token(token)).unwrap();
             table.insert(&name, Hold { usage: Usage::InUse, ..hold });
             assert_eq!(table.lock(&name).holders.in_use_count(), 1);
             let removed =
-                [OwnerKey(8), owner, owner].map(|owner| table.remove(owner, &name, token).is_some());
+                [OwnerKey(8), owner, owner].map(|owner| table.remove(owner, &name, Token(token)).is_some());
             assert_eq!(removed, [false, true, false]);
         }
         assert!(table.is_empty());

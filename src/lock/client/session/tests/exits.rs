@@ -26,7 +26,7 @@ fn an_idle_cached_lock_is_flushed_and_given_back_before_the_session_ends() {
     script.run(Session::begin_exit);
     assert_eq!(script.told(), ["flush 7"]);
     assert!(!is_ready(&script));
-    script.run(|session, now| session.give_back(now, &[(7.into(), 10)], Recipient::Nobody)).unwrap();
+    script.run(|session, now| session.give_back(now, &[(7.into(), Token(10))], Recipient::Nobody)).unwrap();
     script.answer(is_release, ());
     assert!(!is_ready(&script));
     script.answer(is_close, ());
@@ -39,7 +39,7 @@ fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_o
     script.acquire(7).unwrap();
     script.answer(is_open, 1u64);
     script.run(Session::begin_exit);
-    script.answer(is_acquire, Granted { token: 10, cached: false });
+    script.answer(is_acquire, Granted { token: Token(10), cached: false });
     script.answer(is_close, ());
     assert!(is_ready(&script) && script.told().is_empty() && !script.calls.iter().any(|it| is_open(&it.1)));
 
@@ -48,7 +48,7 @@ fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_o
     assert_eq!(script.session.next_deadline(), resume_at);
     script.tick_at(500);
     script.answer(is_open, 2u64);
-    script.answer(is_acquire, Granted { token: 11, cached: false });
+    script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(11)"]);
 }
 
@@ -82,7 +82,7 @@ fn an_idle_session_with_a_long_lease_is_soon_closed() {
     let mut script = Script::with_lease(Duration::from_secs(3600), false);
     script.acquire(7).unwrap();
     script.answer(is_open, 1u64);
-    script.answer(is_acquire, Granted { token: 10, cached: false });
+    script.answer(is_acquire, Granted { token: Token(10), cached: false });
     script.release(7);
     script.answer(is_release, ());
     script.tick_at(10_000);

@@ -23,11 +23,11 @@ fn a_waiter_that_holds_nothing_asks_again_in_a_new_session() {
     idle_in_cache.release(7);
     for (script, told) in [(Script::new(false), &[][..]), (idle_in_cache, &["lost 7"])] {
         let mut script = wait_through(script, Duration::MAX, ErrorKind::Unreachable);
-        script.answer(is_acquire, Granted { token: 11, cached: false });
+        script.answer(is_acquire, Granted { token: Token(11), cached: false });
         assert_eq!(script.told(), told);
         script.reconnect();
         script.answer(is_open, 2u64);
-        script.answer(is_acquire, Granted { token: 12, cached: false });
+        script.answer(is_acquire, Granted { token: Token(12), cached: false });
         assert_eq!(script.told(), ["Token(12)"]);
     }
 }

@@ -35,7 +35,7 @@ fn a_wait_behind_another_thread_hears_of_the_outage_too() {
     script.tick_at(100);
     script.answer_with(|call| matches!(call, Message::Acquire { is_try: true, .. }), RETRY, recovering());
     assert_eq!(script.told(), [OUTAGE]);
-    script.answer(is_acquire, Granted { token: 10, cached: true });
+    script.answer(is_acquire, Granted { token: Token(10), cached: true });
     assert_eq!(script.told(), ["Token(10)"]);
 }
 

@@ -21,7 +21,7 @@ impl Script {
         for token in 11..=14 {
             self.release_async(7);
             self.answer(is_release, ());
-            self.take(7, token);
+            self.take(7, Token(token));
         }
     }
 
@@ -54,7 +54,7 @@ fn a_lone_release_leaves_at_once_and_ahead_of_the_next_acquire() {
     let mut script = Script::holding(false);
     script.release_async(7);
     script.acquire(7).unwrap();
-    assert_eq!(script.releases(), [("release", vec![10]), ("acquire", vec![])]);
+    assert_eq!(script.releases(), [("release", vec![Token(10)]), ("acquire", vec![])]);
     script.answer(is_release, ());
     assert!(script.told().is_empty());
 }
@@ -65,7 +65,7 @@ fn in_a_run_a_pair_is_one_message() {
     script.release_async(7);
     script.acquire(8).unwrap();
     script.tick_at(1);
-    assert_eq!(script.releases(), [("acquire", vec![14])]);
+    assert_eq!(script.releases(), [("acquire", vec![Token(14)])]);
 }
 
 #[test]
@@ -76,12 +76,12 @@ fn the_last_release_of_a_run_leaves_within_a_millisecond_and_ends_the_run() {
     script.tick_at(1);
     script.answer(is_release, ());
     assert_eq!(script.session.next_deadline(), Time::ZERO + Duration::from_millis(200));
-    script.take(7, 15);
+    script.take(7, Token(15));
     script.release_async(7);
     script.answer(is_release, ());
-    script.take(7, 16);
+    script.take(7, Token(16));
     script.release_async(7);
-    assert_eq!(script.releases(), [("release", vec![16])]);
+    assert_eq!(script.releases(), [("release", vec![Token(16)])]);
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_lock_that_was_held_for_long_leaves_at_once() {
     let mut script = Script::in_a_run();
     script.tick_at(1);
     script.release_async(7);
-    assert_eq!(script.releases(), [("release", vec![14])]);
+    assert_eq!(script.releases(), [("release", vec![Token(14)])]);
 }
 
 #[test]
@@ -103,12 +103,12 @@ fn a_query_does_not_overtake_a_release() {
 #[test]
 fn a_refused_acquire_sends_what_it_carried_again_and_a_refused_release_ends_the_session() {
     let mut script = Script::in_a_run();
-    script.take(8, 15);
+    script.take(8, Token(15));
     script.release_async(7);
     script.acquire(9).unwrap();
     script.refuse(is_acquire);
     assert_eq!(script.told(), ["Limit"]);
-    assert_eq!(script.releases(), [("release", vec![14])]);
+    assert_eq!(script.releases(), [("release", vec![Token(14)])]);
     script.refuse(is_release);
     assert_eq!(script.told(), ["lost 8"]);
 }
@@ -116,14 +116,17 @@ fn a_refused_acquire_sends_what_it_carried_again_and_a_refused_release_ends_the_
 #[test]
 fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() {
     let mut script = Script::in_a_run();
-    script.take(8, 15);
-    script.take(9, 16);
+    script.take(8, Token(15));
+    script.take(9, Token(16));
     script.release_async(7);
     script.acquire(1).unwrap();
     script.release_async(8);
     script.run(Session::begin_exit);
     assert!(!script.session.releases_async());
-    assert_eq!(script.releases(), [("acquire", vec![14]), ("release", vec![14]), ("release", vec![15])]);
+    assert_eq!(
+        script.releases(),
+        [("acquire", vec![Token(14)]), ("release", vec![Token(14)]), ("release", vec![Token(15)])]
+    );
     for _ in 0..2 {
         assert!(script.session.ops.has_unconfirmed_release() && script.session.is_winding_up(script.now));
         script.answer(is_release, ());
@@ -136,7 +139,7 @@ fn postponed_and_unconfirmed_releases_have_limits() {
     let mut script = Script::in_a_run();
     let ids = 100..100 + (MAX_LOCKS_PER_CALL + 1) as u64;
     for id in ids.clone() {
-        script.take(id, id);
+        script.take(id, Token(id));
     }
     for id in ids {
         script.release_async(id);
@@ -145,7 +148,7 @@ fn postponed_and_unconfirmed_releases_have_limits() {
     assert_eq!(sizes, [MAX_LOCKS_PER_CALL, 1]);
 
     for id in 2..MAX_UNCONFIRMED_RELEASES as u64 {
-        script.take(1000 + id, 1000 + id);
+        script.take(1000 + id, Token(1000 + id));
         script.release_async(1000 + id);
         script.run(|session, now| session.ops.send_postponed(now, Time::NEVER));
     }

@@ -10,7 +10,7 @@ fn taken() -> (Script, Arc<Table>) {
     let table = script.session.holds.table().clone();
     assert_eq!(take(&table, 0), None);
     script.release(7);
-    assert_eq!(take(&table, 0), Some(10));
+    assert_eq!(take(&table, 0), Some(Token(10)));
     (script, table)
 }
 
@@ -30,18 +30,18 @@ fn put_back(table: &Table, token: Option<Token>, millis: u64) -> bool {
 fn a_kept_lock_serves_one_user_with_its_token_until_the_lease_ends() {
     let (_script, table) = taken();
     assert_eq!(take(&table, 0), None);
-    assert_eq!(table.check(Lookup::Id(7), OWN, at(0)), Some(10));
-    assert!(!put_back(&table, Some(9), 0) && !put_back(&table, None, 800));
+    assert_eq!(table.check(Lookup::Id(7), OWN, at(0)), Some(Token(10)));
+    assert!(!put_back(&table, Some(Token(9)), 0) && !put_back(&table, None, 800));
     assert!(put_back(&table, None, 799) && !put_back(&table, None, 799));
     assert_eq!(table.check(Lookup::Id(7), OWN, at(0)), None);
     assert_eq!(take(&table, 800), None);
-    assert_eq!(take(&table, 799), Some(10));
+    assert_eq!(take(&table, 799), Some(Token(10)));
 }
 
 #[test]
 fn a_recall_waits_for_the_user_of_a_kept_lock() {
     let (mut script, table) = taken();
-    script.recall(10, false);
+    script.recall(Token(10), false);
     script.answer(|call| matches!(call, Message::Busy { .. }), ());
     assert!(script.told().is_empty() && !put_back(&table, None, 0));
     script.release(7);
@@ -63,7 +63,7 @@ fn the_user_of_a_kept_lock_hears_of_its_loss() {
     for broken in [false, true] {
         let (mut script, table) = taken();
         if broken {
-            script.recall(10, true);
+            script.recall(Token(10), true);
         } else {
             script.tick_at(800);
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use crate::ErrorKind;
 use crate::limits::*;
 use crate::lock::protocol::messages::{Message, Profile, RequestNumber, SessionId, Term};
-use crate::lock::protocol::name::{Mode, Name};
+use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, Policy};
 use crate::lock::server::store::Snapshot;
@@ -85,7 +85,7 @@ fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
     let (owner, _) = counter.0.core.owners.find(SessionId(session)).unwrap();
     let name = Name::from("unknown to the table");
     counter.0.core.owners[owner].holds =
-        (1..MAX_LOCKS_PER_CLIENT as u64).map(|token| (token, name.clone())).collect();
+        (1..MAX_LOCKS_PER_CLIENT as u64).map(|token| (Token(token), name.clone())).collect();
     let acquire = |request: RequestNumber| Message::Acquire {
         releases: Default::default(),
         terms: None,
@@ -127,7 +127,10 @@ fn a_break_past_the_limit_is_refused() {
             terms: None,
         })
         .unwrap();
-    counter.assert_takes(MAX_PENDING_BREAKS, |_| Message::Break { name: 7.into(), below: Some(u64::MAX) });
+    counter.assert_takes(MAX_PENDING_BREAKS, |_| Message::Break {
+        name: 7.into(),
+        below: Some(Token(u64::MAX)),
+    });
 }
 
 #[test]

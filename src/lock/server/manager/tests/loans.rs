@@ -38,7 +38,7 @@ fn begin(now: Time, folder: &MemoryFolder, sent_pool: &Arc<Mutex<Option<Memory>>
         Some(sent_pool.lock().unwrap().insert(memory).clone())
     };
     let local = Some(LocalFolder { folder: Box::new(folder.clone()), sessions: folder.find_sessions() });
-    let token_floor = now.as_nanos() / 1_000;
+    let token_floor = Token(now.as_nanos() / 1_000);
     LockManager::new(
         now,
         Beginning { local, pool_maker: Some(Box::new(make_pool)), token_floor, ..Beginning::default() },
@@ -185,7 +185,7 @@ fn status_and_the_figures_show_each_take_and_no_lock_that_was_put_back() {
         };
         let shown =
             Vec::from_iter(page.0.iter().map(|it| (it.name.clone(), it.holders[0].token, it.holders[0].age)));
-        assert_eq!(shown, [("held".into(), held.peek_token(), Duration::from_millis(10))]);
+        assert_eq!(shown, [("held".into(), held.peek_token().0, Duration::from_millis(10))]);
         assert_eq!(figures(bench), (14, 1));
     });
 }
@@ -221,7 +221,7 @@ fn what_a_dead_client_had_put_back_is_free_before_its_end_is_stored() {
 #[test]
 fn only_a_client_that_reads_its_tokens_gets_more_of_them() {
     with_either_memory(|bench, mut a, _| {
-        let mut last = 0;
+        let mut last = Token::NONE;
         for expected in [1, 4, 16, 64, 256, 1_024, 1_024] {
             let (mut word, mut count) = (bench.borrow(&mut a, "x"), 0);
             loop {
@@ -259,5 +259,5 @@ fn a_new_server_reads_the_words_in_a_file_with_no_help_from_their_client() {
     bench.manager = begin(bench.now, &bench.folder, &bench.sent_pool);
     assert!(!idle.take(bench.now) && !held.put_back());
     let locks = Vec::from_iter(bench.manager.locks().into_iter().map(|it| (it.name, it.holders[0].token)));
-    assert_eq!(locks, [("held".into(), held.peek_token())]);
+    assert_eq!(locks, [("held".into(), held.peek_token().0)]);
 }

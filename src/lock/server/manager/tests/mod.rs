@@ -19,7 +19,7 @@ impl LockManager {
         // As if their loans had ended, which a look must not bring about.
         locks.retain_mut(|lock| {
             let Some(used) = self.core.loans.look_at(&lock.name) else { return true };
-            lock.holders[0].token = used.token;
+            lock.holders[0].token = used.token.0;
             used.is_held
         });
         locks

@@ -11,7 +11,7 @@ use crate::rpc::protocol::wire::{Lane, Xid};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
-const DATE: Token = 1_800_000_000_000_000;
+const DATE: u64 = 1_800_000_000_000_000;
 
 /// Time passes only while the manager waits for it.
 struct Race {
@@ -21,16 +21,16 @@ struct Race {
 }
 
 impl Race {
-    fn new(date: Token, stored: Option<Snapshot>) -> Self {
+    fn new(date: u64, stored: Option<Snapshot>) -> Self {
         let manager = LockManager::new(
             Time::ZERO,
-            Beginning { term: Term(1), token_floor: date, stored, ..Beginning::default() },
+            Beginning { term: Term(1), token_floor: Token(date), stored, ..Beginning::default() },
         );
         Self { manager, now: Time::ZERO, calls: 0 }
     }
 
-    fn micros(&self) -> Token {
-        (self.now - Time::ZERO).as_micros() as Token
+    fn micros(&self) -> u64 {
+        (self.now - Time::ZERO).as_micros() as u64
     }
 
     fn ask(&mut self, message: Message) -> Outcome {
@@ -53,7 +53,7 @@ impl Race {
     }
 
     /// Each grant's token, and the microsecond in which it was made.
-    fn pairs(&mut self, count: u64) -> Vec<(Token, Token)> {
+    fn pairs(&mut self, count: u64) -> Vec<(u64, u64)> {
         let profile = Box::new(Profile { lease: Some(Duration::from_secs(10)), ..Profile::default() });
         let Outcome::Number(session) = self.ask(Message::Open { file: None, term: Term(1), profile }) else {
             panic!("no session")
@@ -71,7 +71,7 @@ impl Race {
             };
             let Outcome::Granted(granted) = self.ask(acquire) else { panic!("no grant") };
             releases = [(7.into(), granted.token)].into();
-            grants.push((granted.token, self.micros()));
+            grants.push((granted.token.0, self.micros()));
         }
         grants
     }
@@ -91,7 +91,7 @@ fn no_token_runs_ahead_of_the_date_so_they_rise_through_a_restart_with_nothing_s
 #[test]
 fn with_the_date_set_back_grants_go_on_and_let_it_catch_up() {
     let ceiling = DATE + 86_400_000_000;
-    let mut race = Race::new(DATE, Some(Snapshot { token_ceiling: ceiling, ..Snapshot::default() }));
+    let mut race = Race::new(DATE, Some(Snapshot { token_ceiling: Token(ceiling), ..Snapshot::default() }));
     let grants = race.pairs(70_000);
     assert_eq!(grants[0], (ceiling + 1, 0));
     let [(earlier, then), (later, now)] = [grants[69_000], grants[69_999]];

@@ -168,7 +168,7 @@ impl Player {
             }
             ["close"] => Message::Close { session },
             ["evict", other] => Message::Evict { session: self.sessions[&other.parse().unwrap()] },
-            ["break", name] => Message::Break { name: name.into(), below: Some(Token::MAX) },
+            ["break", name] => Message::Break { name: name.into(), below: Some(Token(u64::MAX)) },
             _ => unreachable!("no such request: {request:?}"),
         }
     }

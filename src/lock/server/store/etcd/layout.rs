@@ -115,7 +115,7 @@ const FOREIGN: &str = "is damaged, or belongs to another program";
 
 fn minimum_named(name: &[u8]) -> Option<(Token, Name)> {
     let mut parts = name.strip_prefix(MINIMUM)?.splitn(2, |&byte| byte == b'/');
-    Some((str::from_utf8(parts.next()?).ok()?.parse().ok()?, parts.next()?.into()))
+    Some((Token(str::from_utf8(parts.next()?).ok()?.parse().ok()?), parts.next()?.into()))
 }
 
 pub fn encode(content: &impl Encode) -> Vec<u8> {
@@ -168,17 +168,17 @@ mod tests {
     fn change() -> impl Strategy<Value = Change> {
         let name = || any::<[u8; 1]>().prop_map(|bytes| Name::from(&bytes[..]));
         let record = |broken| SessionRecord {
-            broken: vec![(Name::from(&[7; 1024][..]), 1); broken],
+            broken: vec![(Name::from(&[7; 1024][..]), Token(1)); broken],
             ..SessionRecord::default()
         };
         prop_oneof![
-            1 => any::<u64>().prop_map(Change::TokenCeiling),
+            1 => any::<u64>().prop_map(Token).prop_map(Change::TokenCeiling),
             1 => (0..50u64, 0..150usize).prop_map(move |(id, broken)| Change::PutSession(SessionId(id), Box::new(record(broken)))),
             1 => (0..50u64).prop_map(|id| Change::EndSession(SessionId(id))),
             4 => name().prop_map(Change::Pin),
             4 => name().prop_map(Change::Unpin),
-            2 => (0..3u64, name()).prop_map(|(token, name)| Change::PutTimed(token, name, Box::default())),
-            2 => (0..3u64, name()).prop_map(|(token, name)| Change::EndTimed(token, name)),
+            2 => (0..3u64, name()).prop_map(|(token, name)| Change::PutTimed(Token(token), name, Box::default())),
+            2 => (0..3u64, name()).prop_map(|(token, name)| Change::EndTimed(Token(token), name)),
         ]
     }
 

@@ -6,6 +6,7 @@ use super::super::queue::ChangeQueue;
 use super::super::state::Change;
 use super::*;
 use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::name::Token;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -78,7 +79,7 @@ impl Rig {
 #[test]
 fn each_kind_of_change_is_stored_after_a_failure_or_a_panic() {
     let changes = [
-        Change::TokenCeiling(9),
+        Change::TokenCeiling(Token(9)),
         Change::PutSession(SessionId(1), Box::default()),
         Change::EndSession(SessionId(1)),
         Change::Pin("a".into()),
@@ -105,9 +106,9 @@ fn a_retry_takes_in_later_changes_and_counts_them_all() {
     rig.queue.push(Change::PutSession(SessionId(1), Box::default()));
     rig.attempt();
     rig.queue.push(Change::EndSession(SessionId(1)));
-    rig.queue.push(Change::TokenCeiling(9));
+    rig.queue.push(Change::TokenCeiling(Token(9)));
     rig.decide(Outcome::Fail);
-    assert_eq!(rig.attempt(), [Change::TokenCeiling(9), Change::EndSession(SessionId(1))]);
+    assert_eq!(rig.attempt(), [Change::TokenCeiling(Token(9)), Change::EndSession(SessionId(1))]);
     assert!(matches!(rig.decide(Outcome::Succeed), StoreEvent::Stored(3)));
     rig.stop();
 }
