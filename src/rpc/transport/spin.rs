@@ -1,10 +1,12 @@
 //! Polling briefly before sleeping, for as long as that pays.
 //!
-//! When calls come back to back, waking a thread takes longer than the rest of a round trip, and
-//! polling costs no more CPU than the sleep would. With pauses between calls it only burns a core.
-//! So a spinner keeps an account. A wait that polling ends earns what a sleep would have cost. The
-//! polls are charged, and so is the time since the last wait, since after a pause the peer is asleep
-//! and slow to answer. Whoever runs out of credit sleeps at once for a while.
+//! Waking a thread takes longer than the rest of a round trip, so a short wait costs less polled than
+//! slept. A long one only burns a core. So a spinner keeps accounts. A wait that polling ends earns what
+//! a sleep would have cost, and the polls are charged. An account that runs out sleeps at once for a while.
+//!
+//! Messages come in bursts, such as an acquire and its release. So the wait that follows a sleep has one
+//! account, and the wait that follows a poll has another: polling within a burst may pay when polling
+//! for the next burst does not.
 
 use std::time::Duration;
 
@@ -12,7 +14,6 @@ use crate::sys::{self, Time};
 
 const SLEEP_COST: Duration = Duration::from_micros(25);
 /// The most that one wait's polls may cost: long enough for a sleeping peer to wake and answer.
-/// A pause is charged no more than this either.
 const WAIT_BUDGET: Duration = Duration::from_micros(50);
 /// A poll that takes longer gave the core to another thread. Little of that time was wasted.
 const LONGEST_OWN_POLL: Duration = Duration::from_micros(3);
@@ -23,7 +24,7 @@ const MIN_POLLS: u32 = 8;
 const MAX_CREDIT: Duration = Duration::from_millis(1);
 /// Those who ran out get this much at the next whole period of the clock. Polling pays only if the
 /// peer polls too, and in this way both ends try again together.
-const TRIAL_CREDIT: Duration = Duration::from_micros(250);
+const TRIAL_CREDIT: Duration = Duration::from_micros(100);
 const TRIAL_PERIOD: Duration = Duration::from_millis(30);
 
 /// A yield that takes this long gave the core to other work for a whole time slice.
@@ -47,9 +48,11 @@ const POLLS_PER_CLOCK_READ: u32 = 32;
 
 #[derive(Clone, Copy)]
 pub struct Spinner {
+    /// For the wait after a sleep, and for the wait after a poll.
+    accounts: [Account; 2],
+    has_slept: bool,
+    /// The cores are busy until then, or polling is off.
     paused_until: Time,
-    credit: Duration,
-    last_wait_ended: Time,
     /// Time lost to starving, less the time polled since.
     debt: Duration,
     /// A process that uses up its quota is stopped for tens of milliseconds, so it never polls.
@@ -57,6 +60,28 @@ pub struct Spinner {
     waits_to_quota_check: u32,
     eager: Backoff,
     queued: Backoff,
+}
+
+#[derive(Clone, Copy)]
+struct Account {
+    credit: Duration,
+    closed_until: Time,
+}
+
+impl Account {
+    fn earn(&mut self, amount: Duration) {
+        self.credit = MAX_CREDIT.min(self.credit + amount);
+    }
+
+    fn charge(&mut self, now: Time, amount: Duration) {
+        if amount <= self.credit {
+            self.credit -= amount;
+            return;
+        }
+        let into_period = (now - Time::ZERO).as_nanos() % TRIAL_PERIOD.as_nanos();
+        self.closed_until = now + (TRIAL_PERIOD - Duration::from_nanos(into_period as u64));
+        self.credit = TRIAL_CREDIT;
+    }
 }
 
 /// What a server says through shared memory about its next reply.
@@ -105,8 +130,8 @@ impl Spinner {
     pub fn new(enabled: bool) -> Self {
         Self {
             paused_until: if enabled { Time::ZERO } else { Time::NEVER },
-            credit: TRIAL_CREDIT,
-            last_wait_ended: Time::ZERO,
+            accounts: [Account { credit: TRIAL_CREDIT, closed_until: Time::ZERO }; 2],
+            has_slept: true,
             debt: Duration::ZERO,
             is_rationed: false,
             waits_to_quota_check: WAITS_BEFORE_QUOTA_CHECK,
@@ -129,7 +154,8 @@ impl Spinner {
             for _ in 0..POLLS_PER_CLOCK_READ {
                 if is_ready() {
                     self.eager.hit();
-                    self.credit = MAX_CREDIT.min(self.credit + SLEEP_COST);
+                    self.account().earn(SLEEP_COST);
+                    self.has_slept = false;
                     return true;
                 }
                 std::hint::spin_loop();
@@ -158,7 +184,7 @@ impl Spinner {
             return None;
         }
         let started = Time::now();
-        if started < self.paused_until {
+        if !self.begins_to_poll(started) {
             return None;
         }
         let (mut now, mut spent, mut found) = (started, Duration::ZERO, None);
@@ -180,7 +206,7 @@ impl Spinner {
                 break;
             }
         }
-        self.settle(started, now, spent, found.is_some());
+        self.settle(now, spent, found.is_some());
         found
     }
 
@@ -192,8 +218,7 @@ impl Spinner {
         loop {
             std::thread::yield_now();
             let found = poll();
-            self.last_wait_ended = Time::now();
-            if self.last_wait_ended - started > QUEUED_BUDGET {
+            if Time::now() - started > QUEUED_BUDGET {
                 self.queued.miss();
                 return found;
             }
@@ -216,21 +241,27 @@ impl Spinner {
         !self.is_rationed
     }
 
-    /// Enters a wait in the account.
-    fn settle(&mut self, started: Time, ended: Time, spent: Duration, was_ended: bool) {
-        let pause = WAIT_BUDGET.min(started - self.last_wait_ended);
-        // The sleep that follows a miss is paid for here, and is no pause.
-        self.last_wait_ended = if was_ended { ended } else { Time::NEVER };
-        let (earned, spent) =
-            if was_ended { (SLEEP_COST, spent) } else { (Duration::ZERO, spent.max(SLEEP_COST)) };
-        match (self.credit + earned).checked_sub(spent + pause) {
-            Some(credit) => self.credit = credit.min(MAX_CREDIT),
-            None => {
-                let into_period = (ended - Time::ZERO).as_nanos() % TRIAL_PERIOD.as_nanos();
-                let next_trial = ended + (TRIAL_PERIOD - Duration::from_nanos(into_period as u64));
-                (self.credit, self.paused_until) = (TRIAL_CREDIT, self.paused_until.max(next_trial));
-            }
+    /// If not, the wait is slept.
+    fn begins_to_poll(&mut self, now: Time) -> bool {
+        let polls = now >= self.paused_until.max(self.account().closed_until);
+        self.has_slept |= !polls;
+        polls
+    }
+
+    fn account(&mut self) -> &mut Account {
+        &mut self.accounts[usize::from(!self.has_slept)]
+    }
+
+    /// Enters a wait in its account.
+    fn settle(&mut self, now: Time, spent: Duration, was_ended: bool) {
+        let account = self.account();
+        if was_ended {
+            account.earn(SLEEP_COST);
+            account.charge(now, spent);
+        } else {
+            account.charge(now, spent.max(SLEEP_COST));
         }
+        self.has_slept = !was_ended;
     }
 
     fn watch_for_starving(&mut self, now: Time, gap: Duration) {
@@ -251,40 +282,47 @@ impl Spinner {
 mod tests {
     use super::*;
 
-    /// Goes through these waits for a second. Each is a pause and then the time until its message, in
-    /// microseconds. Returns the percentage of waits that were polled for.
-    fn percent_polled(spinner: &mut Spinner, now: &mut Time, waits: &[(u64, u64)]) -> u32 {
-        let (end, mut all, mut polled) = (*now + Duration::from_secs(1), 0, 0);
+    /// Goes round these waits, in microseconds, for a second. Returns the percentage of each that was polled for.
+    fn percent_polled(spinner: &mut Spinner, now: &mut Time, waits: &[u64]) -> Vec<u32> {
+        let (end, mut rounds, mut polled) = (*now + Duration::from_secs(1), 0, vec![0; waits.len()]);
         while *now < end {
-            let (pause, wait) = waits[all as usize % waits.len()];
-            let (started, wait) = (*now + Duration::from_micros(pause), Duration::from_micros(wait));
-            if started >= spinner.paused_until {
-                let spent = wait.min(WAIT_BUDGET);
-                spinner.settle(started, started + spent, spent, wait <= WAIT_BUDGET);
-                polled += 1;
+            for (&wait, count) in waits.iter().zip(&mut polled) {
+                let wait = Duration::from_micros(wait);
+                if spinner.begins_to_poll(*now) {
+                    let spent = wait.min(WAIT_BUDGET);
+                    spinner.settle(*now + spent, spent, wait <= WAIT_BUDGET);
+                    *count += 1;
+                }
+                *now = *now + wait;
             }
-            (*now, all) = (started + wait, all + 1);
+            rounds += 1;
         }
-        polled * 100 / all
+        Vec::from_iter(polled.iter().map(|count| count * 100 / rounds))
     }
 
     #[test]
-    fn it_polls_while_calls_come_back_to_back_and_not_at_ten_thousand_pairs_a_second() {
+    fn it_polls_while_calls_come_back_to_back_and_not_when_they_come_singly() {
         let (mut spinner, mut now) = (Spinner::new(true), Time::ZERO);
-        let (paced_server, paced_client) = ([(3, 8), (3, 86)], [(75, 10), (3, 12)]);
-        let with_hiccups = [vec![(3, 8); 100], vec![(3, 500); 3]].concat();
-        assert_eq!(percent_polled(&mut spinner, &mut now, &with_hiccups), 100);
-        assert!(percent_polled(&mut spinner, &mut now, &paced_server) <= 4);
-        assert!(percent_polled(&mut spinner, &mut now, &paced_client) <= 4);
-        assert!(percent_polled(&mut spinner, &mut now, &[(3, 20)]) >= 96);
+        let with_hiccups = [vec![8; 100], vec![500; 2]].concat();
+        assert_eq!(percent_polled(&mut spinner, &mut now, &with_hiccups), [100; 102]);
+        assert!(percent_polled(&mut spinner, &mut now, &[100])[0] <= 4);
+        assert!(percent_polled(&mut spinner, &mut now, &[40])[0] <= 4);
+        assert!(percent_polled(&mut spinner, &mut now, &[20])[0] >= 96);
+    }
+
+    #[test]
+    fn at_ten_thousand_pairs_a_second_a_server_polls_for_the_release_and_sleeps_until_the_next_acquire() {
+        let (mut spinner, mut now) = (Spinner::new(true), Time::ZERO);
+        let polled = percent_polled(&mut spinner, &mut now, &[8, 92]);
+        assert!(polled[0] >= 96 && polled[1] <= 4, "{polled:?}");
     }
 
     #[test]
     fn two_ends_that_ran_out_at_different_times_try_again_together() {
         let trials = [1, 17].map(|millisecond| {
             let (mut spinner, now) = (Spinner::new(true), Time::ZERO + Duration::from_millis(millisecond));
-            spinner.settle(now, now, 2 * TRIAL_CREDIT, false);
-            spinner.paused_until
+            spinner.settle(now, 2 * TRIAL_CREDIT, false);
+            spinner.account().closed_until
         });
         assert_eq!(trials, [Time::ZERO + TRIAL_PERIOD; 2]);
     }
