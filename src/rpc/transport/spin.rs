@@ -48,8 +48,8 @@ const POLLS_PER_CLOCK_READ: u32 = 32;
 
 #[derive(Clone, Copy)]
 pub struct Spinner {
-    /// For the wait after a sleep, and for the wait after a poll.
-    accounts: [Account; 2],
+    after_sleep: Account,
+    after_poll: Account,
     has_slept: bool,
     /// The cores are busy until then, or polling is off.
     paused_until: Time,
@@ -69,6 +69,8 @@ struct Account {
 }
 
 impl Account {
+    const NEW: Self = Self { credit: TRIAL_CREDIT, closed_until: Time::ZERO };
+
     fn earn(&mut self, amount: Duration) {
         self.credit = MAX_CREDIT.min(self.credit + amount);
     }
@@ -130,7 +132,8 @@ impl Spinner {
     pub fn new(enabled: bool) -> Self {
         Self {
             paused_until: if enabled { Time::ZERO } else { Time::NEVER },
-            accounts: [Account { credit: TRIAL_CREDIT, closed_until: Time::ZERO }; 2],
+            after_sleep: Account::NEW,
+            after_poll: Account::NEW,
             has_slept: true,
             debt: Duration::ZERO,
             is_rationed: false,
@@ -154,8 +157,7 @@ impl Spinner {
             for _ in 0..POLLS_PER_CLOCK_READ {
                 if is_ready() {
                     self.eager.hit();
-                    self.account().earn(SLEEP_COST);
-                    self.has_slept = false;
+                    self.earn(SLEEP_COST);
                     return true;
                 }
                 std::hint::spin_loop();
@@ -249,19 +251,28 @@ impl Spinner {
     }
 
     fn account(&mut self) -> &mut Account {
-        &mut self.accounts[usize::from(!self.has_slept)]
+        if self.has_slept { &mut self.after_sleep } else { &mut self.after_poll }
     }
 
     /// Enters a wait in its account.
     fn settle(&mut self, now: Time, spent: Duration, was_ended: bool) {
-        let account = self.account();
-        if was_ended {
-            account.earn(SLEEP_COST);
-            account.charge(now, spent);
+        if !was_ended {
+            self.account().charge(now, spent.max(SLEEP_COST));
+        } else if spent > SLEEP_COST {
+            self.account().charge(now, spent - SLEEP_COST);
         } else {
-            account.charge(now, spent.max(SLEEP_COST));
+            self.earn(SLEEP_COST - spent);
         }
         self.has_slept = !was_ended;
+    }
+
+    fn earn(&mut self, saved: Duration) {
+        if !self.has_slept {
+            self.after_poll.earn(saved);
+        }
+        // Every run of polls starts with one after a sleep, so that account shares in all that they save.
+        self.after_sleep.earn(saved);
+        self.has_slept = false;
     }
 
     fn watch_for_starving(&mut self, now: Time, gap: Duration) {
