@@ -202,3 +202,27 @@ CASE(a_lost_grant_says_so_and_cannot_release_its_successor) {
     }
     rpcs_free(rpcs);
 }
+
+CASE(on_one_host_a_grant_spends_a_token_only_if_it_can_still_show_it) {
+    yfs::lock_server server("unix:locks.sock?state=state");
+    yfs::lock_client client(server.address() + "?lease=2m&timeout=2m");
+    auto take = [&] { return client.acquire({yfs::exclusive("x")}); };
+    uint64_t before = 0;
+    // Enough to have a loan with tokens to spare.
+    for (int round = 0; round < 24; round++) before = take().token();
+    for (int round = 0; round < 100; round++) take().check();
+
+    yfs::grant released = take();
+    released.release();
+    yfs::grant stale = take();
+    yfs::mutex(client, "x").unlock();
+    {
+        yfs::grant fresh = take();
+        CHECK(released.token() == before + 1 && stale.token() == before + 2 && fresh.token() == before + 3);
+        EXPECT(YFS_LOST, thrown_by([&] { stale.check(); }));
+        EXPECT(YFS_LOST, thrown_by([&] { stale.release(); }));
+        yfs::grant moved = std::move(fresh);
+        moved.check();
+    }
+    CHECK(take().token() == before + 4);
+}

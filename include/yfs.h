@@ -641,6 +641,12 @@ int lock_client_acquire_all(yfs_lock_client *client,
 int lock_client_release_all(yfs_lock_client *client, const yfs_lock *locks, size_t count, uint64_t token);
 
 /*
+ lock_client_release_all, for a guard object that has shown its token to nobody and never will.
+ The next acquire on one host may then get the same token, and so is not held to the tokens' pace.
+ */
+int lock_client_release_unread(yfs_lock_client *client, const yfs_lock *locks, size_t count, uint64_t token);
+
+/*
  lock_client_token for a named lock. `grant` is the token of the grant that is meant, or 0 as for
  lock_client_release_all. `token` may be NULL.
  */

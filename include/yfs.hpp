@@ -3,6 +3,7 @@
 #ifndef YFS_HPP
 #define YFS_HPP
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <functional>
@@ -188,14 +189,21 @@ public:
         return *this;
     }
     ~grant() {
+        if (!client_) return;
+        // Nobody can ask for the token any more, so one that was never read may serve the next acquire.
+        const auto release = token_is_read_.load(std::memory_order_relaxed) ? lock_client_release_all : lock_client_release_unread;
         for (const claim &held : claims_) {
             // One at a time, since a destructor must not allocate.
             yfs_lock lock = detail::view(held.lock, held.mode);
-            if (client_) lock_client_release_all(client_, &lock, 1, token_);
+            release(client_, &lock, 1, token_);
         }
     }
 
-    uint64_t token() const noexcept { return token_; }
+    // The fencing token. It stays the same after a release or a loss.
+    uint64_t token() const noexcept {
+        token_is_read_.store(true, std::memory_order_relaxed);
+        return token_;
+    }
 
     // Throws unless all of its locks are still held. It sends no message.
     void check() const {
@@ -258,13 +266,16 @@ public:
 private:
     friend class lock_client;
 
-    grant(yfs_lock_client *client, std::vector<claim> claims, uint64_t token) noexcept
-        : client_(client), claims_(std::move(claims)), token_(token) {}
+    grant(yfs_lock_client *client, std::vector<claim> claims, uint64_t token, bool token_is_read) noexcept
+        : client_(client), claims_(std::move(claims)), token_(token), token_is_read_(token_is_read) {}
 
     void swap(grant &other) noexcept {
         std::swap(client_, other.client_);
         std::swap(claims_, other.claims_);
         std::swap(token_, other.token_);
+        const bool was_read = token_is_read_.load(std::memory_order_relaxed);
+        token_is_read_.store(other.token_is_read_.load(std::memory_order_relaxed), std::memory_order_relaxed);
+        other.token_is_read_.store(was_read, std::memory_order_relaxed);
     }
 
     // A grant did hold its locks, so it can only have lost them.
@@ -283,6 +294,7 @@ private:
     yfs_lock_client *client_ = nullptr;
     std::vector<claim> claims_;
     uint64_t token_ = 0;
+    mutable std::atomic<bool> token_is_read_{false};
 };
 
 // Destroying it releases its locks and wakes the threads that wait in it.
@@ -299,11 +311,16 @@ public:
 
     // Takes all of the locks or none. Throws YFS_RETRY if the time runs out.
     grant acquire(std::vector<claim> claims, timeout limit = timeout::forever()) {
-        std::vector<yfs_lock> locks = detail::view(claims);
         yfs_lock_client *client = get();
         uint64_t token;
-        check(lock_client_acquire_all(client, locks.data(), locks.size(), limit.ms, &token));
-        return grant(client, std::move(claims), token);
+        if (claims.size() == 1) {
+            // An allocation would take longer than the rest of an acquire on one host.
+            const yfs_lock only = detail::view(claims[0].lock, claims[0].mode);
+            check(lock_client_acquire_all(client, &only, 1, limit.ms, &token));
+        } else {
+            check(lock_client_acquire_all(client, detail::view(claims).data(), claims.size(), limit.ms, &token));
+        }
+        return grant(client, std::move(claims), token, false);
     }
 
     // Does not block. Poll fd(), take the request's end from next(), and adopt() what was granted.
@@ -322,7 +339,7 @@ public:
         yfs_lock_client *client = get();
         uint64_t token;
         check(lock_client_request(client, &terms, limit.ms, &token));
-        return grant(client, std::move(claims), token);
+        return grant(client, std::move(claims), token, false);
     }
     uint64_t start_on(const request &wanted, timeout limit = timeout::forever()) {
         std::vector<yfs_lock> locks = detail::view(wanted.claims());
@@ -360,7 +377,9 @@ public:
     // False if no request has ended.
     bool next(yfs_finished &finished) { return detail::check_unless(YFS_NOENT, lock_client_next(get(), &finished)); }
 
-    grant adopt(std::vector<claim> claims, uint64_t token) noexcept { return grant(get(), std::move(claims), token); }
+    grant adopt(std::vector<claim> claims, uint64_t token) noexcept {
+        return grant(get(), std::move(claims), token, true);
+    }
 
     // These return false if nothing was waiting.
     bool cancel_request(uint64_t request) {

@@ -12,7 +12,7 @@ use yfs::lock::{Client, Name, Token};
 
 use crate::connection::{Connection, Ticket};
 use crate::convert::{self, raise, text};
-use crate::interpreter::{gevent, wait};
+use crate::interpreter::{gevent, is_only_reference, wait};
 use crate::lock::BaseLock;
 
 #[pyclass(frozen, subclass, module = "yfs_lock._native")]
@@ -21,6 +21,7 @@ pub struct BaseGrant {
     connection: Py<Connection>,
     names: Arc<[Name]>,
     token: AtomicU64,
+    is_token_read: AtomicBool,
     is_released: AtomicBool,
 }
 
@@ -41,6 +42,10 @@ impl BaseGrant {
 
     pub fn is_inherited(&self) -> bool {
         self.connection.get().is_inherited()
+    }
+
+    fn token(&self) -> Token {
+        self.token.load(Relaxed)
     }
 
     fn client(&self) -> &Client {
@@ -78,14 +83,35 @@ impl BaseGrant {
         }
     }
 
-    /// The end of a `with` block.
-    pub fn leave(this: &Bound<'_, Self>, raised: &Bound<'_, PyAny>) -> PyResult<()> {
-        match Self::release(this) {
+    /// For a lock object that lets go of its grant. If nothing else refers to that, nobody can ask for its
+    /// token any more.
+    pub fn release_and_drop(this: Bound<'_, Self>) -> PyResult<()> {
+        let is_unread = is_only_reference(&this) && !this.get().is_token_read.load(Relaxed);
+        Self::release_as(&this, is_unread)
+    }
+
+    fn release_as(this: &Bound<'_, Self>, is_unread: bool) -> PyResult<()> {
+        let (py, grant) = (this.py(), this.get());
+        if let Some(gevent) = gevent(py)? {
+            return gevent.call_method1(intern!(py, "release"), (this,)).map(drop);
+        }
+        if !grant.begin_release() {
+            return Ok(());
+        }
+        grant.wait(py, || match is_unread {
+            true => grant.client().release_unread(&grant.names, grant.token()),
+            false => grant.client().release(&grant.names, Some(grant.token())),
+        })
+    }
+
+    /// What the end of a `with` block makes of its release.
+    pub fn leave(released: PyResult<()>, raised: &Bound<'_, PyAny>) -> PyResult<()> {
+        match released {
             // An error of ours must not turn Ctrl-C, an exit or a cancel into something that is caught.
             Err(error)
                 if !raised.is_none()
                     && !raised.is_instance_of::<PyException>()
-                    && error.is_instance_of::<PyException>(this.py()) =>
+                    && error.is_instance_of::<PyException>(raised.py()) =>
             {
                 Ok(())
             }
@@ -119,12 +145,14 @@ impl BaseGrant {
 impl BaseGrant {
     #[new]
     fn new(lock: &BaseLock, connection: Py<Connection>, token: Token) -> Self {
-        Self { connection, names: lock.names.clone(), token: token.into(), is_released: false.into() }
+        let (names, token) = (lock.names.clone(), token.into());
+        Self { connection, names, token, is_token_read: false.into(), is_released: false.into() }
     }
 
     /// The fencing token: for any one lock, it is above that of every earlier grant.
-    #[getter]
-    fn token(&self) -> Token {
+    #[getter(token)]
+    fn read_token(&self) -> Token {
+        self.is_token_read.store(true, Relaxed);
         self.token.load(Relaxed)
     }
 
@@ -156,15 +184,8 @@ impl BaseGrant {
     }
 
     /// Frees the locks, or raises `LockLost` if they were lost first. A second call does nothing.
-    pub fn release(this: &Bound<'_, Self>) -> PyResult<()> {
-        let (py, grant) = (this.py(), this.get());
-        if let Some(gevent) = gevent(py)? {
-            return gevent.call_method1(intern!(py, "release"), (this,)).map(drop);
-        }
-        if !grant.begin_release() {
-            return Ok(());
-        }
-        grant.wait(py, || grant.client().release(&grant.names, Some(grant.token())))
+    fn release(this: &Bound<'_, Self>) -> PyResult<()> {
+        Self::release_as(this, false)
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
@@ -177,11 +198,11 @@ impl BaseGrant {
         raised: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        Self::leave(this, raised)
+        Self::leave(Self::release(this), raised)
     }
 
     fn __repr__(&self) -> String {
-        format!("<yfs_lock.Grant of {:?} with token {}>", self.names, self.token())
+        format!("<yfs_lock.Grant of {:?} with token {}>", self.names, self.read_token())
     }
 
     fn _set_value(&self, py: Python<'_>, value: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -125,3 +125,9 @@ pub fn wait<T: Send>(py: Python<'_>, call: impl FnOnce() -> yfs::Result<T> + Sen
 pub fn briefly<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[expect(unsafe_code, reason = "PyO3 has no safe way to count references")]
+pub fn is_only_reference(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: a `Bound` keeps its object alive, and shows that this thread is attached.
+    unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) == 1 }
+}

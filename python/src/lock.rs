@@ -90,7 +90,7 @@ impl BaseLock {
             let why = format!("lock {} was not acquired through this object", self.names[0]);
             return Err(raise(ErrorKind::NotHeld.because(why)));
         };
-        BaseGrant::release(grant.bind(py))
+        BaseGrant::release_and_drop(grant.into_bound(py))
     }
 
     fn __enter__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, BaseGrant>> {
@@ -106,7 +106,8 @@ impl BaseLock {
         raised: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        BaseGrant::leave(self.blocks.leave(&calling_frame(py))?.bind(py), raised)
+        let grant = self.blocks.leave(&calling_frame(py))?.into_bound(py);
+        BaseGrant::leave(BaseGrant::release_and_drop(grant), raised)
     }
 
     fn __repr__(&self) -> String {

@@ -35,6 +35,24 @@ class Locks(Case):
             raise KeyError
         self.assertTrue(second.token > first.token and self.is_free())
 
+    def test_a_grant_spends_a_token_only_if_it_can_still_show_it(self):
+        lock = self.client.lock("a")
+        # Enough to have a loan with tokens to spare.
+        for _ in range(24):
+            with lock as grant:
+                before = grant.token
+        for _ in range(100):
+            with lock:
+                pass
+            lock.acquire()
+            lock.release()
+        with lock as kept:
+            pass
+        self.assertEqual(lock.acquire().token, before + 2)
+        lock.release()
+        with lock as last:
+            self.assertEqual((kept.token, last.token), (before + 1, before + 3))
+
     def test_acquire_and_release(self):
         lock = self.client.lock("a")
         lock.acquire()

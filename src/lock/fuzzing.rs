@@ -3,7 +3,7 @@
 use std::fmt::{Debug, Display};
 use std::time::Duration;
 
-use super::client::settings::Settings;
+use super::client::settings::ClientSettings;
 use super::protocol::condition::{AwaitedClient, Condition, Recovery};
 use super::protocol::messages::{
     Granted, Greeting, Message, Profile, Recall, Recalls, RequestNumber, STAT, SessionId, Term, decode_result,
@@ -197,7 +197,7 @@ pub fn check_address(input: &[u8]) -> bool {
     if address.contains("tls_") {
         return false;
     }
-    match Settings::parse(&address) {
+    match ClientSettings::parse(&address) {
         Ok(settings) => {
             assert!(!settings.endpoints.is_empty());
             for endpoint in settings.endpoints {

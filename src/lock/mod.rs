@@ -31,11 +31,11 @@ mod server;
 pub(crate) mod fuzzing;
 
 pub use crate::limits::{MAX_LABEL_BYTES, MAX_MINIMUM_HOLD, MAX_NAME_BYTES, MAX_SLOTS, MAX_VALUE_BYTES};
-#[cfg(feature = "capi")]
-pub(crate) use client::Lookup;
 pub use client::{AsyncGuard, Client, Finished, Guard, Health, Loss, LossCause, Request, RequestId, Watch};
 pub use protocol::condition::{AwaitedClient, Condition, Recovery};
 pub use protocol::leader::Leader;
+#[cfg(feature = "capi")]
+pub(crate) use protocol::name::Token as GrantToken;
 pub use protocol::name::{Mode, Name};
 pub use protocol::report::{LockStatus, Metrics, Party, PartyKind, Query};
 pub use server::Server;

@@ -29,7 +29,7 @@ fn poll<F: Future>(future: Pin<&mut F>, waker: &Waker) -> Poll<F::Output> {
 }
 
 /// `Send`, as a runtime with several threads demands.
-fn block_on<F: Future + Send>(future: F) -> F::Output {
+pub fn block_on<F: Future + Send>(future: F) -> F::Output {
     let (mut future, (waker, rung)) = (pin!(future), bell());
     loop {
         match poll(future.as_mut(), &waker) {

@@ -8,6 +8,7 @@ use yfs::ErrorKind;
 use yfs::lock::{Client, Server};
 
 use crate::actor::Actor;
+use crate::futures::block_on;
 use crate::support::*;
 
 /// With a server on a Unix socket, and a client that has taken lock `a` often enough to have its word.
@@ -53,6 +54,26 @@ fn every_take_that_is_asked_for_its_token_shows_a_higher_one() {
             assert!(token > last && token == guard.token(), "round {round}");
             last = token;
         }
+    });
+}
+
+#[test]
+fn a_guard_spends_a_token_only_if_it_shows_it() {
+    scene(|_, holder, _| {
+        let next_token = || holder.lock("a").unwrap().token();
+        // Enough to have a loan with tokens to spare.
+        let before = (0..24).map(|_| next_token()).max().unwrap();
+        for _ in 0..100 {
+            drop(holder.lock("a").unwrap());
+            holder.lock("a").unwrap().release().unwrap();
+            drop(block_on(holder.lock_async("a")).unwrap());
+            block_on(block_on(holder.lock_async("a")).unwrap().release()).unwrap();
+        }
+        assert_eq!(next_token(), before + 1);
+        assert_eq!(block_on(holder.lock_async("a")).unwrap().token(), before + 2);
+        let kept = block_on(holder.lock_async("a")).unwrap().keep();
+        block_on(holder.release_async(&["a".into()], kept)).unwrap();
+        assert_eq!((kept, next_token()), (before + 3, before + 4));
     });
 }
 
@@ -155,6 +176,8 @@ fn a_guard_whose_lock_was_released_for_it_does_not_free_the_next_take() {
         let stale = holder.lock("a").unwrap();
         holder.release(&["a".into()], None).unwrap();
         let fresh = holder.lock("a").unwrap();
+        assert_eq!(kind(stale.check()), ErrorKind::Lost);
+        assert!(stale.token() < fresh.token());
         assert_eq!(kind(stale.release()), ErrorKind::Lost);
         assert_eq!(kind(try_lock(other, "a")), ErrorKind::Retry);
         fresh.release().unwrap();

@@ -20,7 +20,7 @@ use super::arguments::{required, text, timeout};
 use super::guard::guard;
 use super::handle::{self, Handle, call_with_shortcut, hold};
 use super::status::YFS_FOREVER;
-use crate::lock::{Client, Lookup, Mode, Name};
+use crate::lock::{Client, Mode, Name};
 use crate::sys::Origin;
 
 /// A client of a lock server. The client holds the locks, not a thread: any thread may release, and
@@ -33,7 +33,7 @@ impl Handle for yfs_lock_client {
     const NAME: &str = "client";
 
     fn origin(&self) -> Origin {
-        self.client.origin()
+        self.client.engine().origin()
     }
 
     fn close(self: &Arc<Self>) {
@@ -84,9 +84,10 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
     unsafe {
         call_with_shortcut(
             client,
-            move |handle| handle.client.take(Lookup::Id(lid), Mode::Exclusive),
+            move |handle| handle.client.engine().take(lid, Mode::Exclusive, false),
             move |handle| {
-                handle.client.acquire_token(&[(Name::from(lid), Mode::Exclusive)], None, timeout(ms))
+                let locks = [(Name::from(lid), Mode::Exclusive)];
+                handle.client.engine().acquire_the_long_way(&locks, None, timeout(ms), false)
             },
         )
     }
@@ -100,8 +101,8 @@ pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: 
     unsafe {
         call_with_shortcut(
             client,
-            |handle| handle.client.put_back(Lookup::Id(lid), None),
-            |handle| handle.client.release_unguarded(&[Name::from(lid)], None),
+            |handle| handle.client.engine().put_back(lid, None, false).then_some(()),
+            |handle| handle.client.engine().release_the_long_way(&[Name::from(lid)], None),
         )
     }
 }

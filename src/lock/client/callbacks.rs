@@ -3,13 +3,16 @@
 //! Each kind has a pool of its own, so no flush can hold up the news of a loss. Setting a callback
 //! reserves a thread, so it runs even if no other can ever start.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 
-use super::session::{Callback, Notice};
+use foldhash::fast::FixedState;
+
+use super::session::{Callback, DueCallback};
 use crate::limits::{MAX_CALLBACK_THREADS, MAX_WAITING_CALLBACKS};
-use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::name::{Grants, Name, Token};
 use crate::rpc::pool::Pool;
-use crate::sys::Time;
+use crate::sys::{ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// The client, as a callback's thread needs it.
@@ -20,14 +23,14 @@ pub trait Holder: Send + Sync {
 
 /// Dropping one may run the program's code, so the last reference must not go under the client's mutex.
 pub struct Function {
-    run: Box<Run>,
+    run: Box<LockFn>,
     holder: Weak<dyn Holder>,
 }
 
-pub type Run = dyn Fn(&Name, u64) + Send + Sync;
+pub type LockFn = dyn Fn(&Name, u64) + Send + Sync;
 
 impl Function {
-    pub fn new(run: Box<Run>, holder: Weak<dyn Holder>) -> Arc<Self> {
+    pub fn new(run: Box<LockFn>, holder: Weak<dyn Holder>) -> Arc<Self> {
         Arc::new(Self { run, holder })
     }
 
@@ -45,6 +48,10 @@ pub struct Callbacks {
     pools: [Pool; 2],
     /// Calls the wakers of futures.
     wakes: Pool,
+    /// The program's threads that are inside the return callback, once for each call.
+    flushing: Vec<ThreadId>,
+    /// Once a caching client's close has begun: the grants that were in use, which it flushes and frees.
+    taken_over: Option<HashSet<(Name, Token), FixedState>>,
 }
 
 #[cold]
@@ -57,7 +64,8 @@ impl Callbacks {
     pub fn new() -> Self {
         let pools = ["yfs-loss", "yfs-return"]
             .map(|name| Pool::new(name, MAX_CALLBACK_THREADS, MAX_WAITING_CALLBACKS));
-        Self { functions: [None, None], pools, wakes: Pool::new("yfs-wake", 1, MAX_WAITING_CALLBACKS) }
+        let wakes = Pool::new("yfs-wake", 1, MAX_WAITING_CALLBACKS);
+        Self { functions: [None, None], pools, wakes, flushing: Vec::new(), taken_over: None }
     }
 
     /// Nothing changes if it `is_used`, and no thread can be reserved for it.
@@ -74,7 +82,7 @@ impl Callbacks {
         Ok(())
     }
 
-    pub fn function(&self, kind: Callback) -> Option<Arc<Function>> {
+    fn function(&self, kind: Callback) -> Option<Arc<Function>> {
         self.functions[kind as usize].clone()
     }
 
@@ -89,7 +97,7 @@ impl Callbacks {
     }
 
     /// No callback is ever dropped, so their queues are bounded by refusing new grants.
-    #[inline(always)]
+    #[inline]
     pub fn check_room(&self) -> Result<()> {
         if self.functions.iter().zip(&self.pools).any(|(function, pool)| function.is_some() && pool.is_full())
         {
@@ -99,13 +107,13 @@ impl Callbacks {
     }
 
     /// Queues the callback. False if there is none to run.
-    pub fn run(&self, notice: &Notice) -> bool {
-        let (Some(function), notice) = (self.function(notice.callback), notice.clone()) else { return false };
-        self.pool(notice.callback).run_reserved(move || {
-            let Job { function, notice } = &Job { function, notice };
-            match notice.callback {
-                Callback::Loss => (function.run)(&notice.name, notice.token.0),
-                Callback::Return => function.flush(&notice.name, notice.token),
+    pub fn run(&self, due: &DueCallback) -> bool {
+        let (Some(function), due) = (self.function(due.callback), due.clone()) else { return false };
+        self.pool(due.callback).run_reserved(move || {
+            let CallbackJob { function, due } = &CallbackJob { function, due };
+            match due.callback {
+                Callback::Loss => (function.run)(&due.name, due.token.0),
+                Callback::Return => function.flush(&due.name, due.token),
             }
         })
     }
@@ -119,6 +127,39 @@ impl Callbacks {
         self.pools.iter().any(Pool::is_short_of_threads)
     }
 
+    /// The return callback, if there is one, for this thread to run and then call `end_flush`.
+    pub fn begin_flush(&mut self, thread: ThreadId) -> Option<Arc<Function>> {
+        let function = self.function(Callback::Return)?;
+        self.flushing.push(thread);
+        Some(function)
+    }
+
+    pub fn end_flush(&mut self, thread: ThreadId) {
+        let index = self.flushing.iter().position(|&other| other == thread);
+        self.flushing.swap_remove(index.expect("a flush ends on the thread that began it"));
+    }
+
+    pub fn others_are_flushing(&self, thread: ThreadId) -> bool {
+        self.flushing.iter().any(|&other| other != thread)
+    }
+
+    pub fn take_over(&mut self, in_use: &[(Name, Token)]) {
+        assert!(self.taken_over.is_none(), "a client is closed once");
+        self.taken_over = Some(in_use.iter().cloned().collect());
+    }
+
+    pub fn is_taken_over(&self) -> bool {
+        self.taken_over.is_some()
+    }
+
+    /// A release leaves to the close the grants that it may still be flushing.
+    #[inline(never)]
+    pub fn remove_taken_over(&self, grants: &mut Grants) {
+        if let Some(taken_over) = &self.taken_over {
+            grants.retain(|grant| !taken_over.contains(grant));
+        }
+    }
+
     /// To drop, and to stop and wait for, without the client's mutex.
     pub fn take_all(&mut self) -> ([Option<Arc<Function>>; 2], [Pool; 3]) {
         let [losses, returns] = self.pools.clone();
@@ -126,18 +167,18 @@ impl Callbacks {
     }
 }
 
-struct Job {
+struct CallbackJob {
     function: Arc<Function>,
-    notice: Notice,
+    due: DueCallback,
 }
 
-impl Drop for Job {
+impl Drop for CallbackJob {
     /// Also after a panic in the callback, which would otherwise strand the lock.
     fn drop(&mut self) {
-        if self.notice.gives_back
+        if self.due.gives_back
             && let Some(holder) = self.function.holder.upgrade()
         {
-            holder.give_back(self.notice.name.clone(), self.notice.token);
+            holder.give_back(self.due.name.clone(), self.due.token);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::driver::{Driver, Shared};
+use super::driver::{Driver, SharedDriver};
 use super::exit;
 use super::session::Callback;
 use super::threads::Threads;
@@ -20,8 +20,7 @@ pub const CLOSE_TIME_WITH_STANDBYS: Duration = Duration::from_secs(5);
 
 /// Runs the return callback on this thread, without the client's mutex.
 pub fn flush(state: &mut Locked<'_, Driver>, grants: &[(Name, Token)]) -> Result<()> {
-    let Some(function) = state.user.callbacks.function(Callback::Return) else { return Ok(()) };
-    state.user.closing.begin_flush(ThreadId::current());
+    let Some(function) = state.user.callbacks.begin_flush(ThreadId::current()) else { return Ok(()) };
     state.unlocked(move || {
         for (name, token) in grants {
             if catch_unwind(AssertUnwindSafe(|| function.flush(name, *token))).is_err() {
@@ -29,14 +28,14 @@ pub fn flush(state: &mut Locked<'_, Driver>, grants: &[(Name, Token)]) -> Result
             }
         }
     })?;
-    state.user.closing.end_flush(ThreadId::current());
+    state.user.callbacks.end_flush(ThreadId::current());
     // A close may be waiting for this.
     state.drive(|_, _| ());
     Ok(())
 }
 
 /// It works on a client that has failed, too.
-pub fn close(shared: &Arc<Shared>, threads: Threads, patience: Duration) {
+pub fn close(shared: &Arc<SharedDriver>, threads: Threads, patience: Duration) {
     // An error means that the client has failed, which ends its threads too.
     let _ = give_up_locks(shared, patience);
     exit::unregister(shared);
@@ -47,25 +46,25 @@ pub fn close(shared: &Arc<Shared>, threads: Threads, patience: Duration) {
     }
 }
 
-fn give_up_locks(shared: &Shared, patience: Duration) -> Result<()> {
+fn give_up_locks(shared: &SharedDriver, patience: Duration) -> Result<()> {
     let (mut state, closer) = (shared.lock()?, ThreadId::current());
     // Flushes end before their locks go. They may still acquire meanwhile, but not wait long.
-    if state.user.session.holds().flushes() {
+    if state.user.session.leased.holds.flushes() {
         let in_use = state.drive(|session, now| {
-            for id in session.ops().select(&|op| op.recipient.thread().is_some()) {
+            for id in session.leased.ops.select(&|op| op.recipient.thread().is_some()) {
                 let _ = session.cancel(now, id);
             }
             session.stop_caching()
         });
-        state.user.closing.take_over(&in_use);
+        state.user.callbacks.take_over(&in_use);
         flush(&mut state, &in_use)?;
         let pool = state.user.callbacks.pool(Callback::Return).clone();
         state.unlocked(|| pool.stop(Duration::MAX))?;
-        state.await_until(Time::NEVER, |driver| !driver.closing.others_are_flushing(closer))?;
+        state.await_until(Time::NEVER, &|driver| !driver.callbacks.others_are_flushing(closer))?;
     }
     state.drive(|session, now| session.close(now));
     let now = state.connection.channel.now();
-    state.await_until(now + patience, |driver| !driver.session.is_winding_up(now))?;
+    state.await_until(now + patience, &|driver| !driver.session.is_winding_up(now))?;
     state.stop();
     Ok(())
 }

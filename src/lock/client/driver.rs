@@ -4,15 +4,16 @@
 use std::time::Duration;
 
 use super::callbacks::{Callbacks, Holder};
-use super::closing::Closing;
-use super::results::Results;
-use super::schedule::Schedule;
+use super::results::ResultQueue;
+use super::schedule::LeaseSchedule;
 use super::search::Search;
-use super::session::{Asker, Callback, Done, Notice, Recipient, RequestId, Session, Tag, errors};
+use super::session::{Asker, Callback, Done, DueCallback, Recipient, RequestId, Session, Tag, errors};
+use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::client::Ticket;
-use crate::rpc::client::shared_connection::{Guarded, Locked, Receiver, Role, SharedConnection, WakeKey};
-use crate::rpc::protocol::marshal::Raw;
+use crate::rpc::client::shared_connection::{
+    Connection, Guarded, Locked, Receiver, Role, SharedConnection, WakeKey,
+};
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -22,8 +23,7 @@ pub const LEASE_THREAD: WakeKey = WakeKey(u64::MAX);
 pub const SEARCH_THREAD: WakeKey = WakeKey(u64::MAX - 1);
 
 /// What a client's threads share.
-pub type Shared = SharedConnection<Driver>;
-type Connection = crate::rpc::client::shared_connection::Connection<Tag>;
+pub type SharedDriver = SharedConnection<Driver>;
 
 /// See [`Client::set_wait_hook`](super::Client::set_wait_hook).
 pub type WaitHook = fn() -> Option<Duration>;
@@ -31,27 +31,28 @@ pub type WaitHook = fn() -> Option<Duration>;
 pub struct Driver {
     pub session: Session,
     pub search: Search,
-    pub results: Results,
+    pub results: ResultQueue,
     pub callbacks: Callbacks,
-    pub closing: Closing,
-    pub schedule: Schedule,
+    pub schedule: LeaseSchedule,
     /// With how long a wait lasts before its first call.
     pub wait_hook: Option<(Duration, WaitHook)>,
     /// Threads in `await_until`, which look again after every change.
     watchers: Vec<WakeKey>,
+    /// The client's threads are to end, and no answer will be read.
+    is_stopped: bool,
 }
 
 impl Receiver for Driver {
     type Purpose = Tag;
 
     #[inline]
-    fn receive(&mut self, connection: &mut Connection, _: Ticket, tag: Tag, answer: Result<Answer<'_>>) {
+    fn receive(&mut self, connection: &mut Connection<Tag>, _: Ticket, tag: Tag, answer: Result<Answer<'_>>) {
         self.session.receive(connection.channel.now(), tag, answer);
         self.pump(connection);
     }
 
     #[cold]
-    fn connection_down(&mut self, connection: &mut Connection) {
+    fn connection_down(&mut self, connection: &mut Connection<Tag>) {
         self.follow_connection(connection);
     }
 }
@@ -61,24 +62,46 @@ impl Driver {
         Self {
             session,
             search,
-            results: Results::default(),
+            results: ResultQueue::default(),
             callbacks: Callbacks::new(),
-            closing: Closing::default(),
-            schedule: Schedule::default(),
+            schedule: LeaseSchedule::default(),
             wait_hook: None,
             watchers: Vec::new(),
+            is_stopped: false,
         }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    /// For a request that no thread waits for.
+    pub fn check_room_to_start(&self) -> Result<()> {
+        if self.session.leased.ops.len() + self.results.queued() >= MAX_WAITERS_PER_CLIENT {
+            let cause = format!("{MAX_WAITERS_PER_CLIENT} requests are waiting or uncollected, the limit");
+            return Err(ErrorKind::Limit.because(cause));
+        }
+        self.callbacks.check_room()
+    }
+
+    /// What the search has found, or else the connection.
+    #[cold]
+    pub fn cause_of_silence(&self, connection: &Connection<Tag>) -> Error {
+        let channel = &connection.channel;
+        self.search.failure().cloned().unwrap_or_else(|| {
+            ErrorKind::Timeout.because(format!("{}: {}", channel.endpoint(), channel.cause_of_silence()))
+        })
     }
 
     /// After a panic nothing renews the lease, so every lock is lost.
     pub fn fail_closed(&mut self) {
-        self.session.fail_closed();
-        while let Some(notice) = self.session.next_notice() {
-            if notice.callback == Callback::Loss {
-                self.callbacks.run(&Notice { gives_back: false, ..notice });
+        self.session.leased.fail_closed();
+        while let Some(due) = self.session.leased.holds.next_callback() {
+            if due.callback == Callback::Loss {
+                self.callbacks.run(&DueCallback { gives_back: false, ..due });
             }
         }
-        while let Some((_, recipient, result)) = self.session.next_outcome() {
+        while let Some((_, recipient, result)) = self.session.leased.ops.next_result() {
             if let Recipient::Listener(listener) = recipient {
                 listener(result.map(Done::token));
             }
@@ -86,28 +109,31 @@ impl Driver {
         self.results.wake_event_loop();
     }
 
-    #[inline(always)]
-    fn pump(&mut self, connection: &mut Connection) {
+    #[inline]
+    fn pump(&mut self, connection: &mut Connection<Tag>) {
         while !self.carry_out(connection) {}
     }
 
     /// False if that gave the session another input. Inside its loop, it would set up every rare case first.
     #[inline(never)]
-    fn carry_out(&mut self, connection: &mut Connection) -> bool {
+    fn carry_out(&mut self, connection: &mut Connection<Tag>) -> bool {
         let (now, mut has_had_input) = (connection.channel.now(), false);
-        self.session.advance(now);
-        while let Some(notice) = self.session.next_notice() {
-            self.call_back(connection, notice);
+        let mut refused = Vec::new();
+        self.session.advance(now, &mut |tag, procedure, arguments| {
+            if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
+                refused.push((tag, error));
+            }
+        });
+        if !refused.is_empty() {
+            self.fail_calls(now, refused);
+            return false;
+        }
+        while let Some(due) = self.session.leased.holds.next_callback() {
+            self.call_back(connection, due);
             has_had_input = true;
         }
-        while let Some((id, recipient, result)) = self.session.next_outcome() {
+        while let Some((id, recipient, result)) = self.session.leased.ops.next_result() {
             self.deliver(connection, id, recipient, result);
-        }
-        while let Some((tag, procedure, arguments)) = self.session.next_call() {
-            if let Err(error) = connection.channel.begin(tag, procedure, &Raw(arguments), Time::NEVER) {
-                self.session.receive(now, tag, Err(error));
-                has_had_input = true;
-            }
         }
         if has_had_input {
             return false;
@@ -119,10 +145,17 @@ impl Driver {
         true
     }
 
+    #[cold]
+    fn fail_calls(&mut self, now: Time, refused: Vec<(Tag, Error)>) {
+        for (tag, error) in refused {
+            self.session.receive(now, tag, Err(error));
+        }
+    }
+
     /// Sees to it that the lease thread is there when it is needed.
     #[inline(always)]
-    fn follow_connection(&mut self, connection: &mut Connection) {
-        self.session.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
+    fn follow_connection(&mut self, connection: &mut Connection<Tag>) {
+        self.session.leased.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
         if connection.channel.needs_reader() && self.schedule.stop_standing_back() {
             connection.wake(LEASE_THREAD);
         }
@@ -134,7 +167,7 @@ impl Driver {
     #[inline]
     fn deliver(
         &mut self,
-        connection: &mut Connection,
+        connection: &mut Connection<Tag>,
         id: RequestId,
         to: Recipient,
         mut result: Result<Done>,
@@ -143,8 +176,8 @@ impl Driver {
             self.add_cause_of_silence(connection, error);
         }
         match to {
-            Recipient::Thread(thread) => {
-                self.results.leave_for(thread, id, result);
+            Recipient::Thread(waiting) => {
+                self.results.leave_for(waiting.thread, id, result);
                 connection.wake(WakeKey(id.0));
             }
             Recipient::Queue => self.results.queue(id, result.map(Done::token)),
@@ -154,25 +187,17 @@ impl Driver {
     }
 
     #[cold]
-    fn add_cause_of_silence(&self, connection: &Connection, error: &mut Error) {
+    fn add_cause_of_silence(&self, connection: &Connection<Tag>, error: &mut Error) {
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable) {
-            let cause = match (self.search.failure(), connection.channel.trouble()) {
-                (Some(failure), _) => failure.to_string(),
-                (None, Some(trouble)) => trouble.cause.clone(),
-                (None, None) => connection.channel.endpoint().to_string(),
-            };
-            *error = error.kind().because(format!("{error}: {cause}"));
+            *error = error.kind().because(format!("{error}: {}", self.cause_of_silence(connection)));
         }
     }
 
     #[inline(never)]
-    fn call_back(&mut self, connection: &mut Connection, notice: Notice) {
-        if !self.callbacks.run(&notice) && notice.gives_back {
-            let _ = self.session.give_back(
-                connection.channel.now(),
-                &[(notice.name, notice.token)],
-                Recipient::Nobody,
-            );
+    fn call_back(&mut self, connection: &mut Connection<Tag>, due: DueCallback) {
+        if !self.callbacks.run(&due) && due.gives_back {
+            let _ =
+                self.session.give_back(connection.channel.now(), &[(due.name, due.token)], Recipient::Nobody);
         }
         if self.callbacks.is_short_of_threads() {
             connection.wake(LEASE_THREAD);
@@ -180,7 +205,7 @@ impl Driver {
     }
 }
 
-impl Holder for Shared {
+impl Holder for SharedDriver {
     fn holds(&self, name: &Name, token: Token) -> bool {
         let asker = Asker::here(Some(token));
         self.lock().is_ok_and(|mut state| state.drive(|session, now| session.check(now, name, asker)).is_ok())
@@ -214,7 +239,7 @@ impl Locked<'_, Driver> {
             connection.wake(LEASE_THREAD);
         }
         let mut hook_at = user.wait_hook.map_or(Time::NEVER, |(first, _)| connection.channel.now() + first);
-        while !self.user.closing.is_stopped() {
+        while !self.user.is_stopped {
             if hook_at <= self.connection.channel.now() {
                 hook_at = self.call_hook(id)?;
             } else {
@@ -237,7 +262,7 @@ impl Locked<'_, Driver> {
         // What can be cancelled is still waited for, since its result may be a grant. The rest carries on alone.
         let carries_on = self.drive(|session, now| match session.cancel(now, id) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                !session.parts(now).1.disown(now, id).is_nobody()
+                !session.leased.check(now).ops.disown(now, id).is_nobody()
             }
             _ => false,
         });
@@ -249,8 +274,8 @@ impl Locked<'_, Driver> {
     }
 
     /// Waits until `done`, or until the time runs out.
-    pub fn await_until(&mut self, until: Time, done: impl Fn(&Driver) -> bool) -> Result<()> {
-        let key = WakeKey(self.drive(|session, now| session.parts(now).1.new_id()).0);
+    pub fn await_until(&mut self, until: Time, done: &dyn Fn(&Driver) -> bool) -> Result<()> {
+        let key = WakeKey(self.drive(|session, now| session.leased.check(now).ops.new_id()).0);
         self.user.watchers.push(key);
         while !done(&self.user) && self.connection.channel.now() < until {
             self.wait(key, Role::Listener, until)?;
@@ -262,8 +287,10 @@ impl Locked<'_, Driver> {
     /// Ends the client's threads, and every wait.
     pub fn stop(&mut self) {
         let Guarded { connection, user } = &mut **self;
-        user.closing.stop();
-        for key in user.session.ops().iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD]) {
+        user.is_stopped = true;
+        for key in
+            user.session.leased.ops.iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD])
+        {
             connection.wake(key);
         }
     }

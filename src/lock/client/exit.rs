@@ -4,23 +4,23 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use super::driver::{Driver, Shared};
-use super::session::{Grant, Table};
+use super::driver::{Driver, SharedDriver};
+use super::session::{Grant, Records};
 use crate::sys::{self, PerProcess, ThreadId, Time};
-use crate::{ErrorKind, Map, Result};
+use crate::{ErrorKind, Result};
 
 /// An exit is never held up for longer; what is not back by then passes on with its lease.
 pub const EXIT_TIME: Duration = Duration::from_secs(2);
 /// A process that lives this long after the hook may be waiting for a thread that waits for a lock.
 const RESUME_TIME: Duration = Duration::from_millis(500);
-/// Time for each thread that was preempted inside a table to run again.
-const TABLE_TIME: Duration = Duration::from_millis(500);
+/// Time for each thread that was preempted inside a shard to run again.
+const SHARD_TIME: Duration = Duration::from_millis(500);
 
 /// The clients of this process, and not of its parent.
 #[derive(Default)]
 struct Registry {
-    /// By address, with the table of each that keeps locks.
-    clients: Map<usize, (Weak<Shared>, Option<Arc<Table>>)>,
+    /// With the records of each that keeps locks.
+    clients: Vec<(Weak<SharedDriver>, Option<Arc<Records>>)>,
     /// The hook is registered, and has yet to run.
     hooked: bool,
 }
@@ -30,9 +30,9 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn register(shared: &Arc<Shared>, table: Option<Arc<Table>>) {
+pub fn register(shared: &Arc<SharedDriver>, records: Option<Arc<Records>>) {
     let mut registry = registry();
-    registry.clients.insert(Arc::as_ptr(shared).addr(), (Arc::downgrade(shared), table));
+    registry.clients.push((Arc::downgrade(shared), records));
     // Again for a client that a later exit handler makes.
     let was_hooked = std::mem::replace(&mut registry.hooked, true);
     drop(registry);
@@ -41,8 +41,8 @@ pub fn register(shared: &Arc<Shared>, table: Option<Arc<Table>>) {
     }
 }
 
-pub fn unregister(shared: &Arc<Shared>) {
-    registry().clients.remove(&Arc::as_ptr(shared).addr());
+pub fn unregister(shared: &Arc<SharedDriver>) {
+    registry().clients.retain(|(client, _)| client.as_ptr() != Arc::as_ptr(shared));
 }
 
 extern "C" fn on_exit() {
@@ -52,15 +52,15 @@ extern "C" fn on_exit() {
         let Registry { clients, .. } = std::mem::take(&mut *registry());
         // All begin before any is waited for, so that a silent server costs the others nothing.
         let (mut begun, mut busy) = (Vec::new(), Vec::new());
-        busy.extend(clients.into_values().filter_map(|(client, table)| Some((client.upgrade()?, table))));
+        busy.extend(clients.into_iter().filter_map(|(client, records)| Some((client.upgrade()?, records))));
         // An exit from a signal handler may have interrupted this very thread inside a client's mutex.
         while !busy.is_empty() && Time::now() < until {
-            for (shared, table) in std::mem::take(&mut busy) {
-                let turn_ends = Time::now() + TABLE_TIME;
-                if !(table.as_ref().is_none_or(|table| table.is_unlocked_by(turn_ends))
+            for (shared, records) in std::mem::take(&mut busy) {
+                let turn_ends = Time::now() + SHARD_TIME;
+                if !(records.as_ref().is_none_or(|records| records.is_unlocked_by(turn_ends))
                     && shared.is_unlocked())
                 {
-                    busy.push((shared, table));
+                    busy.push((shared, records));
                 } else if begin(&shared).is_ok() {
                     begun.push(shared);
                 }
@@ -78,20 +78,22 @@ extern "C" fn on_exit() {
     });
 }
 
-fn begin(shared: &Shared) -> Result<()> {
+fn begin(shared: &SharedDriver) -> Result<()> {
     shared.lock()?.drive(|session, now| session.begin_exit(now));
     Ok(())
 }
 
-fn wait(shared: &Shared, until: Time) -> Result<()> {
+fn wait(shared: &SharedDriver, until: Time) -> Result<()> {
     let mut state = shared.lock()?;
     // Likewise a signal handler's: the wait that it interrupted has the duty of reading the answer.
     let (Driver { session, results, .. }, thread) = (&state.user, ThreadId::current());
-    if results.has_one_for(thread) || session.ops().iter().any(|op| op.recipient.thread() == Some(thread)) {
+    if results.has_one_for(thread)
+        || session.leased.ops.iter().any(|op| op.recipient.thread() == Some(thread))
+    {
         return Ok(());
     }
-    state.await_until(until, |driver| {
-        let is_hopeless = has_no_server(driver) && !driver.session.holds().any(Grant::is_being_flushed);
+    state.await_until(until, &|driver| {
+        let is_hopeless = has_no_server(driver) && !driver.session.leased.holds.any(Grant::is_being_flushed);
         is_hopeless || !driver.session.is_winding_up(Time::now())
     })
 }

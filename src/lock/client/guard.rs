@@ -1,49 +1,58 @@
 //! Locks that are released at the end of a scope.
 
+use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::handle::Client;
-use crate::lock::protocol::name::{Mode, Name};
-use crate::{ErrorKind, Result};
+use super::engine::Engine;
+use super::futures;
+use super::session::Recipient;
+use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::{Error, ErrorKind, Result};
 
 /// One grant of one or more locks. Dropping it releases them, and ignores any error.
 #[must_use = "dropping the guard releases the lock"]
 pub struct Guard<'a> {
-    client: &'a Client,
+    engine: &'a Engine,
+    /// None once they are released or kept.
     names: SmallVec<[Name; 1]>,
-    token: u64,
+    token: Token,
+    is_token_read: AtomicBool,
 }
 
 impl<'a> Guard<'a> {
     #[inline]
-    pub(super) fn new(client: &'a Client, locks: &[(Name, Mode)], token: u64) -> Self {
+    pub(super) fn new(engine: &'a Engine, locks: &[(Name, Mode)], token: Token) -> Self {
         // One name is usual, and this spares it the iterator.
         let names = match locks {
             [(name, _)] => SmallVec::from_buf([name.clone()]),
             _ => locks.iter().map(|(name, _)| name.clone()).collect(),
         };
-        Self { client, names, token }
+        Self { engine, names, token, is_token_read: AtomicBool::new(false) }
     }
 
     /// The grant's fencing token. It is 0 from a classic server, which has none.
     pub fn token(&self) -> u64 {
-        self.client.show_token(&self.names[0], self.token)
+        self.is_token_read.store(true, Relaxed);
+        self.token.0
     }
 
     /// Whether the locks are still held. It sends no message.
     pub fn check(&self) -> Result<()> {
         for name in &self.names {
-            self.client.check(name, self.token).map_err(as_loss)?;
+            self.engine.check(name, Some(self.token)).map_err(as_loss)?;
         }
         Ok(())
     }
 
-    /// Its slots of the first of its locks that has any. [`Client::slots`] gives those of the others.
+    /// Its slots of the first of its locks that has any. [`Client::slots`](super::Client::slots) gives those of
+    /// the others.
     pub fn slots(&self) -> Result<Vec<u32>> {
         for name in &self.names {
-            let slots = self.client.slots(name, self.token).map_err(as_loss)?;
+            let slots = self.engine.slots(name, self.token).map_err(as_loss)?;
             if !slots.is_empty() {
                 return Ok(slots);
             }
@@ -51,10 +60,10 @@ impl<'a> Guard<'a> {
         Ok(Vec::new())
     }
 
-    /// [`Client::set_value`], for each of its locks.
+    /// [`Client::set_value`](super::Client::set_value), for each of its locks.
     pub fn set_value(&self, value: &[u8]) -> Result<()> {
         for name in &self.names {
-            self.client.set_value(name, self.token, value).map_err(as_loss)?;
+            self.engine.set_value(name, self.token, value).map_err(as_loss)?;
         }
         Ok(())
     }
@@ -62,34 +71,38 @@ impl<'a> Guard<'a> {
     /// Whether anyone waits for any of its locks. It asks the server.
     pub fn has_waiters(&self) -> Result<bool> {
         for name in &self.names {
-            if self.client.waiter_count(name)? > 0 {
+            if self.engine.waiter_count(name)? > 0 {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// [`Client::downgrade`], for a guard of one lock.
+    /// [`Client::downgrade`](super::Client::downgrade), for a guard of one lock.
     pub fn downgrade(&self) -> Result<()> {
-        self.client.downgrade(self.only_name()?, self.token).map_err(as_loss)
+        self.engine.downgrade(self.only_name()?, self.token).map_err(as_loss)
     }
 
-    /// [`Client::upgrade`], for a guard of one lock. The guard takes the new token.
+    /// [`Client::upgrade`](super::Client::upgrade), for a guard of one lock. The guard takes the new token.
     pub fn upgrade(&mut self, timeout: Duration) -> Result<()> {
-        self.token = self.client.upgrade(self.only_name()?, self.token, timeout).map_err(as_loss)?;
+        self.token = self.engine.upgrade(self.only_name()?, self.token, timeout).map_err(as_loss)?;
         Ok(())
     }
 
     /// Releases the locks. [`ErrorKind::Lost`] means that they were lost first.
     pub fn release(mut self) -> Result<()> {
-        self.client.release(&std::mem::take(&mut self.names), Some(self.token)).map_err(as_loss)
+        let names = std::mem::take(&mut self.names);
+        self.engine.release(&names, Some(self.token), self.is_unread()).map_err(as_loss)
     }
 
-    /// Leaves the locks held, for [`Client::release`].
+    /// Leaves the locks held, for [`Client::release`](super::Client::release).
     pub fn keep(mut self) -> u64 {
-        let token = self.token();
         self.names.clear();
-        token
+        self.token.0
+    }
+
+    fn is_unread(&self) -> bool {
+        !self.is_token_read.load(Relaxed)
     }
 
     fn only_name(&self) -> Result<&Name> {
@@ -98,23 +111,80 @@ impl<'a> Guard<'a> {
             _ => Err(ErrorKind::Invalid.because("a grant of several locks is converted one name at a time")),
         }
     }
+
+    fn describe(&self, kind: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct(kind).field("names", &self.names).field("token", &self.token()).finish()
+    }
 }
 
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
         if !self.names.is_empty() {
-            let _ = self.client.release(&self.names, Some(self.token));
+            let _ = self.engine.release(&self.names, Some(self.token), self.is_unread());
         }
     }
 }
 
-impl std::fmt::Debug for Guard<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Guard").field("names", &self.names).field("token", &self.token()).finish()
+impl fmt::Debug for Guard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe("Guard", f)
+    }
+}
+
+/// A [`Guard`] for async code: dropping it releases the locks without blocking.
+#[must_use = "dropping the guard releases the lock"]
+pub struct AsyncGuard<'a>(pub(super) Guard<'a>);
+
+impl AsyncGuard<'_> {
+    /// The grant's fencing token.
+    pub fn token(&self) -> u64 {
+        self.0.token()
+    }
+
+    /// Whether the locks are still held. It sends no message.
+    pub fn check(&self) -> Result<()> {
+        self.0.check()
+    }
+
+    /// Releases the locks, and waits for the server to confirm. [`ErrorKind::Lost`] means that they were lost
+    /// first. They are released even if this is dropped, polled or not.
+    pub async fn release(mut self) -> Result<()> {
+        let Some(names) = self.names_for_the_long_way() else { return Ok(()) };
+        futures::release(self.0.engine, &names, self.0.token).await.map_err(as_loss)
+    }
+
+    /// Leaves the locks held, for [`Client::release_async`](super::Client::release_async).
+    pub fn keep(mut self) -> u64 {
+        self.0.names.clear();
+        self.0.token.0
+    }
+
+    /// Leaves the guard with none. `None` if they are released already, or now by the short way.
+    fn names_for_the_long_way(&mut self) -> Option<SmallVec<[Name; 1]>> {
+        let names = std::mem::take(&mut self.0.names);
+        match &names[..] {
+            [] => None,
+            [name] if self.0.engine.put_back(name, Some(self.0.token), self.0.is_unread()) => None,
+            _ => Some(names),
+        }
+    }
+}
+
+impl Drop for AsyncGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(names) = self.names_for_the_long_way() {
+            let _ = self.0.engine.start_release(&names, self.0.token, Recipient::Nobody);
+        }
+    }
+}
+
+impl fmt::Debug for AsyncGuard<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.describe("AsyncGuard", f)
     }
 }
 
 /// A guard did hold its locks, so it can only have lost them.
-pub(super) fn as_loss(error: crate::Error) -> crate::Error {
+fn as_loss(error: Error) -> Error {
     if error.kind() == ErrorKind::NotHeld { ErrorKind::Lost.because(error.to_string()) } else { error }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::session::Tag;
-use super::settings::Settings;
+use super::settings::ClientSettings;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{self, Greeting, Message, decode_result};
 use crate::rpc::Decode;
@@ -29,7 +29,7 @@ impl Health {
     /// Asks the one server in a client's address, and no other that it may name. It opens no
     /// session, and needs no right. For `local:DIR` it starts the server, as any client would.
     pub fn of(address: &str) -> Result<Self> {
-        let settings = Settings::parse(address)?;
+        let settings = ClientSettings::parse(address)?;
         let [server] = &settings.endpoints[..] else {
             return Err(ErrorKind::Invalid.because("ask each server for its health apart"));
         };

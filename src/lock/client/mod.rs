@@ -1,4 +1,4 @@
-//! The lock client. Each module uses only those above it, but for the last group, which is the public face.
+//! The lock client. Each module uses only those above it.
 
 // State machines.
 pub(super) mod session;
@@ -7,7 +7,6 @@ pub(super) mod search;
 
 // The parts that the driver joins under one mutex.
 mod callbacks;
-mod closing;
 mod results;
 mod schedule;
 
@@ -23,20 +22,21 @@ mod threads;
 
 mod close;
 
-// What the program sees.
+mod engine;
+
 mod futures;
-mod guard;
-mod handle;
-mod health;
 mod operator;
+
+// What the program sees.
+mod guard;
+mod health;
 mod request;
 
-pub use self::futures::AsyncGuard;
-pub use self::guard::Guard;
+mod handle;
+
+pub use self::guard::{AsyncGuard, Guard};
 pub use self::handle::Client;
 pub use self::health::Health;
 pub use self::request::Request;
 pub use self::results::Finished;
-#[cfg(feature = "capi")]
-pub(crate) use self::session::Lookup;
 pub use self::session::{Loss, LossCause, RequestId, Watch};

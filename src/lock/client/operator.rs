@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use super::handle::Client;
+use super::engine::Engine;
+use super::session::Binding;
 use crate::limits::MAX_NAME_BYTES;
-use crate::lock::protocol::messages::Message;
+use crate::lock::protocol::condition::Condition;
+use crate::lock::protocol::messages::{Message, SessionId};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
 use crate::{Error, ErrorKind, Result};
@@ -12,57 +14,79 @@ use crate::{Error, ErrorKind, Result};
 /// With nobody left to await, a recovery ends within a few slices of the server's work.
 const RECOVERY_POLL: Duration = Duration::from_millis(10);
 
-pub fn status(client: &Client, query: &Query) -> Result<Vec<LockStatus>> {
+pub fn status(engine: &Engine, query: &Query) -> Result<Vec<LockStatus>> {
     let prefix = query.prefix.as_ref().map_or(&[][..], Name::as_bytes);
     let after = query.after.clone().max(last_name_before(prefix));
-    let Page(mut page) = client.ask(Message::Status(Query { after, ..query.clone() }))?;
+    let Page(mut page) = engine.query(Message::Status(Query { after, ..query.clone() }))?;
     page.retain(|lock| lock.name.as_bytes().starts_with(prefix));
     Ok(page)
 }
 
-pub fn break_lock(client: &Client, name: &Name) -> Result<()> {
+pub fn stat(engine: &Engine, lid: u64) -> Result<u64> {
+    let binding = engine.state()?.user.session.leased.calls.binding();
+    match binding {
+        Some(Binding::Classic { clt, stat_procedure: procedure }) => {
+            engine.query::<u32>(Message::ClassicStat { procedure, clt, lid }).map(u64::from)
+        }
+        _ => engine.query(Message::GrantCount),
+    }
+}
+
+pub fn condition(engine: &Engine) -> Result<Condition> {
+    engine.query(Message::Condition)
+}
+
+pub fn evict(engine: &Engine, client: u64) -> Result<()> {
+    let session = SessionId(client);
+    engine.query(Message::Evict { session }).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => ErrorKind::NotFound.because(format!("client {session} has no session")),
+        _ => error,
+    })
+}
+
+pub fn break_lock(engine: &Engine, name: &Name) -> Result<()> {
     name.check()?;
-    let below: Token = client.ask(Message::Break { name: name.clone(), below: None }).map_err(|error| {
+    let below: Token = engine.query(Message::Break { name: name.clone(), below: None }).map_err(|error| {
         match error.kind() {
             ErrorKind::NotFound => not_held(name),
             _ => error,
         }
     })?;
-    client.ask(Message::Break { name: name.clone(), below: Some(below) })
+    engine.query(Message::Break { name: name.clone(), below: Some(below) })
 }
 
-pub fn force_break(client: &Client, name: &Name) -> Result<Option<u64>> {
+pub fn force_break(engine: &Engine, name: &Name) -> Result<Option<u64>> {
     name.check()?;
     // Asked first, so that a client that reclaims meanwhile is seen as the holder.
-    let recovery = client.condition()?.recovery;
-    let holders = holders_of(client, name)?;
+    let recovery = condition(engine)?.recovery;
+    let holders = holders_of(engine, name)?;
     if let (Some(recovery), []) = (&recovery, &holders[..]) {
         let [awaited] = &recovery.awaited[..] else {
             return Err(ErrorKind::Invalid.because(format!(
                 "who holds lock {name} is not known, so evict each client that is dead: {recovery}"
             )));
         };
-        client.evict(awaited.client)?;
-        break_inherited(client, name)?;
+        evict(engine, awaited.client)?;
+        break_inherited(engine, name)?;
         return Ok(Some(awaited.client));
     }
-    evict_holders(client, name, holders).map(|()| None)
+    evict_holders(engine, name, holders).map(|()| None)
 }
 
 /// A minimum hold, or what a client without a lease held before the restart, shows only after recovery.
-fn break_inherited(client: &Client, name: &Name) -> Result<()> {
-    while client.condition()?.recovery.is_some_and(|recovery| recovery.awaited_count == 0) {
+fn break_inherited(engine: &Engine, name: &Name) -> Result<()> {
+    while condition(engine)?.recovery.is_some_and(|recovery| recovery.awaited_count == 0) {
         std::thread::sleep(RECOVERY_POLL);
     }
-    let mut holders = holders_of(client, name)?;
+    let mut holders = holders_of(engine, name)?;
     holders.retain(|holder| matches!(holder.kind, PartyKind::BeforeRestart | PartyKind::MinimumHold));
     match holders.iter().map(|holder| holder.token).max() {
-        Some(newest) => client.ask(Message::Break { name: name.clone(), below: Some(Token(newest + 1)) }),
+        Some(newest) => engine.query(Message::Break { name: name.clone(), below: Some(Token(newest + 1)) }),
         None => Ok(()),
     }
 }
 
-fn evict_holders(client: &Client, name: &Name, mut holders: Vec<Party>) -> Result<()> {
+fn evict_holders(engine: &Engine, name: &Name, mut holders: Vec<Party>) -> Result<()> {
     let Some(newest) = holders.iter().map(|holder| holder.token).max() else {
         return Err(not_held(name));
     };
@@ -75,21 +99,21 @@ fn evict_holders(client: &Client, name: &Name, mut holders: Vec<Party>) -> Resul
         holders.retain(|holder| holder.kind == PartyKind::Leased);
         if holders.is_empty() {
             // No lease is left to wait for, so an ordinary break is immediate.
-            return client
-                .ask(Message::Break { name: name.clone(), below: Some(Token(newest.saturating_add(1))) });
+            return engine
+                .query(Message::Break { name: name.clone(), below: Some(Token(newest.saturating_add(1))) });
         }
         for holder in &holders {
-            match client.evict(holder.client) {
+            match evict(engine, holder.client) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
         }
-        holders = holders_of(client, name)?;
+        holders = holders_of(engine, name)?;
     }
 }
 
-fn holders_of(client: &Client, name: &Name) -> Result<Vec<Party>> {
-    Ok(client.status(&Query::named(name.clone()))?.pop().map(|lock| lock.holders).unwrap_or_default())
+fn holders_of(engine: &Engine, name: &Name) -> Result<Vec<Party>> {
+    Ok(status(engine, &Query::named(name.clone()))?.pop().map(|lock| lock.holders).unwrap_or_default())
 }
 
 /// No name sorts between this and `prefix`.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::search::{Found, Search, Step, Verdict};
+use super::search::{Finding, ProbeVerdict, Search, SearchStep};
 use super::session::{Binding, Session, Tag};
-use super::settings::Settings;
+use super::settings::ClientSettings;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
 use crate::rpc::client::channel::Channel;
 use crate::rpc::transport::address::Endpoint;
@@ -17,33 +17,37 @@ use crate::{Error, ErrorKind, Result, rpc};
 const LOOKUP_TIME: Duration = Duration::from_millis(250);
 
 /// Waits for a first server, and connects the session to it.
-pub fn find_first(settings: &Settings, search: &mut Search, session: &mut Session) -> Result<Channel<Tag>> {
+pub fn find_first(
+    settings: &ClientSettings,
+    search: &mut Search,
+    session: &mut Session,
+) -> Result<Channel<Tag>> {
     loop {
         let (found, channel) = match search.poll(Time::now(), session) {
-            Step::Probe { server, timeout } => probe(settings, &server, timeout),
-            Step::Wait(until) => {
+            SearchStep::Probe { server, timeout } => probe(settings, &server, timeout),
+            SearchStep::Wait(until) => {
                 std::thread::sleep(until - Time::now());
                 continue;
             }
-            Step::Idle => unreachable!("a first server is always wanted"),
+            SearchStep::Idle => unreachable!("a first server is always wanted"),
         };
         match search.probed(Time::now(), session, found) {
-            Verdict::Connect(binding) => {
-                session.connect(Time::now(), binding);
+            ProbeVerdict::Connect(binding) => {
+                session.leased.connect(Time::now(), binding);
                 return Ok(channel.expect("a server that answered has a channel"));
             }
-            Verdict::GiveUp(error) => return Err(error),
-            Verdict::Redial | Verdict::Discard => {}
+            ProbeVerdict::GiveUp(error) => return Err(error),
+            ProbeVerdict::Redial | ProbeVerdict::Discard => {}
         }
     }
 }
 
 /// There is a channel if an active server was found.
 pub fn probe(
-    settings: &Settings,
+    settings: &ClientSettings,
     server: &Endpoint,
     timeout: Duration,
-) -> (Result<Found>, Option<Channel<Tag>>) {
+) -> (Result<Finding>, Option<Channel<Tag>>) {
     let server = &match settings.starter.as_ref().map(|starter| starter.start(timeout)) {
         Some(Ok(started)) => started,
         Some(Err(error)) => return (Err(error), None),
@@ -58,12 +62,12 @@ pub fn probe(
         Ok(Some(channel)) => channel,
         Ok(None) => {
             let cause = format!("cannot reach {server} ({NO_LOOKUP_ANSWER})");
-            return (Ok(Found::Unresolved(ErrorKind::Unreachable.because(cause))), None);
+            return (Ok(Finding::Unresolved(ErrorKind::Unreachable.because(cause))), None);
         }
         Err(error) => return (Err(error), None),
     };
     let found = greet(&mut channel, settings, server, until - Time::now());
-    if matches!(found, Ok(Found::Active(_))) {
+    if matches!(found, Ok(Finding::Active(_))) {
         channel.adopt();
         return (found, Some(channel));
     }
@@ -85,10 +89,10 @@ fn await_address(host: &Arc<Host>, until: Time) -> Result<bool> {
 
 fn greet(
     channel: &mut Channel<Tag>,
-    settings: &Settings,
+    settings: &ClientSettings,
     server: &Endpoint,
     timeout: Duration,
-) -> Result<Found> {
+) -> Result<Finding> {
     let until = Time::now() + timeout;
     let clt = channel.calls().clt_nonce();
     channel.bind_alone(timeout).map_err(|error| match error.kind() {
@@ -107,7 +111,7 @@ fn greet(
             Ok(rpc::Reply { status: OK, value }) => {
                 let greeting = decode_result(&value)?;
                 explain_lone_standby(channel, server, &greeting, until - Time::now())?;
-                return Found::greeted(&greeting);
+                return Finding::greeted(&greeting);
             }
             Ok(rpc::Reply { status, .. }) => {
                 let cause = format!("{server} answered hello with status {status}");
@@ -124,7 +128,7 @@ fn greet(
         return Err(ErrorKind::Unsupported
             .because(format!("{server} is a classic lab server, which has no leases and no caching")));
     }
-    Ok(Found::Active(Binding::Classic { clt, stat_procedure: settings.stat_procedure }))
+    Ok(Finding::Active(Binding::Classic { clt, stat_procedure: settings.stat_procedure }))
 }
 
 /// One that knows of no active server may be cut off from etcd, and only its refusals say so.

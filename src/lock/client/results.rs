@@ -19,7 +19,7 @@ pub struct Finished {
 }
 
 #[derive(Default)]
-pub struct Results {
+pub struct ResultQueue {
     /// For threads that have been woken, and have yet to run.
     awaited: Vec<(RequestId, ThreadId, Result<Done>)>,
     queue: VecDeque<Finished>,
@@ -27,13 +27,13 @@ pub struct Results {
     ready: Option<Arc<Event>>,
 }
 
-impl Results {
+impl ResultQueue {
     #[inline]
     pub fn leave_for(&mut self, thread: ThreadId, id: RequestId, result: Result<Done>) {
         self.awaited.push((id, thread, result));
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn take_awaited(&mut self, id: RequestId) -> Option<Result<Done>> {
         let index = self.awaited.iter().position(|&(other, ..)| other == id)?;
         Some(self.awaited.swap_remove(index).2)

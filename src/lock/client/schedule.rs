@@ -10,7 +10,7 @@ use crate::sys::Time;
 const STAND_BACK: Duration = Duration::from_millis(40);
 
 #[derive(Default)]
-pub struct Schedule {
+pub struct LeaseSchedule {
     wakes_at: Time,
     /// A caller has waited since the lease thread last looked.
     callers_active: bool,
@@ -22,7 +22,7 @@ pub struct Schedule {
     must_read: bool,
 }
 
-impl Schedule {
+impl LeaseSchedule {
     /// The lease thread's next wait. It `must_read` if replies are due that no caller waits for.
     pub fn next_wait(&mut self, now: Time, due: Time, must_read: bool) -> (Role, Time) {
         if std::mem::take(&mut self.callers_active) {

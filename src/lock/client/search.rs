@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::session::{Binding, Session};
 use crate::lock::protocol::messages::Greeting;
-use crate::rpc::client::redial::Backoff;
+use crate::rpc::client::redial::{Pace, Redial};
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -18,9 +18,9 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(750);
 const STARTUP_GRACE: Duration = Duration::from_secs(1);
 /// Even a probe that begins as the timeout ends gets this long.
 const SHORTEST_PROBE: Duration = Duration::from_millis(100);
-/// Between rounds.
-const FIRST_PAUSE: Duration = Duration::from_millis(60);
-const MAX_PAUSE: Duration = Duration::from_millis(300);
+/// Between rounds. The first retry is immediate, so that a probe that was cut costs no time.
+const PACE: Pace =
+    Pace { free_tries: 1, first_pause: Duration::from_millis(60), longest_pause: Duration::from_millis(300) };
 
 /// Of the errors of a round, the one that says most about the right server gives its kind,
 /// whatever the order of the list.
@@ -37,7 +37,7 @@ const MOST_TELLING: [ErrorKind; 8] = [
 
 /// What the driver does next.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum SearchStep {
     /// Nothing, until [`Search::is_wanted`].
     Idle,
     Wait(Time),
@@ -50,7 +50,7 @@ pub enum Step {
 
 /// What a probe found.
 #[derive(Debug)]
-pub enum Found {
+pub enum Finding {
     Active(Binding),
     /// With where it thinks the active server is.
     Standby(Option<Endpoint>),
@@ -58,7 +58,7 @@ pub enum Found {
     Unresolved(Error),
 }
 
-impl Found {
+impl Finding {
     pub fn greeted(greeting: &Greeting) -> Result<Self> {
         Ok(match Binding::greeted(greeting)? {
             Some(binding) => Self::Active(binding),
@@ -69,7 +69,7 @@ impl Found {
 
 /// What the driver does with the probe's RPC client. It is dropped in every case but the first.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ProbeVerdict {
     /// Use it from now on, and call `Session::connect`.
     Connect(Binding),
     /// The bound server answers a new connection, so it is the old one that is dead. Dial as the probe did.
@@ -88,8 +88,7 @@ pub struct Search {
     in_use: Option<(Endpoint, Binding)>,
     round: Round,
     probing: bool,
-    backoff: Backoff,
-    failure: Option<Error>,
+    redial: Redial,
 }
 
 /// Asks each server once.
@@ -113,13 +112,12 @@ impl Search {
             in_use: None,
             round: Round::default(),
             probing: false,
-            backoff: Backoff::new(FIRST_PAUSE, MAX_PAUSE),
-            failure: None,
+            redial: Redial::new(&PACE),
         }
     }
 
     pub fn is_wanted(&self, now: Time, session: &Session) -> bool {
-        self.in_use.is_none() || session.wants_server(now)
+        self.in_use.is_none() || session.leased.wants_server(now)
     }
 
     pub fn is_probing(&self) -> bool {
@@ -128,23 +126,24 @@ impl Search {
 
     /// Why the last round found no server, while the search goes on.
     pub fn failure(&self) -> Option<&Error> {
-        self.failure.as_ref()
+        self.redial.trouble().map(|trouble| &trouble.cause)
     }
 
-    pub fn poll(&mut self, now: Time, session: &Session) -> Step {
+    pub fn poll(&mut self, now: Time, session: &Session) -> SearchStep {
         assert!(!self.probing, "a search makes one probe at a time");
         let first_poll = *self.first_poll.get_or_insert(now);
         if !self.is_wanted(now, session) {
-            (self.round, self.failure) = (Round::default(), None);
-            self.backoff.reset();
-            return Step::Idle;
+            self.round = Round::default();
+            self.redial.forget_failures();
+            return SearchStep::Idle;
         }
         if self.round.untried.is_empty() {
-            if now < self.backoff.at() {
-                return Step::Wait(self.backoff.at());
+            if now < self.redial.at() {
+                return SearchStep::Wait(self.redial.at());
             }
-            let mut untried: Vec<_> = self.servers.iter().rev().cloned().collect();
-            untried.sort_by_key(|server| !self.is_suspect(server));
+            let (mut untried, others): (Vec<_>, Vec<_>) =
+                self.servers.iter().rev().cloned().partition(|server| self.is_suspect(server));
+            untried.extend(others);
             self.round.untried = untried;
         }
         let server = self.round.untried.pop().expect("a round has a server");
@@ -157,21 +156,21 @@ impl Search {
         }
         self.round.tried.push(server.clone());
         self.probing = true;
-        Step::Probe { server, timeout }
+        SearchStep::Probe { server, timeout }
     }
 
-    pub fn probed(&mut self, now: Time, session: &Session, found: Result<Found>) -> Verdict {
+    pub fn probed(&mut self, now: Time, session: &Session, found: Result<Finding>) -> ProbeVerdict {
         assert!(self.probing, "a probe ended twice");
         self.probing = false;
         let server = self.round.tried.last().expect("it was tried").clone();
         let had_term = self.in_use.as_ref().is_some_and(|(_, binding)| binding.term().is_some());
         let error = match found {
             // A restarted program that has yet to attach its lock server looks like a classic one.
-            Ok(Found::Active(Binding::Classic { .. })) if had_term => {
+            Ok(Finding::Active(Binding::Classic { .. })) if had_term => {
                 ErrorKind::Standby.because(format!("the server at {server} has no lock service yet"))
             }
-            Ok(Found::Active(binding)) => return self.found_active(now, session, server, binding),
-            Ok(Found::Standby(leader)) => {
+            Ok(Finding::Active(binding)) => return self.found_active(now, session, server, binding),
+            Ok(Finding::Standby(leader)) => {
                 if let Some(leader) = leader
                     && !(self.is_suspect(&leader) && self.round.untried.contains(&leader))
                 {
@@ -179,7 +178,7 @@ impl Search {
                 }
                 ErrorKind::Standby.because(format!("the lock server at {server} is a standby"))
             }
-            Ok(Found::Unresolved(error)) => {
+            Ok(Finding::Unresolved(error)) => {
                 self.round.patience = self.patience();
                 error
             }
@@ -197,43 +196,46 @@ impl Search {
         if untried.is_empty() || tried.len() >= 2 * self.servers.len() {
             return self.found_none(now);
         }
-        Verdict::Discard
+        ProbeVerdict::Discard
     }
 
-    fn found_active(&mut self, now: Time, session: &Session, server: Endpoint, binding: Binding) -> Verdict {
-        self.backoff.pause(now);
-        (self.round, self.failure) = (Round::default(), None);
+    fn found_active(
+        &mut self,
+        now: Time,
+        session: &Session,
+        server: Endpoint,
+        binding: Binding,
+    ) -> ProbeVerdict {
+        self.redial.pause(now);
+        self.redial.connected(now);
+        self.round = Round::default();
         let same_term = self.in_use.as_ref().is_some_and(|(_, old)| old.term() == binding.term());
-        if !same_term || !session.is_bound() {
+        if !same_term || !session.leased.is_bound() {
             self.in_use = Some((server, binding));
-            return Verdict::Connect(binding);
+            return ProbeVerdict::Connect(binding);
         }
-        if !session.wants_server(now) {
-            return Verdict::Discard;
+        if !session.leased.wants_server(now) {
+            return ProbeVerdict::Discard;
         }
         self.in_use = Some((server, binding));
-        Verdict::Redial
+        ProbeVerdict::Redial
     }
 
-    fn found_none(&mut self, now: Time) -> Verdict {
-        // The first retry is immediate, so that a probe that was cut costs no time.
-        if self.backoff.has_paused() || self.failure.is_some() {
-            self.backoff.pause(now);
-        }
+    fn found_none(&mut self, now: Time) -> ProbeVerdict {
         let Round { errors, patience, .. } = std::mem::take(&mut self.round);
         let kind = MOST_TELLING.into_iter().find(|&kind| errors.iter().any(|error| error.kind() == kind));
         let kind = kind.unwrap_or(errors[0].kind());
         let failure = kind.because(errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; "));
-        self.failure = Some(failure.clone());
+        self.redial.broke(now, failure.clone());
         if self.in_use.is_none() {
             let deadline = self.first_poll.unwrap_or(now) + patience;
             if now >= deadline {
                 self.first_poll = None;
-                return Verdict::GiveUp(failure);
+                return ProbeVerdict::GiveUp(failure);
             }
-            self.backoff.end_pause_by(deadline);
+            self.redial.end_pause_by(deadline);
         }
-        Verdict::Discard
+        ProbeVerdict::Discard
     }
 
     fn is_suspect(&self, server: &Endpoint) -> bool {

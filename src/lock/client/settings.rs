@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use self::hosts::Hosts;
 use super::search::DEFAULT_TIMEOUT;
-use super::session::{Folder, Options, Patience};
+use super::session::{Patience, SessionFolder, SessionOptions};
 use crate::limits::{DEFAULT_LEASE, MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::local::Starter;
 use crate::lock::protocol::messages::{Profile, STAT};
@@ -16,7 +16,7 @@ use crate::rpc::transport::lifeline::Lifeline;
 use crate::rpc::transport::stream::Transport;
 use crate::{Error, ErrorKind, Result, sys};
 
-pub struct Settings {
+pub struct ClientSettings {
     pub endpoints: Vec<Endpoint>,
     /// For `local:DIR`.
     pub starter: Option<Starter>,
@@ -26,13 +26,13 @@ pub struct Settings {
     pub transport: Transport,
     pub profile: Profile,
     pub timeout: Option<Duration>,
-    pub options: Options,
+    pub options: SessionOptions,
     /// An option was given that a classic server cannot honour.
     pub needs_extensions: bool,
     pub stat_procedure: u32,
 }
 
-impl Settings {
+impl ClientSettings {
     pub fn parse(address: &str) -> Result<Self> {
         let (endpoints, mut options) = address::split(address)?;
         let starter = Starter::parse(endpoints, &mut options)?;
@@ -87,7 +87,7 @@ impl Settings {
         }
         Ok(Self {
             hosts: Hosts::new(if starter.is_some() { &[] } else { &endpoints }),
-            options: Options {
+            options: SessionOptions {
                 patience: Patience {
                     time: timeout.unwrap_or(DEFAULT_TIMEOUT),
                     waits_out_outages: timeout.is_none(),
@@ -113,8 +113,8 @@ impl Settings {
         })
     }
 
-    pub fn folder(&self) -> Option<Folder> {
-        Some(Folder { files: self.starter.as_ref()?.folder(), lease: self.lease_with_file? })
+    pub fn folder(&self) -> Option<SessionFolder> {
+        Some(SessionFolder { files: self.starter.as_ref()?.folder(), lease: self.lease_with_file? })
     }
 }
 
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn a_hung_certificate_file_cannot_use_up_a_short_leases_margin() {
-        let patience = |address| Settings::parse(address).unwrap().transport.file_patience.as_millis();
+        let patience = |address| ClientSettings::parse(address).unwrap().transport.file_patience.as_millis();
         assert_eq!([patience("1?lease=300ms"), patience("1"), patience("1?lease=1h")], [30, 1000, 1000]);
     }
 }

@@ -9,11 +9,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, Shared};
+use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, SharedDriver};
 use super::probe::probe;
-use super::search::{Found, Step, Verdict};
+use super::search::{Finding, ProbeVerdict, SearchStep};
 use super::session::{Recipient, Tag};
-use super::settings::Settings;
+use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
 use crate::rpc::client::shared_connection::{Guarded, Locked, Role};
 use crate::sys::{self, Time, log_later};
@@ -25,7 +25,7 @@ pub struct Threads {
 }
 
 impl Threads {
-    pub fn start(shared: &Arc<Shared>, settings: Settings) -> Result<Self> {
+    pub fn start(shared: &Arc<SharedDriver>, settings: ClientSettings) -> Result<Self> {
         let no_thread = |cause| Error::system("start a thread", cause);
         let (for_lease, for_search, caches) = (shared.clone(), shared.clone(), settings.profile.cache);
         let lease = sys::spawn("yfs-lease", move || {
@@ -46,7 +46,7 @@ impl Threads {
     }
 
     /// For a client that has stopped or failed. A probe can take long, so it is left to end by itself.
-    pub fn finish(self, shared: &Shared) {
+    pub fn finish(self, shared: &SharedDriver) {
         let _ = self.lease.join();
         if !shared.salvage(|driver| driver.search.is_probing()) {
             let _ = self.search.join();
@@ -54,26 +54,24 @@ impl Threads {
     }
 }
 
-fn keep_time(shared: &Shared, caches: bool) -> Result<()> {
+fn keep_time(shared: &SharedDriver, caches: bool) -> Result<()> {
     let mut state = shared.lock()?;
-    while !state.user.closing.is_stopped() {
+    while !state.user.is_stopped() {
         crate::fault::Site::LeaseThread.pass();
         state.drive(|session, now| session.tick(now));
-        let Guarded { connection, user: Driver { session, search, callbacks, schedule, .. } } = &mut *state;
+        let Guarded { connection, user } = &mut *state;
         let (now, mut trouble) = (connection.channel.now(), None);
-        if search.is_wanted(now, session) {
+        if user.search.is_wanted(now, &user.session) {
             connection.wake(SEARCH_THREAD);
-            let channel = &connection.channel;
-            let silence = || {
-                ErrorKind::Timeout.because(format!("{}: {}", channel.endpoint(), channel.cause_of_silence()))
-            };
-            trouble = Some(search.failure().cloned().unwrap_or_else(silence));
+            trouble = Some(user.cause_of_silence(connection));
         }
-        session.set_trouble(trouble);
+        let Driver { session, callbacks, schedule, .. } = user;
+        session.leased.set_trouble(trouble);
         // Recalls and started requests have no caller to read for them.
         let must_read = caches
             || session
-                .ops()
+                .leased
+                .ops
                 .iter()
                 .any(|op| matches!(op.recipient, Recipient::Queue | Recipient::Listener(_)));
         let (role, until) =
@@ -83,17 +81,17 @@ fn keep_time(shared: &Shared, caches: bool) -> Result<()> {
     Ok(())
 }
 
-fn search(shared: &Shared, settings: &Settings) -> Result<()> {
+fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
     let mut state = shared.lock()?;
     let mut is_short = false;
-    while !state.user.closing.is_stopped() {
+    while !state.user.is_stopped() {
         let Driver { search, session, .. } = &mut state.user;
         match search.poll(Time::now(), session) {
-            Step::Idle => state.wait(SEARCH_THREAD, Role::Bystander, Time::NEVER)?,
-            Step::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
-            Step::Probe { server, timeout } => {
+            SearchStep::Idle => state.wait(SEARCH_THREAD, Role::Bystander, Time::NEVER)?,
+            SearchStep::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
+            SearchStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
-                if is_short && !session.is_bound() {
+                if is_short && !session.leased.is_bound() {
                     state.connection.channel.set_reachable(false);
                 }
                 drop(state);
@@ -101,7 +99,7 @@ fn search(shared: &Shared, settings: &Settings) -> Result<()> {
                     .unwrap_or_else(|_| (Err(ErrorKind::Internal.into()), None));
                 is_short = found.as_ref().is_err_and(|error| error.kind() == ErrorKind::System);
                 state = shared.lock()?;
-                if !state.user.closing.is_stopped() {
+                if !state.user.is_stopped() {
                     follow_up(&mut state, found, channel);
                 }
             }
@@ -110,26 +108,26 @@ fn search(shared: &Shared, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn follow_up(state: &mut Locked<'_, Driver>, found: Result<Found>, channel: Option<Channel<Tag>>) {
+fn follow_up(state: &mut Locked<'_, Driver>, found: Result<Finding>, channel: Option<Channel<Tag>>) {
     // The folder of `local:DIR` is gone.
     if let Err(error) = &found
         && error.kind() == ErrorKind::Lost
     {
-        state.user.session.lose_server(Time::now(), error);
+        state.user.session.leased.lose_server(Time::now(), error);
         state.connection.channel.fail_all(error);
     }
     let (now, Driver { search, session, .. }) = (Time::now(), &mut state.user);
     match search.probed(now, session, found) {
-        Verdict::Connect(binding) => {
+        ProbeVerdict::Connect(binding) => {
             let channel = channel.expect("a server that answered has a channel");
             log_later!(Info, "now using the lock server at {}", channel.endpoint());
             state.connection.replace_channel(channel);
-            state.user.session.connect(now, binding);
+            state.user.session.leased.connect(now, binding);
         }
-        Verdict::Redial => {
+        ProbeVerdict::Redial => {
             state.connection.channel.redial_as(channel.expect("a server that answered has a channel"));
         }
-        Verdict::Discard | Verdict::GiveUp(_) => {}
+        ProbeVerdict::Discard | ProbeVerdict::GiveUp(_) => {}
     }
     state.drive(|_, _| ());
 }

@@ -43,7 +43,7 @@ pub const NOENT: i32 = ErrorKind::NotFound as i32;
 pub const IOERR: i32 = ErrorKind::NotHeld as i32;
 
 const ACQUIRE: u32 = 0x7001;
-const RELEASE: u32 = 0x7002;
+pub const RELEASE: u32 = 0x7002;
 /// Stat moved between the lab's editions, so all three numbers are served.
 pub const STAT: u32 = 0x7003;
 const LAST_STAT: u32 = 0x7005;
@@ -434,7 +434,7 @@ pub fn write_release(out: &mut Vec<u8>, session: SessionId, grants: &[(Name, Tok
     RELEASE
 }
 
-fn acquire_procedure(releases: &[(Name, Token)], terms: Option<&Terms>) -> u32 {
+pub fn acquire_procedure(releases: &[(Name, Token)], terms: Option<&Terms>) -> u32 {
     match (releases, terms) {
         (_, Some(_)) => ACQUIRE_ON_TERMS,
         ([], None) => ACQUIRE,

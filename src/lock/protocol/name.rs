@@ -77,12 +77,8 @@ impl Name {
     }
 
     /// The lock id that has this name, if there is one.
-    #[inline]
     pub(crate) fn id(&self) -> Option<u64> {
-        let digits @ ([b'0'] | [b'1'..=b'9', ..]) = self.as_bytes() else { return None };
-        digits.iter().try_fold(0u64, |id, &digit| {
-            id.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into())
-        })
+        id_named(self.as_bytes())
     }
 
     #[inline]
@@ -92,6 +88,14 @@ impl Name {
             length => Err(bad_length(length)),
         }
     }
+}
+
+#[inline]
+pub fn id_named(name: &[u8]) -> Option<u64> {
+    let digits @ ([b'0'] | [b'1'..=b'9', ..]) = name else { return None };
+    digits
+        .iter()
+        .try_fold(0u64, |id, &digit| id.checked_mul(10)?.checked_add(char::from(digit).to_digit(10)?.into()))
 }
 
 #[cold]

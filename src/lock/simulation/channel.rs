@@ -59,9 +59,9 @@ impl Channel {
         if self.wire.is_some() || self.calls.is_idle() {
             return Time::NEVER;
         }
-        if env.clock(self.pid) < self.redial.backoff.at() {
+        if env.clock(self.pid) < self.redial.at() {
             env.coverage.reach(Path::BackedOff);
-            return self.redial.backoff.at();
+            return self.redial.at();
         }
         self.dial(env);
         Time::NEVER
@@ -104,13 +104,13 @@ impl Channel {
         if self.calls.is_idle() {
             self.redial.reset();
         } else {
-            self.redial.broke(env.clock(self.pid), String::new());
+            self.redial.broke(env.clock(self.pid), crate::ErrorKind::Unreachable.into());
         }
     }
 
     pub fn redial(&mut self, env: &mut Env) {
         self.disconnect(env);
-        self.redial.backoff.end_pause_by(Time::ZERO);
+        self.redial.end_pause_by(Time::ZERO);
     }
 
     pub fn close(self, env: &mut Env) {

@@ -10,9 +10,9 @@ use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
 use super::program_state::Program;
-use crate::lock::client::search::{Found, Search, Step, Verdict};
+use crate::lock::client::search::{Finding, ProbeVerdict, Search, SearchStep};
 use crate::lock::client::session::{
-    Binding, Callback, Folder, Notice, Options, Patience, Postponed, Session, Tag,
+    Binding, Callback, DueCallback, Patience, Postponed, Session, SessionFolder, SessionOptions, Tag,
 };
 use crate::lock::protocol::messages::{self, Message, Profile, STAT};
 use crate::rpc::protocol::marshal::Raw;
@@ -59,11 +59,11 @@ impl Client {
         if matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.file_rate) {
             trace!(env, "p{pid} has files");
             env.hosts[pid].has_files = true;
-            folder = Some(Folder { files: Arc::new(env.folder.for_process(pid)), lease });
+            folder = Some(SessionFolder { files: Arc::new(env.folder.for_process(pid)), lease });
         }
         let fails_on_deadlock =
             kind != Kind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));
-        let options = Options {
+        let options = SessionOptions {
             patience: Patience { time: patience, waits_out_outages: env.rng.bool(), server_leaves: false },
             releases_async: env.rng.bool(),
             fails_on_deadlock,
@@ -72,7 +72,7 @@ impl Client {
         let inbox =
             (env.hosts[pid].local && kind != Kind::Classic && folder.is_none()).then(|| env.pools.inbox(pid));
         let mut session = Session::new(now, profile, folder, inbox, options, postponed);
-        let (holds, _) = session.parts(now);
+        let holds = &mut session.leased.holds;
         if caches || env.chance(700) {
             holds.expect(Callback::Loss);
         }
@@ -108,7 +108,7 @@ impl Client {
             Event::Alarm => {
                 self.session.tick(now);
                 self.pump(env);
-                self.session.set_trouble(
+                self.session.leased.set_trouble(
                     self.search.is_wanted(now, &self.session).then(|| ErrorKind::Timeout.into()),
                 );
             }
@@ -133,31 +133,31 @@ impl Client {
 
     pub fn pump(&mut self, env: &mut Env) {
         loop {
-            self.session.advance(env.clock(self.pid));
-            if let Some(notice) = self.session.next_notice() {
-                trace!(env, "p{} {notice:?}", self.pid);
-                let Notice { callback, name, token, gives_back } = notice;
-                match callback {
-                    Callback::Loss => self.on_loss(env, name, token, gives_back),
-                    Callback::Return => self.on_return(env, name, token),
-                }
-            } else if let Some((id, _, result)) = self.session.next_outcome() {
-                trace!(env, "p{} {id:?} ends with {result:?}", self.pid);
-                self.on_finished(env, id, result);
-            } else if let Some((tag, procedure, arguments)) = self.session.next_call() {
-                let message = Message::parse(procedure, arguments);
+            for (tag, procedure, arguments) in self.session.take_calls(env.clock(self.pid)) {
+                let message = Message::parse(procedure, &arguments);
                 trace!(env, "p{} calls {tag:?}: {message:?}", self.pid);
                 if matches!(message, Ok(Message::ClassicAcquire { .. })) && env.mishap(30) {
                     let wait = env.span(1000 * MS);
                     env.schedule(wait, self.pid, Event::Job(Job::GiveUp(tag)));
                 }
                 let channel = self.channel.as_mut().expect("a call is made to a server");
-                channel.begin(env, tag, procedure, &Raw(arguments));
+                channel.begin(env, tag, procedure, &Raw(&arguments));
+            }
+            if let Some(notice) = self.session.leased.holds.next_callback() {
+                trace!(env, "p{} {notice:?}", self.pid);
+                let DueCallback { callback, name, token, gives_back } = notice;
+                match callback {
+                    Callback::Loss => self.on_loss(env, name, token, gives_back),
+                    Callback::Return => self.on_return(env, name, token),
+                }
+            } else if let Some((id, _, result)) = self.session.leased.ops.next_result() {
+                trace!(env, "p{} {id:?} ends with {result:?}", self.pid);
+                self.on_finished(env, id, result);
             } else {
                 break;
             }
         }
-        self.session.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
+        self.session.leased.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
     }
 
     /// The lab's client times out in silence, and so may strand a lock.
@@ -171,7 +171,7 @@ impl Client {
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
         match self.binding {
-            Some(Binding::Classic { clt, .. }) => self.session.is_bound().then_some(clt.into()),
+            Some(Binding::Classic { clt, .. }) => self.session.leased.is_bound().then_some(clt.into()),
             _ => self.session.id().map(|(id, _)| id.0),
         }
     }
@@ -188,7 +188,7 @@ impl Client {
                 && self.session.id().is_some_and(|(_, until)| env.clock(self.pid) < until);
             let evicted = self.session.id().is_some_and(|(id, _)| env.oracle.is_evicted(id));
             self.session.receive(env.clock(self.pid), tag, answer);
-            let lost = self.session.holds().has_loss_to_report();
+            let lost = self.session.leased.holds.has_loss_to_report();
             let disowned = was_valid && lost && self.session.id().is_none();
             assert!(
                 !disowned || forgotten || evicted || env.plan.store == StoreKind::None,
@@ -216,9 +216,9 @@ impl Client {
             }
         }
         match self.search.poll(now, &self.session) {
-            Step::Idle => Time::NEVER,
-            Step::Wait(until) => until,
-            Step::Probe { server, timeout } => {
+            SearchStep::Idle => Time::NEVER,
+            SearchStep::Wait(until) => until,
+            SearchStep::Probe { server, timeout } => {
                 let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
                 let mut probe = Channel::new(env, self.pid, address);
                 let offer = if self.kind == Kind::Classic { 0 } else { probe.calls.bind_argument() };
@@ -233,38 +233,38 @@ impl Client {
         let probe = self.probe.as_mut().expect("it was answered");
         let found = match answer {
             Err(error) => Err(error),
-            Ok(answer) if probe.calls.is_bound() => answer.decode().and_then(|it| Found::greeted(&it)),
+            Ok(answer) if probe.calls.is_bound() => answer.decode().and_then(|it| Finding::greeted(&it)),
             Ok(answer) => {
                 probe.calls.bound(answer).expect("it is bind's result");
                 if probe.calls.is_extended() {
                     let hello = Message::Hello { version: messages::VERSION };
                     return probe.begin(env, Tag::default(), messages::HELLO, &hello);
                 }
-                Ok(Found::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
+                Ok(Finding::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
             }
         };
-        env.coverage.reach_if(matches!(found, Ok(Found::Standby(Some(_)))), Path::Redirected);
+        env.coverage.reach_if(matches!(found, Ok(Finding::Standby(Some(_)))), Path::Redirected);
         self.end_probe(env, found);
     }
 
-    fn end_probe(&mut self, env: &mut Env, found: Result<Found>) {
+    fn end_probe(&mut self, env: &mut Env, found: Result<Finding>) {
         let now = env.clock(self.pid);
         let mut unwanted = self.probe.take();
         match self.search.probed(now, &self.session, found) {
-            Verdict::Connect(binding) => {
+            ProbeVerdict::Connect(binding) => {
                 trace!(env, "p{} now uses {binding:?}", self.pid);
                 std::mem::swap(&mut self.channel, &mut unwanted);
                 if self.binding.replace(binding).is_none() {
                     self.start_threads(env);
                 }
-                self.session.connect(now, binding);
+                self.session.leased.connect(now, binding);
             }
-            Verdict::Redial => {
+            ProbeVerdict::Redial => {
                 env.coverage.reach(Path::SilentConnectionCut);
                 self.channel.as_mut().expect("the session is bound").redial(env);
             }
             // This program tries again until it has a client.
-            Verdict::Discard | Verdict::GiveUp(_) => {}
+            ProbeVerdict::Discard | ProbeVerdict::GiveUp(_) => {}
         }
         if let Some(channel) = unwanted {
             channel.close(env);

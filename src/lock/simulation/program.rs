@@ -10,7 +10,7 @@ use super::oracle::Claim;
 use super::program_state::{Program, Thread, Use};
 use super::promises::Share;
 use super::sockets;
-use crate::lock::client::session::{Asker, Done, Recipient, Release, RequestId, amendments};
+use crate::lock::client::session::{Asker, Done, Recipient, Release, RequestId, Waiting, amendments};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::Attachment;
@@ -98,14 +98,14 @@ impl Client {
     /// The token check, which is all that a program has to go by.
     pub fn believes(&mut self, env: &Env, thread: usize, name: &Name, token: Token) -> bool {
         let now = env.clock(self.pid);
-        let asker = Asker { token: Some(token), thread: ThreadId(thread as u64) };
-        self.session.holds().table().check(name.into(), asker, |_: &mut _| now).is_some()
+        let asker = Asker { token: Some(token), thread: ThreadId(thread as u64), is_unread: false };
+        self.session.leased.holds.records().check(name.into(), asker, |_: &mut _| now).is_some()
             || self.session.check(now, name, asker).is_ok()
     }
 
     /// `None` if the client has no such grant.
     pub fn find_grant(&self, name: &Name, token: Token) -> Option<Attachment> {
-        self.session.holds().attachment(name, token)
+        self.session.leased.holds.attachment(name, token)
     }
 
     pub fn attachment(&self, name: &Name, token: Token) -> Attachment {
@@ -195,7 +195,7 @@ impl Client {
         let flushing = |thread: &Thread| matches!(thread, Thread::Flushing(grants) if grants.contains(&(name.clone(), token)));
         env.coverage.reach_if(self.program.threads.iter().any(flushing), Path::LossDuringFlush);
         // Drift may eat half of the margin, and a pause all of it.
-        let margin = self.session.margin().as_micros() as Micros;
+        let margin = self.session.leased.lease.margin().as_micros() as Micros;
         let in_time = self.kind == Kind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
         let until = if in_time { env.now + margin / 2 } else { 0 };
         for claim in &mut env.oracle.claims {
@@ -267,18 +267,19 @@ impl Client {
             _ => Duration::MAX,
         };
         // Without a user it is a non-blocking acquire.
-        let user = (classic || env.chance(750)).then_some(ThreadId(thread as u64));
+        let user = (classic || env.chance(750)).then_some(waiting(thread));
         trace!(env, "p{} thread {thread} wants {locks:?} on {terms:?} within {timeout:?}", self.pid);
         let now = env.clock(self.pid);
         if let ([(name, mode)], None, true) = (&locks[..], &terms, env.chance(700))
-            && let Some(token) = self.session.holds().table().take(name.into(), *mode, user, |_: &mut _| now)
+            && let Some(token) =
+                self.session.leased.holds.records().take(name.into(), *mode, user, |_: &mut _| now)
         {
             env.coverage.reach(if self.caches { Path::ShortAcquire } else { Path::WordTaken });
             return self.hold(env, thread, locks, token);
         }
         let to = user.map_or(Recipient::Queue, Recipient::Thread);
         let op = self.session.acquire(now, &locks, terms, timeout, to).expect("an acquire can begin");
-        env.coverage.reach_if(self.session.ops().get(op).is_none(), Path::CacheHit);
+        env.coverage.reach_if(self.session.leased.ops.get(op).is_none(), Path::CacheHit);
         if !classic && env.mishap(150) {
             self.after_a_while(env, Job::Cancel(op));
         }
@@ -293,9 +294,6 @@ impl Client {
             _ => token,
         };
         trace!(env, "p{} thread {thread} holds {locks:?} under {true_token}", self.pid);
-        if env.rng.bool() {
-            self.session.holds().table().show_token((&locks[0].0).into(), token);
-        }
         let mut shares = Vec::new();
         for (name, mode) in locks.iter().cloned() {
             let share = Share::new(mode, &self.attachment(&name, token).slots);
@@ -314,10 +312,10 @@ impl Client {
     fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
         trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
-        let (now, asker) =
-            (env.clock(self.pid), Asker { token: Some(held.token), thread: ThreadId(thread as u64) });
+        let (now, is_unread) = (env.clock(self.pid), env.rng.bool());
+        let asker = Asker { token: Some(held.token), thread: ThreadId(thread as u64), is_unread };
         if let ([name], true) = (&names[..], env.chance(700))
-            && self.session.holds().table().put_back(name.into(), asker, |_: &mut _| now).is_some()
+            && self.session.leased.holds.records().put_back(name.into(), asker, |_: &mut _| now)
         {
             env.coverage.reach(if self.caches { Path::ShortRelease } else { Path::WordPutBack });
             if !self.caches {
@@ -338,7 +336,7 @@ impl Client {
         }
         let all_held = names.iter().all(|name| self.believes(env, thread, name, held.token));
         let grants = self.still_held(names.iter().map(|name| (name.clone(), held.token)).collect());
-        let released = self.session.release(now, &names, asker, Recipient::Thread(asker.thread));
+        let released = self.session.release(now, &names, asker, Recipient::Thread(waiting(thread)));
         let Release { request, to_flush, loss } = released.expect("what was acquired can be released");
         assert_eq!(loss.is_none(), all_held, "a release and the token check disagree about a loss");
         if !to_flush.is_empty() {
@@ -377,10 +375,10 @@ impl Client {
             return Thread::Releasing(op);
         }
         grants.retain(|(name, token)| self.find_grant(name, *token).is_none());
-        grants.retain(|(name, _)| !self.session.holds().has_idle_word(name));
+        grants.retain(|(name, _)| !self.session.leased.holds.has_idle_word(name));
         env.coverage.reach_if(!grants.is_empty(), Path::AsyncRelease);
         if let Some((session, _)) = self.session.id().filter(|_| !env.plan.reorders) {
-            let later = self.session.parts(env.clock(self.pid)).1.new_id();
+            let later = self.session.leased.check(env.clock(self.pid)).ops.new_id();
             env.oracle.expect_release(session, RequestNumber(later.0), grants);
         }
         self.rest(env, thread)
@@ -407,4 +405,8 @@ impl Client {
     fn thread_of(&self, id: RequestId) -> Option<usize> {
         self.program.threads.iter().position(|thread| thread.op() == Some(id))
     }
+}
+
+fn waiting(thread: usize) -> Waiting {
+    Waiting { thread: ThreadId(thread as u64), gets_token: true }
 }

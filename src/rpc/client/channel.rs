@@ -562,7 +562,7 @@ impl<P> Channel<P> {
             self.fail_where(&|call| call.was_sent, &ErrorKind::Timeout.because(lost));
         }
         if self.needs_connection() {
-            self.link.dialler.redial.broke(self.now, cause);
+            self.link.dialler.redial.broke(self.now, ErrorKind::Unreachable.because(cause));
         } else {
             self.link.dialler.redial.reset();
         }

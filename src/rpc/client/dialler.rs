@@ -64,14 +64,14 @@ impl Dialler {
     }
 
     pub fn ready_at(&self) -> Time {
-        self.ready_at.max(self.redial.backoff.at())
+        self.ready_at.max(self.redial.at())
     }
 
     /// Dials where a probe got an answer, which may be another of the server's names, and with no pause.
     pub fn follow(&mut self, probe: &mut Self) {
         (self.host, self.tls) = (probe.host.clone(), probe.tls.take());
         (self.attempt, self.failures, self.ready_at) = (None, 0, Time::ZERO);
-        self.redial.backoff.end_pause_by(Time::ZERO);
+        self.redial.end_pause_by(Time::ZERO);
     }
 
     /// `None` while it waits for a first address; try again at [`ready_at`](Self::ready_at).

@@ -107,13 +107,13 @@ impl Link {
     /// `connection refused`, with no error number.
     pub fn cause_of_silence(&self, now: Time, brief: bool) -> String {
         let cause = match self.dialler.redial.trouble() {
-            Some(trouble) => &trouble.cause,
-            None if matches!(self.stage, Stage::AwaitingWelcome(_)) => NO_WELCOME,
-            None => "no answer",
+            Some(trouble) => trouble.cause.to_string(),
+            None if matches!(self.stage, Stage::AwaitingWelcome(_)) => NO_WELCOME.into(),
+            None => "no answer".into(),
         };
         let cause = match cause.split_once(" (os error") {
             Some((text, _)) if brief => text.to_lowercase(),
-            _ => cause.into(),
+            _ => cause,
         };
         let host = self.dialler.host();
         match host.lookup_trouble(now) {

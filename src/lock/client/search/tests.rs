@@ -1,5 +1,5 @@
 use super::*;
-use crate::lock::client::session::{Options, Postponed, Recipient};
+use crate::lock::client::session::{Postponed, Recipient, SessionOptions};
 use crate::lock::protocol::messages::{Message, Profile, Term};
 
 const MS: Duration = Duration::from_millis(1);
@@ -21,7 +21,7 @@ impl Script {
                 Profile::default(),
                 None,
                 None,
-                Options::default(),
+                SessionOptions::default(),
                 Postponed::new(),
             ),
             now: Time::ZERO,
@@ -33,24 +33,24 @@ impl Script {
         let mut script = Self::new(servers);
         script.probe(1, active(1));
         script.session.query(script.now, Message::GrantCount, Recipient::Queue).unwrap();
-        script.session.advance(script.now);
-        assert_eq!(script.poll(), Step::Idle);
+        script.session.take_calls(script.now);
+        assert_eq!(script.poll(), SearchStep::Idle);
         script.now = script.now + 1000 * MS;
         script
     }
 
-    fn poll(&mut self) -> Step {
+    fn poll(&mut self) -> SearchStep {
         self.search.poll(self.now, &self.session)
     }
 
     #[track_caller]
-    fn probe(&mut self, expected: u16, found: Result<Found>) -> Verdict {
+    fn probe(&mut self, expected: u16, found: Result<Finding>) -> ProbeVerdict {
         let step = self.poll();
-        assert!(matches!(&step, Step::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
+        assert!(matches!(&step, SearchStep::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
         let verdict = self.search.probed(self.now, &self.session, found);
-        if let Verdict::Connect(binding) = verdict {
-            self.session.connect(self.now, binding);
-            self.session.advance(self.now);
+        if let ProbeVerdict::Connect(binding) = verdict {
+            self.session.leased.connect(self.now, binding);
+            self.session.take_calls(self.now);
         }
         verdict
     }
@@ -58,10 +58,10 @@ impl Script {
     #[track_caller]
     fn pause(&mut self) -> Duration {
         assert!(self.search.round.tried.is_empty(), "the round is not over");
-        if self.search.backoff.at() <= self.now {
+        if self.search.redial.at() <= self.now {
             return Duration::ZERO;
         }
-        let Step::Wait(until) = self.poll() else { panic!("it did not wait") };
+        let SearchStep::Wait(until) = self.poll() else { panic!("it did not wait") };
         until - std::mem::replace(&mut self.now, until)
     }
 }
@@ -70,15 +70,15 @@ fn server(port: u16) -> Endpoint {
     Endpoint::parse(&port.to_string()).unwrap()
 }
 
-fn active(term: u64) -> Result<Found> {
-    Ok(Found::Active(Binding::Extended { term: Term(term) }))
+fn active(term: u64) -> Result<Finding> {
+    Ok(Finding::Active(Binding::Extended { term: Term(term) }))
 }
 
-fn standby(leader: u16) -> Result<Found> {
-    Ok(Found::Standby(Some(server(leader))))
+fn standby(leader: u16) -> Result<Finding> {
+    Ok(Finding::Standby(Some(server(leader))))
 }
 
-fn down() -> Result<Found> {
+fn down() -> Result<Finding> {
     Err(ErrorKind::Unreachable.into())
 }
 
@@ -90,7 +90,7 @@ fn a_first_search_gives_a_closed_port_a_second_and_a_standby_the_timeout() {
         (ErrorKind::Denied, Duration::ZERO),
     ] {
         let mut script = Script::new(1);
-        while script.probe(1, Err(kind.into())) == Verdict::Discard {
+        while script.probe(1, Err(kind.into())) == ProbeVerdict::Discard {
             script.pause();
         }
         assert_eq!((script.now, script.search.failure().unwrap().kind()), (Time::ZERO + patience, kind));
@@ -109,7 +109,7 @@ fn a_bad_entry_decides_neither_how_long_a_first_search_lasts_nor_how_it_ends() {
             let mut script = Script::new(2);
             let error = loop {
                 script.probe(1, Err(kinds[0].into()));
-                if let Verdict::GiveUp(error) = script.probe(2, Err(kinds[1].into())) {
+                if let ProbeVerdict::GiveUp(error) = script.probe(2, Err(kinds[1].into())) {
                     break error;
                 }
                 script.pause();
@@ -122,7 +122,7 @@ fn a_bad_entry_decides_neither_how_long_a_first_search_lasts_nor_how_it_ends() {
 #[test]
 fn a_slow_lookup_gets_the_whole_timeout() {
     let mut script = Script::new(1);
-    while script.probe(1, Ok(Found::Unresolved(ErrorKind::Unreachable.into()))) == Verdict::Discard {
+    while script.probe(1, Ok(Finding::Unresolved(ErrorKind::Unreachable.into()))) == ProbeVerdict::Discard {
         script.pause();
     }
     assert_eq!(script.now, Time::ZERO + DEFAULT_TIMEOUT);
@@ -133,10 +133,10 @@ fn silent_servers_share_the_timeout_of_a_first_search() {
     let mut script = Script::new(4);
     script.search.timeout = Some(1000 * MS);
     for port in 1..=4 {
-        assert_eq!(script.poll(), Step::Probe { server: server(port), timeout: 250 * MS });
+        assert_eq!(script.poll(), SearchStep::Probe { server: server(port), timeout: 250 * MS });
         script.now = script.now + 250 * MS;
         let verdict = script.search.probed(script.now, &script.session, Err(ErrorKind::Timeout.into()));
-        assert_eq!(matches!(verdict, Verdict::GiveUp(_)), port == 4);
+        assert_eq!(matches!(verdict, ProbeVerdict::GiveUp(_)), port == 4);
     }
 }
 
@@ -163,10 +163,10 @@ fn the_silent_server_is_asked_last_even_if_a_standby_names_it() {
     let mut script = Script::stalled(3);
     script.probe(2, standby(1));
     script.probe(3, down());
-    assert_eq!(script.probe(1, active(1)), Verdict::Redial);
+    assert_eq!(script.probe(1, active(1)), ProbeVerdict::Redial);
     script.pause();
-    assert!(matches!(script.probe(2, active(2)), Verdict::Connect(_)));
-    assert_eq!(script.poll(), Step::Idle);
+    assert!(matches!(script.probe(2, active(2)), ProbeVerdict::Connect(_)));
+    assert_eq!(script.poll(), SearchStep::Idle);
 }
 
 #[test]
@@ -174,18 +174,21 @@ fn a_later_search_backs_off_to_a_limit_and_outlasts_any_failure() {
     let mut script = Script::stalled(1);
     let mut pauses = Vec::new();
     for kind in [ErrorKind::System, ErrorKind::Unreachable, ErrorKind::Internal].repeat(40) {
-        assert_eq!(script.probe(1, Err(kind.into())), Verdict::Discard);
+        assert_eq!(script.probe(1, Err(kind.into())), ProbeVerdict::Discard);
         pauses.push(script.pause());
     }
-    assert!(pauses[0].is_zero() && pauses[1] <= FIRST_PAUSE && pauses[..4].is_sorted(), "{pauses:?}");
+    assert!(pauses[0].is_zero() && pauses[1] <= PACE.first_pause && pauses[..4].is_sorted(), "{pauses:?}");
     let (least, most) = (pauses[4..].iter().min().unwrap(), pauses[4..].iter().max().unwrap());
-    assert!((200 * MS..220 * MS).contains(least) && (280 * MS..=MAX_PAUSE).contains(most), "{pauses:?}");
-    assert!(matches!(script.probe(1, active(2)), Verdict::Connect(_)));
+    assert!(
+        (200 * MS..220 * MS).contains(least) && (280 * MS..=PACE.longest_pause).contains(most),
+        "{pauses:?}"
+    );
+    assert!(matches!(script.probe(1, active(2)), ProbeVerdict::Connect(_)));
     assert!(script.search.failure().is_none());
 }
 
 #[test]
 fn a_server_that_has_yet_to_attach_its_locks_is_not_taken_for_a_classic_one() {
-    let classic = Found::Active(Binding::Classic { clt: 1, stat_procedure: 0 });
-    assert_eq!(Script::stalled(1).probe(1, Ok(classic)), Verdict::Discard);
+    let classic = Finding::Active(Binding::Classic { clt: 1, stat_procedure: 0 });
+    assert_eq!(Script::stalled(1).probe(1, Ok(classic)), ProbeVerdict::Discard);
 }

@@ -6,10 +6,12 @@
 
 use std::time::Duration;
 
+use super::grant::{Grant, Released};
 use super::holds::{Callback, Holds};
-use super::op::{Done, Recipient, RequestId, Task};
+use super::leased::Leased;
+use super::op::{Done, OpKind, Recipient, RequestId};
 use super::ops::Ops;
-use super::record::{Asker, Grant, Released};
+use super::uses::Asker;
 use super::{Session, errors};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Slot, Terms, check_value};
@@ -20,7 +22,7 @@ use crate::{ErrorKind, Result};
 pub type Held<'a> = (&'a Name, Token);
 
 pub fn slots(session: &mut Session, now: Time, held: Held<'_>) -> Result<Vec<Slot>> {
-    let (holds, _) = session.parts(now);
+    let holds = &mut session.leased.check(now).holds;
     in_use(holds, held, |grant| Ok(grant.attachment().map(|it| it.slots.clone()).unwrap_or_default()))
 }
 
@@ -35,7 +37,7 @@ pub fn set_value(
     let (holds, ops) = prepare(session, now, held, None)?;
     holds.recall(held.0, held.1);
     let edition = in_use(holds, held, |grant| {
-        let attachment = &mut grant.extras.get_or_insert_default().attachment;
+        let attachment = &mut grant.extras().attachment;
         (attachment.edition, attachment.value) = (attachment.edition + 1, value.into());
         Ok(attachment.edition)
     })?;
@@ -75,25 +77,21 @@ pub fn upgrade(
 }
 
 /// The server has granted an upgrade.
-pub(super) fn upgraded(
-    holds: &mut Holds,
-    ops: &mut Ops,
-    (now, margin): (Time, Duration),
-    id: RequestId,
-    new: Token,
-) {
+#[cold]
+pub(super) fn upgraded(Leased { holds, ops, lease, .. }: &mut Leased, now: Time, id: RequestId, new: Token) {
     let op = ops.get(id).expect("the op was just answered");
     let (old, is_wanted) = (op.upgrades().expect("it is an upgrade"), !op.recipient.is_nobody());
-    let name = op.as_acquire().expect("an upgrade is an acquire").locks[0].0.clone();
-    if holds.overtaken(&name, new) == Some(true) {
-        holds.break_before_upgrade(&name, old, new, now + margin);
+    let acquire = op.as_acquire().expect("an upgrade is an acquire");
+    let name = acquire.locks[0].0.clone();
+    if acquire.recalls_of(new).any(|recall| recall.broken) {
+        holds.break_before_upgrade(&name, old, new, now + lease.margin());
     }
     let was_in_use = holds.change_grant(&name, old, |grant| {
         if grant.is_in_use() {
             grant.convert(Mode::Exclusive, new);
         } else {
             // Its flush counts on the hold, which now has the new token.
-            grant.extras.get_or_insert_default().successor = Some(new);
+            grant.extras().successor = Some(new);
         }
         grant.is_in_use()
     });
@@ -112,7 +110,7 @@ pub(super) fn upgraded(
 
 /// The whole of a release that waits for nothing, and ends any minimum hold.
 pub fn decline(session: &mut Session, now: Time, names: &[Name], token: Token) -> Result<()> {
-    let (holds, ops) = session.parts(now);
+    let Leased { holds, ops, .. } = session.leased.check(now);
     holds.check_all_held(names, Asker::here(Some(token)))?;
     let mut result = Ok(());
     for name in names {
@@ -141,8 +139,8 @@ fn prepare<'a>(
     from: Option<Mode>,
 ) -> Result<(&'a mut Holds, &'a mut Ops)> {
     session.check_room()?;
-    session.check_extended()?;
-    let (holds, ops) = session.parts(now);
+    session.leased.calls.check_extended()?;
+    let Leased { holds, ops, .. } = session.leased.check(now);
     if ops.iter().any(|op| op.upgrades() == Some(token) && op.wants(name)) {
         return Err(ErrorKind::Conflict.because(format!("this grant of lock {name} is being upgraded")));
     }
@@ -156,7 +154,7 @@ fn in_use<R>(
     step: impl FnOnce(&mut Grant) -> Result<R>,
 ) -> Result<R> {
     holds.check(name, Asker::here(Some(token)))?;
-    holds.change(name, |record| {
+    holds.change(name, |record, _| {
         step(record.grant(token).filter(|grant| grant.is_in_use()).ok_or_else(|| errors::not_held(name))?)
     })
 }
@@ -168,5 +166,5 @@ fn amend(
     amendment: Amendment,
     to: Recipient,
 ) -> RequestId {
-    ops.add(now, Task::Amend(name.clone(), token, Box::new(amendment)), to, Time::NEVER)
+    ops.add(now, OpKind::Amend(name.clone(), token, Box::new(amendment)), to, Time::NEVER)
 }

@@ -6,13 +6,16 @@
 use std::collections::VecDeque;
 
 use super::errors;
+use super::grant::Grant;
 use super::holds::Holds;
-use super::op::{Done, Op, RequestId, Stage};
+use super::leased::Leased;
+use super::op::{Done, Op, OpStage, RequestId};
 use super::ops::Ops;
 use super::record::Record;
+use super::uses::Waiting;
 use crate::limits::MAX_CACHED_LOCKS;
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::sys::{ThreadId, Time};
+use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
 pub struct Cache {
@@ -30,10 +33,13 @@ impl Cache {
         self.is_on
     }
 
-    /// For a grant that the server lets the client keep.
+    /// For a grant that the server lets the client keep. Its recall may have overtaken it.
     #[inline(never)]
-    pub fn keep(&mut self, holds: &mut Holds, name: &Name, token: Token) {
-        if holds.overtaken(name, token).is_some() {
+    pub fn add(&mut self, holds: &mut Holds, name: &Name, mut grant: Grant, is_recalled: bool) {
+        let token = grant.token();
+        grant.keep(None);
+        holds.add(name, grant);
+        if is_recalled {
             holds.recall(name, token);
         } else {
             self.kept.push_back((name.clone(), token));
@@ -56,16 +62,17 @@ impl Cache {
 }
 
 /// The result of an acquire, if the cache alone decides it.
+#[inline(never)]
 pub fn take(
     holds: &Holds,
     lock: &(Name, Mode),
-    thread: Option<ThreadId>,
+    taker: Option<Waiting>,
     is_try: bool,
 ) -> Option<Result<Token>> {
     let (name, mode) = lock;
-    holds.table().change(name, |record| {
+    holds.records().change(name, |record| {
         if record.line.is_empty()
-            && let Some(token) = record.take(*mode, thread, None)
+            && let Some(token) = record.take(*mode, taker, None)
         {
             return Some(Ok(token));
         }
@@ -74,26 +81,38 @@ pub fn take(
     })
 }
 
-/// Moves the lines that can move. It comes after an input, so no acquire is sent that the same input fails.
 #[inline(never)]
-pub fn serve_lines(holds: &mut Holds, ops: &mut Ops) {
+pub fn join_line(holds: &mut Holds, name: &Name, id: RequestId) {
+    holds.change(name, |record, _| record.line.push_back(id));
+}
+
+/// Moves the lines that can move. It comes after an input, so no acquire is sent that the same input fails.
+#[inline]
+pub fn serve_lines(Leased { ops, holds, .. }: &mut Leased) {
+    if holds.has_stirred() || ops.has_left_lines() {
+        serve_each_line(holds, ops);
+    }
+}
+
+#[inline(never)]
+fn serve_each_line(holds: &mut Holds, ops: &mut Ops) {
     loop {
         while let Some((name, id)) = ops.next_to_leave_its_line() {
-            holds.change(&name, |record| {
+            holds.change(&name, |record, _| {
                 let place = record.line.iter().position(|&other| other == id);
                 record.line.remove(place.expect("an acquire leaves its line once"));
             });
         }
         let Some(name) = holds.next_stirred() else { return };
-        holds.table().change(&name, |record| serve_first(record, ops));
+        holds.records().change(&name, |record| serve_first(record, ops));
     }
 }
 
 fn serve_first(record: &mut Record, ops: &mut Ops) {
     let first = record.line.front().and_then(|&id| ops.get(id));
-    let Some(op) = first.filter(|op| op.stage == Stage::Local) else { return };
+    let Some(op) = first.filter(|op| op.stage == OpStage::InLine) else { return };
     let (id, mode) = (op.id, lock_of(op).1);
-    if let Some(token) = record.take(mode, op.recipient.thread(), None) {
+    if let Some(token) = record.take(mode, op.recipient.waiting(), None) {
         ops.finish(id, Ok(Done::Token(token)));
     } else if !record.is_cached_for(mode) {
         ops.ask(id);
@@ -103,7 +122,7 @@ fn serve_first(record: &mut Record, ops: &mut Ops) {
 /// For an acquire that is still in its line.
 pub fn time_out(holds: &Holds, ops: &mut Ops, now: Time, id: RequestId) {
     let (name, _) = lock_of(ops.get(id).expect("a timer ends with its op"));
-    if holds.table().change(name, |record| record.grants().next().is_some()) {
+    if holds.records().change(name, |record| record.grants().next().is_some()) {
         return ops.cancel(now, id, ErrorKind::Retry);
     }
     // It waited behind another acquire, so only the server knows what kept the lock away.

@@ -4,11 +4,11 @@
 
 use std::collections::VecDeque;
 
+use super::classic;
 use super::op::RequestId;
 use crate::Result;
 use crate::lock::protocol::messages::{Greeting, Message, SessionId, Term, VERSION, check_versions};
 use crate::rpc::Encode;
-use crate::rpc::client::calls::BULKY_BYTES;
 use crate::sys::Time;
 
 /// A bound RPC client of an active server, for one term.
@@ -42,7 +42,7 @@ impl Binding {
 
 /// What to do with a call's reply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Purpose {
+pub enum CallPurpose {
     Op(RequestId),
     Cancel(RequestId),
     Lease(LeaseCall),
@@ -62,10 +62,13 @@ pub enum LeaseCall {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tag {
     number: u64,
-    purpose: Purpose,
+    purpose: CallPurpose,
 }
 
-pub struct Calls {
+/// Makes a call to the bound server, given its procedure and arguments.
+pub type Outlet<'a> = dyn FnMut(Tag, u32, &dyn Encode) + 'a;
+
+pub struct SessionCalls {
     binding: Option<Binding>,
     /// Since when there has been no binding, or its connection has been down; else `NEVER`.
     down_since: Time,
@@ -74,12 +77,11 @@ pub struct Calls {
     forgotten_up_to: u64,
     /// The unanswered calls that a healthy server answers at once, with when each was made.
     prompt: VecDeque<(u64, Time)>,
-    /// Those that the driver has yet to take, each with its procedure and its place in `arguments`.
-    outgoing: VecDeque<(Tag, u32, usize, usize)>,
-    arguments: Vec<u8>,
+    /// Those that an input has made, until the session advances.
+    queued: Vec<(Tag, Message)>,
 }
 
-impl Calls {
+impl SessionCalls {
     pub fn new(now: Time) -> Self {
         Self {
             binding: None,
@@ -87,8 +89,7 @@ impl Calls {
             last_number: 0,
             forgotten_up_to: 0,
             prompt: VecDeque::new(),
-            outgoing: VecDeque::new(),
-            arguments: Vec::new(),
+            queued: Vec::new(),
         }
     }
 
@@ -103,6 +104,10 @@ impl Calls {
 
     pub fn is_classic(&self) -> bool {
         matches!(self.binding, Some(Binding::Classic { .. }))
+    }
+
+    pub fn check_extended(&self) -> Result<()> {
+        if self.is_classic() { Err(classic::unsupported()) } else { Ok(()) }
     }
 
     pub fn bind(&mut self, binding: Binding) {
@@ -123,48 +128,45 @@ impl Calls {
         }
     }
 
-    #[inline(never)]
-    pub fn make(&mut self, now: Time, purpose: Purpose, message: &Message) {
-        self.make_with(now, purpose, message.is_prompt(), |arguments| {
-            message.encode(arguments);
-            message.procedure()
-        });
-    }
-
-    /// `write` appends the arguments, and returns the procedure.
+    /// For a call that is made at once, when none is queued.
     #[inline]
-    pub fn make_with(
-        &mut self,
-        now: Time,
-        purpose: Purpose,
-        is_prompt: bool,
-        write: impl FnOnce(&mut Vec<u8>) -> u32,
-    ) {
+    pub fn begin(&mut self, now: Time, purpose: CallPurpose, is_prompt: bool) -> Tag {
         assert!(self.binding.is_some(), "a call was made with no server");
-        if self.outgoing.is_empty() {
-            self.arguments.clear();
-            self.arguments.shrink_to(BULKY_BYTES);
-        }
         self.last_number += 1;
         if is_prompt {
             self.prompt.push_back((self.last_number, now));
         }
-        let start = self.arguments.len();
-        let procedure = write(&mut self.arguments);
-        let tag = Tag { number: self.last_number, purpose };
-        self.outgoing.push_back((tag, procedure, start, self.arguments.len()));
+        Tag { number: self.last_number, purpose }
     }
 
-    /// With its procedure and arguments.
+    #[inline(never)]
+    pub fn send(&mut self, now: Time, purpose: CallPurpose, message: &Message, out: &mut Outlet<'_>) {
+        out(self.begin(now, purpose, message.is_prompt()), message.procedure(), message);
+    }
+
+    #[inline(never)]
+    pub fn queue(&mut self, now: Time, purpose: CallPurpose, message: Message) {
+        let tag = self.begin(now, purpose, message.is_prompt());
+        self.queued.push((tag, message));
+    }
+
     #[inline]
-    pub fn next_outgoing(&mut self) -> Option<(Tag, u32, &[u8])> {
-        let (tag, procedure, start, end) = self.outgoing.pop_front()?;
-        Some((tag, procedure, &self.arguments[start..end]))
+    pub fn send_queued(&mut self, out: &mut Outlet<'_>) {
+        if !self.queued.is_empty() {
+            self.send_each_queued(out);
+        }
+    }
+
+    #[cold]
+    fn send_each_queued(&mut self, out: &mut Outlet<'_>) {
+        for (tag, message) in self.queued.drain(..) {
+            out(tag, message.procedure(), &message);
+        }
     }
 
     /// Ends a call, unless it was forgotten. The time is when it was made, if it is a prompt one.
     #[inline]
-    pub fn finish(&mut self, Tag { number, purpose }: Tag) -> Option<(Purpose, Time)> {
+    pub fn finish(&mut self, Tag { number, purpose }: Tag) -> Option<(CallPurpose, Time)> {
         if number <= self.forgotten_up_to {
             return None;
         }
@@ -182,7 +184,7 @@ impl Calls {
     pub fn forget_all(&mut self) {
         self.forgotten_up_to = self.last_number;
         self.prompt.clear();
-        self.outgoing.clear();
+        self.queued.clear();
     }
 
     /// No prompt call is in flight.

@@ -1,5 +1,6 @@
 //! The wording of a session's errors.
 
+use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Mode, Name};
 use crate::{Error, ErrorKind};
 
@@ -37,20 +38,14 @@ pub fn moved() -> Error {
     )
 }
 
-pub fn classic_status(status: i32) -> Error {
-    let kind = ErrorKind::from_code(status).unwrap_or(ErrorKind::Rpc);
-    kind.because(format!("the server answered with status {status}"))
+#[cold]
+pub fn too_many_requests() -> Error {
+    ErrorKind::Limit.because(format!("this client has {MAX_WAITERS_PER_CLIENT} requests waiting, the limit"))
 }
 
+#[cold]
 pub fn closed() -> Error {
     ErrorKind::Cancelled.because("the client was closed")
-}
-
-pub fn classic_server() -> Error {
-    ErrorKind::Unsupported.because(
-        "this is a classic lab server, which supports only a waiting acquire, release and stat of one \
-         numbered lock",
-    )
 }
 
 pub fn unknown_status(status: i32) -> Error {

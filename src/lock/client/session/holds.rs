@@ -2,14 +2,17 @@
 //!
 //! The program hears of each loss once, and before the server is told that it may grant the lock again.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::errors;
-use super::lease::Claims;
+use super::grant::{Grant, GrantState, Released};
+use super::lease::Unreclaimed;
 use super::losses::{Loss, Losses};
-use super::record::{Asker, Grant, Record, Released, Standing};
-use super::table::Table;
+use super::ops::Ops;
+use super::record::Record;
+use super::records::Records;
+use super::uses::{Asker, HandsOver};
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Name, Token, check_names};
 use crate::lock::protocol::session_file::Listed;
@@ -25,7 +28,7 @@ pub enum Callback {
 
 /// A callback that is due.
 #[derive(Clone, Debug)]
-pub struct Notice {
+pub struct DueCallback {
     pub callback: Callback,
     pub name: Name,
     pub token: Token,
@@ -34,7 +37,7 @@ pub struct Notice {
 }
 
 pub struct Holds {
-    table: Arc<Table>,
+    records: Arc<Records>,
     /// Of the grants that are not lost.
     count: usize,
     has_words: bool,
@@ -43,10 +46,8 @@ pub struct Holds {
     flushes: bool,
     /// Broken grants, and when they go back whatever the program is doing.
     breaking: VecDeque<(Time, Name, Token)>,
-    /// Recalls that may have overtaken their grants, and whether each is a break.
-    overtaking: BTreeMap<(Token, Name), bool>,
     losses: Losses,
-    notices: VecDeque<Notice>,
+    due: VecDeque<DueCallback>,
     /// Recalled grants that are in use. The server is to be told, so that a try need not wait.
     busy: Vec<(Name, Token)>,
     /// Locks that have a line, and have changed.
@@ -56,22 +57,21 @@ pub struct Holds {
 impl Holds {
     pub fn new(keeps_locks: bool) -> Self {
         Self {
-            table: Arc::new(Table::new(keeps_locks)),
+            records: Arc::new(Records::new(keeps_locks)),
             count: 0,
             has_words: false,
             has_loss_callback: false,
             flushes: false,
             breaking: VecDeque::new(),
-            overtaking: BTreeMap::new(),
             losses: Losses::default(),
-            notices: VecDeque::new(),
+            due: VecDeque::new(),
             busy: Vec::new(),
             stirred: Vec::new(),
         }
     }
 
-    pub fn table(&self) -> &Arc<Table> {
-        &self.table
+    pub fn records(&self) -> &Arc<Records> {
+        &self.records
     }
 
     pub fn losses(&self) -> &Losses {
@@ -99,38 +99,38 @@ impl Holds {
     }
 
     pub fn any(&self, matches: fn(&Grant) -> bool) -> bool {
-        !self.is_empty() && self.table.any(&|record| record.grants().any(matches))
+        !self.is_empty() && self.records.any(&|record| record.grants().any(matches))
     }
 
-    pub fn for_each(&self, mut visit: impl FnMut(&Name, &Grant)) {
-        self.table.change_all(&mut |name, record| {
-            for grant in record.grants() {
-                visit(name, grant);
+    pub fn in_use(&self) -> Vec<(Name, Token)> {
+        let mut in_use = Vec::new();
+        self.records.change_all(&mut |name, record| {
+            for grant in record.grants().filter(|grant| grant.is_in_use()) {
+                in_use.push((name.clone(), grant.token()));
             }
         });
+        in_use
     }
 
-    pub fn claims(&self) -> Claims {
-        let mut claims = Claims::default();
-        self.for_each(|name, grant| {
-            claims.push((name.clone(), grant.mode(), grant.token()), grant.attachment())
+    pub fn claims(&self) -> Unreclaimed {
+        let mut claims = Unreclaimed::default();
+        self.records.change_all(&mut |name, record| {
+            for grant in record.grants() {
+                claims.push((name.clone(), grant.mode(), grant.token()), grant.attachment());
+            }
         });
         claims
     }
 
     #[inline]
-    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut Record) -> R) -> R {
-        self.table.change(
-            name,
-            #[inline(always)]
-            |record| {
-                let result = change(record);
-                if !record.line.is_empty() {
-                    self.stirred.push(name.clone());
-                }
-                result
-            },
-        )
+    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut Record, &HandsOver) -> R) -> R {
+        self.records.change(name, |record| {
+            let result = change(record, self.records.hands_over());
+            if !record.line.is_empty() {
+                self.stirred.push(name.clone());
+            }
+            result
+        })
     }
 
     /// `None` if the server has no such grant.
@@ -140,13 +140,13 @@ impl Holds {
         token: Token,
         change: impl FnOnce(&mut Grant) -> R,
     ) -> Option<R> {
-        self.change(name, |record| record.grant(token).map(change))
+        self.change(name, |record, _| record.grant(token).map(change))
     }
 
     #[inline]
     pub fn add(&mut self, name: &Name, grant: Grant) {
-        self.has_words |= grant.has_word();
-        self.count = self.count + 1 - self.change(name, |record| record.add(grant));
+        self.has_words |= grant.word().is_some();
+        self.count = self.count + 1 - self.change(name, |record, _| record.add(grant));
     }
 
     pub fn has_words(&self) -> bool {
@@ -156,27 +156,19 @@ impl Holds {
     /// From here on no lock is taken or released by its word, so what the client holds stays as it is.
     pub fn call_in_words(&mut self) {
         if std::mem::take(&mut self.has_words) {
-            self.table.change_all(&mut |_, record| self.count -= record.call_in_words());
+            self.records.change_all(&mut |_, record| self.count -= record.call_in_words());
         }
     }
 
     pub fn drop_ended_words(&mut self) {
-        self.table
+        self.records
             .change_all(&mut |_, record| self.count -= record.drop_idle_words(|word| !word.is_untouched()));
     }
 
     /// `None` if the asker has no use of the lock.
-    #[inline(always)]
+    #[inline]
     pub fn release(&mut self, name: &Name, asker: Asker, flushes: bool) -> Option<Released> {
-        let mut hands_over = self.table.hands_over();
-        let released = self.change(
-            name,
-            #[inline(always)]
-            |record| record.release(asker, flushes, &mut hands_over),
-        )?;
-        if hands_over && !self.table.hands_over() {
-            self.table.note_hand_over();
-        }
+        let released = self.change(name, |record, hands_over| record.release(asker, flushes, hands_over))?;
         match released {
             Released::Free(_) => self.count -= 1,
             Released::Lost(token) if !self.has_loss_callback => self.end_margin_if_unused(name, token),
@@ -187,7 +179,8 @@ impl Holds {
 
     #[cold]
     fn end_margin_if_unused(&mut self, name: &Name, token: Token) {
-        if self.change_grant(name, token, |grant| grant.standing() == Standing::Broken && !grant.has_uses())
+        if self
+            .change_grant(name, token, |grant| grant.state() == GrantState::Broken && grant.uses().is_empty())
             == Some(true)
         {
             self.breaking.push_front((Time::ZERO, name.clone(), token));
@@ -197,7 +190,7 @@ impl Holds {
     /// Before a release of several locks, which changes nothing if it fails.
     pub fn check_all_held(&self, names: &[Name], asker: Asker) -> Result<()> {
         check_names(names.iter())?;
-        let is_held = |name: &Name| self.table.change(name, |record| record.has_use(asker));
+        let is_held = |name: &Name| self.records.change(name, |record| record.has_use(asker));
         // A token that fits one of them names a grant, whose other locks must not be stranded.
         if asker.token.is_some() && names.iter().any(is_held) {
             return Ok(());
@@ -207,7 +200,7 @@ impl Holds {
 
     /// The token check.
     pub fn check(&self, name: &Name, asker: Asker) -> Result<Token> {
-        let found = self.table.change(name, |record| record.check(asker, self.table.hands_over()));
+        let found = self.records.change(name, |record| record.check(asker, self.records.hands_over()));
         found.map_err(|kind| match kind {
             ErrorKind::Lost => self.losses.error(name, asker.token),
             _ => errors::not_held(name),
@@ -216,7 +209,7 @@ impl Holds {
 
     /// See [`Record::give_back`].
     pub fn give_back(&mut self, name: &Name, token: Token) -> Option<Option<Token>> {
-        let successor = self.change(name, |record| record.give_back(token))?;
+        let successor = self.change(name, |record, _| record.give_back(token))?;
         self.count -= 1;
         Some(successor)
     }
@@ -237,16 +230,16 @@ impl Holds {
     pub fn break_grant(&mut self, name: &Name, token: Token, margin_ends: Time) -> bool {
         let has_callback = self.has_loss_callback;
         let Some((before, has_uses)) = self.change_grant(name, token, |grant| {
-            let before = grant.standing();
-            grant.lose(Standing::Broken, &|_| has_callback);
-            (before, grant.has_uses())
+            let before = grant.state();
+            grant.lose(GrantState::Broken, &|_| has_callback);
+            (before, !grant.uses().is_empty())
         }) else {
             return false;
         };
-        if before != Standing::Broken {
+        if before != GrantState::Broken {
             self.breaking.push_back((margin_ends, name.clone(), token));
             // A flush that is under way keeps the margin. With no callback, so do the users, until they release.
-            let gives_back = before != Standing::Leaving && (has_callback || !has_uses);
+            let gives_back = before != GrantState::Leaving && (has_callback || !has_uses);
             self.notify(Callback::Loss, name.clone(), token, gives_back);
         }
         true
@@ -260,7 +253,12 @@ impl Holds {
         self.break_grant(name, old, margin_ends);
     }
 
-    pub fn follow_recalls(&mut self, Recalls { grants, breakers }: Recalls, margin_ends: Time) {
+    pub fn follow_recalls(
+        &mut self,
+        Recalls { grants, breakers }: Recalls,
+        margin_ends: Time,
+        ops: &mut Ops,
+    ) {
         let mut breakers = breakers.into_iter();
         for Recall { name, token, broken } in grants {
             let is_known = if broken {
@@ -271,18 +269,18 @@ impl Holds {
                 self.recall(&name, token)
             };
             if !is_known {
-                *self.overtaking.entry((token, name)).or_default() |= broken;
+                ops.note_early_recall(&Recall { name, token, broken });
             }
         }
     }
 
     /// For the grants that a session's file marks as taken.
-    pub fn follow_marks(&mut self, taken: Vec<Listed>, margin_ends: Time) {
+    pub fn follow_marks(&mut self, taken: Vec<Listed>, margin_ends: Time, ops: &mut Ops) {
         let mut grants = Vec::new();
         for listed in taken {
             // The reply to its upgrade may still be on its way.
             let mut tokens: Vec<_> =
-                self.table.change(&listed.name, |record| record.grants().map(Grant::token).collect());
+                self.records.change(&listed.name, |record| record.grants().map(Grant::token).collect());
             tokens.retain(|&token| token < listed.token && listed.began_as(token));
             tokens.push(listed.token);
             grants.extend(tokens.into_iter().map(|token| Recall {
@@ -291,21 +289,7 @@ impl Holds {
                 broken: true,
             }));
         }
-        self.follow_recalls(Recalls { grants, breakers: Vec::new() }, margin_ends);
-    }
-
-    /// For a grant that has just arrived: whether a recall came before it, and if so whether that was a break.
-    #[inline(always)]
-    pub fn overtaken(&self, name: &Name, token: Token) -> Option<bool> {
-        if self.overtaking.is_empty() { None } else { self.overtaking.get(&(token, name.clone())).copied() }
-    }
-
-    /// Most such recalls crossed a release, and their grants will never come.
-    pub fn forget_overtaking<'a>(&mut self, asked_for: impl Iterator<Item = &'a Name>) {
-        if !self.overtaking.is_empty() {
-            let asked_for: std::collections::BTreeSet<_> = asked_for.collect();
-            self.overtaking.retain(|(_, name), _| asked_for.contains(name));
-        }
+        self.follow_recalls(Recalls { grants, breakers: Vec::new() }, margin_ends, ops);
     }
 
     /// The session is gone. `told` are the threads that will hear of it as their waits fail.
@@ -325,7 +309,7 @@ impl Holds {
         let is_told =
             |thread: Option<_>| self.has_loss_callback || thread.is_some_and(|it| told.contains(&it));
         let mut lost = Vec::new();
-        self.table.change_all(&mut |name, record| {
+        self.records.change_all(&mut |name, record| {
             record.lose_all(&is_told, |token| lost.push((name.clone(), token)));
             if !record.line.is_empty() {
                 self.stirred.push(name.clone());
@@ -333,17 +317,20 @@ impl Holds {
         });
         (self.count, self.has_words) = (0, false);
         self.breaking.clear();
-        self.overtaking.clear();
         lost
     }
 
     pub fn notify(&mut self, callback: Callback, name: Name, token: Token, gives_back: bool) {
-        self.notices.push_back(Notice { callback, name, token, gives_back });
+        self.due.push_back(DueCallback { callback, name, token, gives_back });
     }
 
     #[inline]
-    pub fn next_notice(&mut self) -> Option<Notice> {
-        self.notices.pop_front()
+    pub fn next_callback(&mut self) -> Option<DueCallback> {
+        self.due.pop_front()
+    }
+
+    pub fn has_busy(&self) -> bool {
+        !self.busy.is_empty()
     }
 
     pub fn next_busy(&mut self) -> Option<(Name, Token)> {
@@ -373,23 +360,29 @@ impl Holds {
     /// `None` if the server has no such grant.
     #[cfg(test)]
     pub fn attachment(&self, name: &Name, token: Token) -> Option<crate::lock::protocol::terms::Attachment> {
-        self.table.change(name, |record| Some(record.grant(token)?.attachment().cloned().unwrap_or_default()))
+        self.records
+            .change(name, |record| Some(record.grant(token)?.attachment().cloned().unwrap_or_default()))
     }
 
+    #[cfg(test)]
     pub fn has_idle_word(&self, name: &Name) -> bool {
-        self.table.find(name.into(), |record| record.has_idle_word()) == Some(true)
+        self.records.change(name, |record| record.every_grant().iter().any(Grant::is_idle_word))
     }
 
     #[cfg(test)]
     pub fn has_loss_to_report(&self) -> bool {
-        self.notices.iter().any(|notice| notice.callback == Callback::Loss)
+        self.due.iter().any(|notice| notice.callback == Callback::Loss)
     }
 
     /// It remembers nothing but idle cached locks.
     #[cfg(test)]
     pub fn is_at_rest(&self) -> bool {
-        let mut count = 0;
-        self.table.change_all(&mut |_, record| count += record.idle_count());
-        count == self.count && !self.table.any(&|record| !record.is_idle())
+        let (mut count, mut is_idle) = (0, true);
+        self.records.change_all(&mut |_, record| {
+            count += record.every_grant().len();
+            is_idle &= record.line.is_empty();
+            is_idle &= record.every_grant().iter().all(|grant| grant.state() == GrantState::Idle);
+        });
+        count == self.count && is_idle
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::errors;
-use super::op::{Done, Task};
+use super::op::{Done, OpKind};
 use super::ops::TRY_TIME;
 use crate::lock::protocol::leader::{Leader, Seen, Sighting};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, decode_result};
@@ -12,7 +12,7 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::{Error, ErrorKind, Result};
 
 /// Where the news for a watch is left: a leader, or that there is none.
-type Inbox = Arc<Mutex<Option<Option<Sighting>>>>;
+type NewsSlot = Arc<Mutex<Option<Option<Sighting>>>>;
 
 /// What a program has seen of one lock's leader. It never goes back to an older one.
 ///
@@ -23,13 +23,13 @@ pub struct Watch {
     seen: Option<Seen>,
     leader: Option<Leader>,
     /// Shared with the client while a wait is under way.
-    inbox: Inbox,
+    inbox: NewsSlot,
 }
 
 impl Watch {
     /// Its first wait ends as soon as the server knows the leader, or that there is none.
     pub fn new(name: impl Into<Name>) -> Self {
-        Self { name: name.into(), seen: None, leader: None, inbox: Inbox::default() }
+        Self { name: name.into(), seen: None, leader: None, inbox: NewsSlot::default() }
     }
 
     /// What the last wait brought. From here on that counts as seen.
@@ -42,7 +42,7 @@ impl Watch {
     }
 
     /// The next wait, and its timeout.
-    pub(super) fn next_wait(&self, timeout: Duration) -> Result<(Task, Duration)> {
+    pub(super) fn next_wait(&self, timeout: Duration) -> Result<(OpKind, Duration)> {
         self.name.check()?;
         // Two waits could end out of order.
         if Arc::strong_count(&self.inbox) > 1 {
@@ -53,7 +53,7 @@ impl Watch {
         self.take_news();
         let observe = Observe { name: self.name.clone(), seen: self.seen, inbox: self.inbox.clone() };
         Ok((
-            Task::Observe(Box::new(observe)),
+            OpKind::Observe(Box::new(observe)),
             if self.seen.is_some() { timeout } else { timeout.max(TRY_TIME) },
         ))
     }
@@ -72,7 +72,7 @@ impl Watch {
 pub struct Observe {
     name: Name,
     seen: Option<Seen>,
-    inbox: Inbox,
+    inbox: NewsSlot,
 }
 
 impl Observe {
@@ -98,7 +98,7 @@ impl Observe {
 
     /// The watch is then free to wait again.
     pub fn forget_inbox(&mut self) {
-        self.inbox = Inbox::default();
+        self.inbox = NewsSlot::default();
     }
 
     pub fn gave_up(&self, why: ErrorKind) -> Error {

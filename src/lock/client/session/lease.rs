@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calls::{Calls, LeaseCall, Purpose};
+use super::calls::{CallPurpose, LeaseCall, SessionCalls};
 use super::errors;
 use crate::limits::{DEFAULT_LEASE, MAX_ATTACHMENTS_PER_MESSAGE, MAX_NAMES_PER_MESSAGE};
 use crate::lock::protocol::messages::{
@@ -33,7 +33,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// On `local:`, where each session has a file.
-pub struct Folder {
+pub struct SessionFolder {
     pub files: Arc<dyn ClientFolder>,
     /// In place of the profile's.
     pub lease: Option<Duration>,
@@ -41,19 +41,19 @@ pub struct Folder {
 
 pub struct Lease {
     profile: Profile,
-    folder: Option<Folder>,
+    folder: Option<SessionFolder>,
     margin: Duration,
     /// With the file of the session that is to come.
     opening: Option<Option<OwnFile>>,
-    open: Option<Open>,
+    open: Option<OpenSession>,
     /// Sessions that were given up and have yet to be closed, earliest first.
-    ended: VecDeque<Ended>,
+    ended: VecDeque<GivenUp>,
     /// Those that the bound server has been asked to close.
     closing: Vec<SessionId>,
     is_exiting: bool,
 }
 
-struct Open {
+struct OpenSession {
     id: SessionId,
     valid_until: Time,
     /// `NEVER` while a renewal is in flight, and while it is not attached.
@@ -61,12 +61,12 @@ struct Open {
     /// The bound server knows the session.
     is_attached: bool,
     /// What remains to be reclaimed; `None` once the last part is sent.
-    claims: Option<Claims>,
+    claims: Option<Unreclaimed>,
     last_used: Time,
     file: Option<OwnFile>,
 }
 
-struct Ended {
+struct GivenUp {
     id: SessionId,
     close_at: Time,
     /// Letting go of it frees the locks too.
@@ -84,7 +84,7 @@ pub enum Heard {
 }
 
 impl Lease {
-    pub fn new(profile: Profile, folder: Option<Folder>) -> Self {
+    pub fn new(profile: Profile, folder: Option<SessionFolder>) -> Self {
         let mut lease = Self {
             profile,
             folder,
@@ -142,6 +142,10 @@ impl Lease {
         self.open.as_mut()?.file.as_mut()
     }
 
+    pub fn caches(&self) -> bool {
+        self.profile.cache
+    }
+
     pub fn has_folder(&self) -> bool {
         self.folder.is_some()
     }
@@ -151,7 +155,7 @@ impl Lease {
     }
 
     /// Asks for a session, unless there is one, or one is coming, or no server can give one.
-    pub fn open(&mut self, now: Time, calls: &mut Calls) -> Result<()> {
+    pub fn open(&mut self, now: Time, calls: &mut SessionCalls) -> Result<()> {
         let Some(term) = calls.term().filter(|_| !self.is_open() && self.opening.is_none()) else {
             return Ok(());
         };
@@ -164,7 +168,7 @@ impl Lease {
         }
         self.set_margin();
         let profile = Box::new(Profile { lease: self.length(), ..self.profile.clone() });
-        calls.make(now, Purpose::Lease(LeaseCall::Open), &Message::Open { term, profile, file });
+        calls.queue(now, CallPurpose::Lease(LeaseCall::Open), Message::Open { term, profile, file });
         Ok(())
     }
 
@@ -181,13 +185,13 @@ impl Lease {
         self.open.as_ref().is_some_and(|open| open.renew_at <= now && now - open.last_used >= length)
     }
 
-    pub fn renew_if_due(&mut self, now: Time, calls: &mut Calls) {
+    pub fn renew_if_due(&mut self, now: Time, calls: &mut SessionCalls) {
         if let Some(open) = &mut self.open
             && open.renew_at <= now
         {
             assert!(open.is_attached, "a session was renewed before it was reclaimed");
             open.renew_at = Time::NEVER;
-            calls.make(now, Purpose::Lease(LeaseCall::Renew), &Message::Renew { session: open.id });
+            calls.queue(now, CallPurpose::Lease(LeaseCall::Renew), Message::Renew { session: open.id });
         }
     }
 
@@ -197,7 +201,7 @@ impl Lease {
         now: Time,
         (call, sent_at): (LeaseCall, Time),
         answer: Result<Answer<'_>>,
-        calls: &mut Calls,
+        calls: &mut SessionCalls,
     ) -> Heard {
         match (call, answer) {
             (LeaseCall::Open, answer) => match self.opened(now, sent_at, answer.and_then(result_of), calls) {
@@ -234,7 +238,13 @@ impl Lease {
         Heard::Nothing
     }
 
-    fn opened(&mut self, now: Time, sent_at: Time, id: Result<SessionId>, calls: &mut Calls) -> Result<()> {
+    fn opened(
+        &mut self,
+        now: Time,
+        sent_at: Time,
+        id: Result<SessionId>,
+        calls: &mut SessionCalls,
+    ) -> Result<()> {
         let mut file = self.opening.take().expect("a session was opened unasked");
         let id = id?;
         if let Some(file) = &mut file {
@@ -243,11 +253,18 @@ impl Lease {
         let (valid_until, renew_at) = (self.validity(sent_at), sent_at + self.renewal_interval());
         // An open that took most of a lease is of no use, and is made again.
         if valid_until <= now + self.margin {
-            self.ended.push_front(Ended { id, close_at: now, _file: file });
+            self.ended.push_front(GivenUp { id, close_at: now, _file: file });
             return Ok(());
         }
-        self.open =
-            Some(Open { id, valid_until, renew_at, is_attached: true, claims: None, last_used: now, file });
+        self.open = Some(OpenSession {
+            id,
+            valid_until,
+            renew_at,
+            is_attached: true,
+            claims: None,
+            last_used: now,
+            file,
+        });
         self.watch(now, calls);
         Ok(())
     }
@@ -258,12 +275,12 @@ impl Lease {
         self.current().valid_until = valid_until;
     }
 
-    fn watch(&mut self, now: Time, calls: &mut Calls) {
-        calls.make(now, Purpose::Lease(LeaseCall::Watch), &Message::Watch { session: self.current().id });
+    fn watch(&mut self, now: Time, calls: &mut SessionCalls) {
+        calls.queue(now, CallPurpose::Lease(LeaseCall::Watch), Message::Watch { session: self.current().id });
     }
 
     /// The server is gone, and its calls with it.
-    pub fn detach(&mut self, calls: &mut Calls) {
+    pub fn detach(&mut self, calls: &mut SessionCalls) {
         self.forget_calls(calls);
         self.opening = None;
         if let Some(open) = &mut self.open {
@@ -272,13 +289,13 @@ impl Lease {
     }
 
     /// Carries the open session into the term of an extended server.
-    pub fn reclaim(&mut self, now: Time, claims: Claims, calls: &mut Calls) {
+    pub fn reclaim(&mut self, now: Time, claims: Unreclaimed, calls: &mut SessionCalls) {
         assert!(!self.current().is_attached, "a session was reclaimed twice in a term");
         self.current().claims = Some(claims);
         self.continue_reclaim(now, calls);
     }
 
-    fn continue_reclaim(&mut self, now: Time, calls: &mut Calls) {
+    fn continue_reclaim(&mut self, now: Time, calls: &mut SessionCalls) {
         let (open, term) = (self.current(), calls.term().expect("only an extended server takes claims"));
         let Some(mut rest) = open.claims.take() else {
             (open.is_attached, open.renew_at) = (true, now);
@@ -290,30 +307,30 @@ impl Lease {
             open.claims = Some(rest);
         }
         let message = Message::Reclaim { term, session: open.id, claims, attachments, last };
-        calls.make(now, Purpose::Lease(LeaseCall::Reclaim), &message);
+        calls.queue(now, CallPurpose::Lease(LeaseCall::Reclaim), message);
     }
 
     /// Gives up the session, if there is one. The server frees its locks when it is told, at `close_at`.
-    pub fn end(&mut self, close_at: Time, calls: &mut Calls) -> Option<SessionId> {
-        let Open { id, file, .. } = self.open.take()?;
+    pub fn end(&mut self, close_at: Time, calls: &mut SessionCalls) -> Option<SessionId> {
+        let OpenSession { id, file, .. } = self.open.take()?;
         let place = self.ended.partition_point(|ended| ended.close_at <= close_at);
-        self.ended.insert(place, Ended { id, close_at, _file: file });
+        self.ended.insert(place, GivenUp { id, close_at, _file: file });
         self.forget_calls(calls);
         Some(id)
     }
 
     /// Closes the sessions that were to be closed by this time.
-    pub fn close_ended(&mut self, now: Time, up_to: Time, calls: &mut Calls) {
+    pub fn close_ended(&mut self, now: Time, up_to: Time, calls: &mut SessionCalls) {
         if calls.is_classic() {
             self.ended.clear();
         }
         while calls.term().is_some()
-            && let Some(&Ended { id, close_at, .. }) = self.ended.front()
+            && let Some(&GivenUp { id, close_at, .. }) = self.ended.front()
             && close_at <= up_to
         {
             self.ended.pop_front();
             self.closing.push(id);
-            calls.make(now, Purpose::Lease(LeaseCall::Close(id)), &Message::Close { session: id });
+            calls.queue(now, CallPurpose::Lease(LeaseCall::Close(id)), Message::Close { session: id });
         }
     }
 
@@ -326,14 +343,14 @@ impl Lease {
         self.is_exiting = true;
     }
 
-    fn forget_calls(&mut self, calls: &mut Calls) {
+    fn forget_calls(&mut self, calls: &mut SessionCalls) {
         calls.forget_all();
         for id in self.closing.drain(..) {
-            self.ended.push_front(Ended { id, close_at: Time::ZERO, _file: None });
+            self.ended.push_front(GivenUp { id, close_at: Time::ZERO, _file: None });
         }
     }
 
-    fn current(&mut self) -> &mut Open {
+    fn current(&mut self) -> &mut OpenSession {
         self.open.as_mut().expect("a session's calls are forgotten with it")
     }
 
@@ -358,24 +375,24 @@ fn result_of<T: Decode>(answer: Answer<'_>) -> Result<T> {
     if answer.status == OK { decode_result(answer.body) } else { Err(errors::unknown_status(answer.status)) }
 }
 
-type Claim = (Name, Mode, Token);
+type ClaimedHold = (Name, Mode, Token);
 
 /// The holds that a session carries into a new term, a message at a time.
 #[derive(Default)]
-pub struct Claims {
-    plain: Vec<Claim>,
-    attached: Vec<(Claim, Attachment)>,
+pub struct Unreclaimed {
+    plain: Vec<ClaimedHold>,
+    attached: Vec<(ClaimedHold, Attachment)>,
 }
 
-impl Claims {
-    pub fn push(&mut self, claim: Claim, attachment: Option<&Attachment>) {
+impl Unreclaimed {
+    pub fn push(&mut self, claim: ClaimedHold, attachment: Option<&Attachment>) {
         match attachment {
             Some(attachment) => self.attached.push((claim, attachment.clone())),
             None => self.plain.push(claim),
         }
     }
 
-    fn take_part(&mut self) -> (Vec<Claim>, Vec<Attachment>) {
+    fn take_part(&mut self) -> (Vec<ClaimedHold>, Vec<Attachment>) {
         if self.attached.is_empty() {
             let rest = self.plain.len().saturating_sub(MAX_NAMES_PER_MESSAGE);
             return (self.plain.split_off(rest), Vec::new());

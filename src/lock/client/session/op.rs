@@ -1,9 +1,11 @@
 //! The record of one request, from its start to its end.
 
 use super::errors;
+use super::grant::Extras;
 use super::leaders::Observe;
-use crate::lock::protocol::messages::{Granted, Message, decode_result};
-use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
+use super::uses::Waiting;
+use crate::lock::protocol::messages::{Granted, Message, Recall, decode_result};
+use crate::lock::protocol::name::{Grants, Locks, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Attachment, Slot, Terms};
 use crate::lock::protocol::word::{self, Offer};
 use crate::rpc::protocol::wire::printable;
@@ -15,22 +17,27 @@ use crate::{Error, ErrorKind, Result};
 pub struct RequestId(pub(crate) u64);
 
 /// Takes a result under the client's mutex, so it must not block or run the program's code.
-pub type Listener = Box<dyn FnOnce(Result<Token>) + Send>;
+pub type OnResult = Box<dyn FnOnce(Result<Token>) + Send>;
 
 /// Who is to have an op's result.
 pub enum Recipient {
     /// It waits for it.
-    Thread(ThreadId),
+    Thread(Waiting),
     /// The program collects it.
     Queue,
-    Listener(Listener),
+    Listener(OnResult),
     /// Nobody asked, or the program has had its result. The op lives on to release, or to undo a grant.
     Nobody,
 }
 
 impl Recipient {
+    #[inline]
+    pub fn waiting(&self) -> Option<Waiting> {
+        if let Self::Thread(waiting) = self { Some(*waiting) } else { None }
+    }
+
     pub fn thread(&self) -> Option<ThreadId> {
-        if let Self::Thread(thread) = self { Some(*thread) } else { None }
+        self.waiting().map(|waiting| waiting.thread)
     }
 
     pub fn is_nobody(&self) -> bool {
@@ -58,9 +65,9 @@ impl Done {
 
 pub struct Op {
     pub id: RequestId,
-    pub task: Task,
+    pub kind: OpKind,
     pub recipient: Recipient,
-    pub stage: Stage,
+    pub stage: OpStage,
     pub started: Time,
     pub timer: Time,
     /// Why the server was asked to end it: `Retry` after a timeout, or `Cancelled`.
@@ -68,15 +75,15 @@ pub struct Op {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum OpStage {
     /// An acquire that waits here, in the line for a cached lock.
-    Local,
+    InLine,
     Unsent,
     Sent,
 }
 
-pub enum Task {
-    Acquire(Acquire),
+pub enum OpKind {
+    Acquire(Acquiring),
     Release(Grants),
     Amend(Name, Token, Box<Amendment>),
     Observe(Box<Observe>),
@@ -84,28 +91,28 @@ pub enum Task {
     Query(Box<Message>),
 }
 
-/// What a grant has if it is not a plain one.
-#[derive(Default)]
-pub struct Extras {
-    pub attachment: Attachment,
-    pub has_time_limit: bool,
-    /// It was upgraded on its way back, and this token must go back with it.
-    pub successor: Option<Token>,
-}
-
-pub struct Acquire {
+pub struct Acquiring {
     pub locks: Locks,
     pub terms: Option<Box<Terms>>,
     pub is_try: bool,
     /// It has a place in the line for its one lock.
     pub is_in_line: bool,
-    /// The releases that rode with it. Boxed, so that an op is small enough to move cheaply.
-    pub carried: Option<Box<Grants>>,
+    /// Boxed, so that an op is small enough to move cheaply.
+    pub in_flight: Option<Box<InFlight>>,
+}
+
+/// What went with an acquire when it was last sent, and what has come for it since.
+#[derive(Default)]
+pub struct InFlight {
+    /// The releases that rode with it.
+    pub carried: Grants,
+    /// Recalls of its locks that name no known grant. Most crossed a release, but one may have overtaken its own.
+    pub recalls: Vec<Recall>,
 }
 
 impl Op {
-    pub fn as_acquire(&self) -> Option<&Acquire> {
-        if let Task::Acquire(acquire) = &self.task { Some(acquire) } else { None }
+    pub fn as_acquire(&self) -> Option<&Acquiring> {
+        if let OpKind::Acquire(acquire) = &self.kind { Some(acquire) } else { None }
     }
 
     pub fn wants(&self, name: &Name) -> bool {
@@ -118,23 +125,23 @@ impl Op {
     }
 
     pub fn is_release(&self) -> bool {
-        match &self.task {
-            Task::Release(_) => true,
-            Task::Amend(.., amendment) => **amendment == Amendment::Decline,
+        match &self.kind {
+            OpKind::Release(_) => true,
+            OpKind::Amend(.., amendment) => **amendment == Amendment::Decline,
             _ => false,
         }
     }
 
     pub fn needs_session(&self) -> bool {
-        !matches!(self.task, Task::Query(_) | Task::Observe(_))
+        !matches!(self.kind, OpKind::Query(_) | OpKind::Observe(_))
     }
 
     pub fn was_sent(&self) -> bool {
-        self.stage == Stage::Sent
+        self.stage == OpStage::Sent
     }
 
     pub fn can_be_cancelled(&self) -> bool {
-        matches!(self.task, Task::Acquire(_) | Task::Observe(_)) && !self.recipient.is_nobody()
+        matches!(self.kind, OpKind::Acquire(_) | OpKind::Observe(_)) && !self.recipient.is_nobody()
     }
 
     /// An acquire that only a grant or its timeout will end.
@@ -148,9 +155,9 @@ impl Op {
 
     /// The error for a wait that was ended.
     pub fn gave_up(&self, why: ErrorKind) -> Error {
-        match &self.task {
-            Task::Acquire(acquire) => errors::gave_up(&acquire.locks, why),
-            Task::Observe(observe) => observe.gave_up(why),
+        match &self.kind {
+            OpKind::Acquire(acquire) => errors::gave_up(&acquire.locks, why),
+            OpKind::Observe(observe) => observe.gave_up(why),
             _ => unreachable!("only a wait is given up"),
         }
     }
@@ -166,61 +173,47 @@ impl Op {
             _ => self.gave_up(why),
         }
     }
-
-    pub fn classic_message(&self, clt: u32) -> Result<Message> {
-        match &self.task {
-            Task::Acquire(Acquire { locks, terms: None, .. }) => {
-                Ok(Message::ClassicAcquire { clt, lid: classic_id(locks, !self.waits_for_ever())? })
-            }
-            Task::Release(grants) => {
-                Ok(Message::ClassicRelease { clt, lid: grants[0].0.id().ok_or_else(errors::classic_server)? })
-            }
-            Task::Query(message) if matches!(**message, Message::ClassicStat { .. }) => {
-                Ok((**message).clone())
-            }
-            _ => Err(errors::classic_server()),
-        }
-    }
 }
 
-impl Acquire {
+type SlotsOfEach = Vec<Vec<Slot>>;
+
+impl Acquiring {
     pub fn has_time_limit(&self) -> bool {
         self.terms.as_ref().is_some_and(|terms| terms.has_time_limit())
     }
 
     /// For the grant of one of its locks, given the slots of each.
     #[inline]
-    pub fn extras(&self, index: usize, slots: &[Vec<Slot>]) -> Option<Box<Extras>> {
+    pub fn extras(&self, index: usize, slots: &Option<SlotsOfEach>) -> Option<Box<Extras>> {
         let terms = self.terms.as_ref().filter(|terms| !terms.is_plain())?;
         let attachment = Attachment {
             slot_count: terms.slots_of(index).map_or(0, |slots| slots.count),
-            slots: slots.get(index).cloned().unwrap_or_default(),
+            slots: slots.as_ref().map_or_else(Vec::new, |slots| slots[index].clone()),
             value: terms.value.clone(),
             ..Attachment::default()
         };
         Some(Box::new(Extras { attachment, has_time_limit: self.has_time_limit(), successor: None }))
     }
 
+    /// Those that overtook the grant with this token.
+    #[inline]
+    pub fn recalls_of(&self, token: Token) -> impl Iterator<Item = &Recall> {
+        let recalls = self.in_flight.as_ref().map_or(&[][..], |in_flight| &in_flight.recalls);
+        recalls.iter().filter(move |recall| recall.token == token)
+    }
+
     /// With the slots of each lock, if it asked for any.
-    #[inline(always)]
-    pub fn decode_grant(&self, body: &[u8]) -> Result<(Granted, Option<Offer>, Vec<Vec<Slot>>)> {
+    #[inline]
+    pub fn decode_grant(&self, body: &[u8]) -> Result<(Granted, Option<Offer>, Option<SlotsOfEach>)> {
         let Some(terms) = self.terms.as_ref().filter(|terms| !terms.slots.is_empty()) else {
             let (granted, offer) = word::decode_grant(body)?;
-            return Ok((granted, offer, Vec::new()));
+            return Ok((granted, offer, None));
         };
-        let (granted, slots): (_, Vec<Vec<Slot>>) = decode_result(body)?;
+        let (granted, slots): (_, SlotsOfEach) = decode_result(body)?;
         let asked = terms.slots.iter().map(|slots| slots.map_or(0, |slots| slots.take.into()));
         if !slots.iter().map(Vec::len).eq(asked) {
             return Err(ErrorKind::BadReply.because("the server granted other slots than were asked for"));
         }
-        Ok((granted, None, slots))
-    }
-}
-
-/// The lock's number, if a classic server can serve such an acquire.
-pub fn classic_id(locks: &[(Name, Mode)], may_stop_waiting: bool) -> Result<u64> {
-    match locks {
-        [(name, Mode::Exclusive)] if !may_stop_waiting => name.id().ok_or_else(errors::classic_server),
-        _ => Err(errors::classic_server()),
+        Ok((granted, None, Some(slots)))
     }
 }

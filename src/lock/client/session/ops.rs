@@ -1,7 +1,7 @@
 //! The requests that are under way: sending them, timing them out, and handing on their results.
 //!
 //! ```text
-//!     Local  ----->  Unsent  ------------------------>  Sent  ----->  ended, by its reply
+//!     InLine  ---->  Unsent  ------------------------>  Sent  ----->  ended, by its reply
 //!                       ^     there is a session          |
 //!                       +------ its call is forgotten ----+
 //! ```
@@ -11,21 +11,22 @@
 //!   acquire cannot overtake an earlier release, or one that it carries.
 //! - A timeout is a cancel: the acquire's own reply then says "held" or "not held".
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::mem;
 use std::time::Duration;
 
 use slab::Slab;
 
-use super::calls::{Binding, Calls, Purpose};
-use super::errors;
+use super::calls::{Binding, CallPurpose, Outlet, SessionCalls};
 use super::lease::Lease;
-use super::op::{Done, Op, Recipient, RequestId, Stage, Task};
+use super::op::{Done, InFlight, Op, OpKind, OpStage, Recipient, RequestId};
 use super::postponed::Postponed;
+use super::{classic, errors};
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
-use crate::lock::protocol::messages::{self, Message, RequestNumber, SessionId};
+use crate::lock::protocol::messages::{self, Message, Recall, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Grants, Name, Token};
 use crate::lock::protocol::terms::Amendment;
+use crate::rpc::Encode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -36,7 +37,7 @@ const CANCEL_TIME: Duration = Duration::from_millis(500);
 /// An id is a count of all ops, and below that the op's place. There is room to release every lock at once.
 const PLACE_BITS: u32 = 22;
 
-pub type Outcome = (RequestId, Recipient, Result<Done>);
+pub type OpResult = (RequestId, Recipient, Result<Done>);
 
 pub struct Ops {
     ops: Slab<Op>,
@@ -45,8 +46,9 @@ pub struct Ops {
     outgoing: VecDeque<RequestId>,
     /// Those that wait for a server or a session.
     deferred: Vec<RequestId>,
-    timers: BTreeSet<(Time, RequestId)>,
-    outcomes: VecDeque<Outcome>,
+    /// No timer runs out before this. Ops that end do not put it off.
+    next_timer: Time,
+    results: VecDeque<OpResult>,
     /// Acquires that have ended, and still have a place in the line for this lock.
     left_lines: Vec<(Name, RequestId)>,
     postponed: Postponed,
@@ -63,8 +65,8 @@ impl Ops {
             count: 0,
             outgoing: VecDeque::new(),
             deferred: Vec::new(),
-            timers: BTreeSet::new(),
-            outcomes: VecDeque::new(),
+            next_timer: Time::NEVER,
+            results: VecDeque::new(),
             left_lines: Vec::new(),
             postponed,
             unconfirmed: 0,
@@ -78,20 +80,18 @@ impl Ops {
         RequestId(self.count << PLACE_BITS)
     }
 
-    #[inline(always)]
-    pub fn add(&mut self, now: Time, task: Task, recipient: Recipient, timer: Time) -> RequestId {
+    #[inline]
+    pub fn add(&mut self, now: Time, kind: OpKind, recipient: Recipient, timer: Time) -> RequestId {
         let id = RequestId(self.new_id().0 | self.ops.vacant_key() as u64);
         assert!(place(id) == self.ops.vacant_key(), "there are more ops than a client can hold locks");
-        let stage = if matches!(&task, Task::Acquire(acquire) if acquire.is_in_line) {
-            Stage::Local
+        let stage = if matches!(&kind, OpKind::Acquire(acquire) if acquire.is_in_line) {
+            OpStage::InLine
         } else {
             self.outgoing.push_back(id);
-            Stage::Unsent
+            OpStage::Unsent
         };
-        if timer != Time::NEVER {
-            self.timers.insert((timer, id));
-        }
-        let op = Op { id, task, recipient, stage, started: now, timer, cancelled: None };
+        self.next_timer = self.next_timer.min(timer);
+        let op = Op { id, kind, recipient, stage, started: now, timer, cancelled: None };
         self.unconfirmed += usize::from(is_unconfirmed(&op));
         self.ops.insert(op);
         id
@@ -130,7 +130,7 @@ impl Ops {
 
     /// Has an op sent that waited here, or that the server wants asked again.
     pub fn ask(&mut self, id: RequestId) {
-        self.existing(id).stage = Stage::Unsent;
+        self.existing(id).stage = OpStage::Unsent;
         self.outgoing.push_back(id);
     }
 
@@ -139,19 +139,25 @@ impl Ops {
     }
 
     /// Makes the calls that can be made. True if there are others, which need a session.
-    pub fn send(&mut self, now: Time, lease: &mut Lease, calls: &mut Calls) -> bool {
+    pub fn send(
+        &mut self,
+        now: Time,
+        lease: &mut Lease,
+        calls: &mut SessionCalls,
+        out: &mut Outlet<'_>,
+    ) -> bool {
         let (session, mut needs_session) = (lease.attached_id(), false);
         while let Some(id) = self.outgoing.pop_front() {
             let Some(op) = self.ops.get_mut(place(id)).filter(|op| op.id == id) else { continue };
             if op.was_sent() {
-                send_cancel(now, op, session, calls);
+                send_cancel(now, op, session, calls, out);
                 continue;
             }
             match calls.binding() {
-                Some(Binding::Classic { clt, .. }) => match op.classic_message(clt) {
+                Some(Binding::Classic { clt, .. }) => match classic::message(op, clt) {
                     Ok(message) => {
-                        op.stage = Stage::Sent;
-                        calls.make(now, Purpose::Op(id), &message);
+                        op.stage = OpStage::Sent;
+                        calls.send(now, CallPurpose::Op(id), &message, out);
                     }
                     Err(error) => self.finish(id, Err(error)),
                 },
@@ -165,7 +171,7 @@ impl Ops {
                 }
                 Some(_) => {
                     lease.mark_used(now);
-                    send_op(now, op, session.unwrap_or_default(), &mut self.postponed, calls);
+                    send_op(now, op, session.unwrap_or_default(), &mut self.postponed, calls, out);
                 }
             }
         }
@@ -186,7 +192,7 @@ impl Ops {
         self.postponed.take_all();
         for id in self.select(&Op::was_sent) {
             let op = self.existing(id);
-            op.stage = Stage::Unsent;
+            op.stage = OpStage::Unsent;
             let Some(why) = op.cancelled else {
                 self.deferred.push(id);
                 continue;
@@ -207,11 +213,8 @@ impl Ops {
             return;
         }
         let op = self.ops.remove(place(id));
-        if op.timer != Time::NEVER {
-            self.timers.remove(&(op.timer, id));
-        }
         self.unconfirmed -= usize::from(is_unconfirmed(&op));
-        if let Task::Acquire(acquire) = &op.task
+        if let OpKind::Acquire(acquire) = &op.kind
             && acquire.is_in_line
         {
             self.left_lines.push((acquire.locks[0].0.clone(), id));
@@ -225,16 +228,16 @@ impl Ops {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn report(&mut self, id: RequestId, recipient: Recipient, result: Result<Done>) {
         if !recipient.is_nobody() {
-            self.outcomes.push_back((id, recipient, result));
+            self.results.push_back((id, recipient, result));
         }
     }
 
     #[inline]
-    pub fn next_outcome(&mut self) -> Option<Outcome> {
-        self.outcomes.pop_front()
+    pub fn next_result(&mut self) -> Option<OpResult> {
+        self.results.pop_front()
     }
 
     pub fn has_left_lines(&self) -> bool {
@@ -272,7 +275,7 @@ impl Ops {
         let can_be_cancelled = op.can_be_cancelled();
         let recipient = mem::replace(&mut op.recipient, Recipient::Nobody);
         self.unconfirmed += usize::from(op.is_release() && !recipient.is_nobody());
-        if let Task::Observe(observe) = &mut op.task {
+        if let OpKind::Observe(observe) = &mut op.kind {
             observe.forget_inbox();
         }
         if can_be_cancelled {
@@ -285,11 +288,11 @@ impl Ops {
     pub fn give_up(&mut self, now: Time, id: RequestId) {
         let op = self.existing(id);
         let kind = if op.was_sent() { ErrorKind::Timeout } else { ErrorKind::Unreachable };
-        let error = match (&op.task, op.cancelled) {
-            (Task::Observe(_), Some(why)) => op.gave_up(why),
+        let error = match (&op.kind, op.cancelled) {
+            (OpKind::Observe(_), Some(why)) => op.gave_up(why),
             _ => kind.because("the lock server does not answer"),
         };
-        if matches!(op.task, Task::Query(_)) {
+        if matches!(op.kind, OpKind::Query(_)) {
             return self.finish(id, Err(error));
         }
         // A late grant could not be given back without the shared hold, so it waits for the server's word.
@@ -299,18 +302,24 @@ impl Ops {
         }
     }
 
-    /// An op whose timer has run out. The timer is cleared.
-    pub fn next_timed_out(&mut self, now: Time) -> Option<&Op> {
-        let &(_, id) = self.timers.first().filter(|(at, _)| *at <= now)?;
-        self.set_timer(id, Time::NEVER);
-        self.get(id)
+    /// The ops whose timers have run out. Those timers are cleared.
+    pub fn take_timed_out(&mut self, now: Time) -> Vec<RequestId> {
+        if self.next_timer > now {
+            return Vec::new();
+        }
+        let timed_out = self.select(&|op| op.timer <= now);
+        for &id in &timed_out {
+            self.existing(id).timer = Time::NEVER;
+        }
+        self.next_timer = self.iter().map(|op| op.timer).min().unwrap_or(Time::NEVER);
+        timed_out
     }
 
     pub fn time_out(&mut self, now: Time, id: RequestId, has_server: bool) {
         let op = self.existing(id);
         if op.cancelled.is_some() {
             self.give_up(now, id);
-        } else if op.stage != Stage::Unsent || !op.needs_session() {
+        } else if op.stage != OpStage::Unsent || !op.needs_session() {
             self.cancel(now, id, ErrorKind::Retry);
         } else if op.is_waiting() && has_server {
             // The time went on reaching the server, so the lock has yet to be asked for.
@@ -321,7 +330,7 @@ impl Ops {
     }
 
     pub fn make_last_try(&mut self, now: Time, id: RequestId) {
-        if let Task::Acquire(acquire) = &mut self.existing(id).task {
+        if let OpKind::Acquire(acquire) = &mut self.existing(id).kind {
             acquire.is_try = true;
         }
         self.set_timer(id, now + CANCEL_TIME);
@@ -329,15 +338,37 @@ impl Ops {
 
     #[inline]
     pub fn next_deadline(&self) -> Time {
-        let timer = if self.timers.is_empty() { None } else { self.timers.first() };
-        timer.map_or(Time::NEVER, |&(at, _)| at).min(self.postponed.due())
+        self.next_timer.min(self.postponed.due())
     }
 
     /// A release that nobody waits for.
     pub fn release(&mut self, now: Time, grants: Grants) {
         assert!(grants.len() <= MAX_LOCKS_PER_CALL, "a release grew past what a server takes");
         if !grants.is_empty() {
-            self.add(now, Task::Release(grants), Recipient::Nobody, Time::NEVER);
+            self.add(now, OpKind::Release(grants), Recipient::Nobody, Time::NEVER);
+        }
+    }
+
+    /// Gives back what an acquire was just granted. It ends with the error, or else asks again.
+    #[cold]
+    pub fn decline_grant(&mut self, now: Time, id: RequestId, token: Token, error: Option<Error>) {
+        let acquire = self.get(id).and_then(Op::as_acquire).expect("an acquire was just granted");
+        let has_time_limit = acquire.has_time_limit();
+        for (name, _) in acquire.locks.clone() {
+            self.decline(now, name, token, has_time_limit);
+        }
+        match error {
+            Some(error) => self.finish(id, Err(error)),
+            None => self.ask(id),
+        }
+    }
+
+    /// For a recall of a grant that the client does not have, and whose reply may be on its way.
+    pub fn note_early_recall(&mut self, recall: &Recall) {
+        for (_, op) in self.ops.iter_mut().filter(|(_, op)| op.was_sent() && op.wants(&recall.name)) {
+            if let OpKind::Acquire(acquire) = &mut op.kind {
+                acquire.in_flight.get_or_insert_default().recalls.push(recall.clone());
+            }
         }
     }
 
@@ -345,8 +376,8 @@ impl Ops {
     #[inline(never)]
     pub fn decline(&mut self, now: Time, name: Name, token: Token, has_time_limit: bool) {
         if has_time_limit {
-            let task = Task::Amend(name, token, Box::new(Amendment::Decline));
-            self.add(now, task, Recipient::Nobody, Time::NEVER);
+            let kind = OpKind::Amend(name, token, Box::new(Amendment::Decline));
+            self.add(now, kind, Recipient::Nobody, Time::NEVER);
         } else {
             self.release(now, [(name, token)].into());
         }
@@ -376,10 +407,11 @@ impl Ops {
 
     /// An acquire that waits, or that was refused, confirms nothing. A second copy of a release frees nothing.
     pub fn send_carried_again(&mut self, now: Time, id: RequestId) {
-        if let Task::Acquire(acquire) = &mut self.existing(id).task
-            && let Some(grants) = acquire.carried.take()
+        if let OpKind::Acquire(acquire) = &mut self.existing(id).kind
+            && let Some(in_flight) = &mut acquire.in_flight
         {
-            self.release(now, *grants);
+            let carried = mem::take(&mut in_flight.carried);
+            self.release(now, carried);
         }
     }
 
@@ -399,11 +431,8 @@ impl Ops {
     }
 
     fn set_timer(&mut self, id: RequestId, at: Time) {
-        let before = mem::replace(&mut self.existing(id).timer, at);
-        self.timers.remove(&(before, id));
-        if at != Time::NEVER {
-            self.timers.insert((at, id));
-        }
+        self.existing(id).timer = at;
+        self.next_timer = self.next_timer.min(at);
     }
 
     fn existing(&mut self, id: RequestId) -> &mut Op {
@@ -419,38 +448,64 @@ fn is_unconfirmed(op: &Op) -> bool {
     op.recipient.is_nobody() && op.is_release()
 }
 
-#[inline(always)]
-fn send_op(now: Time, op: &mut Op, session: SessionId, postponed: &mut Postponed, calls: &mut Calls) {
-    let (purpose, request) = (Purpose::Op(op.id), RequestNumber(op.id.0));
-    op.stage = Stage::Sent;
-    match &mut op.task {
-        Task::Acquire(acquire) => {
-            acquire.carried = postponed.take_for_acquire(now);
-            calls.make_with(now, purpose, false, |out| {
-                let releases = acquire.carried.as_deref().map_or(&[][..], |grants| grants);
-                let (locks, terms) = (&acquire.locks, acquire.terms.as_deref());
-                messages::write_acquire(out, releases, (session, request, acquire.is_try), locks, terms)
-            });
+/// Arguments that are written from an op's own fields, with no [`Message`] made of them.
+struct Written<F>(F);
+
+impl<F: Fn(&mut Vec<u8>) -> u32> Encode for Written<F> {
+    fn encode(&self, out: &mut Vec<u8>) {
+        self.0(out);
+    }
+}
+
+fn send_op(
+    now: Time,
+    op: &mut Op,
+    session: SessionId,
+    postponed: &mut Postponed,
+    calls: &mut SessionCalls,
+    out: &mut Outlet<'_>,
+) {
+    let (purpose, request) = (CallPurpose::Op(op.id), RequestNumber(op.id.0));
+    op.stage = OpStage::Sent;
+    match &mut op.kind {
+        OpKind::Acquire(acquire) => {
+            let carried = postponed.take_for_acquire(now);
+            acquire.in_flight = carried.map(|carried| Box::new(InFlight { carried, recalls: Vec::new() }));
+            let releases = acquire.in_flight.as_ref().map_or(&[][..], |in_flight| &in_flight.carried);
+            let (head, terms) = ((session, request, acquire.is_try), acquire.terms.as_deref());
+            let write = |out: &mut _| messages::write_acquire(out, releases, head, &acquire.locks, terms);
+            out(
+                calls.begin(now, purpose, false),
+                messages::acquire_procedure(releases, terms),
+                &Written(write),
+            );
         }
-        Task::Release(grants) => {
-            calls.make_with(now, purpose, true, |out| messages::write_release(out, session, grants));
+        OpKind::Release(grants) => {
+            let write = |out: &mut _| messages::write_release(out, session, grants);
+            out(calls.begin(now, purpose, true), messages::RELEASE, &Written(write));
         }
-        Task::Amend(name, token, amendment) => {
+        OpKind::Amend(name, token, amendment) => {
             let (name, token, amendment) = (name.clone(), *token, (**amendment).clone());
-            calls.make(now, purpose, &Message::Amend { session, name, token, amendment });
+            calls.send(now, purpose, &Message::Amend { session, name, token, amendment }, out);
         }
-        Task::Observe(observe) => calls.make(now, purpose, &observe.message(request)),
-        Task::Query(message) => calls.make(now, purpose, message),
+        OpKind::Observe(observe) => calls.send(now, purpose, &observe.message(request), out),
+        OpKind::Query(message) => calls.send(now, purpose, message, out),
     }
 }
 
 #[cold]
-fn send_cancel(now: Time, op: &Op, session: Option<SessionId>, calls: &mut Calls) {
+fn send_cancel(
+    now: Time,
+    op: &Op,
+    session: Option<SessionId>,
+    calls: &mut SessionCalls,
+    out: &mut Outlet<'_>,
+) {
     assert!(op.cancelled.is_some(), "an op was sent twice");
-    let (purpose, request) = (Purpose::Cancel(op.id), RequestNumber(op.id.0));
+    let (purpose, request) = (CallPurpose::Cancel(op.id), RequestNumber(op.id.0));
     if !op.needs_session() {
-        calls.make(now, purpose, &Message::Unobserve { request });
+        calls.send(now, purpose, &Message::Unobserve { request }, out);
     } else if let Some(session) = session {
-        calls.make(now, purpose, &Message::Cancel { session, request });
+        calls.send(now, purpose, &Message::Cancel { session, request }, out);
     }
 }

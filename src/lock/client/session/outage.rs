@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::calls::{Calls, Purpose};
+use super::calls::{CallPurpose, SessionCalls};
+use super::grant::Grant;
 use super::holds::Holds;
 use super::lease::Lease;
-use super::op::{Op, Task};
+use super::op::{Op, OpKind};
 use super::ops::Ops;
-use super::record::Grant;
 use crate::lock::protocol::messages::Message;
 use crate::sys::Time;
 use crate::{Error, ErrorKind};
@@ -57,7 +57,7 @@ impl Outage {
 
     /// When the server's silence stops being normal; `NEVER` if nothing is expected of it.
     #[inline]
-    pub fn overdue_at(&self, ops: &Ops, lease: &Lease, calls: &Calls) -> Time {
+    pub fn overdue_at(&self, ops: &Ops, lease: &Lease, calls: &SessionCalls) -> Time {
         let mut at = Time::NEVER;
         if !calls.is_quiet() {
             at = calls.silent_since() + SILENT_TOO_LONG.min(lease.margin());
@@ -71,17 +71,17 @@ impl Outage {
     }
 
     #[inline]
-    pub fn next_deadline(&self, ops: &Ops, lease: &Lease, calls: &Calls) -> Time {
+    pub fn next_deadline(&self, ops: &Ops, lease: &Lease, calls: &SessionCalls) -> Time {
         self.overdue_at(ops, lease, calls).max(self.next_look).min(self.ping_at)
     }
 
-    pub fn tick(&mut self, now: Time, ops: &mut Ops, holds: &Holds, lease: &Lease, calls: &mut Calls) {
+    pub fn tick(&mut self, now: Time, ops: &mut Ops, holds: &Holds, lease: &Lease, calls: &mut SessionCalls) {
         self.next_look = now + STALLED_TICK;
         if self.ping_at <= now {
             let is_needed = ops.iter().any(|op| !op.needs_session());
             self.ping_at = if is_needed { now + lease.margin() } else { Time::NEVER };
             if is_needed && calls.term().is_some() && calls.is_quiet() {
-                calls.make(now, Purpose::Ignore, &Message::GrantCount);
+                calls.queue(now, CallPurpose::Ignore, Message::GrantCount);
             }
         }
         let since = calls.silent_since().min(down_since(ops, lease, calls));
@@ -90,9 +90,9 @@ impl Outage {
         }
         // While a lease lasts an acquire has hope, and the lease's end decides its fate.
         let (has_lease, waits_go_on) = (lease.valid_until() != Time::NEVER, self.is_waited_out(holds, calls));
-        let has_hope = |op: &Op| match &op.task {
-            Task::Acquire(_) => has_lease || (waits_go_on && op.waits_for_ever()),
-            Task::Observe(observe) => observe.outlasts_outages(),
+        let has_hope = |op: &Op| match &op.kind {
+            OpKind::Acquire(_) => has_lease || (waits_go_on && op.waits_for_ever()),
+            OpKind::Observe(observe) => observe.outlasts_outages(),
             _ => false,
         };
         let is_overdue = |op: &Op| op.started + self.patience.time <= now;
@@ -102,7 +102,7 @@ impl Outage {
     }
 
     /// Whether acquires with no timeout go on. One that holds nothing has nothing to lose, but no wait cures a refusal.
-    pub fn is_waited_out(&self, holds: &Holds, calls: &Calls) -> bool {
+    pub fn is_waited_out(&self, holds: &Holds, calls: &SessionCalls) -> bool {
         use ErrorKind::{Limit, ServerRestarted, Standby, Timeout, Unreachable};
         let may_pass =
             |error: &Error| matches!(error.kind(), Unreachable | Timeout | Standby | ServerRestarted | Limit);
@@ -115,7 +115,7 @@ impl Outage {
 
 /// A connection that is down counts only while the server is needed.
 #[inline]
-fn down_since(ops: &Ops, lease: &Lease, calls: &Calls) -> Time {
+fn down_since(ops: &Ops, lease: &Lease, calls: &SessionCalls) -> Time {
     let is_needed = || !ops.is_empty() || lease.is_open() || lease.has_any_to_close();
     if calls.down_since() != Time::NEVER && is_needed() { calls.down_since() } else { Time::NEVER }
 }

@@ -77,12 +77,12 @@ impl Postponed {
     }
 
     /// Notes an acquire that is being sent, and returns what it is to carry.
-    pub fn take_for_acquire(&mut self, now: Time) -> Option<Box<Grants>> {
+    pub fn take_for_acquire(&mut self, now: Time) -> Option<Grants> {
         if !std::mem::replace(&mut self.followed, true) {
             let at_once = self.last_release.is_some_and(|last| now - last <= self.at_once);
             self.run = if at_once { self.run.saturating_add(1) } else { 0 };
         }
-        if self.grants.is_empty() { None } else { Some(Box::new(std::mem::take(&mut self.grants))) }
+        if self.grants.is_empty() { None } else { Some(std::mem::take(&mut self.grants)) }
     }
 
     pub fn take_all(&mut self) -> Grants {

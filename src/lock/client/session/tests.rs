@@ -13,8 +13,9 @@ use crate::rpc::protocol::wire::Answer;
 use crate::sys::ThreadId;
 
 const THREAD: ThreadId = ThreadId(1);
-const OWN: Asker = Asker { token: None, thread: THREAD };
-const CALLER: Recipient = Recipient::Thread(THREAD);
+const OWN: Asker = Asker { token: None, thread: THREAD, is_unread: false };
+const WAITING: Waiting = Waiting { thread: THREAD, gets_token: true };
+const CALLER: Recipient = Recipient::Thread(WAITING);
 
 /// A session with a lease of a second, whose server is played by the test.
 struct Script {
@@ -34,13 +35,13 @@ impl Script {
     fn with_lease(lease: Duration, cache: bool) -> Self {
         let profile = Profile { lease: Some(lease), cache, ..Profile::default() };
         let patience = Patience { time: Duration::MAX, waits_out_outages: true, server_leaves: false };
-        let options = Options { patience, ..Options::default() };
+        let options = SessionOptions { patience, ..SessionOptions::default() };
         let mut session = Session::new(Time::ZERO, profile, None, None, options, Postponed::new());
-        session.holds.expect(Callback::Loss);
+        session.leased.holds.expect(Callback::Loss);
         if cache {
-            session.holds.expect(Callback::Return);
+            session.leased.holds.expect(Callback::Return);
         }
-        session.connect(Time::ZERO, Binding::Extended { term: Term(1) });
+        session.leased.connect(Time::ZERO, Binding::Extended { term: Term(1) });
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
     }
 
@@ -56,19 +57,19 @@ impl Script {
 
     fn run<T>(&mut self, input: impl FnOnce(&mut Session, Time) -> T) -> T {
         let result = input(&mut self.session, self.now);
-        self.session.advance(self.now);
-        while let Some(Notice { callback, name, .. }) = self.session.next_notice() {
+        for (tag, procedure, arguments) in self.session.take_calls(self.now) {
+            self.calls.push((tag, Message::parse(procedure, &arguments).unwrap()));
+        }
+        while let Some(DueCallback { callback, name, .. }) = self.session.leased.holds.next_callback() {
             self.told.push(format!("{} {name}", if callback == Callback::Loss { "lost" } else { "flush" }));
         }
-        while let Some((_, _, result)) = self.session.next_outcome() {
+        while let Some((_, _, result)) = self.session.leased.ops.next_result() {
             self.told.push(match result {
+                Ok(Done::Token(token)) => format!("Token({token})"),
                 Ok(done) => format!("{done:?}"),
                 Err(error) if error.is_outage() => error.to_string(),
                 Err(error) => format!("{:?}", error.kind()),
             });
-        }
-        while let Some((tag, procedure, arguments)) = self.session.next_call() {
-            self.calls.push((tag, Message::parse(procedure, arguments).unwrap()));
         }
         result
     }
@@ -115,7 +116,7 @@ impl Script {
 
     fn reconnect(&mut self) {
         self.calls.clear();
-        self.run(|session, now| session.connect(now, Binding::Extended { term: Term(2) }));
+        self.run(|session, now| session.leased.connect(now, Binding::Extended { term: Term(2) }));
     }
 
     fn told(&mut self) -> Vec<String> {
@@ -219,7 +220,7 @@ fn a_break_that_overtakes_an_upgrade_fails_it_and_frees_the_lock_after_the_callb
     script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(10)", "lost 7", "Lost"]);
     assert_eq!(
-        script.session.holds.losses().find(&name, Some(Token(10))).map(Loss::cause),
+        script.session.leased.holds.losses().find(&name, Some(Token(10))).map(Loss::cause),
         Some(LossCause::Broken)
     );
     assert!(!script.calls.iter().any(|(_, call)| is_release(call)));
@@ -252,7 +253,7 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
     script.run(Session::close);
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
     assert_eq!(script.told(), ["Released"]);
-    assert!(!script.session.lease.has_any_to_close());
+    assert!(!script.session.leased.lease.has_any_to_close());
 }
 
 #[test]
@@ -266,7 +267,7 @@ fn an_unanswered_close_is_sent_again_to_the_next_server() {
     assert_eq!(script.calls.last().unwrap().1, Message::Close { session: SessionId(1) });
     script.reconnect();
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
-    assert!(!script.session.lease.has_any_to_close());
+    assert!(!script.session.leased.lease.has_any_to_close());
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn a_lock_in_use_keeps_the_session_until_it_is_released() {
     assert!(is_ready(&script) && script.session.id().is_some());
     script.release(7);
     script.answer(is_release, ());
-    assert!(script.session.is_ending());
+    assert!(script.session.awaits_last_answer());
     script.answer(is_close, ());
     assert!(is_ready(&script) && script.session.id().is_none());
 }
@@ -64,7 +64,7 @@ fn an_exit_does_not_cut_short_the_margin_of_a_lost_lock() {
 fn a_failure_reports_a_loss_that_was_still_on_its_way_out() {
     let mut script = Script::holding(false);
     script.session.tick(Time::ZERO + Duration::from_secs(1));
-    script.run(|session, _| session.fail_closed());
+    script.run(|session, _| session.leased.fail_closed());
     assert_eq!(script.told(), ["lost 7"]);
 }
 
@@ -74,7 +74,10 @@ fn a_session_that_opens_after_the_exit_hook_has_a_short_lease() {
     script.run(Session::begin_exit);
     script.acquire(7).unwrap();
     let Message::Open { profile, .. } = script.answer(is_open, 1u64) else { unreachable!() };
-    assert_eq!((profile.lease, script.session.margin()), (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5));
+    assert_eq!(
+        (profile.lease, script.session.leased.lease.margin()),
+        (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5)
+    );
 }
 
 #[test]

@@ -5,12 +5,12 @@ use super::*;
 /// Lock 8 is waited for until the lease has run out, and for a while after the client's patience has too.
 fn wait_through(mut script: Script, timeout: Duration, trouble: ErrorKind) -> Script {
     let patience = Patience { time: Duration::from_secs(2), ..script.session.options.patience };
-    script.session.outage = Outage::new(Time::ZERO, patience);
+    script.session.leased.set_outage(Outage::new(Time::ZERO, patience));
     script.acquire_within(8, timeout).unwrap();
     if script.session.id().is_none() {
         script.answer(is_open, 1u64);
     }
-    script.session.set_trouble(Some(trouble.into()));
+    script.session.leased.set_trouble(Some(trouble.into()));
     for millis in [200, 800, 5_000] {
         script.tick_at(millis);
     }

@@ -128,7 +128,9 @@ fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() 
         [("acquire", vec![Token(14)]), ("release", vec![Token(14)]), ("release", vec![Token(15)])]
     );
     for _ in 0..2 {
-        assert!(script.session.ops.has_unconfirmed_release() && script.session.is_winding_up(script.now));
+        assert!(
+            script.session.leased.ops.has_unconfirmed_release() && script.session.is_winding_up(script.now)
+        );
         script.answer(is_release, ());
     }
     assert!(!script.session.is_winding_up(script.now));
@@ -150,7 +152,7 @@ fn postponed_and_unconfirmed_releases_have_limits() {
     for id in 2..MAX_UNCONFIRMED_RELEASES as u64 {
         script.take(1000 + id, Token(1000 + id));
         script.release_async(1000 + id);
-        script.run(|session, now| session.ops.send_postponed(now, Time::NEVER));
+        script.run(|session, now| session.leased.ops.send_postponed(now, Time::NEVER));
     }
     assert!(!script.session.releases_async());
     script.answer(is_release, ());

@@ -5,25 +5,25 @@ use std::sync::Arc;
 use super::*;
 
 /// Lock 7 has been taken the short way.
-fn taken() -> (Script, Arc<Table>) {
+fn taken() -> (Script, Arc<Records>) {
     let mut script = Script::holding(true);
-    let table = script.session.holds.table().clone();
+    let table = script.session.leased.holds.records().clone();
     assert_eq!(take(&table, 0), None);
     script.release(7);
     assert_eq!(take(&table, 0), Some(Token(10)));
     (script, table)
 }
 
-fn at(millis: u64) -> impl table::Clock {
+fn at(millis: u64) -> impl records::Clock {
     move |_: &mut _| Time::ZERO + Duration::from_millis(millis)
 }
 
-fn take(table: &Table, millis: u64) -> Option<Token> {
-    table.take(Lookup::Id(7), Mode::Exclusive, Some(THREAD), at(millis))
+fn take(table: &Records, millis: u64) -> Option<Token> {
+    table.take(Lookup::Id(7), Mode::Exclusive, Some(WAITING), at(millis))
 }
 
-fn put_back(table: &Table, token: Option<Token>, millis: u64) -> bool {
-    table.put_back((&Name::from("7")).into(), Asker { token, thread: THREAD }, at(millis)).is_some()
+fn put_back(table: &Records, token: Option<Token>, millis: u64) -> bool {
+    table.put_back((&Name::from("7")).into(), Asker { token, ..OWN }, at(millis))
 }
 
 #[test]

@@ -4,7 +4,7 @@
 //! without the client's mutex, and threads on different locks write to no common memory. That *short way*
 //! sends nothing and wakes nobody: whatever it cannot serve, it leaves unchanged for the session.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
@@ -13,10 +13,12 @@ use crossbeam::utils::CachePadded;
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
-use super::record::{Asker, Grant, Record};
-use crate::lock::protocol::name::{Mode, Name, Token};
+use super::grant::GrantState;
+use super::record::Record;
+use super::uses::{Asker, HandsOver, Waiting};
+use crate::lock::protocol::name::{Mode, Name, Token, id_named};
 use crate::lock::protocol::session_file::MarksWatch;
-use crate::sys::{CycleClock, ThreadId, Time};
+use crate::sys::{CycleClock, Time};
 
 /// For a client that keeps locks. Any other has one.
 const SHARDS: usize = 256;
@@ -28,58 +30,73 @@ const SMALL_SHARD: usize = 64;
 pub enum Lookup<'a> {
     Id(u64),
     /// Never a name that has an id.
-    Name(&'a Name),
+    Name(&'a [u8]),
+}
+
+impl From<u64> for Lookup<'_> {
+    #[inline]
+    fn from(id: u64) -> Self {
+        Self::Id(id)
+    }
+}
+
+impl<'a> From<&'a [u8]> for Lookup<'a> {
+    #[inline]
+    fn from(name: &'a [u8]) -> Self {
+        id_named(name).map_or(Self::Name(name), Self::Id)
+    }
 }
 
 impl<'a> From<&'a Name> for Lookup<'a> {
     #[inline]
     fn from(name: &'a Name) -> Self {
-        name.id().map_or(Self::Name(name), Self::Id)
+        name.as_bytes().into()
     }
 }
 
 impl Lookup<'_> {
-    /// One hash to choose the shard by its high bits, and one within the shard. The names are the program's
-    /// own, so they need no secret.
-    #[inline(always)]
-    fn hashes(self) -> (u64, u64) {
+    /// Its high bits choose the shard. The names are the program's own, so it needs no secret.
+    #[inline]
+    fn hash(self) -> u64 {
         match self {
-            Self::Id(id) => {
-                // The golden ratio puts neighbouring ids in different shards.
-                let product = u128::from(id) * 0x9e37_79b9_7f4a_7c15;
-                (product as u64, (product as u64).rotate_left(16) ^ (product >> 64) as u64)
-            }
+            // The golden ratio puts neighbouring ids in different shards.
+            Self::Id(id) => id.wrapping_mul(0x9e37_79b9_7f4a_7c15),
             Self::Name(name) => {
-                let hash = FixedState::default().hash_one(name);
-                (hash, hash.rotate_left(16))
+                let mut hasher = FixedState::default().build_hasher();
+                hasher.write(name);
+                hasher.finish()
             }
         }
     }
 
-    #[inline(always)]
-    fn finds(self, row: &Row) -> bool {
+    fn hash_in_shard(self) -> u64 {
+        FixedState::default().hash_one(self.hash())
+    }
+
+    #[inline]
+    fn finds(self, row: &NamedRecord) -> bool {
         match self {
             Self::Id(id) => row.id == Some(id),
-            Self::Name(name) => row.name == *name,
+            Self::Name(name) => row.name.as_bytes() == name,
         }
     }
 }
 
-struct Row {
+struct NamedRecord {
     name: Name,
     id: Option<u64>,
     record: Record,
 }
 
-impl Row {
+impl NamedRecord {
     fn hash(&self) -> u64 {
-        Lookup::from(&self.name).hashes().1
+        Lookup::from(&self.name).hash_in_shard()
     }
 }
 
 #[derive(Default)]
 struct Shard {
-    rows: HashTable<Row>,
+    rows: HashTable<NamedRecord>,
     /// The bucket that was used last. Most shards have one lock in use, so that spares the search.
     /// Its record alone may be empty, since a lock that was just released is often taken again.
     last: usize,
@@ -122,10 +139,10 @@ impl Shard {
         {
             row.remove();
             if self.rows.capacity() > SMALL_SHARD.max(8 * self.rows.len()) {
-                self.rows.shrink_to(2 * self.rows.len(), Row::hash);
+                self.rows.shrink_to(2 * self.rows.len(), NamedRecord::hash);
             }
         }
-        let found = self.rows.find_bucket_index(lock.hashes().1, |row| lock.finds(row));
+        let found = self.rows.find_bucket_index(lock.hash_in_shard(), |row| lock.finds(row));
         self.last = found.unwrap_or(self.last);
         found.is_some()
     }
@@ -134,8 +151,8 @@ impl Shard {
     #[inline(never)]
     fn add(&mut self, name: &Name, lock: Lookup<'_>) {
         let id = if let Lookup::Id(id) = lock { Some(id) } else { None };
-        let row = Row { name: name.clone(), id, record: Record::default() };
-        self.last = self.rows.insert_unique(lock.hashes().1, row, Row::hash).bucket_index();
+        let row = NamedRecord { name: name.clone(), id, record: Record::default() };
+        self.last = self.rows.insert_unique(lock.hash_in_shard(), row, NamedRecord::hash).bucket_index();
     }
 }
 
@@ -144,155 +161,85 @@ pub trait Clock: FnOnce(&mut CycleClock) -> Time {}
 
 impl<F: FnOnce(&mut CycleClock) -> Time> Clock for F {}
 
-pub struct Table {
+pub struct Records {
     shards: Box<[CachePadded<Mutex<Shard>>]>,
     /// The lease's end, in nanoseconds.
     valid_until: AtomicU64,
     /// Until when no look at the folder's path is needed to take a word.
     takes_until: AtomicU64,
-    /// See [`Record::release`].
-    hands_over: AtomicBool,
     /// A lock has been taken since the session last asked.
     was_used: AtomicBool,
+    hands_over: HandsOver,
 }
 
-impl Table {
+// The short way.
+impl Records {
     pub fn new(keeps_locks: bool) -> Self {
-        let shards = (0..if keeps_locks { SHARDS } else { 1 }).map(|_| CachePadded::default()).collect();
-        let takes_until = Time::NEVER.as_nanos().into();
-        Self { shards, valid_until: 0.into(), takes_until, hands_over: false.into(), was_used: false.into() }
+        Self {
+            shards: (0..if keeps_locks { SHARDS } else { 1 }).map(|_| CachePadded::default()).collect(),
+            valid_until: 0.into(),
+            takes_until: Time::NEVER.as_nanos().into(),
+            was_used: false.into(),
+            hands_over: HandsOver::default(),
+        }
     }
 
     pub fn keeps_locks(&self) -> bool {
         self.shards.len() > 1
     }
 
-    /// The whole of an acquire, the short way.
+    /// The whole of an acquire.
     #[inline(always)]
     pub fn take(
         &self,
         lock: Lookup<'_>,
         mode: Mode,
-        thread: Option<ThreadId>,
+        taker: Option<Waiting>,
         now: impl Clock,
     ) -> Option<Token> {
-        let mut shard = self.shard(lock).0;
+        let mut shard = self.shard(lock);
         let (record, clock) = shard.open(lock)?;
         let now = now(clock);
         if now >= self.valid_until() {
             return None;
         }
-        let token = record.take(mode, thread, (now < self.takes_until()).then_some(now))?;
-        self.note_use();
-        Some(token)
-    }
-
-    /// The whole of a release, the short way.
-    #[inline(always)]
-    pub fn put_back(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> Option<()> {
-        let mut shard = self.shard(lock).0;
-        let (record, clock) = shard.open(lock)?;
-        if !self.is_valid(clock, now) {
-            return None;
-        }
-        record.put_back(asker, self.hands_over())
-    }
-
-    /// The whole of a token check that succeeds, the short way.
-    pub fn check(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> Option<Token> {
-        let mut shard = self.shard(lock).0;
-        let (record, clock) = shard.open(lock)?;
-        if !record.is_undisturbed() || !self.is_valid(clock, now) {
-            return None;
-        }
-        record.check(asker, false).ok()
-    }
-
-    /// For before the program is shown a token that its acquire has returned.
-    pub fn show_token(&self, lock: Lookup<'_>, token: Token) {
-        self.find(lock, |record| record.grant(token).map(Grant::show_token));
-    }
-
-    /// `None` if there is no such record. `look` must leave something in it.
-    pub(super) fn find<R>(&self, lock: Lookup<'_>, look: impl FnOnce(&mut Record) -> R) -> Option<R> {
-        let (mut shard, hash) = self.shard(lock);
-        shard.rows.find_mut(hash, |row| lock.finds(row)).map(|row| look(&mut row.record))
-    }
-
-    #[inline(always)]
-    fn is_valid(&self, clock: &mut CycleClock, now: impl Clock) -> bool {
-        let valid_until = self.valid_until();
-        valid_until == Time::NEVER || now(clock) < valid_until
-    }
-
-    #[inline(always)]
-    fn valid_until(&self) -> Time {
-        Time::from_nanos(self.valid_until.load(Relaxed))
-    }
-
-    pub(super) fn set_valid_until(&self, time: Time) {
-        self.valid_until.store(time.as_nanos(), Relaxed);
-    }
-
-    #[inline(always)]
-    pub(super) fn takes_until(&self) -> Time {
-        Time::from_nanos(self.takes_until.load(Relaxed))
-    }
-
-    pub(super) fn set_takes_until(&self, time: Time) {
-        self.takes_until.store(time.as_nanos(), Relaxed);
-    }
-
-    pub(super) fn watch_marks(&self, marks: Option<&MarksWatch>) {
-        for shard in &self.shards {
-            lock(shard).marks = marks.cloned();
-        }
-    }
-
-    #[inline]
-    pub(super) fn hands_over(&self) -> bool {
-        self.hands_over.load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub(super) fn note_use(&self) {
+        let word_time = (now < self.takes_until()).then_some(now);
+        let token = match record.only_grant() {
+            Some(grant) => grant.take(mode, taker, word_time)?,
+            None => record.take(mode, taker, word_time)?,
+        };
         // Threads write to no common memory while it is set.
         if !self.was_used.load(Relaxed) {
             self.was_used.store(true, Relaxed);
         }
+        Some(token)
     }
 
-    pub(super) fn take_was_used(&self) -> bool {
-        self.was_used.swap(false, Relaxed)
-    }
-
-    pub(super) fn note_hand_over(&self) {
-        self.hands_over.store(true, Relaxed);
-    }
-
-    /// A lock that has no record gets an empty one. `change` must not use the table.
+    /// The whole of a release.
     #[inline(always)]
-    pub(super) fn change<R>(&self, name: &Name, change: impl FnOnce(&mut Record) -> R) -> R {
-        let lookup = Lookup::from(name);
-        let mut shard = self.shard(lookup).0;
-        if !shard.select(lookup) {
-            shard.add(name, lookup);
+    pub fn put_back(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> bool {
+        let mut shard = self.shard(lock);
+        let Some((record, clock)) = shard.open(lock) else { return false };
+        if !self.is_valid(clock, now) {
+            return false;
         }
-        let last = shard.last;
-        change(&mut shard.rows.get_bucket_mut(last).expect("the row was just selected").record)
-    }
-
-    pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut Record)) {
-        for shard in &self.shards {
-            lock(shard).rows.retain(|row| {
-                change(&row.name, &mut row.record);
-                !row.record.is_empty()
-            });
+        match record.only_grant() {
+            Some(grant) => grant.put_back(asker, &self.hands_over),
+            None => record.put_back(asker, &self.hands_over),
         }
     }
 
-    pub(super) fn any(&self, matches: &dyn Fn(&Record) -> bool) -> bool {
-        self.shards.iter().any(|shard| lock(shard).rows.iter().any(|row| matches(&row.record)))
+    /// The whole of a token check that succeeds, for a kept grant of which the server has taken no notice.
+    pub fn check(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> Option<Token> {
+        let mut shard = self.shard(lock);
+        let (record, clock) = shard.open(lock)?;
+        let grant = record.only_grant()?;
+        let is_undisturbed =
+            grant.state() == GrantState::Held && grant.word().is_none_or(|word| word.is_untouched());
+        if !is_undisturbed || !self.is_valid(clock, now) {
+            return None;
+        }
+        record.check(asker, &self.hands_over).ok()
     }
 
     /// False if a shard stays locked: a signal handler may have interrupted this very thread in one.
@@ -308,16 +255,99 @@ impl Table {
         true
     }
 
+    #[inline]
+    fn is_valid(&self, clock: &mut CycleClock, now: impl Clock) -> bool {
+        let valid_until = self.valid_until();
+        valid_until == Time::NEVER || now(clock) < valid_until
+    }
+
+    #[inline]
+    fn valid_until(&self) -> Time {
+        Time::from_nanos(self.valid_until.load(Relaxed))
+    }
+
     #[inline(always)]
-    fn shard(&self, lookup: Lookup<'_>) -> (MutexGuard<'_, Shard>, u64) {
-        let (outer, inner) = lookup.hashes();
-        let index = (outer >> (u64::BITS - SHARDS.ilog2())) as usize & (self.shards.len() - 1);
-        (lock(&self.shards[index]), inner)
+    fn shard(&self, lookup: Lookup<'_>) -> MutexGuard<'_, Shard> {
+        let index = (lookup.hash() >> (u64::BITS - SHARDS.ilog2())) as usize & (self.shards.len() - 1);
+        lock(&self.shards[index])
+    }
+}
+
+// For the session.
+impl Records {
+    /// A lock that has no record gets an empty one. `change` must not use the other records.
+    #[inline]
+    pub(super) fn change<R>(&self, name: &Name, change: impl FnOnce(&mut Record) -> R) -> R {
+        let mut shard = self.shard_with(name);
+        let last = shard.last;
+        change(&mut shard.rows.get_bucket_mut(last).expect("the row was just selected").record)
+    }
+
+    /// The lock's record is the shard's last. This is apart from `change` so that it is compiled once.
+    #[inline(never)]
+    fn shard_with(&self, name: &Name) -> MutexGuard<'_, Shard> {
+        let lookup = Lookup::from(name);
+        let mut shard = self.shard(lookup);
+        if !shard.select(lookup) {
+            shard.add(name, lookup);
+        }
+        shard
+    }
+
+    #[inline(never)]
+    pub(super) fn take_at(
+        &self,
+        name: &Name,
+        mode: Mode,
+        taker: Option<Waiting>,
+        now: Time,
+    ) -> Option<Token> {
+        self.take(name.into(), mode, taker, |_: &mut _| now)
+    }
+
+    pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut Record)) {
+        for shard in &self.shards {
+            lock(shard).rows.retain(|row| {
+                change(&row.name, &mut row.record);
+                !row.record.is_empty()
+            });
+        }
+    }
+
+    pub(super) fn any(&self, matches: &dyn Fn(&Record) -> bool) -> bool {
+        self.shards.iter().any(|shard| lock(shard).rows.iter().any(|row| matches(&row.record)))
+    }
+
+    pub(super) fn set_valid_until(&self, time: Time) {
+        self.valid_until.store(time.as_nanos(), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn takes_until(&self) -> Time {
+        Time::from_nanos(self.takes_until.load(Relaxed))
+    }
+
+    pub(super) fn set_takes_until(&self, time: Time) {
+        self.takes_until.store(time.as_nanos(), Relaxed);
+    }
+
+    pub(super) fn watch_marks(&self, marks: Option<&MarksWatch>) {
+        for shard in &self.shards {
+            lock(shard).marks = marks.cloned();
+        }
+    }
+
+    pub(super) fn hands_over(&self) -> &HandsOver {
+        &self.hands_over
+    }
+
+    pub(super) fn take_was_used(&self) -> bool {
+        self.was_used.swap(false, Relaxed)
     }
 }
 
 /// After a panic the client fails as a whole.
-#[inline(always)]
+#[inline]
 fn lock(shard: &Mutex<Shard>) -> MutexGuard<'_, Shard> {
     shard.lock().unwrap_or_else(PoisonError::into_inner)
 }
