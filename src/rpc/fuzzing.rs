@@ -20,7 +20,7 @@ type Values = (bool, i16, String, Option<Duration>, BTreeMap<u8, Vec<u64>>);
 /// An input's first byte says how the rest is cut into packets.
 pub fn frame_seeds() -> Vec<Vec<u8>> {
     let values: Values = (true, -2, "é".into(), Some(Duration::from_secs(1)), BTreeMap::from([(1, vec![2])]));
-    let header = wire::reply_header(wire::Xid(1), wire::Lane::FIRST, 0);
+    let header = ReplyHeader { xid: wire::Xid(1), lane: wire::Lane::FIRST, status: 0 };
     let (mut small, mut large) = (vec![0], vec![200]);
     wire::write_frame(&mut small, &header, &values).unwrap();
     small.extend(wire::refusal_frame(&ErrorKind::Denied.because("no")));

@@ -164,10 +164,6 @@ impl Header for ReplyHeader {
     }
 }
 
-pub fn reply_header(xid: Xid, lane: Lane, status: i32) -> ReplyHeader {
-    ReplyHeader { xid, status, lane }
-}
-
 /// The bytes before a body of this size.
 #[inline]
 pub fn head(header: &impl Header, body_bytes: usize) -> [u8; HEADER_BYTES] {
@@ -198,7 +194,7 @@ pub fn write_frame(out: &mut Vec<u8>, header: &impl Header, body: &(impl Encode 
 /// A reply to xid 0, which no call has: it is about the connection. Classic clients ignore it.
 pub fn refusal_frame(error: &Error) -> Vec<u8> {
     let mut frame = Vec::new();
-    let header = reply_header(Xid::NONE, Lane::FIRST, error.kind().code());
+    let header = ReplyHeader { xid: Xid::NONE, lane: Lane::FIRST, status: error.kind().code() };
     write_frame(&mut frame, &header, &Raw(error.to_string().as_bytes())).expect("a reason is short");
     frame
 }

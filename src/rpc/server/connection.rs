@@ -12,7 +12,7 @@ use super::read_queue::{Class, ReadQueue, Weight};
 use super::reply_cache::{ConnectionId, Link};
 use crate::Error;
 use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, UNCOUNTED_BUFFER_BYTES};
-use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid, reply_header};
+use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
 use crate::rpc::transport::buffer::{Inbox, Outbox};
 use crate::rpc::transport::shm::Shm;
 use crate::rpc::transport::stream::{Peer, Stream};
@@ -180,7 +180,7 @@ impl Connection {
             self.unidentified = false;
             Arc::make_mut(&mut self.peer).identity = Some(identity.map_err(io::Error::other)?);
             input.link.peer = self.peer.clone();
-            self.queue_reply(reply_header(Xid::NONE, Lane::FIRST, 0), &[])?;
+            self.queue_reply(ReplyHeader { xid: Xid::NONE, lane: Lane::FIRST, status: 0 }, &[])?;
         }
         Ok(())
     }

@@ -4,7 +4,6 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::rpc::protocol::bind::Extension;
-use crate::rpc::protocol::wire::reply_header;
 
 fn bound(extended: bool) -> Calls<u64> {
     let mut result = Vec::new();
@@ -29,7 +28,7 @@ fn begin(calls: &mut Calls<u64>, tag: u64) -> (Ticket, RequestHeader, ReplyHeade
     let ticket = hold(calls, tag).unwrap();
     let (request, _) = wire::split_frame::<RequestHeader>(calls.send(Time::ZERO, ticket));
     let lane = if calls.is_extended() { request.lane() } else { Lane::FIRST };
-    (ticket, request, reply_header(request.xid, lane, 0))
+    (ticket, request, ReplyHeader { xid: request.xid, lane, status: 0 })
 }
 
 #[test]
@@ -68,9 +67,9 @@ fn calls_past_the_limit_are_refused_until_one_ends() {
 fn a_late_copy_of_binds_reply_answers_no_call() {
     let mut calls = bound(true);
     let ticket = hold(&mut calls, 1).unwrap();
-    assert_eq!(calls.find(&reply_header(Xid(1), Lane(0), 0)), None);
+    assert_eq!(calls.find(&ReplyHeader { xid: Xid(1), lane: Lane(0), status: 0 }), None);
     calls.send(Time::ZERO, ticket);
-    assert_eq!(calls.find(&reply_header(Xid(1), Lane(0), 0)), None);
+    assert_eq!(calls.find(&ReplyHeader { xid: Xid(1), lane: Lane(0), status: 0 }), None);
 }
 
 #[test]

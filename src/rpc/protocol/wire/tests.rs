@@ -12,7 +12,7 @@ fn only_lengths_from_a_header_to_ten_mebibytes_are_possible() {
 
 #[test]
 fn a_frame_that_is_too_large_leaves_the_queue_as_it_was() {
-    let (mut queue, header) = (vec![1, 2], reply_header(Xid(1), Lane::FIRST, 0));
+    let (mut queue, header) = (vec![1, 2], ReplyHeader { xid: Xid(1), lane: Lane::FIRST, status: 0 });
     let written = write_frame(&mut queue, &header, &Raw(&vec![0; MAX_BODY_BYTES + 1]));
     assert_eq!((written, queue), (Err(too_large(MAX_BODY_BYTES + 1)), vec![1, 2]));
 }

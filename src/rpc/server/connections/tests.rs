@@ -5,7 +5,7 @@ use std::time::Duration;
 use socket2::SockAddr;
 
 use super::*;
-use crate::rpc::protocol::wire::{self, Lane, Xid, reply_header};
+use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
 
 const CROWD: usize = 100;
 const LAST: usize = CROWD - 1;
@@ -58,7 +58,7 @@ fn serve(connections: &mut Connections, slot: usize, replies: impl IntoIterator<
     connections.became_readable(slot, false);
     let input = connections.start_reading(Class::Heavy, &mut Time::now()).unwrap();
     for (id, xid) in replies {
-        connections.transmit(id, reply_header(Xid(xid), Lane::FIRST, 0), &[]);
+        connections.transmit(id, ReplyHeader { xid: Xid(xid), lane: Lane::FIRST, status: 0 }, &[]);
     }
     connections.finish_reading(Time::now(), input, Served { took: None, handed_over: false });
 }
@@ -106,7 +106,7 @@ fn a_reply_does_not_reach_the_connection_that_has_taken_its_slot() {
     connections.next_closed().unwrap();
     let (ours, _theirs) = UnixStream::pair().unwrap();
     assert_eq!(add(&mut connections, ours).slot, 3);
-    connections.transmit(id(3), reply_header(Xid(2), Lane::FIRST, 0), &[]);
+    connections.transmit(id(3), ReplyHeader { xid: Xid(2), lane: Lane::FIRST, status: 0 }, &[]);
     assert!(!connections.have_work());
 }
 
@@ -117,7 +117,7 @@ fn a_grant_leaves_before_the_reply_to_the_release_that_caused_it() {
     let [releaser, waiter] = [(); 2].map(|()| add(&mut connections, ours.try_clone().unwrap()));
     let [release_xid, acquire_xid] = [2, 3];
     serve(&mut connections, releaser.slot, [(releaser, release_xid)]);
-    connections.transmit(waiter, reply_header(Xid(acquire_xid), Lane::FIRST, 0), &[]);
+    connections.transmit(waiter, ReplyHeader { xid: Xid(acquire_xid), lane: Lane::FIRST, status: 0 }, &[]);
     connections.flush(Time::now(), Some(spent_slice()));
 
     theirs.set_nonblocking(true).unwrap();

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::calls::Calls;
 use super::ids::{Caller, ConnectionId};
+use super::nonces::Nonces;
 use crate::limits::UNCOUNTED_LANES;
 use crate::rpc::protocol::wire::Nonce;
 use crate::rpc::transport::stream::Peer;
@@ -53,8 +54,8 @@ impl Client {
     }
 }
 
-#[derive(Default)]
 pub struct Clients {
+    pub nonces: Nonces,
     slots: Slab<Client>,
     added: u32,
     /// Anonymous clients are in no index: the limit on connections is theirs.
@@ -67,6 +68,24 @@ pub struct Clients {
 }
 
 impl Clients {
+    pub fn new(random: u64) -> Self {
+        Self {
+            nonces: Nonces::new(random),
+            slots: Slab::new(),
+            added: 0,
+            by_nonce: BTreeMap::new(),
+            by_idleness: BTreeSet::new(),
+            by_width: BTreeSet::new(),
+            counted_lanes: 0,
+            departed: 0,
+        }
+    }
+
+    /// For a new extended client.
+    pub fn issue_nonce(&mut self) -> Option<Nonce> {
+        std::iter::from_fn(|| self.nonces.issue_to_client()).find(|nonce| !self.by_nonce.contains_key(nonce))
+    }
+
     pub fn count(&self) -> usize {
         self.by_nonce.len()
     }
@@ -139,7 +158,11 @@ impl Clients {
     pub fn remove(&mut self, caller: Caller) -> Client {
         self.unlist(caller);
         self.by_nonce.remove(&caller.nonce());
-        self.slots.remove(caller.index())
+        let client = self.slots.remove(caller.index());
+        if matches!(client.calls, Calls::Window(_)) {
+            self.nonces.retire(client.srv_nonce);
+        }
+        client
     }
 
     pub fn change(&mut self, caller: Caller, change: impl FnOnce(&mut Client)) {

@@ -1,6 +1,6 @@
 //! How a server names connections, callers and calls. Each name leads straight to its record.
 
-use crate::rpc::protocol::wire::{Lane, Nonce, Xid};
+use crate::rpc::protocol::wire::{Lane, Nonce, ReplyHeader, Xid};
 
 /// Of two, the later connection is the greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -8,6 +8,11 @@ pub struct ConnectionId {
     /// Never reused, as the slot is.
     pub serial: u64,
     pub slot: usize,
+}
+
+/// Where the reply cache puts the frames it wants sent.
+pub trait Transmit {
+    fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]);
 }
 
 /// One client, for as long as the server remembers it.

@@ -8,17 +8,17 @@
 //! A request follows those arrows, and a reply starts from the slot and the lane in its [`CallId`],
 //! so neither searches. Whatever is forgotten, to stay within a limit or by age, is refused from
 //! then on: a call's record leaves its xid behind, and a client's leaves its nonce in `nonces`.
-//! What must go next is first in some order, so no step scans the clients or the replies.
+//! `retention` decides what that is.
 
 mod calls;
 mod clients;
 mod ids;
 mod nonces;
 mod record;
+mod retention;
 mod saved;
 mod window;
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -26,32 +26,22 @@ use smallvec::SmallVec;
 
 use self::calls::Calls;
 use self::clients::{Client, Clients};
-pub use self::ids::{CallId, Caller, ConnectionId, Notice};
-use self::nonces::Nonces;
-use self::record::{CallRecord, Stage, Verdict};
+pub use self::ids::{CallId, Caller, ConnectionId, Notice, Transmit};
+use self::record::{CallRecord, Verdict};
+use self::retention::Retention;
 pub use self::saved::Body;
-use self::saved::{SavedReplies, SavedReply};
+use self::saved::SavedReply;
 use self::window::Window;
-use crate::limits::{
-    FRESH_REPLY_AGE, LANE_BYTES, MAX_CLIENTS_PER_CONNECTION, MAX_DEPARTED_CLIENTS, MAX_LANES, MAX_RETRY_AGE,
-    MAX_SAVED_BYTES, MAX_STALE_SAVED_BYTES,
-};
+use crate::limits::{LANE_BYTES, MAX_CLIENTS_PER_CONNECTION, MAX_LANES};
 use crate::rpc::protocol::bind::{self, Extension, Version};
 use crate::rpc::protocol::marshal::{Encode, Reader};
-use crate::rpc::protocol::wire::{self, Lane, Nonce, ReplyHeader, RequestHeader, Xid, reply_header};
+use crate::rpc::protocol::wire::{self, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Time};
 use crate::{Error, ErrorKind};
 
-/// One sweep, or one new reply, stops dropping things once it has dropped this many.
-const STEPS_PER_SLICE: usize = 1_024;
 /// A busy client is put in its new place in the order of idleness no more often than this.
 const IDLENESS_PRECISION: Duration = Duration::from_secs(1);
-
-/// Where the reply cache puts the frames it wants sent.
-pub trait Transmit {
-    fn transmit(&mut self, connection: ConnectionId, header: ReplyHeader, body: &[u8]);
-}
 
 /// A connection as the reply cache knows it.
 pub struct Link {
@@ -68,30 +58,10 @@ impl Link {
     }
 }
 
-/// What follows when a call's record is dropped.
-struct Aftermath {
-    saved: SavedReplies,
-    notices: VecDeque<Notice>,
-}
-
-impl Aftermath {
-    #[inline(always)]
-    fn write_off(&mut self, caller: Caller, lane: Lane, CallRecord { xid, stage }: CallRecord) {
-        match stage {
-            Stage::Running(_) => self.notices.push_back(Notice::GaveUp(CallId { caller, lane, xid })),
-            Stage::Done(reply) => self.saved.unlist(&reply),
-            Stage::Forgotten => {}
-        }
-    }
-}
-
 pub struct ReplyCache {
     clients: Clients,
     max_clients: usize,
-    nonces: Nonces,
-    aftermath: Aftermath,
-    /// The absent client whose calls the sweep is dropping, and how many steps that has taken.
-    sweeping: Option<((Time, Caller), u32)>,
+    retention: Retention,
     keeps_users_apart: bool,
     /// Retries that got a saved reply, or were recognised as still running.
     pub duplicates: u64,
@@ -100,11 +70,9 @@ pub struct ReplyCache {
 impl ReplyCache {
     pub fn new(random: u64, max_clients: usize) -> Self {
         Self {
-            clients: Clients::default(),
+            clients: Clients::new(random),
             max_clients,
-            nonces: Nonces::new(random),
-            aftermath: Aftermath { saved: SavedReplies::new(), notices: VecDeque::new() },
-            sweeping: None,
+            retention: Retention::new(),
             keeps_users_apart: false,
             duplicates: 0,
         }
@@ -119,7 +87,7 @@ impl ReplyCache {
     /// Notices must reach the service before the call that `receive` returned with them.
     #[inline]
     pub fn next_notice(&mut self) -> Option<Notice> {
-        self.aftermath.notices.pop_front()
+        self.retention.notices.pop_front()
     }
 
     /// Returns the call if it is new and must run; it is then owed one `reply` or `fail`.
@@ -157,20 +125,20 @@ impl ReplyCache {
         let saved = match &mut client.calls {
             Calls::Lanes(lanes) => lanes[lane.index()].save(xid, reply),
             Calls::Window(window) => {
-                window.save(xid, reply, |old| self.aftermath.write_off(caller, Lane::FIRST, old))
+                window.save(xid, reply, |old| self.retention.write_off(caller, Lane::FIRST, old))
             }
             Calls::Anonymous { .. } => {
                 let connection = client.connection.expect("an anonymous client ends with its connection");
-                return out.transmit(connection, reply_header(xid, Lane::FIRST, status), &reply.body);
+                return out.transmit(connection, ReplyHeader { xid, lane: Lane::FIRST, status }, &reply.body);
             }
         };
         let Some(saved) = saved else { return };
         if let Some(connection) = client.connection {
-            out.transmit(connection, reply_header(xid, lane, status), &saved.body);
+            out.transmit(connection, ReplyHeader { xid, lane, status }, &saved.body);
         }
         if is_listed {
-            self.aftermath.saved.list(now, call, saved);
-            self.make_room_for(call);
+            self.retention.saved.list(now, call, saved);
+            self.retention.make_room_for(&mut self.clients, call);
         }
     }
 
@@ -196,38 +164,17 @@ impl ReplyCache {
         for caller in link.callers {
             if is_attached(&self.clients, caller, link.id) {
                 self.clients.change(caller, |client| (client.connection, client.last_seen) = (None, now));
-                self.aftermath.notices.push_back(Notice::Absent(caller));
+                self.retention.notices.push_back(Notice::Absent(caller));
             }
         }
         if let Some(caller) = link.anonymous {
-            self.forget_client(caller);
+            self.retention.forget_client(&mut self.clients, caller);
         }
     }
 
     /// Drops a slice of what nobody can still be waiting for, and returns when there is more to drop.
     pub fn sweep(&mut self, now: Time) -> Time {
-        let mut steps = 0;
-        while steps < STEPS_PER_SLICE {
-            let saved = &self.aftermath.saved;
-            let stale = saved.oldest_bulky().filter(|_| saved.bytes() > MAX_STALE_SAVED_BYTES);
-            let stale = stale.map(|(saved_at, call)| (saved_at + FRESH_REPLY_AGE, call));
-            let old = saved.oldest().map(|(saved_at, call)| (saved_at + MAX_RETRY_AGE, call));
-            let (reply, absent) = (stale.into_iter().chain(old).min(), self.clients.longest_absent());
-            let reply_due = reply.map_or(Time::NEVER, |(due, _)| due);
-            let absent_due = absent.map_or(Time::NEVER, |(since, _)| since + MAX_RETRY_AGE);
-            steps += 1;
-            if self.clients.departed_count() > MAX_DEPARTED_CLIENTS {
-                let first = self.clients.most_idle().expect("the departed are the most idle");
-                steps += self.forget_client(first).calls.lanes().len();
-            } else if let Some((_, call)) = reply.filter(|_| reply_due <= now) {
-                self.forget_call(call);
-            } else if let Some(absent) = absent.filter(|_| absent_due <= now) {
-                self.forget_next_call(absent);
-            } else {
-                return reply_due.min(absent_due);
-            }
-        }
-        now
+        self.retention.sweep(&mut self.clients, now)
     }
 
     /// Decides on the request of a client that is known and has the lane.
@@ -243,20 +190,20 @@ impl ReplyCache {
         let mut call = CallId { caller, lane: Lane::FIRST, xid };
         let verdict = match &mut self.clients.get_mut(caller).expect("the client was found just now").calls {
             Calls::Lanes(_) if procedure == wire::GOODBYE => {
-                self.forget_client(caller);
+                self.retention.forget_client(&mut self.clients, caller);
                 return None;
             }
             Calls::Lanes(_) if procedure == wire::FORGET => {
-                self.forget_call(CallId { lane: request.lane(), ..call });
+                self.retention.forget_call(&mut self.clients, CallId { lane: request.lane(), ..call });
                 return None;
             }
             Calls::Lanes(lanes) => {
                 call.lane = request.lane();
                 lanes[call.lane.index()]
-                    .check_and_record(xid, |old| self.aftermath.write_off(caller, call.lane, old))
+                    .check_and_record(xid, |old| self.retention.write_off(caller, call.lane, old))
             }
             Calls::Window(window) => window
-                .check_and_record(xid, xid_rep, |old| self.aftermath.write_off(caller, Lane::FIRST, old)),
+                .check_and_record(xid, xid_rep, |old| self.retention.write_off(caller, Lane::FIRST, old)),
             Calls::Anonymous { count, .. } => {
                 *count = count.wrapping_add(1);
                 return Some(CallId { lane: Lane(*count), ..call });
@@ -267,11 +214,17 @@ impl ReplyCache {
             Verdict::InProgress => self.duplicates += 1,
             Verdict::Done(reply) => {
                 self.duplicates += 1;
-                out.transmit(link.id, reply_header(xid, call.lane, reply.status), &reply.body);
+                out.transmit(
+                    link.id,
+                    ReplyHeader { xid, lane: call.lane, status: reply.status },
+                    &reply.body,
+                );
             }
-            Verdict::Forgotten => {
-                out.transmit(link.id, reply_header(xid, call.lane, ErrorKind::Forgotten.code()), &[])
-            }
+            Verdict::Forgotten => out.transmit(
+                link.id,
+                ReplyHeader { xid, lane: call.lane, status: ErrorKind::Forgotten.code() },
+                &[],
+            ),
         }
         None
     }
@@ -294,7 +247,7 @@ impl ReplyCache {
                 let call = self.check(caller, link, request, out);
                 // After the calls it gave up, so that none of those is served on its return.
                 if has_returned && self.clients.get(caller).is_some() {
-                    self.aftermath.notices.push_back(Notice::Present(caller));
+                    self.retention.notices.push_back(Notice::Present(caller));
                 }
                 call
             }
@@ -302,7 +255,7 @@ impl ReplyCache {
                 // Of a stranger we know only what its nonce suggests; a classic one ignores the lane.
                 let is_extended = request.clt_nonce.0 >> 31 == 1 && request.procedure != wire::BIND;
                 let lane = if is_extended { request.lane() } else { Lane::FIRST };
-                out.transmit(link.id, reply_header(request.xid, lane, refusal.code()), &[]);
+                out.transmit(link.id, ReplyHeader { xid: request.xid, lane, status: refusal.code() }, &[]);
                 None
             }
         }
@@ -316,7 +269,7 @@ impl ReplyCache {
         request: RequestHeader,
         out: &mut impl Transmit,
     ) -> Result<Caller, ErrorKind> {
-        let told = self.nonces.told(request.srv_nonce).ok_or(ErrorKind::ServerRestarted)?;
+        let told = self.clients.nonces.told(request.srv_nonce).ok_or(ErrorKind::ServerRestarted)?;
         let (nonce, is_bind) = (request.clt_nonce, request.procedure == wire::BIND);
         if nonce == Nonce::NONE {
             return Ok(*link.anonymous.get_or_insert_with(|| {
@@ -326,8 +279,8 @@ impl ReplyCache {
                 caller
             }));
         }
-        let may_be_new =
-            !self.nonces.was_issued_to_client(nonce) && (is_bind || told == self.nonces.latest_of_server());
+        let may_be_new = !self.clients.nonces.was_issued_to_client(nonce)
+            && (is_bind || told == self.clients.nonces.latest_of_server());
         if self.clients.with_nonce(nonce).is_none() && may_be_new {
             self.add_client(now, link, nonce, Calls::Window(Window::default()), out);
         }
@@ -368,11 +321,12 @@ impl ReplyCache {
             link.callers.retain(|other| *other != caller && is_attached(&self.clients, *other, link.id));
             link.callers.push(caller);
             if link.callers.len() > MAX_CLIENTS_PER_CONNECTION {
-                self.evict(link.callers.remove(0), out);
+                self.retention.evict(&mut self.clients, link.callers.remove(0), out);
             }
         }
         while self.clients.counted_lanes() > sys::affordable(MAX_LANES, LANE_BYTES) {
-            self.evict(self.clients.widest().expect("somebody has the lanes"), out);
+            let widest = self.clients.widest().expect("somebody has the lanes");
+            self.retention.evict(&mut self.clients, widest, out);
         }
         self.clients.get(caller).map(|_| old.is_none()).ok_or(ErrorKind::Forgotten)
     }
@@ -395,7 +349,7 @@ impl ReplyCache {
         let srv_nonce = self
             .clients
             .with_nonce(request.clt_nonce)
-            .map_or(self.nonces.latest_of_server(), |client| client.srv_nonce);
+            .map_or(self.clients.nonces.latest_of_server(), |client| client.srv_nonce);
         match argument {
             Ok(_) => self.reply(now, call, 0, Body::from_slice(&srv_nonce.0.to_be_bytes()), out),
             Err(error) => self.fail(now, call, &error, out),
@@ -412,18 +366,21 @@ impl ReplyCache {
         version: Version,
         out: &mut impl Transmit,
     ) -> Option<CallId> {
-        let mut issued = std::iter::from_fn(|| self.nonces.issue_to_client());
-        let Some(clt_nonce) = issued.find(|&nonce| self.clients.with_nonce(nonce).is_none()) else {
-            out.transmit(link.id, reply_header(xid, Lane::FIRST, ErrorKind::Limit.code()), &[]);
+        let Some(clt_nonce) = self.clients.issue_nonce() else {
+            out.transmit(
+                link.id,
+                ReplyHeader { xid, lane: Lane::FIRST, status: ErrorKind::Limit.code() },
+                &[],
+            );
             return None;
         };
         let caller = self.add_client(now, link, clt_nonce, Calls::Lanes(Vec::with_capacity(1)), out);
         let mut result = Vec::new();
-        (self.nonces.latest_of_server(), Extension { version, clt_nonce }).encode(&mut result);
+        (self.clients.nonces.latest_of_server(), Extension { version, clt_nonce }).encode(&mut result);
         // Else the next bind into a full table would forget this client before its first call.
         self.attach(now, link, caller, 0, out).expect("only lanes cost a client its own record");
-        self.aftermath.notices.push_back(Notice::Present(caller));
-        out.transmit(link.id, reply_header(xid, Lane::FIRST, 0), &result);
+        self.retention.notices.push_back(Notice::Present(caller));
+        out.transmit(link.id, ReplyHeader { xid, lane: Lane::FIRST, status: 0 }, &result);
         Some(CallId { caller, lane: Lane::FIRST, xid })
     }
 
@@ -436,61 +393,10 @@ impl ReplyCache {
         out: &mut impl Transmit,
     ) -> Caller {
         if self.clients.count() >= self.max_clients {
-            self.evict(self.clients.most_idle().expect("the table is full"), out);
+            let most_idle = self.clients.most_idle().expect("the table is full");
+            self.retention.evict(&mut self.clients, most_idle, out);
         }
-        self.clients.insert(now, nonce, self.nonces.latest_of_server(), link.peer.clone(), calls)
-    }
-
-    /// Brings the saved replies back within their limit, after this call's has joined them.
-    fn make_room_for(&mut self, call: CallId) {
-        let mut dropped = 0;
-        while self.aftermath.saved.bytes() > sys::affordable(MAX_SAVED_BYTES, 1) {
-            let saved = &self.aftermath.saved;
-            let (_, oldest) = saved.oldest_bulky().or(saved.oldest()).expect("bytes are saved");
-            // The others fitted before it came, so the loop ends with the new reply at the latest.
-            self.forget_call(if dropped < STEPS_PER_SLICE { oldest } else { call });
-            dropped += 1;
-        }
-    }
-
-    fn forget_call(&mut self, call: CallId) {
-        let client = self.clients.get_mut(call.caller).expect("a forgotten client's replies went with it");
-        if let Some(record) = client.calls.forget(call) {
-            self.aftermath.write_off(call.caller, call.lane, record);
-        }
-    }
-
-    /// One step through the calls of a client that has been absent since then. After the last it has departed.
-    fn forget_next_call(&mut self, absent @ (_, caller): (Time, Caller)) {
-        let step = self.sweeping.filter(|&(sweeping, _)| sweeping == absent).map_or(0, |(_, step)| step);
-        self.sweeping = Some((absent, step + 1));
-        match self.clients.get_mut(caller).and_then(|client| client.calls.forget_next(step)) {
-            Some((lane, record)) => self.aftermath.write_off(caller, lane, record),
-            None => self.clients.change(caller, |client| client.has_departed = true),
-        }
-    }
-
-    fn forget_client(&mut self, caller: Caller) -> Client {
-        let client = self.clients.remove(caller);
-        if matches!(client.calls, Calls::Window(_)) {
-            self.nonces.retire(client.srv_nonce);
-        }
-        for (_, call) in client.calls.iter() {
-            if let Stage::Done(reply) = &call.stage {
-                self.aftermath.saved.unlist(reply);
-            }
-        }
-        self.aftermath.notices.push_back(Notice::Gone(caller));
-        client
-    }
-
-    /// Forgets a client, and tells it. It resends only after a break, so it would wait on an open connection for ever.
-    fn evict(&mut self, caller: Caller, out: &mut impl Transmit) {
-        let client = self.forget_client(caller);
-        let Some(connection) = client.connection else { return };
-        for (lane, call) in client.calls.iter().filter(|(_, call)| call.is_running()) {
-            out.transmit(connection, reply_header(call.xid, lane, ErrorKind::Forgotten.code()), &[]);
-        }
+        self.clients.insert(now, nonce, self.clients.nonces.latest_of_server(), link.peer.clone(), calls)
     }
 }
 

@@ -3,6 +3,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
+use super::record::Stage;
+use super::retention::STEPS_PER_SLICE;
 use super::*;
 use crate::limits::*;
 use crate::rpc::protocol::wire::Header;
@@ -162,7 +164,7 @@ fn a_classic_client_may_idle_for_days_and_loses_only_its_replies() {
     assert!(bench.sweep_after(MAX_RETRY_AGE / 2));
     assert_eq!(bench.repeat(client, 2), 0);
     assert!(!bench.sweep_after(Duration::from_secs(500_000)));
-    assert_eq!((bench.reply_cache.aftermath.saved.bytes(), bench.repeat(client, 2)), (0, FORGOTTEN));
+    assert_eq!((bench.reply_cache.retention.saved.bytes(), bench.repeat(client, 2)), (0, FORGOTTEN));
     assert!(bench.call(client, 3).is_some());
 }
 
@@ -185,10 +187,10 @@ fn saved_replies_stay_within_their_limits() {
         let client = bench.bind(nonce, false).unwrap();
         let call = bench.call(client, 2).unwrap();
         bench.reply(call, vec![0; 5 << 20]);
-        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.aftermath.saved.bytes()));
+        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.retention.saved.bytes()));
     }
     bench.sweep_after(FRESH_REPLY_AGE);
-    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.aftermath.saved.bytes()));
+    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.retention.saved.bytes()));
 }
 
 #[test]
@@ -242,7 +244,7 @@ fn a_late_frame_on_an_old_connection_does_not_draw_the_reply() {
     let call = bench.call(Client { connection: 8, ..old }, 2).unwrap();
     assert_eq!(bench.call(old, 2), None);
     bench.reply(call, vec![1]);
-    assert_eq!(bench.sent.0, [(8, reply_header(Xid(2), Lane::FIRST, 0), vec![1])]);
+    assert_eq!(bench.sent.0, [(8, ReplyHeader { xid: Xid(2), lane: Lane::FIRST, status: 0 }, vec![1])]);
 }
 
 #[test]
@@ -372,7 +374,7 @@ fn a_reply_does_not_reach_the_client_that_has_its_callers_slot_and_nonce() {
     assert_eq!(calls[0].caller.index(), calls[2].caller.index());
     bench.reply(calls[0], vec![1]);
     bench.reply(calls[2], vec![2]);
-    assert_eq!(bench.sent.0, [(7, reply_header(Xid(2), Lane::FIRST, 0), vec![2])]);
+    assert_eq!(bench.sent.0, [(7, ReplyHeader { xid: Xid(2), lane: Lane::FIRST, status: 0 }, vec![2])]);
 }
 
 #[test]
@@ -445,7 +447,7 @@ proptest! {
                 }
             }
             let saved = bench.entries().map(|call| if let Stage::Done(reply) = &call.stage { reply.cost() } else { 0 });
-            prop_assert_eq!(bench.reply_cache.aftermath.saved.bytes(), saved.sum::<usize>());
+            prop_assert_eq!(bench.reply_cache.retention.saved.bytes(), saved.sum::<usize>());
             prop_assert!(bench.client_count() <= 3);
         }
     }

@@ -9,7 +9,7 @@ use super::refusal::explain;
 use super::stack::with_ample_stack;
 use super::trust::Admission;
 use crate::rpc::protocol::marshal::Reader;
-use crate::rpc::protocol::wire::{self, Lane, Xid, reply_header};
+use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
 use crate::rpc::transport::socket::{closed, zero_if_not_now};
 use crate::sys::log_later;
 use crate::{ErrorKind, Result};
@@ -138,7 +138,7 @@ impl Session {
         if let Ok((_length, xid)) = Reader::new(&first[..count]).read::<(u32, u32)>() {
             let _ = wire::write_frame(
                 &mut frames,
-                &reply_header(Xid(xid), Lane::FIRST, refusal.kind().code()),
+                &ReplyHeader { xid: Xid(xid), lane: Lane::FIRST, status: refusal.kind().code() },
                 &(),
             );
         }
