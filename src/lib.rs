@@ -23,6 +23,9 @@ mod limits;
 pub mod lock;
 #[cfg(feature = "mapreduce")]
 pub mod mapreduce;
+/// For this package's programs; no part of the library's interface.
+#[doc(hidden)]
+pub mod prometheus;
 pub mod rpc;
 mod sys;
 

@@ -8,6 +8,7 @@
 #define YFS_RPC_HPP
 
 #include <poll.h>
+#include <stdlib.h>
 
 #include <mutex>
 
@@ -259,6 +260,13 @@ public:
         figures.size = sizeof figures;
         check(rpcs_metrics(get(), which.number, &figures));
         return figures;
+    }
+
+    // Those of every procedure, in Prometheus's text format.
+    std::string metrics_text() const {
+        char *text;
+        check(rpcs_metrics_text(get(), &text));
+        return std::unique_ptr<char, detail::freed_by<::free>>(text).get();
     }
 
     // In the form that a client takes.

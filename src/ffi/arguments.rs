@@ -45,6 +45,14 @@ pub(super) unsafe fn array<'a, T>(items: *const T, count: usize, name: &str) -> 
     }
 }
 
+/// Safety: each is NULL or points at a value that nobody else is using. They may be the same.
+pub(super) unsafe fn swap<T>(one: *mut T, other: *mut T) {
+    if !one.is_null() && !other.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { one.swap(other) }
+    }
+}
+
 /// Fills a caller's buffer, and gives the number of items.
 ///
 /// Safety: `buffer` is NULL or has room for `capacity` items.

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 
-use super::arguments::{array, c_string, lend, required};
+use super::arguments::{array, c_string, lend, required, swap};
 use super::guard::guard_pure;
 use crate::limits::MAX_FRAME_BYTES;
 use crate::rpc::Encode;
@@ -33,6 +33,7 @@ impl yfs_marshall {
         if size > MAX_FRAME_BYTES - self.bytes.len() {
             return Err(ErrorKind::Limit.because(format!("a message is limited to {MAX_FRAME_BYTES} bytes")));
         }
+        spare::reserve(&mut self.bytes, size);
         value.encode(&mut self.bytes);
         Ok(())
     }
@@ -78,6 +79,13 @@ pub extern "C" fn marshall_clear(marshall: Option<&mut yfs_marshall>) {
         marshall.bytes.clear();
         marshall.failure = None;
     }
+}
+
+/// Exchanges what two marshalls hold, with no copy. It does nothing if either is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn marshall_swap(one: *mut yfs_marshall, other: *mut yfs_marshall) {
+    // SAFETY: the header's rules.
+    unsafe { swap(one, other) }
 }
 
 /// These append a big-endian number. A vector or a map is a u32 count and then its elements.

@@ -86,7 +86,7 @@ pub unsafe extern "C" fn rpcc_call(
         let reply =
             unsafe { hold(client) }?.0.call_bytes(procedure, yfs_marshall::bytes(args)?, timeout(ms))?;
         if let Some(result) = result {
-            result.write(Box::new(yfs_unmarshall::new(reply.value)));
+            result.write(yfs_unmarshall::of_result(reply.value));
         }
         Ok(reply.status)
     })
@@ -142,7 +142,7 @@ pub unsafe extern "C" fn rpcc_next(
         call.write(finished.call.0);
         status.write(finished.result.as_ref().map_or_else(record, |reply| reply.status));
         if let Some(result) = result {
-            result.write(finished.result.ok().map(|reply| Box::new(yfs_unmarshall::new(reply.value))));
+            result.write(finished.result.ok().map(|reply| yfs_unmarshall::of_result(reply.value)));
         }
         Ok(())
     })

@@ -2,10 +2,10 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use std::{io, ptr};
 
 use super::arguments::{required, text, timeout};
 use super::call::{as_current, yfs_call};
@@ -15,10 +15,10 @@ use super::marshall::yfs_marshall;
 use super::sized::fill;
 use super::unmarshall::yfs_unmarshall;
 use super::user_data::{UserData, yfs_destroy_fn};
-use crate::Result;
 use crate::rpc::Server;
 use crate::rpc::server::{Thread, not_registered};
 use crate::sys::Origin;
+use crate::{Error, Result};
 
 /// An RPC server. It serves from its own threads.
 pub struct yfs_rpcs {
@@ -250,4 +250,24 @@ pub unsafe extern "C" fn rpcs_metrics(
     };
     // SAFETY: the header's rules.
     guard(|| unsafe { fill(metrics, "metrics", read) })
+}
+
+/// Gives every procedure's figures in Prometheus's text format, for you to serve or to write to a file, with the
+/// number of calls to procedures that are not registered. Give `*text` to free(3). It never blocks.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rpcs_metrics_text(
+    server: *mut yfs_rpcs,
+    text: Option<&mut MaybeUninit<*mut c_char>>,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let (text, page) = (required(text, "text")?, unsafe { hold(server) }?.server.metrics_text()?);
+        // SAFETY: it reads no more than the page's bytes.
+        let copy = unsafe { libc::strndup(page.as_ptr().cast(), page.len()) };
+        if copy.is_null() {
+            return Err(Error::system("copy the metrics", io::Error::last_os_error()));
+        }
+        text.write(copy);
+        Ok(())
+    })
 }

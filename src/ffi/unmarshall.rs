@@ -3,23 +3,28 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use super::arguments::{array, c_string, lend, required};
+use super::arguments::{array, c_string, lend, required, swap};
 use super::guard::guard_pure;
-use crate::rpc::protocol::spare;
+use crate::rpc::protocol::{spare, wire};
 use crate::rpc::{Decode, Reader};
 use crate::{Error, ErrorKind, Result};
 
-/// Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS. The first failure
-/// sticks, so it is enough to check unmarshall_done before you use the values.
+/// Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS, or YFS_BAD_REPLY in the result of a
+/// call, since that did run. The first failure sticks, so it is enough to check unmarshall_done before you use the values.
 pub struct yfs_unmarshall {
     bytes: Vec<u8>,
     position: usize,
     failure: Option<Error>,
+    is_result: bool,
 }
 
 impl yfs_unmarshall {
     pub(super) fn new(bytes: Vec<u8>) -> Self {
-        Self { bytes, position: 0, failure: None }
+        Self { bytes, position: 0, failure: None, is_result: false }
+    }
+
+    pub(super) fn of_result(bytes: Vec<u8>) -> Box<Self> {
+        Box::new(Self { bytes, position: 0, failure: None, is_result: true })
     }
 
     /// Why the arguments do not fit, if they have been found not to.
@@ -36,10 +41,13 @@ impl Drop for yfs_unmarshall {
 
 fn read(unmarshall: Option<&mut yfs_unmarshall>, body: impl FnOnce(&mut Reader<'_>) -> Result<()>) -> c_int {
     guard_pure(|| {
-        let yfs_unmarshall { bytes, position, failure } = required(unmarshall, "unmarshall")?;
+        let yfs_unmarshall { bytes, position, failure, is_result } = required(unmarshall, "unmarshall")?;
         failure.clone().map_or(Ok(()), Err)?;
         let mut reader = Reader::new(&bytes[*position..]);
-        if let Err(error) = body(&mut reader) {
+        if let Err(mut error) = body(&mut reader) {
+            if *is_result && error.kind() == ErrorKind::BadArguments {
+                error = wire::unexpected_reply(error);
+            }
             *failure = Some(error.clone());
             return Err(error);
         }
@@ -76,6 +84,14 @@ pub unsafe extern "C" fn unmarshall_new(
 #[unsafe(no_mangle)]
 pub extern "C" fn unmarshall_free(unmarshall: Option<Box<yfs_unmarshall>>) {
     drop(unmarshall);
+}
+
+/// Exchanges what two unmarshalls hold, with no copy. In this way a handler can keep its arguments after it
+/// has returned. Bytes that were lent go with the rest. It does nothing if either is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn unmarshall_swap(one: *mut yfs_unmarshall, other: *mut yfs_unmarshall) {
+    // SAFETY: the header's rules.
+    unsafe { swap(one, other) }
 }
 
 /// These read a big-endian number.

@@ -2,14 +2,17 @@
 //!
 //! When the system refuses a thread, jobs wait for those that there are, and the pool's owner calls
 //! [`Pool::catch_up`] until more can start. A job that is accepted always runs, or is told why not.
+//!
+//! At most one thread at a time is woken for the queue. If it leaves jobs behind it wakes the next, so a burst
+//! of short jobs costs few switches between threads.
 
+use std::collections::VecDeque;
+use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
-
-use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
 use crate::limits::{MAX_POOL_QUEUE_BYTES, MAX_WAIT_FOR_A_THREAD};
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
@@ -35,24 +38,26 @@ struct Shared {
     max_queued: usize,
     stack_bytes: usize,
     polls: bool,
-    queue: Receiver<Job>,
     state: Mutex<Workers>,
+    job_came: Condvar,
     thread_ended: Condvar,
     /// Whether `Workers::shortage` has one, to read without the mutex.
     is_short: AtomicBool,
-    /// Whether `Workers::poller` has been given a job, likewise.
-    is_given: AtomicBool,
+    /// That of `Workers::queue`, likewise.
+    queue_length: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Workers {
-    /// Dropped to stop the pool.
-    intake: Option<Sender<Job>>,
+    queue: VecDeque<Job>,
+    is_stopped: bool,
     threads: usize,
+    sleepers: usize,
+    /// A thread polls, or has been woken, and so will look at the queue.
+    is_watched: bool,
     /// The last thread stays until the pool stops, and no job is ever turned away.
     reserved: bool,
     shortage: Option<Shortage>,
-    poller: Poller,
     /// Jobs queued or running.
     jobs: usize,
     queued_bytes: usize,
@@ -60,15 +65,6 @@ struct Workers {
     stoppers: usize,
     members: Vec<ThreadId>,
     handles: Vec<JoinHandle<()>>,
-}
-
-/// One thread that has just ended a job polls for the next. That one skips the queue, which would wake a sleeper.
-#[derive(Default)]
-enum Poller {
-    #[default]
-    Absent,
-    Waiting,
-    Given(Job),
 }
 
 /// A thread could not start.
@@ -93,18 +89,17 @@ impl Pool {
         stack_bytes: usize,
         polls: bool,
     ) -> Self {
-        let (intake, queue) = unbounded();
         Self(Arc::new(Shared {
             name,
             max_threads,
             max_queued,
             stack_bytes,
             polls,
-            queue,
-            state: Mutex::new(Workers { intake: Some(intake), ..Workers::default() }),
+            state: Mutex::default(),
+            job_came: Condvar::new(),
             thread_ended: Condvar::new(),
             is_short: AtomicBool::new(false),
-            is_given: AtomicBool::new(false),
+            queue_length: AtomicUsize::new(0),
         }))
     }
 
@@ -121,13 +116,12 @@ impl Pool {
         work: impl FnOnce(Result<()>) + Send + 'static,
     ) -> bool {
         let mut state = self.0.state();
-        let room = match self.0.is_full(&state)
+        let room = if self.0.is_full(&state)
             || state.queued_bytes + bytes > sys::affordable(MAX_POOL_QUEUE_BYTES, 1)
         {
-            true => {
-                Err(ErrorKind::Limit.because("the server's queue of calls is full; the call did not run"))
-            }
-            false => self.make_room(&mut state),
+            Err(ErrorKind::Limit.because("the server's queue of calls is full; the call did not run"))
+        } else {
+            self.make_room(&mut state)
         };
         if let Err(refusal) = room {
             drop(state);
@@ -139,25 +133,24 @@ impl Pool {
     }
 
     pub fn queue_length(&self) -> usize {
-        self.0.queue.len()
+        self.0.queue_length.load(Ordering::Relaxed)
     }
 
-    /// Refuses the queued jobs that are no longer wanted. Only for the thread that calls `run`.
+    /// Refuses the queued jobs that are no longer wanted.
     pub fn drop_unwanted(&self) {
-        let Some(intake) = self.0.state().intake.clone() else { return };
-        for job in self.0.queue.try_iter().take(self.queue_length()) {
-            if job.wanted.strong_count() > 0 {
-                intake.send(job).expect("the pool keeps the queue's other end");
-            } else {
-                self.0.run_job(self.0.state(), job, Err(ErrorKind::Cancelled.into()));
-            }
+        let mut state = self.0.state();
+        let (wanted, unwanted) =
+            state.queue.drain(..).partition::<VecDeque<_>, _>(|job| job.wanted.strong_count() > 0);
+        state.queue = wanted;
+        for job in unwanted {
+            state = self.0.run_job(state, job, Err(ErrorKind::Cancelled.into()));
         }
     }
 
     /// Keeps one thread until `stop`, for `run_reserved`.
     pub fn reserve_thread(&self) -> Result<()> {
         let mut state = self.0.state();
-        if state.threads == 0 && state.intake.is_some() {
+        if state.threads == 0 && !state.is_stopped {
             self.start_thread(&mut state)?;
         }
         state.reserved = true;
@@ -208,16 +201,16 @@ impl Pool {
     /// False if some still run when the time is up.
     pub fn stop(&self, patience: Duration) -> bool {
         let mut state = self.0.state();
-        state.intake = None;
+        state.is_stopped = true;
+        self.0.job_came.notify_all();
         state = self.refuse_waiting(state, stopping);
         let is_member = state.members.contains(&ThreadId::current());
         // There may be no other thread to run the jobs that are queued behind this one.
         while is_member
             && state.shortage.is_some()
-            && let Ok(job) = self.0.queue.try_recv()
+            && let Some(job) = state.queue.pop_front()
         {
-            self.0.run_job(state, job, Ok(()));
-            state = self.0.state();
+            state = self.0.run_job(state, job, Ok(()));
         }
         // Jobs that stop the pool must not wait for each other.
         state.stoppers += usize::from(is_member);
@@ -228,7 +221,7 @@ impl Pool {
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
         let ended = state.threads <= spared(&state);
         state.stoppers -= usize::from(is_member);
-        let (remaining, handles) = (state.threads, std::mem::take(&mut state.handles));
+        let (remaining, handles) = (state.threads, mem::take(&mut state.handles));
         drop(state);
         if remaining == 0 {
             for handle in handles {
@@ -240,7 +233,7 @@ impl Pool {
 
     /// Starts a thread for one more job, if it needs one.
     fn make_room(&self, state: &mut Workers) -> Result<()> {
-        if state.intake.is_none() {
+        if state.is_stopped {
             return Err(stopping());
         }
         let wants_thread = state.jobs >= state.threads && state.threads < self.0.max_threads;
@@ -261,14 +254,8 @@ impl Pool {
     fn enqueue(&self, mut state: MutexGuard<'_, Workers>, job: Job) {
         state.jobs += 1;
         state.queued_bytes += job.bytes;
-        if matches!(state.poller, Poller::Waiting) {
-            state.poller = Poller::Given(job);
-            drop(state);
-            return self.0.is_given.store(true, Ordering::Relaxed);
-        }
-        let intake = state.intake.clone().expect("room was made under this lock");
-        drop(state);
-        intake.send(job).expect("the pool keeps the queue's other end");
+        state.queue.push_back(job);
+        self.0.unlock(state);
     }
 
     /// The jobs that have threads may be waiting for those that have none, which must not hang unseen.
@@ -289,10 +276,9 @@ impl Pool {
     ) -> MutexGuard<'a, Workers> {
         while !state.reserved
             && state.jobs > state.threads
-            && let Ok(job) = self.0.queue.try_recv()
+            && let Some(job) = state.queue.pop_front()
         {
-            self.0.run_job(state, job, Err(reason()));
-            state = self.0.state();
+            state = self.0.run_job(state, job, Err(reason()));
         }
         state
     }
@@ -325,60 +311,88 @@ impl Shared {
         state.jobs >= state.threads + self.max_queued
     }
 
+    /// Lets go of the state, and sees to it that a thread comes for what is queued.
+    fn unlock(&self, mut state: MutexGuard<'_, Workers>) {
+        self.queue_length.store(state.queue.len(), Ordering::Relaxed);
+        if !state.queue.is_empty() && !state.is_watched && state.sleepers > 0 {
+            state.is_watched = true;
+            drop(state);
+            self.job_came.notify_one();
+        }
+    }
+
     fn work(&self) {
-        let id = ThreadId::current();
-        self.state().members.push(id);
-        let mut spinner = Spinner::new(true);
+        let (id, mut spinner, mut state) = (ThreadId::current(), Spinner::new(self.polls), self.state());
+        state.members.push(id);
+        let (mut has_just_worked, mut has_idled) = (false, false);
         loop {
-            let outcome = self.queue.recv_timeout(IDLE_THREAD_LIFE);
-            let mut state = self.state();
-            match outcome {
-                Ok(job) => {
-                    self.run_job(state, job, Ok(()));
-                    while let Some((state, job)) = self.poll(&mut spinner) {
-                        self.run_job(state, job, Ok(()));
-                    }
-                }
-                // A job was counted on this thread just as its wait ran out.
-                Err(RecvTimeoutError::Timeout) if state.jobs >= state.threads => {}
-                Err(RecvTimeoutError::Timeout) if state.reserved && state.threads == 1 => {}
-                Err(_) => {
-                    state.threads -= 1;
-                    state.members.retain(|&member| member != id);
-                    return self.thread_ended.notify_all();
-                }
+            if let Some(job) = state.queue.pop_front() {
+                state = self.run_job(state, job, Ok(()));
+                (has_just_worked, has_idled) = (true, false);
+                continue;
             }
+            if state.is_stopped || (has_idled && !(state.reserved && state.threads == 1)) {
+                break;
+            }
+            if mem::take(&mut has_just_worked) && self.polls && !state.is_watched {
+                state.is_watched = true;
+                drop(state);
+                spinner.spin(FirstPoll::AfterYield, || {
+                    (self.queue_length.load(Ordering::Relaxed) > 0).then_some(())
+                });
+                state = self.state();
+            } else {
+                state.sleepers += 1;
+                let waited = self.job_came.wait_timeout(state, IDLE_THREAD_LIFE);
+                let (woken, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+                (state, has_idled) = (woken, wait.timed_out());
+                state.sleepers -= 1;
+            }
+            state.is_watched = false;
         }
+        state.threads -= 1;
+        state.members.retain(|&member| member != id);
+        self.thread_ended.notify_all();
     }
 
-    fn poll(&self, spinner: &mut Spinner) -> Option<(MutexGuard<'_, Workers>, Job)> {
-        if !self.polls || !self.queue.is_empty() {
-            return None;
-        }
-        match &mut self.state().poller {
-            poller @ Poller::Absent => *poller = Poller::Waiting,
-            _ => return None,
-        }
-        let has_job = || self.is_given.load(Ordering::Relaxed) || !self.queue.is_empty();
-        spinner.spin(FirstPoll::AfterYield, || has_job().then_some(()));
-        let mut state = self.state();
-        self.is_given.store(false, Ordering::Relaxed);
-        match std::mem::take(&mut state.poller) {
-            Poller::Given(job) => Some((state, job)),
-            _ => None,
-        }
-    }
-
-    fn run_job(&self, mut state: MutexGuard<'_, Workers>, Job { bytes, work, .. }: Job, start: Result<()>) {
-        state.queued_bytes -= bytes;
+    fn run_job<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, Workers>,
+        job: Job,
+        start: Result<()>,
+    ) -> MutexGuard<'a, Workers> {
+        state.queued_bytes -= job.bytes;
         if let Some(shortage) = &mut state.shortage {
             shortage.stuck_since = None;
         }
-        drop(state);
-        if catch_unwind(AssertUnwindSafe(|| work(start))).is_err() {
+        self.unlock(state);
+        if catch_unwind(AssertUnwindSafe(|| (job.work)(start))).is_err() {
             log_later!(Error, "a job on thread {} panicked", self.name);
         }
-        self.state().jobs -= 1;
+        let mut state = self.state();
+        state.jobs -= 1;
+        state
+    }
+}
+
+/// For the simulation, which plays the threads itself.
+#[cfg(test)]
+impl Pool {
+    pub fn without_threads(threads: usize, max_queued: usize) -> Self {
+        let pool = Self::new("simulated", threads, max_queued);
+        pool.0.state().threads = threads;
+        pool
+    }
+
+    pub fn has_job_and_thread(&self) -> bool {
+        let state = self.0.state();
+        !state.queue.is_empty() && state.jobs - state.queue.len() < state.threads
+    }
+
+    pub fn run_next_here(&self) {
+        let mut state = self.0.state();
+        let job = state.queue.pop_front().expect("a job is queued");
+        drop(self.0.run_job(state, job, Ok(())));
     }
 }
 

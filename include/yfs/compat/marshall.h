@@ -86,6 +86,14 @@ public:
     // For sending with the C API, which takes NULL for an empty message.
     const yfs_marshall *native_handle() const { return body_.get(); }
 
+    // Puts what has been written, or its failure, into an empty marshall of the C API's. This one is not to be used again.
+    void move_to(yfs_marshall *empty) {
+        yfs_marshall *own = native_handle();
+        // Only one that has failed is still shared, and its copies must keep their failure.
+        if (body_.is_only_owner()) marshall_swap(own, empty);
+        else marshall_fail(empty, yfs_last_error());
+    }
+
 private:
     size_t lend(const char **bytes) const {
         size_t length = 0;

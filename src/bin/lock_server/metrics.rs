@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use yfs::lock::Metrics;
+use yfs::prometheus::Page;
 
 use crate::http::Response;
 
@@ -29,7 +30,6 @@ pub fn answer(path: &str, read: impl FnOnce() -> Option<Metrics>) -> Response {
     (if path == "/health" || metrics.active { OK } else { UNAVAILABLE }, format!("{state}\n"))
 }
 
-/// Prometheus's text format, version 0.0.4.
 fn exposition(metrics: &Metrics) -> String {
     let counters = [
         ("grants_total", "Acquires granted.", metrics.grants),
@@ -53,29 +53,21 @@ fn exposition(metrics: &Metrics) -> String {
         ("recovering", "1 while holders reclaim their locks after a restart.", metrics.recovering.into()),
         ("store_failing", "1 while the state store cannot be used.", metrics.store_failing.into()),
     ];
-    let mut text = String::new();
+    let mut page = Page::default();
     for (kind, rows) in [("counter", &counters[..]), ("gauge", &gauges[..])] {
         for (name, help, value) in rows {
-            text += &format!("{}yfs_{name} {value}\n", heading(name, kind, help));
+            page.family(name, kind, help);
+            page.sample("", value);
         }
     }
     if let Some(expires) = metrics.certificate_expires {
         let seconds =
             |time: SystemTime| time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
         let left = i128::from(seconds(expires)) - i128::from(seconds(SystemTime::now()));
-        text +=
-            &heading("certificate_expiry_seconds", "gauge", "Time until the server's certificate expires.");
-        text += &format!("yfs_certificate_expiry_seconds {left}\n");
+        page.family("certificate_expiry_seconds", "gauge", "Time until the server's certificate expires.");
+        page.sample("", &left);
     }
-    text += &heading("wait_seconds", "histogram", "Time from queueing to grant.");
-    for (bound, count) in &metrics.wait_time_buckets {
-        text += &format!("yfs_wait_seconds_bucket{{le=\"{}\"}} {count}\n", bound.as_secs_f64());
-    }
-    let (sum, count) = (metrics.wait_time_total.as_secs_f64(), metrics.wait_time_count);
-    text += &format!("yfs_wait_seconds_bucket{{le=\"+Inf\"}} {count}\n");
-    text + &format!("yfs_wait_seconds_sum {sum}\nyfs_wait_seconds_count {count}\n")
-}
-
-fn heading(name: &str, kind: &str, help: &str) -> String {
-    format!("# HELP yfs_{name} {help}\n# TYPE yfs_{name} {kind}\n")
+    page.family("wait_seconds", "histogram", "Time from queueing to grant.");
+    page.histogram("", &metrics.wait_time_buckets, metrics.wait_time_total, metrics.wait_time_count);
+    page.text
 }

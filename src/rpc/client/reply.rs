@@ -16,9 +16,7 @@ pub struct Reply<T> {
 
 impl Reply<Vec<u8>> {
     pub(super) fn copied(answer: Answer<'_>) -> Self {
-        let mut value = Vec::new();
-        spare::append(&mut value, answer.body);
-        Self { status: answer.status, value }
+        Self { status: answer.status, value: spare::copy(answer.body) }
     }
 
     /// Reads the result from its bytes.

@@ -30,6 +30,8 @@ const COLLECTOR: WakeKey = WakeKey(u64::MAX - 1);
 const STAND_BACK: Duration = Duration::from_millis(1);
 /// With no call pending nothing wakes the thread, so it looks this often whether it has written all.
 const LAST_FRAMES_LOOK: Duration = Duration::from_millis(100);
+/// A program collects until there is nothing, and its other descriptors wait meanwhile. So polling must soon end.
+const MAX_POLLS_IN_BATCH: u64 = 16;
 
 pub type Shared = SharedConnection<Results>;
 pub type Outcome = Result<Reply<Vec<u8>>>;
@@ -74,6 +76,8 @@ pub struct Results {
     ready_event: Option<Arc<Event>>,
     /// The program has collected, or been told to, since the thread last looked.
     is_collecting: bool,
+    /// How often it has found the queue empty since `is_ready` changed.
+    reads_in_batch: u64,
     thread_stands_back: bool,
     thread: Option<JoinHandle<()>>,
     thread_id: Option<ThreadId>,
@@ -131,7 +135,7 @@ impl Results {
         if is_ready == self.is_ready {
             return;
         }
-        (self.is_ready, self.is_collecting) = (is_ready, is_ready);
+        (self.is_ready, self.is_collecting, self.reads_in_batch) = (is_ready, is_ready, 0);
         match &self.ready_event {
             Some(event) if is_ready => event.set(),
             Some(event) => event.clear(),
@@ -247,7 +251,10 @@ impl Locked<'_, Results> {
     /// For an empty queue: writes, reads, and leaves the rest to the thread if that brings nothing.
     pub fn collect(&mut self) -> Result<Option<Finished>> {
         if self.user.queue.is_empty() && self.user.started > 0 {
-            self.read_now(COLLECTOR)?;
+            // The next replies are usually microseconds away, and going by way of the thread takes longer.
+            self.user.reads_in_batch += 1;
+            let polls = self.user.is_left_to_program() && self.user.reads_in_batch <= MAX_POLLS_IN_BATCH;
+            self.read_now(COLLECTOR, if polls { Role::Caller } else { Role::Listener })?;
         }
         let finished = self.user.next_in_batch();
         if finished.is_none() {

@@ -242,9 +242,9 @@ impl<T: Receiver> Locked<'_, T> {
         self.check()
     }
 
-    /// Delivers what has arrived, without waiting, unless another thread is the reader.
-    pub fn read_now(&mut self, key: WakeKey) -> Result<()> {
-        if self.connection.reader.is_some() { Ok(()) } else { self.wait(key, Role::Listener, Time::ZERO) }
+    /// Delivers what has arrived, without sleeping, unless another thread is the reader.
+    pub fn read_now(&mut self, key: WakeKey, role: Role) -> Result<()> {
+        if self.connection.reader.is_some() { Ok(()) } else { self.wait(key, role, Time::ZERO) }
     }
 
     /// Lets go of the state for a call that may block, or run the program's code.

@@ -1,3 +1,5 @@
+use crossbeam::channel::{Receiver, Sender, unbounded};
+
 use super::*;
 use crate::sys::refuse_threads;
 
@@ -68,6 +70,24 @@ fn a_job_that_is_stuck_is_told_so_unless_a_thread_is_reserved() {
         assert_eq!(outcome, if reserved { Ok(()) } else { Err(ErrorKind::System) });
         assert!(pool.stop(PATIENCE));
     }
+}
+
+#[test]
+fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
+    const JOBS: usize = 16;
+    let (pool, (end, ended)) = (Pool::with_settings("test", JOBS, JOBS, 1 << 20, true), unbounded());
+    for _ in 0..50 {
+        let all_run = Arc::new(std::sync::Barrier::new(JOBS));
+        for _ in 0..JOBS {
+            let (all_run, end) = (all_run.clone(), end.clone());
+            assert!(pool.run(0, Weak::new(), move |_| end.send(all_run.wait()).unwrap()));
+        }
+        for _ in 0..JOBS {
+            // A thread that nobody woke would come only when its idle time is up.
+            ended.recv_timeout(IDLE_THREAD_LIFE * 9 / 10).unwrap();
+        }
+    }
+    assert!(pool.stop(PATIENCE));
 }
 
 #[test]

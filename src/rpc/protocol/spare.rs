@@ -14,13 +14,31 @@ const MIN_SPARE_BYTES: usize = 128 << 10;
 /// Oldest first. It is only ever tried, so nobody waits, not even a child that a fork left it locked in.
 static SPARES: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
+/// As `Vec::reserve`.
+#[inline]
+pub fn reserve(buffer: &mut Vec<u8>, additional: usize) {
+    if additional >= MIN_SPARE_BYTES {
+        move_to_spare(buffer, buffer.len() + additional);
+    }
+    buffer.reserve(additional);
+}
+
 /// As `extend_from_slice`.
 #[inline]
 pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
-    if bytes.len() >= MIN_SPARE_BYTES {
-        move_to_spare(buffer, buffer.len() + bytes.len());
-    }
+    reserve(buffer, bytes.len());
     buffer.extend_from_slice(bytes);
+}
+
+/// As `to_vec`.
+#[inline]
+pub fn copy(bytes: &[u8]) -> Vec<u8> {
+    if bytes.len() < MIN_SPARE_BYTES {
+        return bytes.to_vec();
+    }
+    let mut buffer = Vec::new();
+    append(&mut buffer, bytes);
+    buffer
 }
 
 /// A spare is no emptier than a buffer that has just doubled.

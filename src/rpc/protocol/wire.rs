@@ -254,9 +254,14 @@ impl<'a> Answer<'a> {
     }
 
     pub fn decode<T: Decode>(self) -> Result<T> {
-        let value = Reader::new(self.body).read_last();
-        value.map_err(|cause| ErrorKind::BadReply.because(format!("unexpected reply: {cause}")))
+        Reader::new(self.body).read_last().map_err(unexpected_reply)
     }
+}
+
+/// The reader's own error would say that the call did not run.
+#[cold]
+pub fn unexpected_reply(cause: Error) -> Error {
+    ErrorKind::BadReply.because(format!("unexpected reply: {cause}"))
 }
 
 /// A peer's words end up in terminals and logs.

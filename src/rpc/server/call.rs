@@ -1,64 +1,29 @@
 //! A call as a handler sees it.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::commands::{Command, CommandSender};
-use super::metrics::Tally;
-use super::overload::Share;
-use super::reply_cache::CallId;
+use super::overload::Turn;
+use super::procedure::{Arrival, Procedure};
 use crate::rpc::protocol::marshal::{Decode, Encode, Reader};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
-
-/// A request that has yet to find its handler.
-pub struct Arrival {
-    pub id: CallId,
-    pub procedure: u32,
-    pub arguments: Vec<u8>,
-    pub peer: Arc<Peer>,
-    pub at: Time,
-    pub deadline: Time,
-    /// The reply cache has the other end, and drops it when the caller gives up.
-    pub wanted: Weak<()>,
-}
-
-impl Arrival {
-    /// The memory that it takes.
-    pub fn cost(&self) -> usize {
-        size_of::<Self>() + self.arguments.len()
-    }
-
-    pub fn is_abandoned_at(&self, now: Time) -> bool {
-        now >= self.deadline || self.wanted.strong_count() == 0
-    }
-
-    pub fn answer(&self, server: &CommandSender, outcome: Result<(i32, Vec<u8>)>) {
-        server.send(Command::Reply { call: self.id, procedure: self.procedure, outcome });
-    }
-}
 
 /// A call that is owed its reply. It may be kept, and answered later from any thread.
 ///
 /// Dropping it unanswered fails it with [`ErrorKind::Handler`].
 pub struct Call {
     arrival: Arrival,
-    server: Arc<CommandSender>,
     /// Taken by the reply.
-    tally: Option<Arc<Tally>>,
-    /// It lives while the handler has its thread.
-    share: Weak<Share>,
+    procedure: Option<Arc<Procedure>>,
+    /// An inline handler has none.
+    turn: Option<Turn>,
 }
 
 impl Call {
-    pub(super) fn new(
-        arrival: Arrival,
-        server: Arc<CommandSender>,
-        tally: Arc<Tally>,
-        share: Weak<Share>,
-    ) -> Self {
-        Self { arrival, server, tally: Some(tally), share }
+    pub(super) fn new(arrival: Arrival, procedure: Arc<Procedure>, turn: Option<Turn>) -> Self {
+        Self { arrival, procedure: Some(procedure), turn }
     }
 
     /// The marshalled arguments.
@@ -140,21 +105,15 @@ impl Call {
     }
 
     fn finish(&mut self, outcome: Result<(i32, Vec<u8>)>) {
-        // A forked child would wait for ever on a tally that its parent had locked.
-        if let Some(tally) = self.tally.take().filter(|_| self.server.is_here()) {
-            // Before the reply, or the caller's next call might find this one in its way.
-            if let Some(share) = self.share.upgrade() {
-                share.release();
-            }
-            tally.answered(Time::now() - self.arrival.at, outcome.is_ok());
-            self.arrival.answer(&self.server, outcome);
+        if let Some(procedure) = self.procedure.take() {
+            procedure.answer(&self.arrival, self.turn, outcome);
         }
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        if self.tally.is_some() {
+        if self.procedure.is_some() {
             self.finish(Err(ErrorKind::Handler.because("the handler ended without a reply")));
         }
     }

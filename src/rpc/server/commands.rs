@@ -1,12 +1,13 @@
 //! How other threads reach the network thread.
 
-use std::io;
-use std::sync::Arc;
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{io, mem};
 
-use crossbeam::channel::{Receiver, Sender, unbounded};
 use mio::{Registry, Token, Waker};
 
+use super::overload::locked;
 use super::reply_cache::CallId;
 use super::service::Service;
 use crate::Result;
@@ -27,22 +28,23 @@ pub enum Command {
 }
 
 pub struct CommandSender {
-    queue: Sender<Command>,
+    /// Absent once the network thread has ended.
+    queue: Mutex<Option<VecDeque<Command>>>,
     waker: Waker,
     state: AtomicU8,
     origin: Origin,
 }
 
 pub struct CommandReceiver {
-    queue: Receiver<Command>,
+    /// Taken from the queue all at once, and older than what is there now.
+    taken: VecDeque<Command>,
     sender: Arc<CommandSender>,
 }
 
 pub fn channel(registry: &Registry) -> io::Result<(Arc<CommandSender>, CommandReceiver)> {
-    let (waker, (sending, receiving)) = (Waker::new(registry, WAKER)?, unbounded());
-    let sender =
-        Arc::new(CommandSender { queue: sending, waker, state: AWAKE.into(), origin: Origin::here() });
-    Ok((sender.clone(), CommandReceiver { queue: receiving, sender }))
+    let (queue, waker) = (Mutex::new(Some(VecDeque::new())), Waker::new(registry, WAKER)?);
+    let sender = Arc::new(CommandSender { queue, waker, state: AWAKE.into(), origin: Origin::here() });
+    Ok((sender.clone(), CommandReceiver { taken: VecDeque::new(), sender }))
 }
 
 impl CommandSender {
@@ -53,10 +55,15 @@ impl CommandSender {
 
     /// Does nothing once the server has stopped, or in a forked child.
     pub fn send(&self, command: Command) {
-        if self.is_here()
-            && self.queue.send(command).is_ok()
-            && self.state.swap(CALLED, Ordering::Release) == ASLEEP
-        {
+        if !self.is_here() {
+            return;
+        }
+        let mut queue = locked(&self.queue);
+        let Some(commands) = &mut *queue else { return };
+        commands.push_back(command);
+        let was_asleep = self.state.swap(CALLED, Ordering::Relaxed) == ASLEEP;
+        drop(queue);
+        if was_asleep {
             let _ = self.waker.wake();
         }
     }
@@ -65,30 +72,24 @@ impl CommandSender {
 impl CommandReceiver {
     #[inline]
     pub fn have_come(&self) -> bool {
-        self.sender.state.load(Ordering::Relaxed) == CALLED
+        !self.taken.is_empty() || self.sender.state.load(Ordering::Relaxed) == CALLED
     }
 
-    pub fn next(&self) -> Option<Command> {
-        self.queue.try_recv().ok()
-    }
-
-    /// `have_come` stays true until this has been.
-    pub fn are_all_taken(&self) -> bool {
-        if !self.queue.is_empty() {
-            return false;
+    pub fn next(&mut self) -> Option<Command> {
+        if self.taken.is_empty()
+            && self.have_come()
+            && let Some(commands) = &mut *locked(&self.sender.queue)
+        {
+            mem::swap(&mut self.taken, commands);
+            self.sender.state.store(AWAKE, Ordering::Relaxed);
         }
-        self.sender.state.swap(AWAKE, Ordering::Acquire);
-        let is_empty = self.queue.is_empty();
-        if !is_empty {
-            self.sender.state.swap(CALLED, Ordering::Relaxed);
-        }
-        is_empty
+        self.taken.pop_front()
     }
 
     /// False if commands have come. Otherwise the next one ends the poll that follows.
     #[inline]
     pub fn fall_asleep(&self) -> bool {
-        self.change(AWAKE, ASLEEP)
+        self.taken.is_empty() && self.change(AWAKE, ASLEEP)
     }
 
     #[inline]
@@ -98,6 +99,13 @@ impl CommandReceiver {
 
     fn change(&self, from: u8, to: u8) -> bool {
         self.sender.state.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    }
+}
+
+impl Drop for CommandReceiver {
+    fn drop(&mut self) {
+        // Dropped without the mutex, since a service may send as it ends.
+        let _unread = locked(&self.sender.queue).take();
     }
 }
 

@@ -1,7 +1,6 @@
 //! Says once for each procedure that it was called wrongly. A caller that ignores its status would
 //! otherwise leave no clue.
 
-use std::collections::BTreeSet;
 use std::io::Write;
 
 use crate::limits::MAX_COMPLAINTS;
@@ -12,13 +11,13 @@ use crate::{Error, ErrorKind};
 pub struct Complaints {
     /// That of the call which is being served or answered.
     pub procedure: u32,
-    made: BTreeSet<(u32, i32)>,
+    made: Vec<(u32, ErrorKind)>,
     prints: bool,
 }
 
 impl Complaints {
     pub fn new(prints: bool) -> Self {
-        Self { procedure: 0, made: BTreeSet::new(), prints }
+        Self { procedure: 0, made: Vec::new(), prints }
     }
 
     /// The call has failed with this error.
@@ -29,7 +28,8 @@ impl Complaints {
             ErrorKind::NoProcedure if !wire::is_probe(procedure) => "no such procedure is registered".into(),
             _ => return,
         };
-        if self.made.len() < MAX_COMPLAINTS && self.made.insert((procedure, error.kind().code())) {
+        if self.made.len() < MAX_COMPLAINTS && !self.made.contains(&(procedure, error.kind())) {
+            self.made.push((procedure, error.kind()));
             let line =
                 wire::printable(format!("refused a call to procedure {procedure:#x}: {fault}").as_bytes());
             log_later!(Warn, "{line}");

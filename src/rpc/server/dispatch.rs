@@ -1,16 +1,15 @@
 //! From a request frame to the code that serves it, and from another thread's reply to its caller.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::fmt::Write as _;
-use std::io::Write as _;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::call::Arrival;
+use super::call_counts::CallCounts;
 use super::commands::{Command, CommandReceiver};
 use super::connection::Input;
 use super::connections::Served;
 use super::handlers::{Handlers, Thread};
+use super::procedure::Arrival;
 use super::read_queue::CLASSES;
 use super::reply_cache::{Link, Notice};
 use super::schedule::{Job, Slice};
@@ -18,6 +17,7 @@ use super::service::{Context, Request, Service};
 use crate::ErrorKind;
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
 use crate::rpc::protocol::marshal::Reader;
+use crate::rpc::protocol::spare;
 use crate::rpc::protocol::wire::{self, RequestHeader};
 use crate::sys::Time;
 
@@ -37,9 +37,7 @@ pub struct Dispatcher {
     untried: usize,
     early_bytes: usize,
     registering_until: Time,
-    counts: BTreeMap<u32, u64>,
-    counted: u64,
-    report_every: u64,
+    counts: CallCounts,
 }
 
 impl Dispatcher {
@@ -61,9 +59,7 @@ impl Dispatcher {
             early: VecDeque::new(),
             untried: 0,
             early_bytes: 0,
-            counts: BTreeMap::new(),
-            counted: 0,
-            report_every: report_every.into(),
+            counts: CallCounts::new(report_every),
         }
     }
 
@@ -151,7 +147,7 @@ impl Dispatcher {
         self.pass_on_notices();
         let Some(call) = call else { return };
         if procedure == wire::BIND {
-            return self.count(procedure);
+            return self.counts.count(procedure);
         }
         if !self.offer_to_service(Request { call, procedure, arguments, peer: &link.peer }) {
             let Context { now, reply_cache, .. } = &mut self.context;
@@ -159,7 +155,7 @@ impl Dispatcher {
             let arrival = Arrival {
                 id: call,
                 procedure,
-                arguments: arguments.to_vec(),
+                arguments: spare::copy(arguments),
                 peer: link.peer.clone(),
                 at: *now,
                 deadline: time_left.map_or(Time::NEVER, |left| *now + left),
@@ -178,14 +174,14 @@ impl Dispatcher {
         };
         self.context.complaints.procedure = procedure;
         service.call(&mut self.context, request);
-        self.count(procedure);
+        self.counts.count(procedure);
         true
     }
 
     fn offer_to_handler(&mut self, arrival: Arrival) {
         let procedure = arrival.procedure;
         if let Some(handler) = self.handlers.get(procedure) {
-            self.count(procedure);
+            self.counts.count(procedure);
             // Dead calls must not keep this one out. Each pays for looking at a few of the others.
             if self.given_up > self.handlers.pool.queue_length() / 8 {
                 self.given_up = 0;
@@ -206,6 +202,7 @@ impl Dispatcher {
             self.early.push_back(arrival);
             self.context.schedule.run_by(Job::RetryEarlyCalls, self.holds_early_calls_until());
         } else {
+            self.handlers.unknown_calls.fetch_add(u64::from(!wire::is_probe(procedure)), Ordering::Relaxed);
             self.context.complaints.procedure = procedure;
             let refusal =
                 ErrorKind::NoProcedure.because(format!("the server has no procedure {procedure:#x}"));
@@ -216,11 +213,11 @@ impl Dispatcher {
     /// For a slice, does what other threads have asked for.
     pub fn obey_commands(&mut self) {
         let slice = Slice::from(self.context.now);
-        while self.commands.have_come() && !self.is_stopped {
-            if let Some(command) = self.commands.next() {
-                self.obey(command);
-            }
-            if self.commands.are_all_taken() {
+        while !self.is_stopped
+            && let Some(command) = self.commands.next()
+        {
+            self.obey(command);
+            if !self.commands.have_come() {
                 return;
             }
             self.context.now = Time::now();
@@ -349,26 +346,5 @@ impl Dispatcher {
     fn holds_early_calls_until(&self) -> Time {
         let is_starting = self.service.is_none() && self.handlers.has_service.load(Ordering::Relaxed);
         if is_starting { Time::NEVER } else { self.registering_until }
-    }
-
-    #[inline]
-    fn count(&mut self, procedure: u32) {
-        if self.report_every != 0 {
-            self.count_and_report(procedure);
-        }
-    }
-
-    /// The lab's `RPC_COUNT` report.
-    #[cold]
-    fn count_and_report(&mut self, procedure: u32) {
-        *self.counts.entry(procedure).or_default() += 1;
-        self.counted += 1;
-        if self.counted.is_multiple_of(self.report_every) {
-            let mut line = String::from("RPC STATS: ");
-            for (procedure, count) in &self.counts {
-                let _ = write!(line, "{procedure:x}:{count} ");
-            }
-            let _ = writeln!(std::io::stdout(), "{line}");
-        }
     }
 }

@@ -1,20 +1,17 @@
-//! The user's procedures and the threads that run them: what a server's handle shares with its network thread.
-//!
-//! A call either starts, and from then on only its handler answers it, or is refused here as not run.
+//! The user's handlers and the threads that run them: what a server's handle shares with its network thread.
 
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::call::{Arrival, Call};
+use super::call::Call;
 use super::commands::{Command, CommandSender};
-use super::metrics::{Departure, ProcedureMetrics, Tally};
-use super::overload::{Estimate, Load, Share, locked};
+use super::metrics::ProcedureMetrics;
+use super::overload::{Load, Turn, locked};
+use super::procedure::{Arrival, Procedure};
 use crate::rpc::pool::{self, Pool};
 use crate::sys::{ThreadId, Time, log_later};
-use crate::{Error, ErrorKind, Result};
 
 /// On which thread a handler runs, or a call was dealt with.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,11 +21,19 @@ pub enum Thread {
 }
 
 pub struct Handler {
+    number: u32,
     code: Box<dyn Fn(Call) + Send + Sync>,
     thread: Thread,
-    estimate: Mutex<Estimate>,
-    /// It passes to a handler that takes this one's place.
-    tally: Arc<Tally>,
+    procedure: Arc<Procedure>,
+}
+
+impl Handler {
+    fn run(&self, arrival: Arrival, turn: Option<Turn>) {
+        let call = Call::new(arrival, self.procedure.clone(), turn);
+        if catch_unwind(AssertUnwindSafe(|| (self.code)(call))).is_err() {
+            log_later!(Error, "the handler of procedure {:#x} panicked", self.number);
+        }
+    }
 }
 
 pub struct Handlers {
@@ -38,9 +43,17 @@ pub struct Handlers {
     /// Set from the moment that a service is being made.
     pub has_service: AtomicBool,
     pub network_thread: OnceLock<ThreadId>,
+    /// Calls to procedures that are not registered. Peers choose the numbers, so one count is for all.
+    pub unknown_calls: AtomicU64,
     is_stopping: AtomicBool,
-    registered: Mutex<BTreeMap<u32, Arc<Handler>>>,
+    /// In the order of their numbers.
+    registered: Mutex<Vec<Arc<Handler>>>,
     load: Arc<Mutex<Load>>,
+}
+
+/// Where a procedure's handler is, or else belongs.
+fn position(registered: &[Arc<Handler>], number: u32) -> Result<usize, usize> {
+    registered.binary_search_by_key(&number, |handler| handler.number)
 }
 
 impl Handlers {
@@ -52,6 +65,7 @@ impl Handlers {
             reachable: AtomicBool::new(true),
             has_service: AtomicBool::new(false),
             network_thread: OnceLock::new(),
+            unknown_calls: AtomicU64::new(0),
             is_stopping: AtomicBool::new(false),
             registered: Mutex::default(),
         }
@@ -60,33 +74,41 @@ impl Handlers {
     /// This and the next two return what they remove, since dropping it runs user code.
     pub fn register(
         &self,
-        procedure: u32,
+        number: u32,
         thread: Thread,
         code: Box<dyn Fn(Call) + Send + Sync>,
     ) -> Option<Arc<Handler>> {
         let mut registered = locked(&self.registered);
-        let tally =
-            registered.get(&procedure).map_or_else(|| Tally::new(procedure).into(), |old| old.tally.clone());
-        let replaced = registered
-            .insert(procedure, Arc::new(Handler { code, thread, estimate: Mutex::default(), tally }));
+        let (index, replaced) = match position(&registered, number) {
+            Ok(index) => (index, Some(registered.remove(index))),
+            Err(index) => (index, None),
+        };
+        let procedure = match &replaced {
+            Some(replaced) => replaced.procedure.clone(),
+            None => Arc::new(Procedure::new(number, self.commands.clone(), self.load.clone())),
+        };
+        registered.insert(index, Arc::new(Handler { number, code, thread, procedure }));
         self.commands.send(Command::Tick);
         replaced
     }
 
-    pub fn unregister(&self, procedure: u32) -> Option<Arc<Handler>> {
-        locked(&self.registered).remove(&procedure)
+    pub fn unregister(&self, number: u32) -> Option<Arc<Handler>> {
+        let mut registered = locked(&self.registered);
+        let index = position(&registered, number).ok()?;
+        Some(registered.remove(index))
     }
 
     pub fn unregister_all(&self) -> impl Sized {
         std::mem::take(&mut *locked(&self.registered))
     }
 
-    pub fn get(&self, procedure: u32) -> Option<Arc<Handler>> {
-        locked(&self.registered).get(&procedure).cloned()
+    pub fn get(&self, number: u32) -> Option<Arc<Handler>> {
+        let registered = locked(&self.registered);
+        Some(registered[position(&registered, number).ok()?].clone())
     }
 
     pub fn metrics(&self) -> Vec<ProcedureMetrics> {
-        locked(&self.registered).values().map(|handler| handler.tally.metrics().clone()).collect()
+        locked(&self.registered).iter().map(|handler| handler.procedure.metrics()).collect()
     }
 
     /// Refuses new calls, and waits for the others. False if some still run when the time is up.
@@ -96,61 +118,25 @@ impl Handlers {
     }
 
     /// Runs, queues or refuses a call that arrives now.
-    pub fn run(self: &Arc<Self>, now: Time, handler: Arc<Handler>, arrival: Arrival) -> Thread {
-        handler.tally.arrived();
+    pub fn run(&self, now: Time, handler: Arc<Handler>, arrival: Arrival) -> Thread {
         if self.is_stopping.load(Ordering::Relaxed) {
-            self.refuse(&handler, &arrival, Departure::Refused, pool::stopping());
+            handler.procedure.turn_away(&arrival, pool::stopping());
         } else if handler.thread == Thread::Network && !arrival.is_abandoned_at(now) {
-            let procedure = arrival.procedure;
-            if catch_unwind(AssertUnwindSafe(|| self.start(&handler, arrival, None))).is_err() {
-                log_later!(Error, "the handler of procedure {procedure:#x} panicked");
+            handler.procedure.start_inline();
+            handler.run(arrival, None);
+        } else if let Some(admission) = handler.procedure.admit(now, &arrival) {
+            let (bytes, wanted) = (arrival.arguments.len(), arrival.wanted.clone());
+            let job = move |thread| {
+                let now = Time::now();
+                if let Some(turn) = handler.procedure.take_turn(now, &arrival, admission, thread) {
+                    handler.run(arrival, Some(turn));
+                    handler.procedure.end_turn(turn, Time::now() - now);
+                }
+            };
+            if self.pool.run(bytes, wanted, job) {
+                return Thread::Pool;
             }
-        } else {
-            return self.queue(now, handler, arrival);
         }
         Thread::Network
     }
-
-    fn queue(self: &Arc<Self>, now: Time, handler: Arc<Handler>, arrival: Arrival) -> Thread {
-        let estimate = *locked(&handler.estimate);
-        let Some(share) = Share::admit(&self.load, now, arrival.deadline, estimate) else {
-            self.refuse(&handler, &arrival, Departure::Refused, overloaded());
-            return Thread::Network;
-        };
-        let (handlers, bytes, wanted) = (self.clone(), arrival.arguments.len(), arrival.wanted.clone());
-        let job = move |thread| handlers.take_turn(thread, &handler, arrival, Arc::new(share));
-        if self.pool.run(bytes, wanted, job) { Thread::Pool } else { Thread::Network }
-    }
-
-    /// `thread` is an error if none can be had.
-    fn take_turn(&self, thread: Result<()>, handler: &Handler, arrival: Arrival, share: Arc<Share>) {
-        let (now, estimate) = (Time::now(), *locked(&handler.estimate));
-        if arrival.is_abandoned_at(now) {
-            let cause = "the caller's time ran out before its turn; the call did not run";
-            self.refuse(handler, &arrival, Departure::Abandoned, ErrorKind::Limit.because(cause));
-        } else if let Err(reason) = thread {
-            self.refuse(handler, &arrival, Departure::Refused, reason);
-        } else if estimate.is_too_late(arrival.at, now, arrival.deadline) {
-            self.refuse(handler, &arrival, Departure::Refused, overloaded());
-        } else {
-            share.start(now);
-            self.start(handler, arrival, Some(&share));
-            locked(&handler.estimate).record(Time::now() - now);
-        }
-    }
-
-    fn start(&self, handler: &Handler, arrival: Arrival, share: Option<&Arc<Share>>) {
-        handler.tally.left_queue(Departure::Started);
-        let share = share.map_or_else(Weak::new, Arc::downgrade);
-        (handler.code)(Call::new(arrival, self.commands.clone(), handler.tally.clone(), share));
-    }
-
-    fn refuse(&self, handler: &Handler, arrival: &Arrival, departure: Departure, reason: Error) {
-        handler.tally.left_queue(departure);
-        arrival.answer(&self.commands, Err(reason));
-    }
-}
-
-fn overloaded() -> Error {
-    ErrorKind::Limit.because("the server is too busy to answer in time; the call did not run")
 }

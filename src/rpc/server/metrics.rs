@@ -1,9 +1,8 @@
 //! What a server counts for each procedure.
 
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::overload::locked;
+use crate::prometheus::Page;
 
 /// The figures of one procedure, since it was first registered. A copy of a request is not counted.
 ///
@@ -33,51 +32,50 @@ pub struct ProcedureMetrics {
     pub time_buckets: Vec<(Duration, u64)>,
 }
 
-/// How a call left the queue.
-#[derive(Clone, Copy)]
-pub enum Departure {
-    Started,
-    Refused,
-    Abandoned,
-}
-
-/// A procedure's figures, which several threads keep.
-pub struct Tally(Mutex<ProcedureMetrics>);
-
-impl Tally {
-    pub fn new(procedure: u32) -> Self {
+impl ProcedureMetrics {
+    pub(super) fn new(procedure: u32) -> Self {
         let time_buckets = (2..=8).map(|power| (Duration::from_micros(10u64.pow(power)), 0)).collect();
-        Self(Mutex::new(ProcedureMetrics { procedure, time_buckets, ..ProcedureMetrics::default() }))
+        Self { procedure, time_buckets, ..Self::default() }
     }
 
-    pub fn arrived(&self) {
-        let mut metrics = self.metrics();
-        metrics.calls += 1;
-        metrics.queued += 1;
-    }
-
-    pub fn left_queue(&self, departure: Departure) {
-        let mut metrics = self.metrics();
-        metrics.queued -= 1;
-        match departure {
-            Departure::Started => metrics.running += 1,
-            Departure::Refused => metrics.refusals += 1,
-            Departure::Abandoned => metrics.abandoned += 1,
-        }
-    }
-
-    pub fn answered(&self, took: Duration, succeeded: bool) {
-        let mut metrics = self.metrics();
-        metrics.running -= 1;
-        metrics.errors += u64::from(!succeeded);
-        metrics.time_count += 1;
-        metrics.time_total += took;
-        for (bound, count) in &mut metrics.time_buckets {
+    pub(super) fn answered(&mut self, took: Duration, succeeded: bool) {
+        self.running -= 1;
+        self.errors += u64::from(!succeeded);
+        self.time_count += 1;
+        self.time_total += took;
+        for (bound, count) in &mut self.time_buckets {
             *count += u64::from(took <= *bound);
         }
     }
+}
 
-    pub fn metrics(&self) -> MutexGuard<'_, ProcedureMetrics> {
-        locked(&self.0)
+/// A name, its kind, its help and its value.
+type Family = (&'static str, &'static str, &'static str, fn(&ProcedureMetrics) -> u64);
+
+const FAMILIES: [Family; 6] = [
+    ("rpc_calls_total", "counter", "Calls that arrived.", |of| of.calls),
+    ("rpc_errors_total", "counter", "Calls that failed, or whose arguments did not fit.", |of| of.errors),
+    ("rpc_refusals_total", "counter", "Calls that the server was too busy to run.", |of| of.refusals),
+    ("rpc_abandoned_total", "counter", "Calls given up before they started.", |of| of.abandoned),
+    ("rpc_queued_calls", "gauge", "Calls that wait for a thread.", |of| of.queued),
+    ("rpc_running_calls", "gauge", "Calls that have started and have no reply yet.", |of| of.running),
+];
+
+/// The only label is the procedure's number, so no peer's text is in it.
+pub fn prometheus_text(procedures: &[ProcedureMetrics], unknown_calls: u64) -> String {
+    let (mut page, label) =
+        (Page::default(), |of: &ProcedureMetrics| format!("procedure=\"{:#x}\"", of.procedure));
+    for (name, kind, help, value) in FAMILIES {
+        page.family(name, kind, help);
+        for of in procedures {
+            page.sample(&label(of), &value(of));
+        }
     }
+    page.family("rpc_call_seconds", "histogram", "Time from a call's arrival to its handler's reply.");
+    for of in procedures {
+        page.histogram(&label(of), &of.time_buckets, of.time_total, of.time_count);
+    }
+    page.family("rpc_unknown_calls_total", "counter", "Calls to procedures that are not registered.");
+    page.sample("", &unknown_calls);
+    page.text
 }

@@ -2,6 +2,7 @@
 
 mod buffer_budget;
 mod call;
+mod call_counts;
 mod commands;
 mod complaints;
 mod connection;
@@ -12,6 +13,7 @@ mod handlers;
 mod listener;
 mod metrics;
 mod overload;
+mod procedure;
 mod read_queue;
 pub mod reply_cache;
 mod rings;
@@ -172,6 +174,12 @@ impl Server {
     pub fn metrics(&self) -> Result<Vec<ProcedureMetrics>> {
         self.origin.check()?;
         Ok(self.handlers.metrics())
+    }
+
+    /// The same figures in Prometheus's text format, for the program to serve or to write to a file.
+    /// It also has the number of calls to procedures that are not registered.
+    pub fn metrics_text(&self) -> Result<String> {
+        Ok(metrics::prometheus_text(&self.metrics()?, self.handlers.unknown_calls.load(Ordering::Relaxed)))
     }
 
     /// Reads the certificate, the authorities and the revocation lists again, if it has any. If one

@@ -5,8 +5,10 @@
 //! judged on its arrival, and again at its turn, by how long its procedure has lately taken.
 //! A call that hardly waits always runs, so a wrong estimate is soon put right.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+use slab::Slab;
 
 use crate::sys::Time;
 
@@ -33,16 +35,28 @@ impl Estimate {
 pub struct Load {
     threads: u32,
     queued: u32,
-    running: u32,
+    running: Slab<Running>,
+    started: u64,
     /// The sum of the estimates of all those calls.
     work: Duration,
     /// The sum of the times at which the running ones started.
     starts: Duration,
 }
 
-struct Admission {
+/// A call in the queue, with what it is expected to take.
+pub struct Admission(Duration);
+
+struct Running {
+    serial: u64,
     work: Duration,
-    started: Option<Time>,
+    since: Duration,
+}
+
+/// Names a call that has a thread.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    slot: usize,
+    serial: u64,
 }
 
 impl Load {
@@ -51,9 +65,10 @@ impl Load {
     }
 
     /// `None` if the call should be refused.
-    fn admit(&mut self, now: Time, deadline: Time, estimate: Estimate) -> Option<Admission> {
-        if self.queued + self.running >= self.threads {
-            let done = ((now - Time::ZERO) * self.running).saturating_sub(self.starts);
+    pub fn admit(&mut self, now: Time, deadline: Time, estimate: Estimate) -> Option<Admission> {
+        let running = self.running.len() as u32;
+        if self.queued + running >= self.threads {
+            let done = ((now - Time::ZERO) * running).saturating_sub(self.starts);
             let wait = self.work.saturating_sub(done) / self.threads;
             // Without this margin, calls would be let in only to be refused at their turn.
             if estimate.is_too_late(now, now + wait + wait / 8, deadline) {
@@ -62,57 +77,30 @@ impl Load {
         }
         self.queued += 1;
         self.work += estimate.0;
-        Some(Admission { work: estimate.0, started: None })
+        Some(Admission(estimate.0))
     }
 
-    fn start(&mut self, now: Time, admission: &mut Admission) {
-        admission.started = Some(now);
+    /// The call has been refused after all.
+    pub fn withdraw(&mut self, Admission(work): Admission) {
         self.queued -= 1;
-        self.running += 1;
-        self.starts += now - Time::ZERO;
+        self.work -= work;
     }
 
-    /// The call has run, or has been refused after all.
-    fn release(&mut self, admission: &Admission) {
-        self.work -= admission.work;
-        match admission.started {
-            Some(started) => {
-                self.running -= 1;
-                self.starts -= started - Time::ZERO;
-            }
-            None => self.queued -= 1,
+    pub fn start(&mut self, now: Time, Admission(work): Admission) -> Turn {
+        let (serial, since) = (self.started, now - Time::ZERO);
+        self.started += 1;
+        self.queued -= 1;
+        self.starts += since;
+        Turn { slot: self.running.insert(Running { serial, work, since }), serial }
+    }
+
+    /// The handler has replied or returned. Whichever comes second does nothing.
+    pub fn end(&mut self, turn: Turn) {
+        if self.running.get(turn.slot).is_some_and(|running| running.serial == turn.serial) {
+            let Running { work, since, .. } = self.running.remove(turn.slot);
+            self.work -= work;
+            self.starts -= since;
         }
-    }
-}
-
-/// A call's share of the load, which is given back at the latest when it is dropped.
-pub struct Share {
-    load: Arc<Mutex<Load>>,
-    admission: Mutex<Option<Admission>>,
-}
-
-impl Share {
-    pub fn admit(load: &Arc<Mutex<Load>>, now: Time, deadline: Time, estimate: Estimate) -> Option<Self> {
-        let admission = locked(load).admit(now, deadline, estimate)?;
-        Some(Self { load: load.clone(), admission: Mutex::new(Some(admission)) })
-    }
-
-    pub fn start(&self, now: Time) {
-        if let Some(admission) = &mut *locked(&self.admission) {
-            locked(&self.load).start(now, admission);
-        }
-    }
-
-    pub fn release(&self) {
-        if let Some(admission) = locked(&self.admission).take() {
-            locked(&self.load).release(&admission);
-        }
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.release();
     }
 }
 

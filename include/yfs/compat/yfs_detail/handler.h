@@ -15,6 +15,12 @@ namespace yfs_compat {
 // Room for an argument or a result. It starts zeroed, so a result that a handler never sets leaks nothing.
 template <class T> struct slot {
     slot() : value() {}
+#if __cplusplus >= 201103L
+    // As the method takes it: one that it takes by value is moved there.
+    T &&pass() { return std::move(value); }
+#else
+    T &pass() { return value; }
+#endif
     T value;
 };
 template <class T> struct slot<const T &> : slot<T> {};
@@ -22,7 +28,7 @@ template <class T> struct slot<const T &> : slot<T> {};
 #define YFS_READ(n) \
     slot<A##n> a##n; \
     arguments >> a##n.value;
-#define YFS_VALUE_AND(n) a##n.value,
+#define YFS_VALUE_AND(n) a##n.pass(),
 #define YFS_INVOKE(REPEAT)                                                                                  \
     template <class S, class R REPEAT(YFS_AND_CLASS, YFS_SPACE)>                                            \
     int invoke_method(S *object, int (S::*method)(REPEAT(YFS_TYPE_AND, YFS_SPACE) R &), unmarshall &arguments, \
@@ -56,13 +62,13 @@ public:
     ~registration() { delete handler_; }
 
     // No exception may unwind into the library.
-    static void serve(void *self, yfs_unmarshall *arguments, yfs_call *call) {
+    static int serve(void *self, yfs_unmarshall *arguments, yfs_marshall *result) {
         try {
-            static_cast<registration *>(self)->answer(arguments, call);
+            return static_cast<registration *>(self)->answer(arguments, result);
         } catch (const std::exception &error) {
-            rpcs_fail(call, error.what());
+            return marshall_fail(result, error.what());
         } catch (...) {
-            rpcs_fail(call, "the handler threw an exception");
+            return marshall_fail(result, "the handler threw an exception");
         }
     }
 
@@ -74,20 +80,22 @@ private:
     // The lab's figures for set_reliable(false).
     enum { MAX_DELAY_MICROSECONDS = 27000, FAILING_PERCENT = 10 };
 
-    void answer(yfs_unmarshall *borrowed, yfs_call *call) {
-        if (const char *cause = fault()) {
-            rpcs_fail(call, cause);
-            return;
-        }
+    int answer(yfs_unmarshall *lent_arguments, yfs_marshall *lent_result) {
+        if (const char *cause = fault()) return marshall_fail(lent_result, cause);
+        // The handler may keep a copy of its unmarshall, which must then own the bytes.
+        yfs_unmarshall *own = NULL;
+        require(unmarshall_new(NULL, 0, &own), "unmarshall");
+        unmarshall_swap(own, lent_arguments);
         unmarshall arguments;
+        arguments.reset(own, true);
         marshall result;
-        arguments.reset(borrowed, false);
         const int status = handler_->fn(arguments, result);
         // The status alone would not do: it is also -ENOENT, from a handler that ran.
         if (!arguments.okdone()) {
-            unmarshall_fail(borrowed, arguments.ok() ? "bytes are left over" : "bytes are missing");
+            unmarshall_fail(lent_arguments, arguments.ok() ? "bytes are left over" : "bytes are missing");
         }
-        rpcs_reply(call, status, result.native_handle());
+        result.move_to(lent_result);
+        return status;
     }
 
     const char *fault() const {

@@ -50,8 +50,7 @@ public:
         ScopedLock held(&mutex_);
         registration *entry = new registration(owned);
         copy_faults(entry);
-        yfs_compat::require(rpcs_reg_deferred(server_, procedure, registration::serve, entry, registration::destroy),
-                            "rpcs::reg");
+        yfs_compat::require(rpcs_reg(server_, procedure, registration::serve, entry, registration::destroy), "rpcs::reg");
         registered_[procedure] = entry;
     }
 

@@ -14,8 +14,8 @@ struct Bench {
     run: Duration,
     rng: fastrand::Rng,
     queue: VecDeque<(Admission, Time, Time)>,
-    /// With when each ends, and its deadline.
-    running: Vec<(Admission, Time, Time)>,
+    /// With when each started and ends, and its deadline.
+    running: Vec<(Turn, Time, Time, Time)>,
     in_time: u32,
     late: u32,
     refused: u32,
@@ -36,20 +36,20 @@ impl Bench {
     }
 
     fn pass_a_millisecond(&mut self) {
-        for (admission, _, deadline) in self.running.extract_if(.., |(_, end, _)| *end <= self.now) {
-            self.estimate.record(self.now - admission.started.unwrap());
-            self.load.release(&admission);
+        for (turn, started, _, deadline) in self.running.extract_if(.., |(_, _, end, _)| *end <= self.now) {
+            self.estimate.record(self.now - started);
+            self.load.end(turn);
             *if self.now <= deadline { &mut self.in_time } else { &mut self.late } += 1;
         }
         while self.running.len() < self.load.threads as usize
-            && let Some((mut admission, arrival, deadline)) = self.queue.pop_front()
+            && let Some((admission, arrival, deadline)) = self.queue.pop_front()
         {
-            self.load.start(self.now, &mut admission);
             if self.estimate.is_too_late(arrival, self.now, deadline) {
-                self.load.release(&admission);
+                self.load.withdraw(admission);
                 self.refused += 1;
             } else {
-                self.running.push((admission, self.now + self.run * self.rng.u32(80..=120) / 100, deadline));
+                let end = self.now + self.run * self.rng.u32(80..=120) / 100;
+                self.running.push((self.load.start(self.now, admission), self.now, end, deadline));
             }
         }
         self.now = self.now + MILLISECOND;
