@@ -224,13 +224,14 @@ test-release: demo
 demo: all
 	packaging/demo $(OUT)
 
-# The lock service's seeded simulation, for longer than the tests run it.
+# The seeded simulations, for longer than the tests run them.
 .PHONY: simulate
 SEEDS ?= 100000
 FIRST_SEED ?= 0
+OF ?= locks calls
 
 simulate:
-	YFS_SEEDS=$(SEEDS) YFS_FIRST_SEED=$(FIRST_SEED) $(CARGO) test --profile simulation $(CARGO_FLAGS) --lib -- --nocapture simulation::locks
+	YFS_SEEDS=$(SEEDS) YFS_FIRST_SEED=$(FIRST_SEED) $(CARGO) test --profile simulation $(CARGO_FLAGS) --lib -- --nocapture $(OF:%=simulation::%)
 
 # The parsers under libFuzzer: see fuzz/README.md.
 .PHONY: fuzz

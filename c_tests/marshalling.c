@@ -108,3 +108,27 @@ CASE(null_is_an_error_that_names_the_argument) {
     marshall_free(output);
     unmarshall_free(input);
 }
+
+CASE(a_swap_exchanges_bytes_places_and_failures) {
+    yfs_marshall *written = marshall_new(), *failed = marshall_new();
+    yfs_unmarshall *full, *empty;
+    const char *bytes;
+    size_t length;
+    uint8_t byte;
+    marshall_raw(written, "ab", 2);
+    marshall_fail(failed, "as intended");
+    marshall_swap(written, failed);
+    marshall_swap(written, written);
+    marshall_swap(written, NULL);
+    EXPECT_ERROR(YFS_HANDLER, "as intended", marshall_data(written, &bytes, &length));
+    MUST(marshall_data(failed, &bytes, &length));
+    MUST(unmarshall_new(bytes, length, &full));
+    MUST(unmarshall_new(NULL, 0, &empty));
+    MUST(unmarshall_u8(full, &byte));
+    unmarshall_swap(full, empty);
+    CHECK(unmarshall_remaining(full) == 0 && unmarshall_u8(empty, &byte) == YFS_OK && byte == 'b');
+    unmarshall_free(full);
+    unmarshall_free(empty);
+    marshall_free(written);
+    marshall_free(failed);
+}

@@ -113,3 +113,23 @@ CASE(a_wrong_call_is_logged_once_for_its_procedure) {
     rpcc_free(client);
     rpcs_free(server);
 }
+
+CASE(a_result_that_is_misread_is_not_said_not_to_have_run) {
+    yfs_rpcs *server = start_server();
+    yfs_rpcc *client = bound_client(server);
+    yfs_marshall *args = marshall_new();
+    yfs_unmarshall *result;
+    uint64_t too_wide;
+    char *metrics;
+    marshall_i32(args, 1);
+    MUST(rpcc_call(client, ADD_ONE, args, &result, PATIENCE_MS));
+    EXPECT_ERROR(YFS_BAD_REPLY, "8 bytes are needed", unmarshall_u64(result, &too_wide));
+    EXPECT(YFS_BAD_REPLY, unmarshall_done(result));
+    MUST(rpcs_metrics_text(server, &metrics));
+    CHECK(strstr(metrics, "\nyfs_rpc_calls_total{procedure=\"0x17\"} 1\n"));
+    free(metrics);
+    unmarshall_free(result);
+    marshall_free(args);
+    rpcc_free(client);
+    rpcs_free(server);
+}

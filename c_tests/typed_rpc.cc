@@ -169,4 +169,5 @@ CASE(each_started_call_gets_its_own_reply_or_error) {
     }
     ends.client.wait();
     CHECK(ended == 100 && ends.server.metrics(add).calls == 200 && ends.server.metrics(add).errors == 10);
+    CHECK(ends.server.metrics_text().find("yfs_rpc_errors_total{procedure=\"0x5001\"} 10\n") != string::npos);
 }

@@ -272,8 +272,8 @@ typedef struct yfs_rpcs yfs_rpcs;
 typedef struct yfs_status yfs_status;
 
 /*
- Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS. The first failure
- sticks, so it is enough to check unmarshall_done before you use the values.
+ Arguments or a result being read. Missing bytes give YFS_BAD_ARGUMENTS, or YFS_BAD_REPLY in the result of a
+ call, since that did run. The first failure sticks, so it is enough to check unmarshall_done before you use the values.
  */
 typedef struct yfs_unmarshall yfs_unmarshall;
 
@@ -917,6 +917,11 @@ void marshall_free(yfs_marshall *marshall);
 void marshall_clear(yfs_marshall *marshall);
 
 /*
+ Exchanges what two marshalls hold, with no copy. It does nothing if either is NULL.
+ */
+void marshall_swap(yfs_marshall *one, yfs_marshall *other);
+
+/*
  These append a big-endian number. A vector or a map is a u32 count and then its elements.
  */
 int marshall_bool(yfs_marshall *marshall, bool value);
@@ -960,6 +965,12 @@ int marshall_fail(yfs_marshall *marshall, const char *message);
 int unmarshall_new(const void *bytes, size_t length, yfs_unmarshall **out);
 
 void unmarshall_free(yfs_unmarshall *unmarshall);
+
+/*
+ Exchanges what two unmarshalls hold, with no copy. In this way a handler can keep its arguments after it
+ has returned. Bytes that were lent go with the rest. It does nothing if either is NULL.
+ */
+void unmarshall_swap(yfs_unmarshall *one, yfs_unmarshall *other);
 
 /*
  These read a big-endian number.
@@ -1177,6 +1188,12 @@ int rpcs_reload(yfs_rpcs *server);
  Reads a procedure's figures, or gives YFS_NOENT if it is not registered. It never blocks.
  */
 int rpcs_metrics(yfs_rpcs *server, uint32_t procedure, yfs_procedure_metrics *metrics);
+
+/*
+ Gives every procedure's figures in Prometheus's text format, for you to serve or to write to a file, with the
+ number of calls to procedures that are not registered. Give `*text` to free(3). It never blocks.
+ */
+int rpcs_metrics_text(yfs_rpcs *server, char **text);
 
 /*
  Runs a MapReduce job as `yfs mr run` does, and blocks until it ends. `settings` are that command's

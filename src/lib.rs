@@ -27,6 +27,8 @@ pub mod mapreduce;
 #[doc(hidden)]
 pub mod prometheus;
 pub mod rpc;
+#[cfg(test)]
+mod simulation;
 mod sys;
 
 pub use error::{Error, ErrorKind, Result};

@@ -23,6 +23,8 @@ pub(crate) mod fuzzing;
 pub(crate) mod pool;
 pub(crate) mod protocol;
 pub(crate) mod server;
+#[cfg(test)]
+mod simulation;
 pub(crate) mod transport;
 
 pub use client::{Client, Finished, Reply, ReplyFuture, Ticket};

@@ -13,6 +13,10 @@ impl Time {
     pub const NEVER: Self = Self(u64::MAX);
 
     pub fn now() -> Self {
+        #[cfg(test)]
+        if let Some(now) = SIMULATED_TIME.get() {
+            return now;
+        }
         Self(read(libc::CLOCK_BOOTTIME))
     }
 
@@ -30,6 +34,12 @@ impl Time {
     pub fn timeout(self) -> Option<Duration> {
         (self != Self::NEVER).then(|| self - Self::now())
     }
+}
+
+#[cfg(test)]
+thread_local! {
+    /// A simulation sets it. This thread's time then stands still there, and its random numbers are `fastrand`'s.
+    pub static SIMULATED_TIME: std::cell::Cell<Option<Time>> = const { std::cell::Cell::new(None) };
 }
 
 /// A cheaper clock that runs up to a millisecond ahead. It reads the real one whenever the processor's counter

@@ -29,6 +29,8 @@ mod unforked;
 
 #[cfg(feature = "mapreduce")]
 pub use cache::{prefer_huge_pages, prefetch};
+#[cfg(test)]
+pub use clock::SIMULATED_TIME;
 pub use clock::{CycleClock, Time};
 pub use deferred_log::LogThread;
 pub(crate) use deferred_log::log_later;

@@ -7,6 +7,10 @@ use super::Time;
 
 /// Differs between calls and between processes, forked ones too. Not a secret.
 pub fn random_u64() -> u64 {
+    #[cfg(test)]
+    if super::SIMULATED_TIME.get().is_some() {
+        return fastrand::u64(..);
+    }
     // A forked child inherits the hasher's keys, so the pid and the time go in as well.
     RandomState::new().hash_one((std::process::id(), Time::now() - Time::ZERO))
 }

@@ -1,8 +1,9 @@
 //! What a handler knows of its call, which calls get a thread, and what the server counts.
 
 use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::Arc;
 use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -208,52 +209,48 @@ fn more_replies_than_can_be_saved_reach_a_caller_that_reads_them_late() {
     }
 }
 
-/// Requests, copies, cancels and new connections come in a seeded order, faster than two threads serve them.
+fn metrics_after_some_calls() -> String {
+    let fixture = Fixture::new();
+    let client = fixture.client();
+    assert_works(&client);
+    assert_fails(call::<i32>(&client, INCREMENT, &()), ErrorKind::BadArguments, "");
+    let unknown = [0x999, 0x998].map(|procedure| client.call_async::<()>(procedure, &(), LONG));
+    wait_until(|| fixture.server.metrics_text().unwrap().contains("\nyfs_rpc_unknown_calls_total 2\n"));
+    drop(unknown);
+    fixture.server.metrics_text().unwrap()
+}
+
 #[test]
-fn no_refusal_cancel_or_deadline_runs_a_call_twice_or_disowns_one_that_ran() {
-    const CALLS: u32 = 600;
-    let server = Server::listen("0?handlers=2").unwrap();
-    let runs = Arc::new(Mutex::new(vec![0; CALLS as usize]));
-    let counted = runs.clone();
-    serve(&server, OWN, move |lane: u32| {
-        counted.lock().unwrap()[lane as usize] += 1;
-        thread::sleep(Duration::from_millis(1));
-    });
-    let (mut client, mut rng) = (LaneClient::bind(&server.address()), fastrand::Rng::with_seed(7749));
-    let mut cancelled = vec![false; CALLS as usize];
-    for lane in 0..CALLS {
-        client.send(lane, OWN, rng.u32(..60));
-        let earlier = rng.u32(lane.saturating_sub(20)..=lane);
-        match rng.u32(..20) {
-            0..4 => client.send(earlier, OWN, rng.u32(..60)),
-            4..7 => {
-                client.send(earlier, FORGET, 0);
-                cancelled[earlier as usize] = true;
-            }
-            7 => client.wire = Wire::connect(&server.address()),
-            8 => thread::sleep(Duration::from_millis(3)),
-            _ => {}
-        }
+fn the_metrics_come_as_text_too() {
+    let text = metrics_after_some_calls();
+    for (name, value) in [
+        ("calls_total", 2),
+        ("errors_total", 1),
+        ("refusals_total", 0),
+        ("queued_calls", 0),
+        ("call_seconds_count", 2),
+    ] {
+        assert!(
+            text.contains(&format!("\nyfs_rpc_{name}{{procedure=\"0x17\"}} {value}\n")),
+            "{name}: {text}"
+        );
     }
-    let (mut statuses, wanted) = (BTreeMap::new(), (0..CALLS).filter(|&lane| !cancelled[lane as usize]));
-    for lane in wanted {
-        client.send(lane, OWN, 0);
-        while !statuses.contains_key(&lane) {
-            let (lane, status) = client.receive();
-            let first = *statuses.entry(lane).or_insert(status);
-            assert!(first == status || cancelled[lane as usize], "call {lane} got two answers");
-        }
+    for bucket in ["0x17\",le=\"100\"} 2", "0x17\",le=\"+Inf\"} 2", "0x16\",le=\"0.0001\"} 0"] {
+        assert!(
+            text.contains(&format!("\nyfs_rpc_call_seconds_bucket{{procedure=\"{bucket}\n")),
+            "{bucket}: {text}"
+        );
     }
-    let counted = metrics(&server, OWN);
-    server.stop(LONG).unwrap();
-    for (lane, &runs) in (0..).zip(runs.lock().unwrap().iter()) {
-        match statuses.get(&lane) {
-            Some(0) => assert_eq!(runs, 1, "call {lane}"),
-            Some(&LIMIT) => assert_eq!(runs, 0, "call {lane}"),
-            _ => assert!(runs <= 1 && cancelled[lane as usize], "call {lane}"),
-        }
-    }
-    assert!(counted.time_count > 0 && counted.refusals > 0 && counted.abandoned > 0, "{counted:?}");
+}
+
+#[test]
+#[ignore = "needs promtool: make test-tools"]
+fn the_metrics_satisfy_promtool() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, metrics_after_some_calls()).unwrap();
+    let checked =
+        Command::new("promtool").args(["check", "metrics"]).stdin(file.reopen().unwrap()).output().unwrap();
+    assert!(checked.status.success(), "{checked:?}");
 }
 
 #[test]

@@ -159,6 +159,22 @@ fn the_bytes_of_started_calls_are_limited() {
 }
 
 #[test]
+fn the_bytes_of_uncollected_results_are_limited() {
+    const BULK: u32 = 40;
+    let fixture = Fixture::new();
+    fixture.server.register_inline(BULK, |call| call.reply_bytes(0, vec![0; 8 << 20])).unwrap();
+    let client = fixture.client();
+    for _ in 0..128 {
+        client.start(BULK, &(), LONG).unwrap();
+        // Its reply comes after the bulky one.
+        assert_works(&client);
+    }
+    assert_fails(client.start(COUNT, &(), LONG), ErrorKind::Limit, "1024 MiB");
+    assert_eq!(collect(&client).result.unwrap().value.len(), 8 << 20);
+    client.start(COUNT, &(), LONG).unwrap();
+}
+
+#[test]
 fn uncollected_results_count_towards_the_limit() {
     let fixture = Fixture::new();
     let client = fixture.client();

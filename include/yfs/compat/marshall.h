@@ -168,14 +168,8 @@ public:
         *header = reply_header(words.xid, words.proc);
     }
 
-    // Takes the unread part of a message of the C API's, and frees that in the end if `owned`.
-    void reset(yfs_unmarshall *body, bool owned) {
-        if (!owned) {
-            const size_t length = unmarshall_remaining(body);
-            body = copy_of(take_all(body), length);
-        }
-        adopt(body, RPC_HEADER_SZ);
-    }
+    // Takes over the unread part of a message of the C API's, and frees that in the end.
+    void reset(yfs_unmarshall *body) { adopt(body, RPC_HEADER_SZ); }
 
     // Reads a big-endian number. A failure gives 0.
     template <class T> T read_number() {

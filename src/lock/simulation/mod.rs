@@ -35,55 +35,12 @@ mod store;
 mod store_thread;
 mod world;
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use self::coverage::Coverage;
-
 /// Enough to reach every rare path, and a few seconds without optimisation.
 const USUAL_SEEDS: u64 = 1000;
 
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
-}
-
-/// Shares the seeds among the cores, and stops at a failure.
-fn run_seeds(seeds: Range<u64>, tracing: bool) -> Coverage {
-    let next = AtomicU64::new(seeds.start);
-    let work = || {
-        let mut coverage = Coverage::default();
-        loop {
-            let seed = next.fetch_add(1, Ordering::Relaxed);
-            if seed >= seeds.end {
-                return coverage;
-            }
-            let Ok(env) = std::panic::catch_unwind(|| run::run(seed, tracing)) else {
-                next.store(seeds.end, Ordering::Relaxed);
-                panic!("seed {seed} failed; watch it with `make simulate SEEDS=1 FIRST_SEED={seed}`");
-            };
-            coverage.add(&env.coverage);
-        }
-    };
-    std::thread::scope(|scope| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
-        let mut total = Coverage::default();
-        for worker in workers {
-            total.add(&worker.join().expect("a seed failed"));
-        }
-        total
-    })
-}
-
 #[test]
 fn locks_stay_safe_under_faults_and_work_again_after_them() {
-    let (first, count) =
-        (setting("YFS_FIRST_SEED").unwrap_or(0), setting("YFS_SEEDS").unwrap_or(USUAL_SEEDS));
-    let coverage = run_seeds(first..first + count, count == 1);
-    println!("{count} seeds from {first} passed\n{coverage}");
-    if count >= USUAL_SEEDS {
-        assert_eq!(coverage.missed(), [], "these paths were never reached");
-    }
+    crate::simulation::run_seeds("locks", USUAL_SEEDS, |seed, tracing| run::run(seed, tracing).coverage);
 }
 
 #[test]

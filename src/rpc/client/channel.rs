@@ -33,7 +33,7 @@ const SILENT: &str = "the connection went silent";
 
 /// Who looks after a connection that fails or goes silent.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Duty {
+pub enum Duty {
     /// The channel does.
     Plain,
     /// Likewise, and it binds again to a server that has restarted.
@@ -64,7 +64,7 @@ pub struct Channel<P> {
 }
 
 impl<P> Channel<P> {
-    pub(super) fn new(host: Arc<Host>, transport: &Transport, nonce: Nonce, duty: Duty) -> Result<Self> {
+    pub fn new(host: Arc<Host>, transport: &Transport, nonce: Nonce, duty: Duty) -> Result<Self> {
         Ok(Self {
             calls: Calls::new(nonce),
             duty,
@@ -191,11 +191,19 @@ impl<P> Channel<P> {
         }
     }
 
+    /// False if the call has ended already.
+    pub fn cancel(&mut self, ticket: Ticket) -> bool {
+        let Some(call) = self.calls.get(ticket) else { return false };
+        let fate = if call.was_sent { "may have run, once" } else { "did not run" };
+        self.fail(ticket, ErrorKind::Cancelled.because(format!("the call was cancelled; it {fate}")));
+        true
+    }
+
     pub fn fail_all(&mut self, error: &Error) {
         self.fail_where(&|_| true, error);
     }
 
-    pub(super) fn fail_where(&mut self, condition: &dyn Fn(&Pending<Option<P>>) -> bool, error: &Error) {
+    fn fail_where(&mut self, condition: &dyn Fn(&Pending<Option<P>>) -> bool, error: &Error) {
         for ticket in self.calls.tickets(condition) {
             self.fail(ticket, error.clone());
         }
@@ -393,7 +401,8 @@ impl<P> Channel<P> {
         let ticket = self.calls.find(&header)?;
         self.link.silence.reset();
         // Classic servers are spared: in editions whose client never replays, some would run the call again.
-        if self.lossy.is_on() && self.calls.is_extended() {
+        // A denied request left no record, so a copy might run.
+        if self.lossy.is_on() && self.calls.is_extended() && header.status != ErrorKind::Denied.code() {
             self.replay.answered(self.calls.frame(ticket));
         }
         // A lock server refuses requests in this way too, but saves those refusals.

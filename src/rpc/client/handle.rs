@@ -143,19 +143,18 @@ impl Client {
     /// Ends a started call with [`ErrorKind::Cancelled`], and tells the server, which does not start it if
     /// it is still queued. It may have run, once. [`ErrorKind::NotFound`] if it has ended already.
     pub fn cancel_call(&self, call: Ticket) -> Result<()> {
-        let channel = &mut self.shared.lock()?.connection.channel;
-        let Some(pending) = channel.calls().get(call) else {
+        if !self.shared.lock()?.connection.channel.cancel(call) {
             return Err(ErrorKind::NotFound.because("no such call is in progress"));
-        };
-        channel.fail(call, cancelled(pending.was_sent));
+        }
         Ok(())
     }
 
     /// Ends every call in progress with [`ErrorKind::Cancelled`]. Later calls work as usual.
     pub fn cancel(&self) -> Result<()> {
         let channel = &mut self.shared.lock()?.connection.channel;
-        channel.fail_where(&|call| !call.was_sent, &cancelled(false));
-        channel.fail_all(&cancelled(true));
+        for call in channel.calls().tickets(&|_| true) {
+            channel.cancel(call);
+        }
         Ok(())
     }
 
@@ -209,9 +208,4 @@ fn with_encoded<T>(arguments: &(impl Encode + ?Sized), call: impl FnOnce(&[u8]) 
     let result = call(&bytes);
     spare::recycle(&mut bytes);
     result
-}
-
-fn cancelled(was_sent: bool) -> Error {
-    let fate = if was_sent { "may have run, once" } else { "did not run" };
-    ErrorKind::Cancelled.because(format!("the call was cancelled; it {fate}"))
 }

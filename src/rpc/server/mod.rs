@@ -21,6 +21,8 @@ mod schedule;
 pub mod service;
 mod settings;
 mod socket_file;
+#[cfg(test)]
+pub(super) mod stepped;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};

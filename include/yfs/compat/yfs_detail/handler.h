@@ -15,20 +15,20 @@ namespace yfs_compat {
 // Room for an argument or a result. It starts zeroed, so a result that a handler never sets leaks nothing.
 template <class T> struct slot {
     slot() : value() {}
-#if __cplusplus >= 201103L
-    // As the method takes it: one that it takes by value is moved there.
-    T &&pass() { return std::move(value); }
-#else
-    T &pass() { return value; }
-#endif
     T value;
 };
 template <class T> struct slot<const T &> : slot<T> {};
 
+// A string is moved into a method that takes it by value. A type of the user's may have no way to be.
+template <class T> T &passed(T &argument) { return argument; }
+#if __cplusplus >= 201103L
+inline std::string &&passed(std::string &argument) { return static_cast<std::string &&>(argument); }
+#endif
+
 #define YFS_READ(n) \
     slot<A##n> a##n; \
     arguments >> a##n.value;
-#define YFS_VALUE_AND(n) a##n.pass(),
+#define YFS_VALUE_AND(n) yfs_compat::passed(a##n.value),
 #define YFS_INVOKE(REPEAT)                                                                                  \
     template <class S, class R REPEAT(YFS_AND_CLASS, YFS_SPACE)>                                            \
     int invoke_method(S *object, int (S::*method)(REPEAT(YFS_TYPE_AND, YFS_SPACE) R &), unmarshall &arguments, \
@@ -87,7 +87,7 @@ private:
         require(unmarshall_new(NULL, 0, &own), "unmarshall");
         unmarshall_swap(own, lent_arguments);
         unmarshall arguments;
-        arguments.reset(own, true);
+        arguments.reset(own);
         marshall result;
         const int status = handler_->fn(arguments, result);
         // The status alone would not do: it is also -ENOENT, from a handler that ran.

@@ -122,7 +122,7 @@ public:
         const yfs_marshall *arguments = static_cast<const marshall &>(request).native_handle();
         const int status = rpcc_call(client_, procedure, arguments, &result, milliseconds(limit));
         if (status < 0) return restarts_.end(begun, yfs_compat::monotonic_ms(), status);
-        reply.reset(result, true);
+        reply.reset(result);
         return status;
     }
 
