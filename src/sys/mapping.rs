@@ -12,6 +12,7 @@ use rustix::fs::{
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
+use super::shortened::Cover;
 use super::{Origin, ReservedStdio};
 
 /// No reference to its bytes is ever made: they are copied, or read as atomics.
@@ -20,6 +21,7 @@ pub struct Mapping {
     start: *mut u8,
     size: usize,
     origin: Origin,
+    cover: Option<Cover>,
 }
 
 // SAFETY: the memory belongs to no thread, and every access allows for other writers.
@@ -50,12 +52,14 @@ impl Mapping {
         Self::of_unsealed(file, size)
     }
 
-    /// Maps the start of a file. Whoever shortens that can end this process, with a SIGBUS.
+    /// Maps the start of a file. Whoever shortens that ends this process with a SIGBUS, unless it has
+    /// prepared to [survive](super::shortened::survive).
     pub fn of_unsealed(file: &File, size: usize) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an address that is not in use.
         let start = unsafe { mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0) }?;
-        let mapping = Self { start: start.cast(), size, origin: Origin::here() };
+        let cover = Cover::new(start.addr()..start.addr() + size);
+        let mapping = Self { start: start.cast(), size, origin: Origin::here(), cover };
         // SAFETY: the range is the new mapping. A child never uses it, since its handles check their origin.
         unsafe { madvise(start, size, Advice::LinuxDontFork) }?;
         Ok(mapping)
@@ -96,6 +100,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        self.cover = None;
         // A forked child lacks the mapping, and may have something else at its address.
         if self.origin.is_here() {
             // SAFETY: the range is this mapping, and no reference into it outlives `self`.

@@ -22,6 +22,7 @@ mod per_process;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod plugin;
 mod process;
+pub(crate) mod shortened;
 mod socket;
 mod stdio;
 mod thread;

@@ -23,7 +23,7 @@ use crate::lock::server::Server;
 use crate::lock::server::manager::LocalFolder;
 use crate::lock::server::store::local::STATE;
 use crate::sys::daemon::{self, FolderWatch};
-use crate::sys::{Time, logger};
+use crate::sys::{Time, logger, shortened};
 use crate::{Error, ErrorKind, Result};
 
 /// What `ps` shows, and how `yfs lock` tells a server from the processes of its command.
@@ -107,6 +107,7 @@ impl Daemon {
             logger::dated_lines(log.try_clone().map_err(fail)?),
         );
         log::info!("process {} serves {:?}", std::process::id(), folder.path());
+        shortened::survive().map_err(|cause| Error::system("handle SIGBUS", cause))?;
         let sessions = session_files::find_sessions(&folder)?;
         let local = LocalFolder { folder: Box::new(folder.clone()), sessions };
         std::thread::sleep(earliest - Time::now());

@@ -38,6 +38,18 @@ impl SessionFile {
         let file = folder.open_file(&name, OFlags::RDWR | flags)?;
         Ok(Self { folder: folder.clone(), name, mapping: None, file, lock: None })
     }
+
+    fn length(&self) -> io::Result<usize> {
+        usize::try_from(self.file.metadata()?.len()).map_err(io::Error::other)
+    }
+
+    fn grow_and_map(&mut self, length: usize, size: usize) -> io::Result<()> {
+        // Written, and not only promised, since a full disk at the first touch would be a SIGBUS.
+        // After a failure some of it may be there, which does no harm.
+        self.file.write_all_at(&vec![0; size - length], length as u64)?;
+        self.mapping = Some(Arc::new(Mapping::of_unsealed(&self.file, size)?));
+        Ok(())
+    }
 }
 
 impl SharedFile for SessionFile {
@@ -51,15 +63,24 @@ impl SharedFile for SessionFile {
     }
 
     fn map(&mut self, at_least: usize) -> io::Result<()> {
-        let length = usize::try_from(self.file.metadata()?.len()).map_err(io::Error::other)?;
-        // Written, and not only promised, since a full disk at the first touch would be a SIGBUS.
-        // After a failure some of it may be there, which does no harm.
+        let (length, mapped) = (self.length()?, size_of_val(self.words()));
+        if length < mapped {
+            return Err(io::Error::other("it has been shortened"));
+        }
         let size = length.max(at_least * size_of::<u64>());
-        self.file.write_all_at(&vec![0; size - length], length as u64)?;
-        if size > self.mapping.as_deref().map_or(0, Mapping::size) {
-            self.mapping = Some(Arc::new(Mapping::of_unsealed(&self.file, size)?));
+        if size > mapped {
+            self.grow_and_map(length, size)?;
         }
         Ok(())
+    }
+
+    fn has_its_length(&self) -> bool {
+        !self.length().is_ok_and(|length| length < size_of_val(self.words()))
+    }
+
+    fn lengthen(&mut self) -> io::Result<()> {
+        let size = size_of_val(self.words());
+        self.grow_and_map(self.length()?.min(size), size)
     }
 
     fn is_locked(&self) -> bool {

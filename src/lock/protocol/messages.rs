@@ -293,6 +293,36 @@ impl Message {
         )
     }
 
+    /// The lock whose holders it looks at or changes, unless it is an acquire or a release. There is no
+    /// wildcard, since a message that is left out here would see a hold that has been released.
+    #[inline]
+    pub fn lock_in_question(&self) -> Option<&Name> {
+        match self {
+            Self::Break { name, .. }
+            | Self::Busy { name, .. }
+            | Self::Amend { name, .. }
+            | Self::Observe { name, .. } => Some(name),
+            Self::Acquire { .. }
+            | Self::Release { .. }
+            | Self::ClassicAcquire { .. }
+            | Self::ClassicRelease { .. }
+            | Self::ClassicStat { .. }
+            | Self::Hello { .. }
+            | Self::Open { .. }
+            | Self::Reclaim { .. }
+            | Self::Renew { .. }
+            | Self::Watch { .. }
+            | Self::Cancel { .. }
+            | Self::Close { .. }
+            | Self::Status(_)
+            | Self::GrantCount
+            | Self::Condition
+            | Self::Evict { .. }
+            | Self::Unobserve { .. }
+            | Self::WaiterCount { .. } => None,
+        }
+    }
+
     pub fn parse(procedure: u32, arguments: &[u8]) -> Result<Self> {
         let mut input = Reader::strict(arguments);
         let classic = arguments.len() == CLASSIC_ARGUMENT_BYTES;
@@ -443,14 +473,14 @@ pub fn acquire_procedure(releases: &[(Name, Token)], terms: Option<&Terms>) -> u
 }
 
 /// The locks of one call, which are read without an allocation when there is one.
-struct Few<T>(SmallVec<[T; 1]>);
+struct Few<T>(SmallVec<[(Name, T); 1]>);
 
 impl<T: Decode> Decode for Few<T> {
     #[inline(always)]
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         let count = count_at_most(MAX_LOCKS_PER_CALL, "locks", input)?;
         if count == 1 {
-            return Ok(Self(SmallVec::from_buf([input.read()?])));
+            return Ok(Self(SmallVec::from_buf([(input.read()?, input.read()?)])));
         }
         (0..count).map(|_| input.read()).collect::<Result<_>>().map(Self)
     }

@@ -237,7 +237,7 @@ fn check_several<'a>(names: impl ExactSizeIterator<Item = &'a Name>) -> Result<(
     let mut seen = BTreeSet::new();
     for name in names {
         name.check()?;
-        if !seen.insert(name) {
+        if !seen.insert(name.clone()) {
             return Err(ErrorKind::Invalid.because(format!("lock {name} is named twice in one call")));
         }
     }

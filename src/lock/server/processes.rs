@@ -1,8 +1,8 @@
 //! The lifelines of clients on a Unix socket, watched so that a dead holder's locks pass on at once.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 
+use crate::Map;
 use crate::limits::MAX_UNCONNECTED_WATCHES;
 use crate::lock::protocol::messages::SessionId;
 use crate::rpc::server::service::Context;
@@ -13,7 +13,7 @@ use crate::sys::{ReservedStdio, log_later};
 /// A session that is not watched is still covered by its lease.
 #[derive(Default)]
 pub struct Processes {
-    watched: BTreeMap<SessionId, OwnedFd>,
+    watched: Map<SessionId, OwnedFd>,
     warned: bool,
 }
 

@@ -257,11 +257,13 @@ impl Service for LockService {
         }
         let (mut due, mut bytes) = (Time::NEVER, 0);
         if let Some(active) = self.active(context) {
-            if active.manager.next_deadline() <= context.now {
+            due = active.manager.next_deadline();
+            if due <= context.now {
                 active.manager.tick(context.now, settled);
                 active.carry_out_effects(context);
+                due = active.manager.next_deadline();
             }
-            (due, bytes) = (active.manager.next_deadline(), active.manager.bytes());
+            bytes = active.manager.bytes();
             due = due.min(self.serve_until);
         }
         if self.stopped || !self.refusals.is_empty() {

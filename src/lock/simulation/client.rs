@@ -47,6 +47,7 @@ pub struct Client {
 impl Client {
     pub fn start(env: &mut Env, kind: Kind) -> Self {
         let pid = env.add_host(CLIENT_DRIFT);
+        env.hosts[pid].local |= env.plan.favours_words;
         let caches = matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.cache_rate);
         let lease = (kind == Kind::Leased).then(|| Duration::from_millis(env.rng.u64(500..2500)));
         let profile = Profile { lease, cache: caches, pid: pid as u32, ..Profile::default() };

@@ -22,6 +22,8 @@ crate::simulation::paths! {
     CacheHit,
     ShortAcquire,
     ShortRelease,
+    WordLent,
+    WordLentBesideReaders,
     WordTaken,
     WordPutBack,
     AsyncRelease,

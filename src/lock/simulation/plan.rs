@@ -62,6 +62,8 @@ pub struct Plan {
     pub cache_rate: u32,
     /// The share of acquires that have terms, and of holds that are amended.
     pub terms_rate: u32,
+    /// Every client is on the server's host, and mostly takes one lock again and again, by its word.
+    pub favours_words: bool,
     /// Every client has `deadlock=fail`, and releases nothing while it waits.
     pub single_owners: bool,
     /// How long the faults go on.
@@ -95,7 +97,7 @@ impl Plan {
         let terms_rate = one_of(&[0, 300, 700]);
         let stores = [StoreKind::None, StoreKind::Directory, StoreKind::Replicated, StoreKind::Replicated];
         let store = stores[rng.usize(..stores.len())];
-        Self {
+        let plan = Self {
             store,
             file_rate: if store == StoreKind::Directory { [0, 500, 1000][rng.usize(..3)] } else { 0 },
             lock_count: rng.u64(1..=3),
@@ -103,6 +105,7 @@ impl Plan {
             unleased_rate,
             cache_rate,
             terms_rate,
+            favours_words: false,
             single_owners: rng.u8(..5) == 0,
             storm: rng.u64(1000..4000) * MS,
             pace: rng.u64(40..300) * MS,
@@ -115,6 +118,20 @@ impl Plan {
             write_failure_rate,
             write_crash_rate,
             forgetful: rng.u8(..8) == 0,
+        };
+        if rng.u8(..4) > 0 {
+            return plan;
+        }
+        Self {
+            favours_words: true,
+            store: StoreKind::Directory,
+            file_rate: [0, 500, 1000][rng.usize(..3)],
+            lock_count: rng.u64(2..=4),
+            unleased_rate: plan.unleased_rate / 2,
+            cache_rate: 0,
+            terms_rate: plan.terms_rate / 4,
+            single_owners: false,
+            ..plan
         }
     }
 }

@@ -22,9 +22,15 @@ use crate::{ErrorKind, Result};
 const OVERTIME: Duration = Duration::from_millis(2200);
 const CLOSE_TIME: Micros = 2000 * MS;
 
+/// How often a step that could go the short way does.
+fn short_rate(env: &Env) -> u32 {
+    if env.plan.favours_words { 930 } else { 700 }
+}
+
 impl Client {
     pub fn start_threads(&mut self, env: &mut Env) {
-        for thread in 0..if self.kind == Kind::Operator { 0 } else { env.rng.usize(1..=3) } {
+        let most = if env.plan.favours_words { 2 } else { 3 };
+        for thread in 0..if self.kind == Kind::Operator { 0 } else { env.rng.usize(1..=most) } {
             self.program.threads.push(Thread::Resting);
             self.after_a_while(env, Job::Resume(thread));
         }
@@ -252,7 +258,8 @@ impl Client {
         let classic = self.kind == Kind::Classic;
         let mut ids: Vec<_> = (0..env.plan.lock_count).collect();
         env.rng.shuffle(&mut ids);
-        ids.truncate(if !classic && env.chance(250) { env.rng.usize(2..=3) } else { 1 });
+        let several_rate = if env.plan.favours_words { 50 } else { 250 };
+        ids.truncate(if !classic && env.chance(several_rate) { env.rng.usize(2..=3) } else { 1 });
         let mode = |env: &mut Env| if !classic && env.chance(350) { Mode::Shared } else { Mode::Exclusive };
         let mut locks: Locks = ids.into_iter().map(|id| (id.into(), mode(env))).collect();
         let mut terms = self.draw_terms(env, &mut locks);
@@ -270,7 +277,7 @@ impl Client {
         let user = (classic || env.chance(750)).then_some(waiting(thread));
         trace!(env, "p{} thread {thread} wants {locks:?} on {terms:?} within {timeout:?}", self.pid);
         let now = env.clock(self.pid);
-        if let ([(name, mode)], None, true) = (&locks[..], &terms, env.chance(700))
+        if let ([(name, mode)], None, true) = (&locks[..], &terms, env.chance(short_rate(env)))
             && let Some(token) =
                 self.session.leased.holds.records().take(name.into(), *mode, user, |_: &mut _| now)
         {
@@ -304,7 +311,13 @@ impl Client {
         self.program.granted.push(thread);
         self.program.proven |= u8::from(env.calm) << thread;
         // Some holds are long, so that restarts find locks to reclaim.
-        let wait = if env.mishap(200) { env.rng.u64(..1000 * MS) } else { env.a_while() };
+        let wait = if env.plan.favours_words && env.chance(850) {
+            env.span(2 * MS)
+        } else if env.mishap(200) {
+            env.rng.u64(..1000 * MS)
+        } else {
+            env.a_while()
+        };
         env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
         Thread::Holding(Use { locks, token, true_token, shares })
     }
@@ -314,15 +327,16 @@ impl Client {
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
         let (now, is_unread) = (env.clock(self.pid), env.rng.bool());
         let asker = Asker { token: Some(held.token), thread: ThreadId(thread as u64), is_unread };
-        if let ([name], true) = (&names[..], env.chance(700))
+        if let ([name], true) = (&names[..], env.chance(short_rate(env)))
             && self.session.leased.holds.records().put_back(name.into(), asker, |_: &mut _| now)
         {
             env.coverage.reach(if self.caches { Path::ShortRelease } else { Path::WordPutBack });
             if !self.caches {
                 env.oracle.drop_claim(self.pid, name, held.true_token);
                 self.program.put_back = Some(held.locks.clone());
-                if !env.calm && env.chance(700) {
-                    let wait = env.rng.u64(..env.plan.pace / 4 + 1);
+                if !env.calm && env.chance(short_rate(env)) {
+                    // On `local:`, a word serves only for a few milliseconds after a look at the path.
+                    let wait = env.span(if env.plan.favours_words { 4 * MS } else { env.plan.pace / 4 });
                     env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
                     return Thread::Resting;
                 }

@@ -295,6 +295,9 @@ impl Server {
             due = due.min(next).min(self.serve_until);
         }
         self.carry_out_effects(env);
+        if let Some(Serving { manager, .. }) = &self.serving {
+            manager.check_loans();
+        }
         due
     }
 
@@ -364,6 +367,9 @@ fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status:
                 .reach_if(terms.as_ref().is_some_and(|it| !it.at_least.is_zero()), Path::MinimumHoldGranted);
             coverage.reach_if(!releases.is_empty(), Path::ReleaseCarried);
             coverage.reach(Path::Grant);
+            let is_lent = matches!(result, Outcome::Lent(..));
+            coverage.reach_if(is_lent, Path::WordLent);
+            coverage.reach_if(is_lent && manager.holder_count(&locks[0].0) > 1, Path::WordLentBesideReaders);
             coverage.reach_if(locks.len() > 1, Path::SeveralLocksGranted);
         }
         (_, OK, Outcome::Recalls(recalls)) => {

@@ -11,7 +11,7 @@ use yfs::lock::{Mode, PartyKind, Query};
 use super::{CONTAINER, Place, wait_for_end};
 use crate::support::{Process, assert_contains, wait_for, wait_until};
 
-fn stop(process: Pid) {
+pub fn stop(process: Pid) {
     kill(process, Signal::SIGSTOP).unwrap();
     let is_stopped =
         |thread: fs::DirEntry| fs::read_to_string(thread.path().join("stat")).unwrap().contains(") T ");
@@ -21,7 +21,7 @@ fn stop(process: Pid) {
 }
 
 /// A job that has been stopped, supervisor and all, while it held the lock.
-fn stopped_holder(place: &Place, arguments: &str) -> (Process, Pid) {
+pub fn stopped_holder(place: &Place, arguments: &str) -> (Process, Pid) {
     let mut job = place.shell(&format!("exec yfs lock {arguments} sh -c 'echo $PPID; exec sleep 200'"));
     let supervisor = Pid::from_raw(job.first_line().unwrap().parse().unwrap());
     stop(job.pid());

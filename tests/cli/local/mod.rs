@@ -4,6 +4,7 @@ mod beside_flock;
 mod folders;
 mod holders;
 mod processes;
+mod words;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;

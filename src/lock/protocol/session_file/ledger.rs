@@ -21,22 +21,22 @@ const MOST_NEW_WORDS: usize = 128 << 10;
 const HIGHEST_TOKEN: u64 = 1 << 60;
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Extent {
     start: usize,
     size: usize,
 }
 
-type Places = BTreeMap<(Token, Name), Place>;
-
 pub struct Ledger {
     file: Box<dyn SharedFile>,
-    held: Places,
-    taken: Places,
+    /// Those that are held, or marked as taken.
+    entries: BTreeMap<(Token, Name), Extent>,
     /// The starts of the free entries, by the logarithm of their size.
     free: Vec<Vec<usize>>,
     /// Where the next new entry goes.
     end: usize,
     body: Vec<u8>,
+    /// Its contents were lost, so it no longer shows what the client has accepted.
+    was_wiped: bool,
 }
 
 /// A session of an earlier server, whose client lives.
@@ -49,8 +49,8 @@ pub struct Found {
 
 impl Ledger {
     fn new(file: Box<dyn SharedFile>) -> Self {
-        let (held, taken) = Default::default();
-        Self { file, held, taken, free: Vec::new(), end: header::WORDS, body: Vec::new() }
+        let (entries, free, body) = Default::default();
+        Self { file, entries, free, end: header::WORDS, body, was_wiped: false }
     }
 
     /// For a new session.
@@ -100,10 +100,10 @@ impl Ledger {
     }
 
     fn read_entries(&mut self) -> Vec<Listed> {
-        let (mut holds, mut unused) = (Vec::new(), Vec::new());
+        let (mut holds, mut unused, mut has_marks) = (Vec::new(), Vec::new(), false);
         for (start, words) in entries(self.file.words()) {
-            let place = Place { start, size: words.len() };
-            self.end = start + place.size;
+            let extent = Extent { start, size: words.len() };
+            self.end = start + extent.size;
             // No loan outlasts its server. The client may be taking the lock at this moment.
             let state = words[entry::STATE].fetch_and(!word::LENT, AcqRel) & !word::LENT;
             let is_withdrawn = state & entry::STATE_BITS == entry::HELD
@@ -113,19 +113,22 @@ impl Ledger {
             match (state & entry::STATE_BITS, listed) {
                 (entry::HELD, Some(listed)) => {
                     // A crash in the change of a value leaves two.
-                    match self.held.insert((listed.token, listed.name.clone()), place) {
+                    match self.entries.insert((listed.token, listed.name.clone()), extent) {
                         Some(twin) => unused.push(twin),
                         None => holds.push(listed),
                     }
                 }
-                (entry::TAKEN, Some(listed)) => _ = self.taken.insert((listed.token, listed.name), place),
-                _ => unused.push(place),
+                (entry::TAKEN, Some(listed)) => {
+                    has_marks = true;
+                    self.entries.insert((listed.token, listed.name), extent);
+                }
+                _ => unused.push(extent),
             }
         }
-        for place in unused {
-            self.free(place);
+        for extent in unused {
+            self.free(extent);
         }
-        if !self.taken.is_empty() {
+        if has_marks {
             // The last server may have died before it counted a mark.
             self.count_mark();
         }
@@ -136,9 +139,32 @@ impl Ledger {
         self.file.is_locked()
     }
 
+    /// Whether the file has been shortened or overwritten since the last call. It is then marked as ended,
+    /// so that its client gives up its locks.
+    pub fn end_if_wiped(&mut self) -> bool {
+        if self.was_wiped || self.is_whole() {
+            return false;
+        }
+        self.was_wiped = true;
+        // After a failure the client dies of its next look at the file, which ends the session too.
+        if self.file.lengthen().is_ok() {
+            let words = self.file.words();
+            words[header::ENDED].store(1, Release);
+            // The count was lost too, and this is none that the client can have seen.
+            words[header::MARKS].store(1 << 63, Release);
+        }
+        true
+    }
+
+    fn is_whole(&self) -> bool {
+        !self.was_wiped
+            && self.file.has_its_length()
+            && self.file.words()[header::MAGIC].load(Acquire) == MAGIC
+    }
+
     /// Every grant that has an entry.
     pub fn grants(&self) -> impl Iterator<Item = (Token, Name)> {
-        self.held.keys().chain(self.taken.keys()).cloned()
+        self.entries.keys().cloned()
     }
 
     /// Lists a grant, in place of any entry that it has. After an error nothing has changed.
@@ -152,14 +178,14 @@ impl Ledger {
         self.body.clear();
         (name, attachment.map(|it| (it.slot_count, &it.slots, it.edition, &it.value))).encode(&mut self.body);
         let size = (entry::BODY + 1 + self.body.len().div_ceil(8)).next_power_of_two();
-        let place = self.allocate(size.max(entry::LEAST_WORDS))?;
-        let words = self.words(place);
+        let extent = self.allocate(size.max(entry::LEAST_WORDS))?;
+        let words = self.words(extent);
         write_bytes(&words[entry::BODY..], &self.body);
         words[entry::TOKEN].store(token.0, Release);
         words[entry::FIRST_TOKEN].store(attachment.map_or(0, |it| it.first_token.0), Release);
         words[entry::FLAGS].store(flags_of(mode), Release);
         words[entry::STATE].store(word::word_of(token), Release);
-        if let Some(old) = self.held.insert((token, name.clone()), place) {
+        if let Some(old) = self.entries.insert((token, name.clone()), extent) {
             self.free(old);
         }
         Ok(())
@@ -167,8 +193,8 @@ impl Ledger {
 
     /// An upgrade, its undoing, or a downgrade. It needs no space, and so cannot fail.
     pub fn convert(&mut self, name: &Name, old: Token, mode: Mode, new: Token) {
-        let Some(place) = self.held.remove(&(old, name.clone())) else { return };
-        let words = self.words(place);
+        let Some(extent) = self.entries.remove(&(old, name.clone())) else { return };
+        let words = self.words(extent);
         // In this order, the client's own token finds the grant after a crash at any point.
         words[entry::FLAGS].fetch_and(!entry::OFFERED, Release);
         if new > old && words[entry::FIRST_TOKEN].load(Acquire) == 0 {
@@ -177,13 +203,13 @@ impl Ledger {
         words[entry::TOKEN]
             .store(new.0.wrapping_sub(word::steps_in(words[entry::STATE].load(Acquire))), Release);
         words[entry::FLAGS].store(flags_of(mode), Release);
-        self.held.insert((new, name.clone()), place);
+        self.entries.insert((new, name.clone()), extent);
     }
 
     /// For a grant from the queue, so that the next server too can withdraw it.
     pub fn mark_offered(&self, name: &Name, token: Token) {
-        if let Some(&place) = self.held.get(&(token, name.clone())) {
-            self.words(place)[entry::FLAGS].fetch_or(entry::OFFERED, Release);
+        if let Some(&extent) = self.entries.get(&(token, name.clone())) {
+            self.words(extent)[entry::FLAGS].fetch_or(entry::OFFERED, Release);
         }
     }
 
@@ -197,41 +223,34 @@ impl Ledger {
             return false;
         }
         self.file.words()[header::WITHDRAWN].fetch_max(token.0, SeqCst);
-        !self.has_accepted(token)
+        !self.has_accepted(token) && self.is_whole()
     }
 
     /// Where the word for a loan of that grant is.
     pub fn word_of(&self, name: &Name, token: Token) -> Option<(Memory, u32)> {
-        let place = self.held.get(&(token, name.clone()))?;
-        Some((self.file.memory(), place.start.try_into().ok()?))
+        let extent = self.entries.get(&(token, name.clone()))?;
+        Some((self.file.memory(), extent.start.try_into().ok()?))
     }
 
     /// For a loan that has ended. Its entry shows the take's token already.
     pub fn note_take(&mut self, name: &Name, grant: Token, take: Token) {
-        if let Some(place) = self.held.remove(&(grant, name.clone())) {
-            self.held.insert((take, name.clone()), place);
+        if let Some(extent) = self.entries.remove(&(grant, name.clone())) {
+            self.entries.insert((take, name.clone()), extent);
         }
     }
 
-    /// For a hold that leaves the table. One that was taken keeps its mark.
+    /// For a grant that has been released, whether or not it was taken before.
     pub fn unlist(&mut self, name: &Name, token: Token) {
-        if let Some(place) = self.held.remove(&(token, name.clone())) {
-            self.free(place);
+        if let Some(extent) = self.entries.remove(&(token, name.clone())) {
+            self.free(extent);
         }
     }
 
+    /// For a hold that is about to leave the table. The mark stays until the client has let go.
     pub fn mark_taken(&mut self, name: &Name, token: Token) {
-        if let Some((grant, place)) = self.held.remove_entry(&(token, name.clone())) {
-            self.set_state(place, entry::TAKEN);
-            self.taken.insert(grant, place);
+        if let Some(&extent) = self.entries.get(&(token, name.clone())) {
+            self.set_state(extent, entry::TAKEN);
             self.count_mark();
-        }
-    }
-
-    /// For when the client has let go of a grant that was taken.
-    pub fn unmark(&mut self, name: &Name, token: Token) {
-        if let Some(place) = self.taken.remove(&(token, name.clone())) {
-            self.free(place);
         }
     }
 
@@ -247,35 +266,35 @@ impl Ledger {
         self.file.words()[header::MARKS].fetch_add(1, Release);
     }
 
-    fn allocate(&mut self, size: usize) -> io::Result<Place> {
+    fn allocate(&mut self, size: usize) -> io::Result<Extent> {
         if let Some(start) = self.free.get_mut(size.ilog2() as usize).and_then(Vec::pop) {
-            return Ok(Place { start, size });
+            return Ok(Extent { start, size });
         }
         let mapped = self.file.words().len();
         if self.end + size > mapped {
             self.file.map((self.end + size).max(mapped + mapped.min(MOST_NEW_WORDS)))?;
         }
-        let place = Place { start: self.end, size };
+        let extent = Extent { start: self.end, size };
         self.end += size;
-        self.words(place)[entry::SIZE].store(size as u64, Release);
-        Ok(place)
+        self.words(extent)[entry::SIZE].store(size as u64, Release);
+        Ok(extent)
     }
 
-    fn free(&mut self, place: Place) {
-        self.set_state(place, entry::FREE);
-        let class = place.size.ilog2() as usize;
+    fn free(&mut self, extent: Extent) {
+        self.set_state(extent, entry::FREE);
+        let class = extent.size.ilog2() as usize;
         if self.free.len() <= class {
             self.free.resize(class + 1, Vec::new());
         }
-        self.free[class].push(place.start);
+        self.free[class].push(extent.start);
     }
 
-    fn set_state(&self, place: Place, state: u64) {
-        let word = &self.words(place)[entry::STATE];
+    fn set_state(&self, extent: Extent, state: u64) {
+        let word = &self.words(extent)[entry::STATE];
         word.store(word.load(Acquire) & !entry::STATE_BITS | state, Release);
     }
 
-    fn words(&self, Place { start, size }: Place) -> &[AtomicU64] {
+    fn words(&self, Extent { start, size }: Extent) -> &[AtomicU64] {
         &self.file.words()[start..start + size]
     }
 }

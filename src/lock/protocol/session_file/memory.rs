@@ -124,6 +124,14 @@ impl SharedFile for Handle {
         Ok(())
     }
 
+    fn has_its_length(&self) -> bool {
+        true
+    }
+
+    fn lengthen(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     fn is_locked(&self) -> bool {
         self.inode.is_locked.load(Relaxed)
     }

@@ -86,8 +86,14 @@ pub trait SharedFile: Send {
     /// The same words, in a mapping that lasts for as long as they are used.
     fn memory(&self) -> Memory;
 
-    /// Maps the whole file, after allocating what it lacks of so many words.
+    /// Maps the whole file, after allocating what it lacks of so many words. It fails for one that was shortened.
     fn map(&mut self, at_least: usize) -> io::Result<()>;
+
+    /// Whether it is still as long as its mapping.
+    fn has_its_length(&self) -> bool;
+
+    /// Gives a file that was shortened its length back, in zeros, and maps it afresh.
+    fn lengthen(&mut self) -> io::Result<()>;
 
     /// For the server. Where that cannot be told, it is.
     fn is_locked(&self) -> bool;

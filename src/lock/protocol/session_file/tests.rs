@@ -48,7 +48,6 @@ fn the_next_server_finds_what_is_held_and_the_client_what_was_taken() {
                 (Some(grant), 1) => {
                     assert!(!own.has_new_marks());
                     ledger.mark_taken(&grant.name, grant.token);
-                    ledger.unlist(&grant.name, grant.token);
                     taken.insert(grant.token, grant);
                     assert!(own.has_new_marks());
                     let Marks::Taken(marked) = own.read_marks() else { panic!("it has not ended") };
@@ -77,7 +76,6 @@ fn a_grant_that_comes_and_goes_takes_no_more_space() {
         ledger.list(&"a".into(), Mode::Exclusive, token, None).unwrap();
         if token.0 % 2 == 0 {
             ledger.mark_taken(&"a".into(), token);
-            ledger.unmark(&"a".into(), token);
         }
         ledger.unlist(&"a".into(), token);
     }

@@ -17,7 +17,8 @@
 //!   the loan has ended, even if the word serves another grant by then.
 //! - A loan comes with some tokens that no other grant gets. A take moves on to the next of them if the
 //!   last was read. A hold that outlasts its loan is known to both ends by the token of its take.
-//! - The word says only what one client does with its own grant, so no value in it harms another.
+//! - The word says only what one client does with its own grant, so no value in it harms another. One
+//!   that has lost the grant's token, as in a file that was shortened, counts as held.
 
 #[cfg(test)]
 mod tests;
@@ -44,8 +45,9 @@ const GRANT_SHIFT: u32 = 14;
 /// The most that come with one loan.
 pub const MOST_TOKENS: u16 = 1 << (GRANT_SHIFT - STEP_SHIFT);
 
-/// Of one loan, so that no count that a client writes can overflow the server's.
-const MOST_TAKES: u64 = 1 << 24;
+/// The count of takes has these bits. The others are from the grant's token, so a stray value counts for nothing.
+const TAKE_BITS: u32 = 24;
+const MOST_TAKES: u64 = (1 << TAKE_BITS) - 1;
 
 /// A loan has a cache line. After the word, these are the client's count of its takes, and the time of the last.
 pub const LINE: usize = 8;
@@ -187,9 +189,9 @@ impl<M: Words + Clone> SharedWord<M> {
         if !line[0].swap_if(self.word, taken) {
             return false;
         }
-        // These may come late, when the line is another loan's. That costs only a figure of this client's own.
+        // These may come late, when the line is another loan's. That costs only figures.
         (self.word, self.takes, self.is_token_read) = (taken, self.takes + 1, false);
-        line[TAKES].set(self.takes);
+        line[TAKES].set(self.grant.0 << TAKE_BITS | self.takes);
         line[TAKEN_AT].set(now.as_nanos());
         true
     }
@@ -249,7 +251,7 @@ impl WordInbox {
 }
 
 /// The server's side of a loan.
-pub struct Loan<M = Memory> {
+pub struct LentWord<M = Memory> {
     memory: M,
     grant: Token,
     offer: Offer,
@@ -257,7 +259,7 @@ pub struct Loan<M = Memory> {
 
 /// What the client says of a loan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Use {
+pub struct Reading {
     pub is_held: bool,
     /// That of the last take, which is one of the loan's.
     pub token: Token,
@@ -267,12 +269,12 @@ pub struct Use {
     pub taken_at: Time,
 }
 
-impl<M: Words> Loan<M> {
+impl<M: Words> LentWord<M> {
     /// For a grant that is about to be answered.
     pub fn begin(memory: M, offer: Offer, grant: Token) -> Self {
         assert!((1..=MOST_TOKENS).contains(&offer.tokens), "a loan has too few tokens, or too many");
         let line = &memory.words()[offer.place as usize..][..LINE];
-        line[TAKES].set(0);
+        line[TAKES].set(grant.0 << TAKE_BITS);
         line[TAKEN_AT].set(0);
         line[0].set(word_of(grant) | LENT);
         Self { memory, grant, offer }
@@ -287,24 +289,28 @@ impl<M: Words> Loan<M> {
     }
 
     /// It may be out of date at once, and so is only for figures.
-    pub fn look(&self) -> Use {
+    pub fn look(&self) -> Reading {
         self.read(Atomic::get)
     }
 
     /// From here on the client can neither take the lock nor release it without a message.
-    pub fn end(&self) -> Use {
+    pub fn end(&self) -> Reading {
         self.read(|word| word.clear(LENT))
     }
 
-    fn read(&self, read_word: impl FnOnce(&M::Word) -> u64) -> Use {
+    fn read(&self, read_word: impl FnOnce(&M::Word) -> u64) -> Reading {
         let line = &self.memory.words()[self.offer.place as usize..][..LINE];
-        let (word, last_step) = (read_word(&line[0]), u64::from(self.offer.tokens - 1));
-        let counted = line[TAKES].get();
-        Use {
+        let (mut word, last_step) = (read_word(&line[0]), u64::from(self.offer.tokens - 1));
+        if word >> GRANT_SHIFT != word_of(self.grant) >> GRANT_SHIFT {
+            word = word_of(self.grant);
+        }
+        let counted = line[TAKES].get() ^ self.grant.0 << TAKE_BITS;
+        let is_one_behind = (word & ODD_TAKE != 0) != (counted % 2 == 1);
+        Reading {
             is_held: word & HELD != 0,
             token: self.grant + steps_in(word).min(last_step),
             has_no_token_left: steps_in(word) >= last_step,
-            takes: MOST_TAKES.min(counted) + u64::from((word & ODD_TAKE != 0) != (counted % 2 == 1)),
+            takes: if counted <= MOST_TAKES { counted + u64::from(is_one_behind) } else { 0 },
             taken_at: Time::from_nanos(line[TAKEN_AT].get()),
         }
     }

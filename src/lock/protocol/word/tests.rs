@@ -13,7 +13,7 @@ fn memory() -> Memory {
 #[test]
 fn a_take_moves_to_the_next_token_only_if_the_last_was_read() {
     let memory = memory();
-    let loan = Loan::begin(memory.clone(), OFFER, Token(100));
+    let loan = LentWord::begin(memory.clone(), OFFER, Token(100));
     let mut word = SharedWord::new(&memory, OFFER, Token(100)).unwrap();
     for token in 100..103 {
         assert!(word.put_back() && word.take(Time::ZERO));
@@ -24,14 +24,14 @@ fn a_take_moves_to_the_next_token_only_if_the_last_was_read() {
     let (token, taken_at) = (102, Time::ZERO);
     assert_eq!(
         loan.end(),
-        Use { is_held: false, token: Token(token), has_no_token_left: true, takes: 5, taken_at }
+        Reading { is_held: false, token: Token(token), has_no_token_left: true, takes: 5, taken_at }
     );
 }
 
 #[test]
 fn an_offer_that_the_memory_does_not_bear_out_is_no_word() {
     let memory = memory();
-    let loan = Loan::begin(memory.clone(), OFFER, Token(100));
+    let loan = LentWord::begin(memory.clone(), OFFER, Token(100));
     assert!(SharedWord::new(&memory, OFFER, Token(101)).is_none());
     for offer in
         [Offer { place: 1, ..OFFER }, Offer { place: u32::MAX, ..OFFER }, Offer { tokens: 2_000, ..OFFER }]
@@ -46,11 +46,24 @@ fn an_offer_that_the_memory_does_not_bear_out_is_no_word() {
 fn no_value_in_the_word_gives_its_client_a_token_of_another() {
     let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
     for _ in 0..1_000 {
-        let loan = Loan::begin(memory.clone(), OFFER, Token(100));
+        let loan = LentWord::begin(memory.clone(), OFFER, Token(100));
         for word in memory.words() {
             word.set(rng.u64(..) | if rng.bool() { 0 } else { u64::MAX });
         }
         assert!((100..103).contains(&loan.end().token.0));
+    }
+}
+
+#[test]
+fn a_line_that_was_wiped_or_scribbled_on_is_held_and_counts_no_take() {
+    let (memory, mut rng) = (memory(), fastrand::Rng::with_seed(1));
+    for round in 0..1_000 {
+        let loan = LentWord::begin(memory.clone(), OFFER, Token(100));
+        for word in memory.words() {
+            word.set(if round == 0 { 0 } else { rng.u64(..) });
+        }
+        let Reading { is_held, token, takes, .. } = loan.end();
+        assert_eq!((is_held, token, takes), (true, Token(100), 0));
     }
 }
 
@@ -86,11 +99,11 @@ impl World {
 
 /// A client takes a lock again and again, while the server ends the loan and, if the lock is free,
 /// gives it to a rival and lends the same word to another grant.
-fn race(end: fn(&Loan<Arc<World>>) -> Use) {
+fn race(end: fn(&LentWord<Arc<World>>) -> Reading) {
     loom::model(move || {
         let line = (0..LINE).map(|_| loom::sync::atomic::AtomicU64::new(0)).collect();
         let world = Arc::new(World { line, data: UnsafeCell::default() });
-        let loan = Loan::begin(world.clone(), OFFER, Token(100));
+        let loan = LentWord::begin(world.clone(), OFFER, Token(100));
         let (mut word, clients) = (SharedWord::new(&world, OFFER, Token(100)).unwrap(), world.clone());
         let client = loom::thread::spawn(move || {
             for takes in 0.. {
@@ -107,7 +120,7 @@ fn race(end: fn(&Loan<Arc<World>>) -> Use) {
         let used = end(&loan);
         if !used.is_held {
             world.work_under(Token(103));
-            Loan::begin(world.clone(), OFFER, Token(104));
+            LentWord::begin(world.clone(), OFFER, Token(104));
             assert!(SharedWord::new(&world, OFFER, Token(104)).unwrap().put_back());
         }
         let (takes, still_held) = client.join().unwrap();
@@ -118,7 +131,7 @@ fn race(end: fn(&Loan<Arc<World>>) -> Use) {
 
 #[test]
 fn the_server_finds_a_lock_held_or_takes_it_whole_and_counts_every_take() {
-    race(Loan::end);
+    race(LentWord::end);
 }
 
 #[test]

@@ -1,26 +1,24 @@
 //! An operator's breaks. Each is answered once the holds below its bound are gone, and that is stored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::agenda::{Agenda, Job};
-use super::core::Core;
-use super::effects::Outcome;
-use super::journal::Pending;
+use super::broken_holds;
+use super::core::{Agenda, Core, Job, Outcome, Pending, check_limit};
 use super::timed_holds::TimedHolds;
+use crate::Result;
 use crate::limits::MAX_PENDING_BREAKS;
 use crate::lock::protocol::messages::{NOENT, OK};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::table::Hold;
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
 
 /// The breaks of one lock, which share one pass over its holders.
 #[derive(Default)]
 struct Break {
     /// By their bound. Those that ask for a bound come first.
-    calls: BTreeSet<(Option<Token>, CallId)>,
+    calls: Vec<(Option<Token>, CallId)>,
     broken_up_to: Option<Token>,
     /// Who made the last call with a bound.
     by: Arc<str>,
@@ -42,15 +40,14 @@ impl Breaks {
     ) -> Result<()> {
         name.check()?;
         core.journal.check_room()?;
-        if self.calls().count() >= MAX_PENDING_BREAKS {
-            return Err(ErrorKind::Limit.because(format!("{MAX_PENDING_BREAKS} breaks are waiting already")));
-        }
+        check_limit(self.calls().count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
         let pending = self.0.entry(name.clone()).or_default();
-        pending.calls.insert((below.map(|below| below.min(core.tokens.bound())), call));
+        let bound = below.map(|below| below.min(core.tokens.bound()));
+        pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= bound), (bound, call));
         if below.is_some() {
             pending.by = by.into();
         }
-        if let Some((upgrade, hold)) = core.table.upgrader(&name)
+        if let Some((upgrade, hold)) = core.table().upgrader(&name)
             && self.will_reach(&name, hold)
         {
             core.fail_upgrade(now, upgrade, &name);
@@ -67,7 +64,7 @@ impl Breaks {
         else {
             unreachable!("a lock is listed only while it has a break")
         };
-        let holders = &core.table.lock(name).holders;
+        let holders = &core.table().lock(name).holders;
         match (lowest, holders.oldest()) {
             (None, None) => core.effects.reply(call, NOENT, Outcome::Nothing),
             (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens.bound().0)),
@@ -80,7 +77,7 @@ impl Breaks {
                 };
                 pending.broken_up_to = Some(token);
                 timed.end_minimum(core, now, name, token);
-                core.break_hold(now, owner, name, token, pending.by.clone());
+                broken_holds::begin(core, now, owner, name, token, pending.by.clone());
                 return true;
             }
             (Some(_), _) => {

@@ -1,8 +1,7 @@
 //! What a holder may change of its own hold: its mode, its value, and whether it is in use.
 
 use super::breaks::Breaks;
-use super::core::Core;
-use super::effects::Outcome;
+use super::core::{Core, Outcome};
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::{Attachment, check_value};
@@ -14,7 +13,7 @@ use crate::{ErrorKind, Result};
 pub fn prepare_upgrade(core: &mut Core, breaks: &Breaks, waiter: &Waiter, token: Token) -> Result<()> {
     let name = &waiter.locks[0].0;
     check_convertible(core, breaks, waiter.owner, name, token)?;
-    if core.table.upgrader(name).is_some() {
+    if core.table().upgrader(name).is_some() {
         return Err(ErrorKind::Conflict.because(format!(
             "another holder of lock {name} is upgrading, and waits for this one to release it"
         )));
@@ -57,7 +56,7 @@ pub fn convert(core: &mut Core, owner: OwnerKey, name: &Name, old: Token, mode: 
 /// For a hold that exists. An edition that is not the newest changes nothing.
 pub fn set_value(core: &mut Core, name: &Name, token: Token, edition: u64, value: Vec<u8>) -> Result<()> {
     check_value(&value)?;
-    let Some(hold) = core.table.hold(name, token).filter(|hold| edition > hold.edition()) else {
+    let Some(hold) = core.table().hold(name, token).filter(|hold| edition > hold.edition()) else {
         return Ok(());
     };
     if hold.value().is_empty() || value.len() > hold.value().len() {
@@ -82,10 +81,10 @@ fn check_convertible<'a>(
     name: &Name,
     token: Token,
 ) -> Result<&'a Hold> {
-    let Some(hold) = core.table.hold(name, token).filter(|hold| hold.owner == owner) else {
+    let Some(hold) = core.table().hold(name, token).filter(|hold| hold.owner == owner) else {
         return Err(ErrorKind::Lost.because(format!("lock {name} is no longer held")));
     };
-    let is_broken = core.owners.session(owner).is_some_and(|it| it.broken.contains(&(token, name.clone())));
+    let is_broken = core.owners.session(owner).is_some_and(|it| it.broken().contains(&(token, name.clone())));
     if is_broken || breaks.will_reach(name, hold) {
         return Err(ErrorKind::Lost.because(format!("lock {name} is being broken")));
     }

@@ -7,9 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::agenda::Job;
-use super::core::{Core, check_limit};
-use super::effects::Outcome;
+use super::core::{Claim, Core, Job, Outcome, check_limit};
 use crate::Result;
 use crate::limits::MAX_WATCHES;
 use crate::lock::protocol::leader::{Seen, Sighting, Stamp};
@@ -59,14 +57,14 @@ impl Leaders {
         seen: Option<Seen>,
     ) -> Result<()> {
         name.check()?;
-        core.check_memory(core.memory_limit)?;
+        core.check_memory(Claim::Modest)?;
         let key = (call.caller, request);
         self.dismiss(core, key);
         // A read waits only during recovery.
         if seen.is_some() || core.recovery.is_some() {
             check_limit(self.count() + 1, MAX_WATCHES, "watchers on one server")?;
         }
-        core.other_bytes += bytes_of(&name);
+        core.allowance.charge(bytes_of(&name));
         self.watchers.insert(key, Watcher { call, name, seen, round: self.round });
         self.look_at(core, key);
         Ok(())
@@ -170,7 +168,7 @@ impl Leaders {
 
     fn remove(&mut self, core: &mut Core, key: WatcherKey) -> Option<CallId> {
         let Watcher { call, name, .. } = self.watchers.remove(&key)?;
-        core.other_bytes -= bytes_of(&name);
+        core.allowance.refund(bytes_of(&name));
         if let Some(group) = self.groups.get_mut(&name) {
             group.waiting.remove(&key);
             group.due.remove(&key);
@@ -190,7 +188,7 @@ impl Leaders {
 
 /// The oldest holder, if that is a client: so a later leader always has a higher token.
 fn leader<'a>(core: &'a Core, name: &Name) -> Option<&'a Hold> {
-    core.table.lock(name).holders.oldest_unreleased().filter(|hold| hold.owner != OwnerKey::BEFORE_RESTART)
+    core.table().lock(name).holders.oldest_unreleased().filter(|hold| hold.owner != OwnerKey::BEFORE_RESTART)
 }
 
 fn stamp(hold: &Hold) -> Stamp {

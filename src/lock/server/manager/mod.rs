@@ -4,66 +4,52 @@
 //! This file only hands each message and each job to the module that it is for. Read `core` for the
 //! way from an acquire to its release, and `sessions` for the lease; the other features build on those.
 //!
+//! A lock that is lent may be free although the table has it. So its loan ends before a message about it
+//! is handed on, and before an acquire, a waiter's return or a status page looks at it.
+//!
 //! An input costs no more than its own size times a logarithm. Whatever else it sets off goes on the
 //! `agenda`, and [`LockManager::tick`] does one slice of that. So that this is safe, an input first notes
 //! what every later step must respect: that a session has ended, or that a caller has left.
 
-// The parts of the core.
-mod agenda;
-mod callers;
-mod deadlocks;
-mod effects;
-mod journal;
-mod loans;
-mod owners;
-mod pins;
-mod recalls;
-mod recovery;
-mod tokens;
-
 // The plain path.
+mod acquires;
 mod core;
 mod sessions;
 
 // What builds on it.
 mod breaks;
+mod broken_holds;
 mod conversions;
-mod deadlock_search;
+mod deadlocks;
 mod leaders;
-mod lending;
-mod reclaims;
+mod local_sessions;
 mod reports;
-mod session_files;
+mod restarts;
 mod store_results;
 mod timed_holds;
 
 use std::sync::Arc;
 
-use self::agenda::Job;
+use self::acquires::Acquires;
 use self::breaks::Breaks;
-use self::callers::Standing;
-use self::core::Core;
-use self::deadlock_search::DeadlockSearch;
-pub use self::effects::{Effect, Outcome};
-use self::journal::Journal;
+use self::core::{ClassicName, Core, Job, Journal, Stage, Standing, Tokens};
+pub use self::core::{Effect, Outcome, PoolMaker};
+use self::deadlocks::Deadlocks;
 use self::leaders::Leaders;
-use self::loans::Loans;
-pub use self::loans::PoolMaker;
-use self::owners::{ClassicName, Stage};
+pub use self::local_sessions::LocalFolder;
 use self::reports::{Report, Reports};
-pub use self::session_files::LocalFolder;
 use self::sessions::SESSION_COST;
 use self::timed_holds::TimedHolds;
 use super::access::{Right, Rules};
 use super::store::Snapshot;
-use super::table::{TimeLimit, Waiter};
+use super::table::Waiter;
 use super::work::Budget;
 use crate::limits::MAX_LOCK_SERVER_BYTES;
 use crate::lock::protocol::messages::{IOERR, Message, NOENT, OK, Profile, RETRY, SessionId, Term};
-use crate::lock::protocol::name::{Locks, Mode, Token, check_names};
+use crate::lock::protocol::name::{Token, check_names};
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::session_file::{FileId, ServerFolder};
-use crate::lock::protocol::terms::{Amendment, Terms};
+use crate::lock::protocol::terms::Amendment;
 use crate::rpc::server::reply_cache::{CallId, Notice};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
@@ -112,7 +98,7 @@ pub struct LockManager {
     breaks: Breaks,
     timed: TimedHolds,
     leaders: Leaders,
-    search: Option<DeadlockSearch>,
+    deadlocks: Deadlocks,
     reports: Reports,
     folder: Option<Box<dyn ServerFolder>>,
     slice: usize,
@@ -123,22 +109,21 @@ impl LockManager {
         now: Time,
         Beginning { term, token_floor, stored, local, pool_maker, counters, policy }: Beginning,
     ) -> Self {
-        let journal = Journal::new(stored.is_some());
+        let mut journal = Journal::new(stored.is_some());
         let Snapshot { token_ceiling, sessions, pinned, timed } = stored.unwrap_or_default();
         let token_ceiling = token_ceiling.max(local.as_ref().map_or(Token::NONE, LocalFolder::token_ceiling));
-        let mut core = Core::new(now, journal, (token_floor, token_ceiling), pinned);
-        (core.loans, core.metrics, core.memory_limit) =
-            (Loans::new(pool_maker), counters, policy.memory_limit);
+        let tokens = Tokens::new(now, token_floor, token_ceiling, &mut journal);
+        let mut core = Core::new(now, journal, tokens, pinned, pool_maker, counters, policy.memory_limit);
         let timed = TimedHolds::inherit(&mut core, now, timed);
-        reclaims::await_sessions(&mut core, now, sessions);
+        restarts::await_sessions(&mut core, now, sessions);
         let (folder, files) = local.map(|local| (local.folder, local.sessions)).unzip();
         for found in files.unwrap_or_default() {
-            session_files::inherit(&mut core, &timed, now, found);
+            local_sessions::inherit(&mut core, &timed, now, found);
         }
         core.agenda.add(Job::Recover);
-        let (breaks, leaders, search, reports) = Default::default();
+        let (breaks, leaders, deadlocks, reports) = Default::default();
         let mut manager =
-            Self { term, policy, core, breaks, timed, leaders, search, reports, folder, slice: SLICE };
+            Self { term, policy, core, breaks, timed, leaders, deadlocks, reports, folder, slice: SLICE };
         // With nothing to recover, the first request finds it ready.
         manager.tick(now, now);
         manager
@@ -166,12 +151,12 @@ impl LockManager {
         match notice {
             Notice::Absent(caller) => {
                 core.callers.set_standing(caller, Standing::PassedOver, &mut core.agenda);
-                sessions::note_absent(core, caller, true);
+                local_sessions::note_connected(core, caller, false);
                 self.leaders.note_absent(core, caller);
             }
             Notice::Present(caller) => {
                 core.callers.set_standing(caller, Standing::Eligible, &mut core.agenda);
-                sessions::note_absent(core, caller, false);
+                local_sessions::note_connected(core, caller, true);
             }
             Notice::Gone(caller) => {
                 core.callers.set_standing(caller, Standing::Abandoned, &mut core.agenda);
@@ -208,7 +193,7 @@ impl LockManager {
     pub fn set_rules(&mut self, rules: Rules) {
         self.core.rules = rules;
         // The next take must pass the new rules.
-        self.core.loans.end_all();
+        self.core.loans.stop_all();
         self.leaders.dismiss_all(&mut self.core);
     }
 
@@ -256,7 +241,7 @@ impl LockManager {
     /// manager is then only to be dropped.
     pub fn resign(&mut self) -> impl Iterator<Item = CallId> + Send + use<> {
         assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
-        self.core.loans.end_all();
+        self.core.loans.stop_all();
         let mut calls = self.core.owners.calls();
         calls.extend(self.breaks.calls().chain(self.reports.calls()));
         let awaiting_store = self.core.journal.take_calls().chain(self.timed.take_calls());
@@ -264,11 +249,12 @@ impl LockManager {
             .into_iter()
             .chain(self.leaders.take_calls())
             .chain(awaiting_store)
-            .chain(self.core.table.take_calls())
+            .chain(self.core.take_acquires())
     }
 
     pub fn report(&self) -> Metrics {
-        let (totals, (takes, put_back)) = (self.core.table.totals(), self.core.loans.figures());
+        let (table, totals) = (self.core.table(), self.core.table().totals());
+        let (takes, put_back) = self.core.loans.figures(|name| table.lock(name).holders.count() == 1);
         Metrics {
             active: true,
             recovering: self.core.recovery.is_some(),
@@ -286,10 +272,7 @@ impl LockManager {
 
     /// What has been counted, which the next term goes on from.
     pub fn counters(&self) -> Metrics {
-        Metrics {
-            grants: self.core.metrics.grants + self.core.loans.figures().0,
-            ..self.core.metrics.clone()
-        }
+        Metrics { grants: self.report().grants, ..self.core.metrics.clone() }
     }
 
     #[inline]
@@ -300,6 +283,9 @@ impl LockManager {
     /// Without an error, the call has been answered or will be.
     fn dispatch(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) -> Result<()> {
         let core = &mut self.core;
+        if let Some(name) = message.lock_in_question() {
+            core.end_loan(now, name);
+        }
         let (mut status, mut result) = (OK, Outcome::Nothing);
         match message {
             Message::Acquire { session, request, is_try, locks, releases, terms } => {
@@ -308,10 +294,9 @@ impl LockManager {
                 for (name, token) in releases.iter() {
                     core.release(now, owner, name, *token);
                 }
-                return self.acquire(
-                    now,
-                    Waiter { owner, call, request, locks, terms, is_try, awaits_pins: false, since: now },
-                );
+                let waiter =
+                    Waiter { owner, call, request, locks, terms, is_try, awaits_pins: false, since: now };
+                return self.acquires(now).begin(waiter);
             }
             Message::Release { session, grants } => {
                 let owner = core.owners.active(session, call.caller)?;
@@ -321,18 +306,20 @@ impl LockManager {
             }
             Message::Cancel { session, request } => {
                 let owner = core.owners.active(session, call.caller)?;
-                if let Some(&id) = core.owners.session(owner).and_then(|session| session.waits.get(&request))
-                {
+                if let Some(id) = core.owners.expect_session(owner).wait(request) {
                     core.turn_away(now, id);
                 } else if let Some(acquire) = self.timed.take_back(core, now, (session, request)) {
                     core.answer_retry(now, acquire);
                 }
             }
-            Message::ClassicAcquire { clt, lid } => return self.acquire_classic(now, call, peer, clt, lid),
+            Message::ClassicAcquire { clt, lid } => {
+                let pins_names = self.policy.pins_for_classic_clients;
+                return self.acquires(now).begin_classic(call, peer, clt, lid, pins_names);
+            }
             Message::ClassicRelease { clt, lid } => {
                 let (name, owner) =
                     (lid.into(), core.owners.find_classic(ClassicName::new(call.caller, clt)));
-                let hold = owner.zip(core.table.lock(&name).holders.oldest().map(|hold| hold.token));
+                let hold = owner.zip(core.table().lock(&name).holders.oldest().map(|hold| hold.token));
                 let is_released = hold.is_some_and(|(owner, token)| core.release(now, owner, &name, token));
                 (status, result) = (if is_released { OK } else { IOERR }, Outcome::Int(0));
             }
@@ -342,28 +329,29 @@ impl LockManager {
             }
             Message::Open { profile, file, .. } => return self.open(call, peer, *profile, file),
             Message::Reclaim { session, claims, attachments, last, .. } => {
-                let (owner, session) = core.owners.own(session, call.caller, peer)?;
-                if !matches!(session.stage, Stage::Awaited) {
+                let (owner, session) = core.owners.find(session).ok_or(ErrorKind::NotFound)?;
+                session.check_own(call.caller, peer)?;
+                if session.stage() != Stage::Awaited {
                     return Err(ErrorKind::NotFound.into());
                 }
                 let (has_file, claims) =
-                    (session.file.is_some(), reclaims::holds(now, owner, claims, attachments));
+                    (session.has_file(), restarts::holds(now, owner, claims, attachments));
                 core.owners.tie(owner, call.caller, peer);
                 if has_file {
-                    session_files::confirm(core, &mut self.breaks, now, owner, claims, last);
+                    local_sessions::confirm(core, &mut self.breaks, now, owner, claims, last);
                 } else {
-                    reclaims::reclaim(core, &self.timed, claims)?;
+                    restarts::reclaim(core, &self.timed, claims)?;
                 }
                 if last {
-                    reclaims::finish_session(core, owner);
+                    restarts::finish_session(core, owner);
                 }
-                if reclaims::renew(core, now, owner) {
+                if restarts::renew(core, now, owner) {
                     result = Outcome::Renewed;
                 }
             }
             Message::Renew { session } => {
                 let owner = core.owners.active(session, call.caller)?;
-                status = if sessions::renew(core, now, owner) { OK } else { RETRY };
+                status = if core.owners.expect_session(owner).renew(now) { OK } else { RETRY };
             }
             Message::Watch { session } => {
                 let owner = core.owners.active(session, call.caller)?;
@@ -373,21 +361,18 @@ impl LockManager {
             Message::Close { session } => return sessions::close(core, call, peer, session),
             Message::Evict { session } => return sessions::evict(core, call, peer, session),
             Message::Break { name, below } => {
-                core.end_loan(now, &name);
                 return self.breaks.begin(core, now, call, name, below, sessions::operator(peer));
             }
             Message::Busy { session, name, token } => {
                 let owner = core.owners.active(session, call.caller)?;
-                core.end_loan(now, &name);
                 conversions::mark_in_use(core, owner, &name, token);
-                core.deadlocks.note_change(now, owner, &mut core.agenda);
+                core.note_possible_deadlock(now, owner);
             }
             Message::Amend { session, name, token, amendment } => {
                 let owner = core.owners.active(session, call.caller)?;
-                core.end_loan(now, &name);
                 match amendment {
                     Amendment::Decline => self.timed.decline(core, now, owner, &name, token),
-                    _ if core.table.hold(&name, token).is_none_or(|hold| hold.owner != owner) => {
+                    _ if core.table().hold(&name, token).is_none_or(|hold| hold.owner != owner) => {
                         status = IOERR
                     }
                     Amendment::Value { edition, value } => {
@@ -397,12 +382,11 @@ impl LockManager {
                 }
             }
             Message::Observe { request, name, seen } => {
-                core.end_loan(now, &name);
                 return self.leaders.watch(core, call, request, name, seen);
             }
             Message::Unobserve { request } => self.leaders.dismiss(core, (call.caller, request)),
             Message::WaiterCount { name } => {
-                result = Outcome::Number(core.table.lock(&name).waiter_count() as u64)
+                result = Outcome::Number(core.table().lock(&name).waiter_count() as u64)
             }
             Message::Status(query) => {
                 let report = Report::Status(query, core.rules.visible_to(peer));
@@ -414,10 +398,10 @@ impl LockManager {
                 return self.reports.ask(core, call, Report::Condition { shows_clients });
             }
             Message::ClassicStat { .. } => {
-                return self.reports.ask(core, call, Report::GrantCount { is_classic: true });
+                return self.reports.ask(core, call, Report::grant_count(true));
             }
             Message::GrantCount => {
-                return self.reports.ask(core, call, Report::GrantCount { is_classic: false });
+                return self.reports.ask(core, call, Report::grant_count(false));
             }
             Message::Hello { .. } => return Err(ErrorKind::NoProcedure.into()),
         }
@@ -425,87 +409,16 @@ impl LockManager {
         Ok(())
     }
 
-    fn acquire(&mut self, now: Time, mut waiter: Waiter) -> Result<()> {
-        let tokens = lending::prepare(&mut self.core, now, &waiter);
-        if waiter.is_try && self.folder.is_some() {
-            session_files::free_from_the_dead(&mut self.core, now, &waiter);
-            if self.core.owners.session(waiter.owner).is_some_and(|session| session.is_ending()) {
-                return Err(ErrorKind::NotFound.into());
-            }
-        }
-        if let Some(terms) = &waiter.terms {
-            self.prepare(now, &waiter, terms)?;
-        }
-        if self.core.admit(now, &mut waiter)? {
-            self.grant(now, &waiter, tokens);
-        } else {
-            self.core.enqueue(now, waiter);
-        }
-        Ok(())
-    }
-
-    fn acquire_classic(
-        &mut self,
-        now: Time,
-        call: CallId,
-        peer: &Arc<Peer>,
-        clt: u32,
-        lid: u64,
-    ) -> Result<()> {
-        let name = ClassicName::new(call.caller, clt);
-        let owner = self.core.owners.find_or_add_classic(name, peer, self.policy.pins_for_classic_clients);
-        let (locks, request, terms) = (Locks::from_buf([(lid.into(), Mode::Exclusive)]), None, None);
-        let waiter =
-            Waiter { owner, call, request, locks, terms, is_try: false, awaits_pins: false, since: now };
-        let outcome = self.acquire(now, waiter);
-        self.core.owners.forget_if_idle_classic(owner);
-        outcome
-    }
-
-    /// What must be so before an acquire with terms may join its queues.
-    fn prepare(&mut self, now: Time, waiter: &Waiter, terms: &Terms) -> Result<()> {
-        terms.check(&waiter.locks)?;
-        if terms.has_time_limit() {
-            self.timed.prepare(&mut self.core, now, waiter)?;
-        }
-        self.core.check_slot_counts(waiter)?;
-        if terms.fails_on_deadlock {
-            self.core.deadlocks.check_room(waiter.locks.len())?;
-        }
-        if let Some(token) = terms.upgrades {
-            conversions::prepare_upgrade(&mut self.core, &self.breaks, waiter, token)?;
-        }
-        Ok(())
-    }
-
-    /// For an acquire that its locks admit. If its lock is lent, that is with up to so many tokens.
-    fn grant(&mut self, now: Time, waiter: &Waiter, tokens: u16) {
-        let core = &mut self.core;
-        let mut result = match waiter.terms.as_deref() {
-            Some(Terms { upgrades: Some(old), .. }) => Ok(conversions::upgrade(core, now, waiter, *old)),
-            Some(terms) if terms.has_time_limit() => match self.timed.grant(core, now, waiter, terms) {
-                Ok(()) => return,
-                Err(error) => Err(error),
-            },
-            _ => core.grant(now, waiter, TimeLimit::None).map(|(_, outcome)| outcome),
-        };
-        if let Ok(Outcome::Granted(granted)) = result
-            && lending::suits(core, waiter)
-            && let name = &waiter.locks[0].0
-            && self.reports.is_empty()
-            && !self.leaders.is_watched(name)
-            && let Some(offer) = lending::lend(core, now, waiter.owner, name, granted.token, tokens)
-        {
-            result = Ok(Outcome::Lent(granted, offer));
-        }
-        core.effects.answer(waiter.call, result);
+    fn acquires(&mut self, now: Time) -> Acquires<'_> {
+        let Self { core, timed, breaks, leaders, reports, folder, .. } = self;
+        Acquires { now, core, timed, breaks, leaders, reports, is_local: folder.is_some() }
     }
 
     fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile, file: Option<FileId>) -> Result<()> {
         let id = sessions::take_id(&mut self.core, &profile)?;
         let file = match (file, &self.folder) {
             (None, _) => None,
-            (Some(file), Some(folder)) => Some(session_files::begin(&**folder, file, id, &profile)?),
+            (Some(file), Some(folder)) => Some(local_sessions::begin(&**folder, file, id, &profile)?),
             (Some(_), None) => return Err(ErrorKind::NoProcedure.into()),
         };
         sessions::open(&mut self.core, call, peer, id, profile, file);
@@ -516,16 +429,7 @@ impl LockManager {
     fn step(&mut self, now: Time, settled: Time, job: &Job, budget: &mut Budget) -> bool {
         let core = &mut self.core;
         match job {
-            Job::PassLocksOn => {
-                if let Some(waiter) = core.next_grant(now, budget) {
-                    let token = core.tokens.next();
-                    self.grant(now, &waiter, 1);
-                    if self.folder.is_some() && self.core.tokens.next() > token {
-                        session_files::note_offer(&mut self.core, now, waiter, token);
-                    }
-                }
-                return self.core.has_locks_to_pass_on();
-            }
+            Job::PassLocksOn => return self.acquires(now).pass_on(budget),
             Job::FollowStore => return store_results::follow(core, &mut self.timed, now, budget),
             Job::FollowCaller(caller) => {
                 let Some(id) = core.callers.visit(*caller) else { return false };
@@ -534,14 +438,15 @@ impl LockManager {
             }
             Job::CheckSession(id) => {
                 budget.spend(SESSION_COST);
-                session_files::withdraw_offers(core, &mut self.timed, now, *id, budget);
-                sessions::check(core, now, settled, *id);
+                let Some((key, _)) = core.owners.find(*id) else { return false };
+                local_sessions::check(core, &mut self.timed, now, key, budget);
+                sessions::check(core, now, settled, key);
             }
             Job::ClearSession(id) => return sessions::clear(core, now, *id, budget),
             Job::RecordSession(id) => budget.spend(sessions::record(core, *id)),
             Job::AnswerWatch(id) => sessions::answer_watch(core, *id, budget),
             Job::Recover if core.recovery.is_some() => {
-                let goes_on = reclaims::recover(core, &mut self.timed, now);
+                let goes_on = restarts::recover(core, &mut self.timed, now);
                 if core.recovery.is_none() {
                     self.breaks.start_again(&mut core.agenda);
                     self.leaders.dismiss_all(core);
@@ -550,21 +455,11 @@ impl LockManager {
             }
             Job::Recover => {}
             Job::Break(name) => return self.breaks.step(core, &mut self.timed, now, name),
-            Job::TakeBroken(token, name) => core.take_broken(now, name, *token),
+            Job::TakeBroken(token, name) => broken_holds::take(core, now, name, *token),
             Job::CheckTimeLimit(token, name) => self.timed.check(core, now, name, *token),
             Job::ShowLeader(name) => return self.leaders.show(core, name),
             Job::DismissWatchers(caller) => return self.leaders.dismiss_next(core, *caller),
-            Job::SearchForDeadlocks => {
-                let Some(search) = &mut self.search else {
-                    self.search = core.deadlocks.begin_search(now).map(DeadlockSearch::new);
-                    return self.search.is_some();
-                };
-                if !search.step(core, now, budget) {
-                    self.search = None;
-                }
-                // The next may have become due meanwhile.
-                return true;
-            }
+            Job::SearchForDeadlocks => return self.deadlocks.search(core, now, budget),
             Job::Unpin(name) => core.pins.unpin_if_idle(now, name, &mut core.journal, &mut core.agenda),
             Job::Report => return self.reports.answer_next(core, &self.timed, now, budget),
         }

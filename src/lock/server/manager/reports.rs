@@ -3,11 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use super::agenda::Job;
-use super::core::Core;
-use super::effects::Outcome;
-use super::owners::Role;
+use super::core::{Core, Job, Outcome, Role, check_limit};
 use super::timed_holds::TimedHolds;
+use crate::Result;
 use crate::limits::{
     MAX_AWAITED_LISTED, MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, MAX_PENDING_REPORTS,
 };
@@ -19,18 +17,40 @@ use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage};
 use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
 
 pub enum Report {
     /// With the names that the caller may see.
     Status(Query, Prefixes),
-    /// It takes a look at every word that is lent.
+    /// It waits for a look at every word that is lent.
     GrantCount {
         is_classic: bool,
+        counted_up_to: Option<Name>,
     },
     Condition {
         shows_clients: bool,
     },
+}
+
+impl Report {
+    pub fn grant_count(is_classic: bool) -> Self {
+        Self::GrantCount { is_classic, counted_up_to: None }
+    }
+
+    /// False if its answer needs no more of them. No new loan is made meanwhile, so that time comes.
+    fn look_at_a_loan(&mut self, core: &mut Core, now: Time) -> bool {
+        match self {
+            Self::Status(query, _) => {
+                let lent = core.loans.first().filter(|_| !query.contended);
+                let Some(name) = query.name.clone().or(lent) else { return false };
+                core.end_loan(now, &name).is_some()
+            }
+            Self::GrantCount { counted_up_to, .. } => {
+                *counted_up_to = core.loans.count_next(counted_up_to.as_ref());
+                counted_up_to.is_some()
+            }
+            Self::Condition { .. } => false,
+        }
+    }
 }
 
 /// The reports that have been asked for.
@@ -39,16 +59,13 @@ pub struct Reports(VecDeque<(CallId, Report)>);
 
 impl Reports {
     pub fn ask(&mut self, core: &mut Core, call: CallId, mut report: Report) -> Result<()> {
-        if let Report::GrantCount { is_classic } = report
+        if let Report::GrantCount { is_classic, .. } = report
             && core.loans.is_empty()
         {
             core.effects.reply(call, OK, grant_count(core, is_classic));
             return Ok(());
         }
-        if self.0.len() >= MAX_PENDING_REPORTS {
-            return Err(ErrorKind::Limit
-                .because(format!("{MAX_PENDING_REPORTS} requests for the status are waiting already")));
-        }
+        check_limit(self.0.len() + 1, MAX_PENDING_REPORTS, "waiting requests for the status")?;
         if let Report::Status(query, _) = &mut report {
             // More bytes than these change no answer, and could fill a frame.
             for name in query.name.iter_mut().chain(&mut query.after) {
@@ -70,11 +87,7 @@ impl Reports {
         now: Time,
         budget: &mut Budget,
     ) -> bool {
-        // No new loan is made meanwhile, so this ends.
-        if let Some((_, Report::Status(query, _))) = self.0.front()
-            && let Some(name) = query.name.clone().or_else(|| core.loans.first().filter(|_| !query.contended))
-            && core.end_loan(now, &name).is_some()
-        {
+        if self.0.front_mut().is_some_and(|(_, report)| report.look_at_a_loan(core, now)) {
             return true;
         }
         let Some((call, report)) = self.0.pop_front() else { return false };
@@ -85,10 +98,7 @@ impl Reports {
                 budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
                 Outcome::Page(Page(page))
             }
-            Report::GrantCount { is_classic } => {
-                budget.spend(core.loans.count() / 8);
-                grant_count(core, is_classic)
-            }
+            Report::GrantCount { is_classic, .. } => grant_count(core, is_classic),
             Report::Condition { shows_clients } => {
                 let recovery = core
                     .recovery
@@ -116,7 +126,7 @@ impl Reports {
 }
 
 fn grant_count(core: &Core, is_classic: bool) -> Outcome {
-    let grants = core.metrics.grants + core.loans.figures().0;
+    let grants = core.metrics.grants + core.loans.takes();
     if is_classic { Outcome::Int(grants.min(i32::MAX as u64) as u32) } else { Outcome::Number(grants) }
 }
 
@@ -140,7 +150,7 @@ impl View<'_> {
         }
         let (mut parties, mut after) = (0, query.after.as_ref().map_or(Unbounded, Excluded));
         while parties < MAX_PARTIES_PER_PAGE
-            && let Some(name) = self.core.table.next_name(after, query.contended)
+            && let Some(name) = self.core.table().next_name(after, query.contended)
         {
             // One jump, however many locks are hidden: their number must not set a page's cost.
             if !visible.cover(name) {
@@ -157,7 +167,7 @@ impl View<'_> {
     }
 
     fn lock_status(&self, name: &Name) -> LockStatus {
-        let (table, mut waiters) = (&self.core.table, Vec::new());
+        let (table, mut waiters) = (self.core.table(), Vec::new());
         let lock = table.lock(name);
         for (id, kind) in lock.queue.iter().flat_map(|queue| queue.first(MAX_PARTIES_PER_LOCK)) {
             let waiter = table.waiter(id).expect("a queued waiter is in the table");
@@ -175,7 +185,7 @@ impl View<'_> {
         let party = Party {
             token: hold.token.0,
             cached: hold.usage != Usage::InUse,
-            breaking: session.is_some_and(|session| session.broken.contains(&(hold.token, name.clone()))),
+            breaking: session.is_some_and(|session| session.broken().contains(&(hold.token, name.clone()))),
             minimum_left,
             slots: hold.slots().iter().map(|&slot| slot.into()).collect(),
             ..self.party(hold.owner, hold.kind(), hold.since)
@@ -189,10 +199,10 @@ impl View<'_> {
 
     fn party(&self, owner: OwnerKey, how: Kind, since: Time) -> Party {
         let owner = &self.core.owners[owner];
-        let (client, kind, Profile { host, pid, label, .. }) = match &owner.role {
+        let (client, kind, Profile { host, pid, label, .. }) = match owner.role() {
             Role::Session(session) => {
                 let kind = if session.has_lease() { PartyKind::Leased } else { PartyKind::Unleased };
-                (session.id.0, kind, session.profile.clone())
+                (session.id().0, kind, session.profile().clone())
             }
             Role::Classic(name) => (name.clt.into(), PartyKind::Classic, Profile::default()),
             Role::StandIn => (0, PartyKind::BeforeRestart, Profile::default()),
@@ -200,7 +210,7 @@ impl View<'_> {
         let mode = if matches!(how, Kind::Shared | Kind::Slots(_)) { Mode::Shared } else { Mode::Exclusive };
         let (slot_count, take) = how.slots().map_or((0, 0), |slots| (slots.count.into(), slots.take.into()));
         Party {
-            address: owner.peer.host.clone(),
+            address: owner.peer().host.clone(),
             host,
             pid,
             label,

@@ -1,8 +1,6 @@
 //! What goes on once a write has been stored, or has failed.
 
-use super::core::Core;
-use super::effects::Outcome;
-use super::journal::{Pending, Stored};
+use super::core::{Consequence, Core, Ending, Outcome, Pending};
 use super::sessions::{self, SESSION_COST};
 use super::timed_holds::TimedHolds;
 use crate::lock::server::work::Budget;
@@ -11,10 +9,13 @@ use crate::sys::Time;
 /// Goes on with one thing that waited for the store. False if there is none.
 pub fn follow(core: &mut Core, timed: &mut TimedHolds, now: Time, budget: &mut Budget) -> bool {
     core.journal.check_progress(now, &mut core.agenda);
-    if let Some(stored) = core.journal.next_stored() {
-        match stored {
-            Stored::TokenCeiling(ceiling) => core.tokens.note_stored(ceiling),
-            Stored::SessionEnd(id) => sessions::note_end_stored(core, id),
+    if let Some(consequence) = core.journal.next_consequence() {
+        match consequence {
+            Consequence::TokenCeiling(ceiling) => core.tokens.note_stored(ceiling),
+            Consequence::SessionEnd(id) => {
+                let (_, session) = core.owners.find_mut(id).expect("a session lasts until its end is stored");
+                session.end(Ending::Stored, &mut core.agenda);
+            }
         }
         return true;
     }
@@ -33,11 +34,8 @@ pub fn follow(core: &mut Core, timed: &mut TimedHolds, now: Time, budget: &mut B
         (Pending::Close(_, call) | Pending::Break(call), stored) => {
             core.effects.answer(call, stored.map(|()| Outcome::Nothing));
         }
-        (Pending::Acquire(id), _) if core.table.waiter(id).is_none() => {}
-        (Pending::Acquire(id), Ok(())) => {
-            core.table.note_pinned(id);
-            budget.spend(core.reconsider(now, id));
-        }
+        (Pending::Acquire(id), _) if core.table().waiter(id).is_none() => {}
+        (Pending::Acquire(id), Ok(())) => budget.spend(core.note_pinned(now, id)),
         (Pending::Acquire(id), Err(error)) => {
             let waiter = core.withdraw(now, id);
             budget.spend(waiter.locks.len());

@@ -9,10 +9,8 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use super::agenda::Job;
-use super::core::{BREAK_TIME, Core, check_limit, request_number_in_use};
-use super::effects::Outcome;
-use super::journal::Pending;
+use super::broken_holds::{self, BREAK_TIME};
+use super::core::{Core, Job, Outcome, Pending, Session, check_limit, request_number_in_use};
 use crate::limits::{MAX_TIMED_HOLD_BYTES, MAX_TIMED_HOLDS};
 use crate::lock::protocol::messages::{OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
@@ -70,7 +68,7 @@ impl TimedHolds {
             timed.inherited.insert((record.session, record.request), token);
             if record.written == Date::UNKNOWN {
                 // Or every restart would start its time again.
-                core.journal.record(Change::PutTimed(token, name.clone(), Box::new(record.clone())));
+                store(core, &name, token, &record);
             }
             if record.is_unleased {
                 // Nobody can tell its holder of the break, so the margin comes first.
@@ -93,7 +91,7 @@ impl TimedHolds {
         let owner = if record.is_unleased { OwnerKey::BEFORE_RESTART } else { OwnerKey::MINIMUM_HOLD };
         let stand_in = Hold { limit: timed.limit(), ..Hold::new(now, owner, token, mode).with(attachment) };
         // If it has no room, its holder has reclaimed it; or it had run out, and the lock had passed on.
-        if is_valid && core.table.lock(&name).can_restore(&stand_in) {
+        if is_valid && core.table().lock(&name).can_restore(&stand_in) {
             core.put_hold(&name, stand_in);
         }
         self.check(core, now, &name, token);
@@ -125,7 +123,7 @@ impl TimedHolds {
         let (token, result) = core.grant(now, waiter, next_limit(terms.at_least))?;
         let (session, request) = acquire_of(core, waiter);
         for (name, mode) in &waiter.locks {
-            let hold = core.table.hold(name, token).expect("it was just granted");
+            let hold = core.table().hold(name, token).expect("it was just granted");
             let record = TimedRecord {
                 session,
                 request,
@@ -134,10 +132,10 @@ impl TimedHolds {
                 slots: hold.slots().to_vec(),
                 at_least: terms.at_least,
                 at_most: terms.at_most,
-                is_unleased: core.owners[waiter.owner].pins_names && waiter.has_maximum(),
+                is_unleased: core.owners[waiter.owner].pins_names() && waiter.has_maximum(),
                 written: Date::UNKNOWN,
             };
-            core.journal.record(Change::PutTimed(token, name.clone(), Box::new(record.clone())));
+            store(core, name, token, &record);
             self.insert(core, (token, name.clone()), record, Time::NEVER);
         }
         let grant = Unanswered { call: waiter.call, token, made: now, locks: waiter.locks.clone(), result };
@@ -171,11 +169,7 @@ impl TimedHolds {
                 let timed = self.by_grant.get_mut(&(token, name.clone())).expect("the grant is whole");
                 timed.started = now;
                 if now - grant.made > SLOW_WRITE {
-                    core.journal.record(Change::PutTimed(
-                        token,
-                        name.clone(),
-                        Box::new(timed.record.clone()),
-                    ));
+                    store(core, name, token, &timed.record);
                 }
                 self.check(core, now, name, token);
             }
@@ -199,7 +193,7 @@ impl TimedHolds {
     /// Does what the time, or a release, calls for.
     pub fn check(&mut self, core: &mut Core, now: Time, name: &Name, token: Token) {
         let Some(timed) = self.by_grant.get_mut(&(token, name.clone())) else { return };
-        let Some(owner) = core.table.hold(name, token).map(|hold| hold.owner) else {
+        let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) else {
             return self.remove(core, now, name, token);
         };
         let job = Job::CheckTimeLimit(token, name.clone());
@@ -217,7 +211,7 @@ impl TimedHolds {
                 core.agenda.move_timer(&mut timed.timer, timed.started + at_most, job);
             }
             // The record stays as long as the hold, so a restart breaks it again.
-            Some(_) => core.break_hold(now, owner, name, token, "its at_most limit".into()),
+            Some(_) => broken_holds::begin(core, now, owner, name, token, "its at_most limit".into()),
         }
     }
 
@@ -225,14 +219,14 @@ impl TimedHolds {
     pub fn remove(&mut self, core: &mut Core, now: Time, name: &Name, token: Token) {
         let Some(mut timed) = self.by_grant.remove(&(token, name.clone())) else { return };
         self.minimum_count -= usize::from(timed.limit() == TimeLimit::Minimum);
-        core.other_bytes -= memory_of(name);
+        core.allowance.refund(memory_of(name));
         self.bytes -= bytes_of(name, timed.record.slots.len());
         if self.first_name_of(token).is_none() {
             self.inherited.remove(&(timed.record.session, timed.record.request));
         }
         core.agenda.move_timer(&mut timed.timer, Time::NEVER, Job::CheckTimeLimit(token, name.clone()));
         core.journal.record(Change::EndTimed(token, name.clone()));
-        if let Some(owner) = core.table.hold(name, token).map(|hold| hold.owner) {
+        if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
             core.change_hold(owner, name, token, |hold| hold.limit = TimeLimit::None);
             core.release(now, OwnerKey::MINIMUM_HOLD, name, token);
         }
@@ -247,7 +241,7 @@ impl TimedHolds {
         if timed.limit() == TimeLimit::Minimum {
             let left = Some(timed.started + at_most - now);
             let record = TimedRecord { at_least: Duration::ZERO, at_most: left, ..timed.record.clone() };
-            core.journal.record(Change::PutTimed(token, name.clone(), Box::new(record)));
+            store(core, name, token, &record);
             self.pass_minimum(core, name, token);
             self.check(core, now, name, token);
         }
@@ -258,7 +252,7 @@ impl TimedHolds {
         if core
             .owners
             .session(owner)
-            .is_some_and(|session| self.limit_of(session.id, name, token) != TimeLimit::None)
+            .is_some_and(|session| self.limit_of(session.id(), name, token) != TimeLimit::None)
         {
             self.remove(core, now, name, token);
         }
@@ -300,7 +294,7 @@ impl TimedHolds {
         self.by_grant.get_mut(&(token, name.clone())).expect("it has a minimum").record.at_least =
             Duration::ZERO;
         self.minimum_count -= 1;
-        if let Some(owner) = core.table.hold(name, token).map(|hold| hold.owner) {
+        if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
             core.change_hold(owner, name, token, |hold| hold.limit = TimeLimit::Maximum);
         }
     }
@@ -319,7 +313,7 @@ impl TimedHolds {
     fn insert(&mut self, core: &mut Core, grant: Grant, record: TimedRecord, started: Time) {
         self.minimum_count += usize::from(!record.at_least.is_zero());
         self.bytes += bytes_of(&grant.1, record.slots.len());
-        core.other_bytes += memory_of(&grant.1);
+        core.allowance.charge(memory_of(&grant.1));
         self.by_grant.insert(grant, TimedHold { record, started, timer: Time::NEVER });
     }
 
@@ -329,12 +323,16 @@ impl TimedHolds {
     }
 }
 
+fn store(core: &mut Core, name: &Name, token: Token, record: &TimedRecord) {
+    core.journal.record(Change::PutTimed(token, name.clone(), Box::new(record.clone())));
+}
+
 fn next_limit(at_least: Duration) -> TimeLimit {
     if at_least.is_zero() { TimeLimit::Maximum } else { TimeLimit::Minimum }
 }
 
 fn acquire_of(core: &Core, waiter: &Waiter) -> Acquire {
-    let session = core.owners.session(waiter.owner).map(|session| session.id);
+    let session = core.owners.session(waiter.owner).map(Session::id);
     session.zip(waiter.request).expect("an acquire with terms is a session's")
 }
 

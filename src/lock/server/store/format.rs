@@ -9,12 +9,10 @@
 //! A state file is the magic, a `u32` version, the snapshot, and a CRC-32 of all that. In etcd each
 //! value has a version of its own, which is the last one that changed its kind of value.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use super::state::{Date, Snapshot, TimedRecord};
 use crate::Result;
-use crate::lock::protocol::name::Name;
 use crate::rpc::{Encode, Reader};
 
 pub const MAGIC: &[u8; 8] = b"yfsstate";
@@ -72,15 +70,20 @@ pub fn decode_file(bytes: &[u8]) -> Result<Snapshot, Unreadable> {
 }
 
 fn read_snapshot(version: u32, mut input: Reader<'_>) -> Result<Snapshot> {
-    let (token_ceiling, sessions, pinned): (_, _, Vec<Name>) = input.read()?;
-    let mut timed = BTreeMap::new();
+    let mut snapshot = Snapshot { token_ceiling: input.read()?, ..Snapshot::default() };
+    for _ in 0..input.count()? {
+        snapshot.sessions.insert(input.read()?, input.read()?);
+    }
+    for _ in 0..input.count()? {
+        snapshot.pinned.insert(input.read()?);
+    }
     if version >= 2 {
         for _ in 0..input.count()? {
-            timed.insert(input.read()?, read_timed(version, &mut input)?);
+            snapshot.timed.insert(input.read()?, read_timed(version, &mut input)?);
         }
     }
     input.read_last::<()>()?;
-    Ok(Snapshot { token_ceiling, sessions, pinned: pinned.into_iter().collect(), timed })
+    Ok(snapshot)
 }
 
 pub fn read_timed(version: u32, input: &mut Reader<'_>) -> Result<TimedRecord> {

@@ -13,7 +13,7 @@ use crate::sys::Time;
 const FEW: usize = 16;
 
 /// Finds the record of whoever holds or waits. It is used again once that owner has gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OwnerKey(pub u32);
 
 impl OwnerKey {
@@ -208,7 +208,7 @@ impl Holders {
         (0..count).filter(|&slot| !is_taken[usize::from(slot)]).collect()
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn insert(&mut self, hold: Hold) {
         let mut few = match self {
             Self::Many(crowd) => return crowd.insert(hold),
@@ -232,7 +232,7 @@ impl Holders {
         *self = Self::Many(crowd);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn remove(&mut self, token: Token) -> Option<Hold> {
         let hold = match self {
             Self::One(only) if only.token != token => return None,

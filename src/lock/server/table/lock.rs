@@ -8,6 +8,7 @@ use super::holders::{Hold, Holders};
 use super::queue::Queue;
 use super::waiter::{Kind, WaiterId};
 use crate::lock::protocol::name::Token;
+use crate::lock::protocol::terms::{Attachment, Terms};
 
 pub struct Lock {
     pub holders: Holders,
@@ -28,13 +29,13 @@ impl Lock {
 
     /// Only a reader passes an earlier waiter, and only another reader, so nobody starves. An upgrade
     /// goes first, since the others wait for its hold.
-    #[inline(always)]
+    #[inline]
     pub fn admits(&self, id: WaiterId, kind: Kind) -> bool {
         self.has_room_for(kind) && !self.is_behind(id, kind)
     }
 
     /// The half of the rule that safety needs.
-    #[inline(always)]
+    #[inline]
     pub fn has_room_for(&self, kind: Kind) -> bool {
         let Some(oldest) = self.holders.oldest() else { return true };
         match kind {
@@ -64,6 +65,16 @@ impl Lock {
     /// How many slots its holders say that it has.
     pub fn slot_count(&self) -> Option<u16> {
         Some(self.holders.oldest()?.kind().slots()?.count)
+    }
+
+    /// What a hold on these terms gets, for a waiter that it admits.
+    pub fn attachment_for(&self, kind: Kind, terms: &Terms) -> Attachment {
+        let mut attachment = Attachment { value: terms.value.clone(), ..Attachment::default() };
+        if let Kind::Slots(slots) = kind {
+            let free = self.holders.free_slots(slots.count);
+            (attachment.slot_count, attachment.slots) = (slots.count, free[..slots.take.into()].to_vec());
+        }
+        attachment
     }
 
     pub fn waiter_count(&self) -> usize {

@@ -32,6 +32,7 @@ pub use self::waiter::{Kind, Waiter, WaiterId};
 use super::work::{Budget, RoundRobin};
 use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::server::reply_cache::CallId;
+use crate::{ErrorKind, Result};
 
 /// About the most memory that each takes, besides names, values and slots. A place in a queue may be
 /// its only one, and counts for more than the hold that it may become.
@@ -43,7 +44,7 @@ const PLACE_BYTES: usize = 850;
 static FREE_LOCK: Lock = Lock::FREE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum Position {
     /// In no queue, so others pass it. It keeps its number, and with that its turn.
     Suspended,
     /// Queued, and among the blocked at the lock with this index.
@@ -52,9 +53,9 @@ enum Place {
     Ready,
 }
 
-struct Placed {
+struct Positioned {
     id: WaiterId,
-    place: Place,
+    position: Position,
     waiter: Waiter,
 }
 
@@ -85,7 +86,7 @@ pub struct Table {
     locks: BTreeMap<Name, Lock>,
     /// The locks that have a queue.
     contended: BTreeSet<Name>,
-    waiters: Slab<Box<Placed>>,
+    waiters: Slab<Box<Positioned>>,
     arrivals: u64,
     /// Two would wait for each other, so a lock has one at the most, queued or not.
     upgraders: BTreeMap<Name, WaiterId>,
@@ -108,7 +109,7 @@ impl Table {
     }
 
     /// For a hold that the lock has room for.
-    #[inline(always)]
+    #[inline]
     pub fn insert(&mut self, name: &Name, hold: Hold) {
         let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
         assert!(lock.has_room_for(hold.kind()), "a lock was granted twice");
@@ -121,7 +122,7 @@ impl Table {
     }
 
     /// Nothing, unless the hold is that owner's.
-    #[inline(always)]
+    #[inline]
     pub fn remove(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
         let Entry::Occupied(mut entry) = self.locks.entry(name.clone()) else { return None };
         let lock = entry.get_mut();
@@ -145,6 +146,24 @@ impl Table {
         waiter.wants().all(|(name, kind)| self.lock(name).admits(WaiterId::LAST, kind))
     }
 
+    /// Refuses a waiter that gives a lock another number of slots than its holders do, or else,
+    /// if they are to be believed, its waiters.
+    pub fn check_slot_counts(&self, waiter: &Waiter, believes_waiters: bool) -> Result<()> {
+        for (name, kind) in waiter.wants() {
+            let Some(asked) = kind.slots().map(|slots| slots.count) else { continue };
+            let lock = self.lock(name);
+            let waited_for = lock.queue.as_ref().filter(|_| believes_waiters);
+            if let Some(count) = lock.slot_count().or(waited_for.and_then(|queue| queue.slot_count()))
+                && count != asked
+            {
+                return Err(ErrorKind::Conflict.because(format!(
+                    "lock {name} is in use with {count} slots, and this request says {asked}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// It starts suspended.
     pub fn add_waiter(&mut self, waiter: Waiter) -> WaiterId {
         self.arrivals += 1;
@@ -154,19 +173,21 @@ impl Table {
         if waiter.upgrades().is_some() {
             self.upgraders.insert(waiter.locks[0].0.clone(), id);
         }
-        self.waiters.insert(Box::new(Placed { id, place: Place::Suspended, waiter }));
+        self.waiters.insert(Box::new(Positioned { id, position: Position::Suspended, waiter }));
         id
     }
 
     /// Puts a suspended waiter in its queues.
     pub fn resume(&mut self, id: WaiterId) {
-        let Placed { place: place @ Place::Suspended, waiter, .. } = &mut *self.waiters[id.index] else {
+        let Positioned { position: position @ Position::Suspended, waiter, .. } =
+            &mut *self.waiters[id.index]
+        else {
             return;
         };
-        *place = Place::Ready;
+        *position = Position::Ready;
         for (index, (name, kind)) in waiter.wants().enumerate() {
             let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
-            let is_first_obstacle = *place == Place::Ready && !lock.admits(id, kind);
+            let is_first_obstacle = *position == Position::Ready && !lock.admits(id, kind);
             if lock.queue.is_none() {
                 self.contended.insert(name.clone());
             }
@@ -174,17 +195,17 @@ impl Table {
             queue.insert(id, kind, waiter.is_try);
             if is_first_obstacle {
                 queue.block(id);
-                *place = Place::Blocked(index);
+                *position = Position::Blocked(index);
             }
             note_change(&mut self.changed, name, lock);
         }
-        if *place == Place::Ready {
+        if *position == Position::Ready {
             self.ready.insert(id);
         }
     }
 
     pub fn suspend(&mut self, id: WaiterId) {
-        if self.move_to(id, Place::Suspended) == Place::Suspended {
+        if self.move_to(id, Position::Suspended) == Position::Suspended {
             return;
         }
         let waiter = &self.waiters[id.index].waiter;
@@ -206,7 +227,7 @@ impl Table {
 
     pub fn withdraw(&mut self, id: WaiterId) -> Waiter {
         self.suspend(id);
-        let Placed { id: found, waiter, .. } = *self.waiters.remove(id.index);
+        let Positioned { id: found, waiter, .. } = *self.waiters.remove(id.index);
         assert_eq!(found, id, "a waiter left twice");
         self.totals.waiters -= 1;
         self.totals.bytes -= bytes_of_waiter(&waiter);
@@ -217,7 +238,7 @@ impl Table {
     }
 
     pub fn waiter(&self, id: WaiterId) -> Option<&Waiter> {
-        self.waiters.get(id.index).filter(|placed| placed.id == id).map(|placed| &placed.waiter)
+        self.waiters.get(id.index).filter(|it| it.id == id).map(|it| &it.waiter)
     }
 
     pub fn note_pinned(&mut self, id: WaiterId) {
@@ -225,8 +246,11 @@ impl Table {
     }
 
     /// With the hold that it would replace.
-    #[inline(always)]
+    #[inline]
     pub fn upgrader(&self, name: &Name) -> Option<(WaiterId, &Hold)> {
+        if self.upgraders.is_empty() {
+            return None;
+        }
         let &id = self.upgraders.get(name)?;
         Some((id, self.hold(name, self.waiter(id)?.upgrades()?)?))
     }
@@ -286,7 +310,7 @@ impl Table {
 
     /// For the end of a term. The table is of no use afterwards.
     pub fn take_calls(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        std::mem::take(&mut self.waiters).into_iter().map(|(_, placed)| placed.waiter.call)
+        std::mem::take(&mut self.waiters).into_iter().map(|(_, it)| it.waiter.call)
     }
 
     #[cfg(test)]
@@ -298,9 +322,9 @@ impl Table {
 
     /// Finds that a waiter may have its locks, or the next one that blocks it.
     fn advance(&mut self, id: WaiterId, may_grant: bool, budget: &mut Budget) -> Option<Task> {
-        let Placed { place, waiter, .. } = &*self.waiters[id.index];
+        let Positioned { position, waiter, .. } = &*self.waiters[id.index];
         // Going on from where it stopped, a waiter whose locks come free one by one looks at each once.
-        let start = if let Place::Blocked(index) = *place { index } else { 0 };
+        let start = if let Position::Blocked(index) = *position { index } else { 0 };
         let obstacle = (start..waiter.locks.len()).chain(0..start).find(|&index| {
             budget.spend(1);
             !self.lock(&waiter.locks[index].0).admits(id, waiter.kind(index))
@@ -308,23 +332,23 @@ impl Table {
         if obstacle.is_none() && may_grant {
             return Some(Task::Grant(id));
         }
-        self.move_to(id, obstacle.map_or(Place::Ready, Place::Blocked));
+        self.move_to(id, obstacle.map_or(Position::Ready, Position::Blocked));
         None
     }
 
     /// Returns where it was.
-    fn move_to(&mut self, id: WaiterId, to: Place) -> Place {
-        let Placed { place, waiter, .. } = &mut *self.waiters[id.index];
-        let from = std::mem::replace(place, to);
+    fn move_to(&mut self, id: WaiterId, to: Position) -> Position {
+        let Positioned { position, waiter, .. } = &mut *self.waiters[id.index];
+        let from = std::mem::replace(position, to);
         match from {
-            Place::Suspended => {}
-            Place::Blocked(index) => queue_of(&mut self.locks, waiter, index).unblock(id),
-            Place::Ready => _ = self.ready.remove(&id),
+            Position::Suspended => {}
+            Position::Blocked(index) => queue_of(&mut self.locks, waiter, index).unblock(id),
+            Position::Ready => _ = self.ready.remove(&id),
         }
         match to {
-            Place::Suspended => {}
-            Place::Blocked(index) => queue_of(&mut self.locks, waiter, index).block(id),
-            Place::Ready => _ = self.ready.insert(id),
+            Position::Suspended => {}
+            Position::Blocked(index) => queue_of(&mut self.locks, waiter, index).block(id),
+            Position::Ready => _ = self.ready.insert(id),
         }
         from
     }

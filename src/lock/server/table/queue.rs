@@ -37,9 +37,12 @@ impl Queue {
 
     pub fn first(&self, count: usize) -> Vec<(WaiterId, Kind)> {
         let Lines { readers, others } = &self.waiters;
-        let mut ids = Vec::from_iter(readers.iter().take(count).chain(others.iter().take(count)).copied());
-        ids.retain(|&id| Some(id) != self.upgrader);
-        ids.sort_unstable();
+        let mut ids = BTreeSet::new();
+        for &id in readers.iter().take(count).chain(others.iter().take(count)) {
+            if Some(id) != self.upgrader {
+                ids.insert(id);
+            }
+        }
         self.upgrader.into_iter().chain(ids).take(count).map(|id| self.with_kind(id)).collect()
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 use crate::ErrorKind;
 use crate::limits::*;
 use crate::lock::protocol::messages::{Message, Profile, RequestNumber, SessionId, Term};
-use crate::lock::protocol::name::{Mode, Name, Token};
+use crate::lock::protocol::name::{Mode, Token};
 use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, Policy};
 use crate::lock::server::store::Snapshot;
@@ -81,11 +81,8 @@ fn a_waiter_past_one_clients_limit_is_refused_and_others_still_queue() {
 fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
     let mut counter = Counter::new(None);
     let Ok(Some(Outcome::Number(session))) = counter.ask(open(None, 0)) else { panic!("no session") };
-    // Acquiring them would take many seconds.
     let (owner, _) = counter.0.core.owners.find(SessionId(session)).unwrap();
-    let name = Name::from("unknown to the table");
-    counter.0.core.owners[owner].holds =
-        (1..MAX_LOCKS_PER_CLIENT as u64).map(|token| (Token(token), name.clone())).collect();
+    counter.0.core.owners[owner].pretend_to_hold(MAX_LOCKS_PER_CLIENT as u64 - 1);
     let acquire = |request: RequestNumber| Message::Acquire {
         releases: Default::default(),
         terms: None,

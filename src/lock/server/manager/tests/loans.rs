@@ -104,7 +104,12 @@ impl Bench {
 
     #[track_caller]
     fn borrow(&mut self, client: &mut Client, name: &str) -> SharedWord {
-        let [Outcome::Lent(granted, offer)] = self.acquire(client, name, Mode::Exclusive, true)[..] else {
+        self.borrow_as(client, name, Mode::Exclusive)
+    }
+
+    #[track_caller]
+    fn borrow_as(&mut self, client: &mut Client, name: &str, mode: Mode) -> SharedWord {
+        let [Outcome::Lent(granted, offer)] = self.acquire(client, name, mode, true)[..] else {
             panic!("{name} was not lent")
         };
         match &mut client.file {
@@ -149,8 +154,51 @@ fn a_waiter_ends_the_loan_and_comes_next() {
         assert!(bench.acquire(&b, "x", Mode::Shared, false).is_empty());
         assert!(!word.is_untouched() && !word.put_back());
         assert_eq!(bench.release(&a, "x", word.peek_token()).len(), 2);
-        // A lock that is shared already is not lent.
-        assert!(matches!(bench.acquire(&a, "x", Mode::Shared, true)[..], [Outcome::Granted(_)]));
+    });
+}
+
+#[test]
+fn only_the_newest_reader_has_a_word_so_tokens_rise_among_readers_too() {
+    with_either_memory(|bench, mut a, mut b| {
+        let mut first = bench.borrow_as(&mut a, "x", Mode::Shared);
+        let mut second = bench.borrow_as(&mut b, "x", Mode::Shared);
+        assert!(!first.put_back() && second.put_back());
+        assert_eq!(bench.manager.report().held_locks, 1);
+        bench.release(&a, "x", first.token());
+        assert_eq!(bench.manager.report().held_locks, 0);
+
+        assert!(second.take(bench.now) && second.token() > first.token());
+        assert!(bench.acquire(&a, "x", Mode::Exclusive, true).is_empty());
+    });
+}
+
+#[test]
+fn stat_counts_each_take_once_and_reads_one_word_in_a_step() {
+    with_either_memory(|bench, mut a, b| {
+        let stat = |bench: &mut Bench| match bench.ask(b.caller, Message::GrantCount)[..] {
+            [Outcome::Number(count)] => count,
+            _ => panic!("no count"),
+        };
+        let mut words = Vec::from_iter((0..20).map(|name| bench.borrow(&mut a, &name.to_string())));
+        let before = stat(bench);
+        for round in 1..=3 {
+            assert!(words.iter_mut().all(|word| word.put_back() && word.take(bench.now)));
+            assert_eq!(stat(bench), before + 20 * round);
+        }
+        bench.ask(b.caller, Message::Status(Default::default()));
+        assert_eq!(stat(bench), before + 60);
+
+        for name in 20..40 {
+            bench.borrow(&mut a, &name.to_string());
+        }
+        bench.manager.set_slice(1);
+        let call = CallId { caller: b.caller, lane: Lane(0), xid: Xid(0) };
+        bench.manager.handle(bench.now, call, &Arc::default(), Message::GrantCount);
+        for _ in 0..20 {
+            bench.manager.tick(bench.now, bench.now);
+            assert!(bench.manager.next_effect().is_none());
+        }
+        assert_eq!(bench.answers().len(), 1);
     });
 }
 

@@ -94,6 +94,6 @@ fn with_the_date_set_back_grants_go_on_and_let_it_catch_up() {
     let mut race = Race::new(DATE, Some(Snapshot { token_ceiling: Token(ceiling), ..Snapshot::default() }));
     let grants = race.pairs(70_000);
     assert_eq!(grants[0], (ceiling + 1, 0));
-    let [(earlier, then), (later, now)] = [grants[69_000], grants[69_999]];
-    assert_eq!(now - then, 2 * (later - earlier));
+    let [(earlier, then), (later, now)] = [grants[69_000], grants[69_990]];
+    assert_eq!(15 * (now - then), 16 * (later - earlier));
 }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Included};
 
 use super::agenda::{Agenda, Job};
+use crate::Map;
 use crate::lock::server::table::{Waiter, WaiterId};
 use crate::rpc::server::reply_cache::{CallId, Caller};
 
@@ -29,7 +30,7 @@ struct Presence {
 pub struct Callers {
     by_call: BTreeMap<CallId, WaiterId>,
     by_caller: BTreeSet<(Caller, WaiterId)>,
-    unsettled: BTreeMap<Caller, Presence>,
+    unsettled: Map<Caller, Presence>,
 }
 
 impl Callers {

@@ -4,26 +4,21 @@
 //! its client may believe in, and none that has passed on. Such a session has no record in the store
 //! and pins no name. A new term takes its holds from the file, and does not wait for its reclaim.
 
-use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::breaks::Breaks;
-use super::core::{Core, cannot_write_file};
-use super::owners::{Session, SessionFile, Stage};
+use super::core::{ClientFile, Core, Job, Session, cannot_write_file};
 use super::timed_holds::TimedHolds;
-use super::{conversions, reclaims, sessions};
-use crate::Result;
+use super::{conversions, restarts, sessions};
 use crate::lock::protocol::messages::{Profile, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::session_file::{FileId, Found, Ledger, Listed, ServerFolder};
 use crate::lock::protocol::terms::Attachment;
-use crate::lock::server::table::{Hold, Kind, OwnerKey, TimeLimit, Usage, Waiter};
+use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage, Waiter};
 use crate::lock::server::work::Budget;
+use crate::rpc::server::reply_cache::Caller;
 use crate::sys::{Time, log_later};
-
-/// A waiter that takes longer to accept its grant counts as stopped, and loses its turn.
-const OFFER_TIME: Duration = Duration::from_millis(500);
+use crate::{ErrorKind, Result};
 
 /// What a server of a `local:` folder starts from.
 pub struct LocalFolder {
@@ -46,9 +41,8 @@ pub fn begin(
     file: FileId,
     id: SessionId,
     profile: &Profile,
-) -> Result<SessionFile> {
-    let ledger = Ledger::begin(folder.open(file)?, id, profile).map_err(cannot_write_file)?;
-    Ok(SessionFile { ledger, unclaimed: BTreeSet::new(), offers: VecDeque::new(), pause: None })
+) -> Result<ClientFile> {
+    Ledger::begin(folder.open(file)?, id, profile).map(ClientFile::new).map_err(cannot_write_file)
 }
 
 /// For a term that has yet to grant anything.
@@ -58,15 +52,15 @@ pub fn inherit(core: &mut Core, timed: &TimedHolds, now: Time, found: Found) {
     if core.owners.find(id).is_some() {
         return;
     }
-    let mut session = Session::new(id, profile, None, Stage::Awaited);
-    let (unclaimed, pause) = (ledger.grants().collect(), Some(sessions::FIRST_PAUSE));
-    session.file = Some(Box::new(SessionFile { ledger, unclaimed, offers: VecDeque::new(), pause }));
+    let mut file = ClientFile::new(ledger);
+    file.set_connected(false);
+    let mut session = Session::from_file(id, profile, file);
+    session.start_lease(now, &mut core.agenda);
     let owner = core.owners.add_session(session);
-    sessions::start_lease(core, now, owner);
     for Listed { name, mode, token, attachment } in holds {
-        if !reclaims::restore(core, timed, &name, Hold::new(now, owner, token, mode).with(attachment)) {
+        if !restarts::restore(core, timed, &name, Hold::new(now, owner, token, mode).with(attachment)) {
             log_later!(Warn, "two files list lock {name}; the grant with token {token} is void");
-            file_of(core, owner).ledger.mark_taken(&name, token);
+            file_of(core, owner).ledger().mark_taken(&name, token);
         }
     }
 }
@@ -80,13 +74,13 @@ pub fn confirm(
     claims: impl Iterator<Item = (Name, Hold)>,
     is_last: bool,
 ) {
-    file_of(core, owner).pause = None;
+    file_of(core, owner).set_connected(true);
     for (name, claim) in claims {
         confirm_claim(core, breaks, &name, claim);
     }
     if is_last {
         // These are the grants and releases that were on their way when the last server ended.
-        for (token, name) in std::mem::take(&mut file_of(core, owner).unclaimed) {
+        while let Some((token, name)) = file_of(core, owner).take_unclaimed() {
             core.release(now, owner, &name, token);
         }
     }
@@ -94,18 +88,18 @@ pub fn confirm(
 
 fn confirm_claim(core: &mut Core, breaks: &mut Breaks, name: &Name, claim: Hold) {
     let Hold { owner, token, .. } = claim;
-    file_of(core, owner).unclaimed.remove(&(token, name.clone()));
+    file_of(core, owner).claim(token, name);
     // An upgrade that the client never heard of is undone. Its hold is alone.
-    if let Some(upgraded) = core.table.lock(name).holders.oldest()
+    if let Some(upgraded) = core.table().lock(name).holders.oldest()
         && upgraded.owner == owner
         && (upgraded.first_token()..upgraded.token).contains(&token)
     {
-        let unheard = (upgraded.token, name.clone());
-        conversions::convert(core, owner, name, unheard.0, Mode::Shared, token);
-        core.owners.session_mut(owner).expect("it is a session").broken.remove(&unheard);
+        let unheard = upgraded.token;
+        conversions::convert(core, owner, name, unheard, Mode::Shared, token);
+        core.owners.expect_session(owner).remove_broken(name, unheard, &mut core.agenda);
         breaks.start_again(&mut core.agenda);
     }
-    let Some(hold) = core.table.hold(name, token).filter(|hold| hold.owner == owner) else {
+    let Some(hold) = core.table().hold(name, token).filter(|hold| hold.owner == owner) else {
         return core.recall(owner, name.clone(), token, Some(Arc::default()));
     };
     let usage = hold.usage;
@@ -123,49 +117,45 @@ fn confirm_claim(core: &mut Core, breaks: &mut Breaks, name: &Name, claim: Hold)
 }
 
 /// For a waiter that has just been granted this token.
-#[inline]
 pub fn note_offer(core: &mut Core, now: Time, waiter: Waiter, token: Token) {
-    let Some(Session { file: Some(file), .. }) = core.owners.session_mut(waiter.owner) else { return };
-    if waiter.terms.as_ref().is_some_and(|terms| terms.upgrades.is_some()) {
-        return;
+    if let Some(file) = core.owners.session_mut(waiter.owner).and_then(Session::file)
+        && waiter.upgrades().is_none()
+    {
+        file.add_offer(now, token, waiter.locks);
     }
-    while file.offers.front().is_some_and(|&(_, token, _)| file.ledger.has_accepted(token)) {
-        file.offers.pop_front();
-    }
-    for (name, _) in &waiter.locks {
-        file.ledger.mark_offered(name, token);
-    }
-    file.offers.push_back((now, token, waiter.locks));
 }
 
-/// Takes back the grants that a stopped waiter has not accepted in time, or a dead one at all. They
-/// leave no minimum hold, since nothing was done under them.
-pub fn withdraw_offers(
-    core: &mut Core,
-    timed: &mut TimedHolds,
-    now: Time,
-    id: SessionId,
-    budget: &mut Budget,
-) {
-    while let Some((owner, Session { file: Some(file), .. })) = core.owners.find_mut(id)
-        && let Some((since, token, _)) = file.offers.front_mut()
+/// A closed socket is not a dead holder, but it is a reason to look at a session's file.
+pub fn note_connected(core: &mut Core, caller: Caller, is_connected: bool) {
+    for id in core.owners.sessions_of(caller) {
+        if let Some(file) = core.owners.find_mut(id).and_then(|(_, session)| session.file()) {
+            file.set_connected(is_connected);
+            core.agenda.add(Job::CheckSession(id));
+        }
+    }
+}
+
+/// Looks at the session's file, if it has one.
+pub fn check(core: &mut Core, timed: &mut TimedHolds, now: Time, owner: OwnerKey, budget: &mut Budget) {
+    let session = core.owners.expect_session(owner);
+    let id = session.id();
+    let Some(file) = session.file() else { return };
+    // Its words no longer say what it holds. So it keeps everything, until it lets go of the file.
+    if file.ledger().end_if_wiped() {
+        log_later!(Warn, "the file of {session} was shortened or overwritten, so it must give up its locks");
+        let cause = "its file in the local folder was shortened or overwritten";
+        sessions::fail_watch(core, owner, ErrorKind::Lost.because(cause));
+    }
+    while let Some((token, locks)) =
+        file_of(core, owner).withdraw_offer(now, &|token| timed.is_unanswered(id, token))
     {
-        if timed.is_unanswered(id, *token) {
-            return *since = now;
+        budget.spend(locks.len());
+        for (name, _) in &locks {
+            timed.decline(core, now, owner, name, token);
         }
-        if now - *since < OFFER_TIME && file.ledger.is_locked() {
-            return;
-        }
-        let (_, token, locks) = file.offers.pop_front().expect("it was just looked at");
-        if file.ledger.withdraw(token) {
-            budget.spend(locks.len());
-            for (name, _) in &locks {
-                if timed.limit_of(id, name, token) != TimeLimit::None {
-                    timed.remove(core, now, name, token);
-                }
-                core.release(now, owner, name, token);
-            }
-        }
+    }
+    if !file_of(core, owner).ledger().is_locked() {
+        sessions::note_death(core, owner);
     }
 }
 
@@ -178,8 +168,7 @@ pub fn free_from_the_dead(core: &mut Core, now: Time, waiter: &Waiter) {
             if core.owners.ledger(owner).is_some_and(|ledger| !ledger.is_locked()) {
                 sessions::note_death(core, owner);
             }
-            if core.owners.session_mut(owner).and_then(Session::ending).is_some_and(|it| it.may_free_locks())
-            {
+            if core.owners.session(owner).is_some_and(Session::may_free_locks) {
                 core.release(now, owner, name, token);
             } else if !has_slots {
                 // Whatever the others are, this one decides.
@@ -190,10 +179,10 @@ pub fn free_from_the_dead(core: &mut Core, now: Time, waiter: &Waiter) {
 }
 
 fn next_holder(core: &Core, name: &Name, after: Option<Token>) -> Option<(OwnerKey, Token, bool)> {
-    let hold = core.table.lock(name).holders.after(after).next()?;
+    let hold = core.table().lock(name).holders.after(after).next()?;
     Some((hold.owner, hold.token, !hold.slots().is_empty()))
 }
 
-fn file_of(core: &mut Core, owner: OwnerKey) -> &mut SessionFile {
-    core.owners.session_mut(owner).and_then(|session| session.file.as_mut()).expect("the session has a file")
+fn file_of(core: &mut Core, owner: OwnerKey) -> &mut ClientFile {
+    core.owners.expect_session(owner).file().expect("the session has a file")
 }

@@ -6,9 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::agenda::Job;
-use super::core::Core;
-use super::owners::{Session, Stage};
+use super::core::{Claim, Core, Job, Session};
 use super::sessions;
 use super::timed_holds::TimedHolds;
 use crate::limits::{
@@ -28,11 +26,10 @@ const MOST_HELD_BY_CLIENT: usize = MAX_LOCKS_PER_CLIENT + MAX_WAITERS_PER_CLIENT
 pub fn await_sessions(core: &mut Core, now: Time, records: BTreeMap<SessionId, SessionRecord>) {
     let mut recovery = core.recovery.take().expect("a term begins in recovery");
     for (id, record) in records {
-        let mut session = Session::new(id, record.profile.into(), record.identity, Stage::Awaited);
-        session.broken = record.broken.into_iter().map(|(name, token)| (token, name)).collect();
+        let mut session = Session::from_store(id, record);
         recovery.await_session(&session);
-        let key = core.owners.add_session(session);
-        sessions::start_lease(core, now, key);
+        session.start_lease(now, &mut core.agenda);
+        core.owners.add_session(session);
     }
     recovery.announce(now, &core.owners);
     core.recovery = Some(recovery);
@@ -57,16 +54,15 @@ pub fn reclaim(
     timed: &TimedHolds,
     claims: impl Iterator<Item = (Name, Hold)>,
 ) -> Result<()> {
-    // Holders get more room than acquires, which must not be able to crowd them out.
-    core.check_memory(core.memory_limit.saturating_add(core.memory_limit / 2))?;
+    core.check_memory(Claim::Reclaim)?;
     for (name, hold) in claims {
         let owner = hold.owner;
         let plausible = name.check().is_ok()
             && hold.attachment.as_ref().is_none_or(|attachment| attachment.is_valid())
             && (Token(1)..core.tokens.next()).contains(&hold.token)
-            && core.owners[owner].holds.len() < MOST_HELD_BY_CLIENT;
+            && core.owners[owner].hold_count() < MOST_HELD_BY_CLIENT;
         if !(plausible && restore(core, timed, &name, hold)) {
-            let session = core.owners.session(owner).expect("only a session reclaims");
+            let session = core.owners.expect_session(owner);
             let shown = if name.check().is_ok() { name } else { Name::from("with an invalid name") };
             log_later!(Warn, "{session} claimed lock {shown}, which cannot have been its own");
             return Err(ErrorKind::NotFound.into());
@@ -78,26 +74,26 @@ pub fn reclaim(
 /// Reclaiming a million locks takes longer than a lease, so a reclaim renews it. But everyone waits for
 /// this session, which so must keep up a pace. Says whether it was renewed.
 pub fn renew(core: &mut Core, now: Time, key: OwnerKey) -> bool {
-    let (session, held) =
-        (core.owners.session(key).expect("only a session reclaims"), core.owners[key].holds.len());
+    let held = core.owners[key].hold_count();
+    let session = core.owners.expect_session(key);
     if let Some(recovery) = core.recovery.as_ref().filter(|recovery| recovery.awaits(session)) {
-        let allowed = session.profile.lease.unwrap_or_default() + RECLAIM_TIME_PER_LOCK * held as u32;
+        let allowed = session.profile().lease.unwrap_or_default() + RECLAIM_TIME_PER_LOCK * held as u32;
         if held == 0 || now > recovery.began() + allowed {
             return false;
         }
     }
-    sessions::renew(core, now, key)
+    session.renew(now)
 }
 
 /// Puts back a session's hold, unless it conflicts with another.
 pub fn restore(core: &mut Core, timed: &TimedHolds, name: &Name, mut hold: Hold) -> bool {
     assert!(core.recovery.is_some(), "a hold was restored after grants began");
-    if !core.table.lock(name).can_restore(&hold) {
+    if !core.table().lock(name).can_restore(&hold) {
         return false;
     }
-    let session = core.owners.session(hold.owner).expect("only a session reclaims");
-    hold.limit = timed.limit_of(session.id, name, hold.token);
-    if session.profile.cache && hold.attachment.is_none() && hold.limit == TimeLimit::None {
+    let session = core.owners.expect_session(hold.owner);
+    hold.limit = timed.limit_of(session.id(), name, hold.token);
+    if session.profile().cache && hold.attachment.is_none() && hold.limit == TimeLimit::None {
         hold.usage = Usage::Cached;
     }
     core.put_hold(name, hold);
@@ -107,19 +103,17 @@ pub fn restore(core: &mut Core, timed: &TimedHolds, name: &Name, mut hold: Hold)
 /// For a session that has named all its holds.
 pub fn finish_session(core: &mut Core, key: OwnerKey) {
     sessions::activate(core, key);
-    let session = core.owners.session_mut(key).expect("only a session reclaims");
+    let session = core.owners.expect_session(key);
     if let Some(recovery) = &mut core.recovery {
         recovery.stop_awaiting(session);
         core.agenda.add(Job::Recover);
     }
     // Breaks that were under way go on.
-    let (id, broken) = (session.id, session.broken.clone());
-    for grant in broken {
-        if core.owners[key].holds.contains(&grant) {
-            core.recall(key, grant.1, grant.0, Some(Arc::default()));
-        } else if let Some(session) = core.owners.session_mut(key) {
-            session.broken.remove(&grant);
-            core.agenda.add(Job::RecordSession(id));
+    for (token, name) in Vec::from_iter(session.broken().iter().cloned()) {
+        if core.table().hold(&name, token).is_some_and(|hold| hold.owner == key) {
+            core.recall(key, name, token, Some(Arc::default()));
+        } else {
+            core.owners.expect_session(key).remove_broken(&name, token, &mut core.agenda);
         }
     }
 }
@@ -141,7 +135,7 @@ pub fn recover(core: &mut Core, timed: &mut TimedHolds, now: Time) -> bool {
 
 /// It gets the most that a holder without a lease can have had, beside those that have reclaimed.
 fn lock_for_unknown_holder(core: &mut Core, now: Time, name: &Name) {
-    let lock = core.table.lock(name);
+    let lock = core.table().lock(name);
     let (mut mode, mut attachment) = (Mode::Exclusive, Attachment::default());
     match lock.holders.oldest().map(Hold::kind) {
         Some(Kind::Shared) => mode = Mode::Shared,

@@ -58,7 +58,7 @@ pub enum Outcome {
 }
 
 impl Encode for Outcome {
-    #[inline(always)]
+    #[inline]
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Nothing => {}
@@ -89,7 +89,7 @@ impl Effects {
         self.push(Effect::Reply { call, status, result });
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn answer(&mut self, call: CallId, result: Result<Outcome>) {
         match result {
             Ok(result) => self.reply(call, OK, result),

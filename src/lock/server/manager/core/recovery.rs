@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::owners::{Owners, Session};
+use super::owners::Owners;
+use super::session::Session;
 use crate::limits::MAX_AWAITED_LISTED;
 use crate::lock::protocol::condition::{AwaitedClient, Recovery};
 use crate::lock::protocol::messages::{Profile, SessionId};
@@ -80,8 +81,14 @@ impl RecoveryPeriod {
         let mut awaited = Vec::new();
         for &(_, id) in self.awaited.iter().take(listed) {
             let (_, session) = owners.find(id).expect("a session is awaited only while it exists");
-            let Profile { host, pid, label, .. } = session.profile.clone();
-            awaited.push(AwaitedClient { client: id.0, host, pid, label, remaining: session.expires - now });
+            let Profile { host, pid, label, .. } = session.profile().clone();
+            awaited.push(AwaitedClient {
+                client: id.0,
+                host,
+                pid,
+                label,
+                remaining: session.expires() - now,
+            });
         }
         let remaining = awaited.iter().map(|client| client.remaining).max().unwrap_or_default();
         Recovery { remaining, awaited, awaited_count: self.awaited.len() as u64 }
@@ -94,7 +101,7 @@ impl RecoveryPeriod {
 }
 
 fn key(session: &Session) -> (Reverse<Duration>, SessionId) {
-    (Reverse(session.profile.lease.unwrap_or_default()), session.id)
+    (Reverse(session.profile().lease.unwrap_or_default()), session.id())
 }
 
 fn in_words(time: Duration) -> humantime::FormattedDuration {

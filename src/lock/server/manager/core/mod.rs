@@ -4,7 +4,7 @@
 //!            admit                                   grant                 release
 //! acquire ---------> its locks admit it ---------------------------> hold ---------> free
 //!            |                                    |                    |
-//!            +-> enqueue -> waits -> next_grant --+                    +-> break_hold: its holder is told
+//!            +-> enqueue -> waits -> next_grant --+                    +-> recall: its holder is asked for it
 //!                             |
 //!                             +-> turn_away or withdraw: cancelled, timed out, or its caller has gone
 //! ```
@@ -14,103 +14,127 @@
 //! - Nothing is granted during recovery, to a session that has ended, or with a token that a crash
 //!   could bring back.
 //! - A pin counts one use for each hold and each wait that needs it.
-//! - No lock is lent while anyone waits for it.
+//! - A lock's loan ends before anyone waits for it or is granted it.
 //! - A session's file lists a hold before its client hears of it.
 //!
-//! The other modules build on these steps, and the core calls none of those that change a hold. It
-//! tells them by way of the agenda.
+//! Each part of the core owns its state, and the table changes only through the steps in this file. The
+//! modules outside build on those steps, and the core tells them of a change by way of the agenda.
+
+mod agenda;
+mod callers;
+mod candidates;
+mod client_file;
+mod effects;
+mod journal;
+mod loans;
+mod owners;
+mod pins;
+mod recalls;
+mod recovery;
+mod room;
+mod session;
+mod tokens;
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::time::Duration;
 
-use super::agenda::{Agenda, Job};
-use super::callers::{Callers, Standing};
-use super::deadlocks::Deadlocks;
-use super::effects::{Effects, Outcome};
-use super::journal::{Journal, Pending};
-use super::loans::{Lent, Loans};
-use super::owners::{Owners, Role};
-use super::pins::Pins;
-use super::recovery::RecoveryPeriod;
-use super::tokens::Tokens;
+pub use self::agenda::{Agenda, Job};
+use self::callers::Callers;
+pub use self::callers::Standing;
+use self::candidates::DeadlockCandidates;
+pub use self::client_file::ClientFile;
+use self::effects::Effects;
+pub use self::effects::{Effect, Outcome};
+pub use self::journal::{Consequence, Journal, Pending};
+pub use self::loans::PoolMaker;
+use self::loans::{Ended, Loans};
+use self::owners::Owners;
+pub use self::owners::{ClassicName, Role};
+use self::pins::Pins;
+use self::recalls::{Breaker, Untold};
+use self::recovery::RecoveryPeriod;
+use self::room::Allowance;
+pub use self::room::{Claim, check_limit};
+pub use self::session::{Ending, Session, Stage};
+pub use self::tokens::Tokens;
 use crate::limits::{FEW_LOCKS, MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
 use crate::lock::protocol::condition::{Condition, Recovery};
 use crate::lock::protocol::messages::{Granted, RETRY};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::protocol::terms::{Attachment, Terms};
-use crate::lock::protocol::word::Use;
+use crate::lock::protocol::terms::Terms;
+use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::access::Rules;
-use crate::lock::server::table::{Hold, Kind, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
+use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::CallId;
-use crate::sys::{Time, log_later};
+use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
-/// What a broken holder without a lease has to let go: the default lease's margin, and time to hear.
-pub const BREAK_TIME: Duration = Duration::from_secs(3);
-
-/// Each part owns its state.
 pub struct Core {
-    pub table: Table,
+    table: Table,
     pub owners: Owners,
     pub callers: Callers,
     pub tokens: Tokens,
     pub loans: Loans,
     pub pins: Pins,
-    pub deadlocks: Deadlocks,
+    pub untold: Untold,
+    pub candidates: DeadlockCandidates,
     pub recovery: Option<RecoveryPeriod>,
     pub journal: Journal,
     pub agenda: Agenda,
     pub effects: Effects,
+    pub allowance: Allowance,
     pub metrics: Metrics,
     /// The service has checked each message by them. Here they decide what an answer may show.
     pub rules: Rules,
-    pub memory_limit: usize,
-    /// Of the watchers, the time limits and the recalls.
-    pub other_bytes: usize,
 }
 
 impl Core {
-    /// It starts in recovery. Its tokens start at the floor or the ceiling, whichever is higher.
+    /// It starts in recovery.
     pub fn new(
         now: Time,
-        mut journal: Journal,
-        (floor, ceiling): (Token, Token),
+        journal: Journal,
+        tokens: Tokens,
         pinned: BTreeSet<Name>,
+        pool_maker: Option<PoolMaker>,
+        metrics: Metrics,
+        memory_limit: usize,
     ) -> Self {
         Self {
             table: Table::default(),
             owners: Owners::new(),
             callers: Callers::default(),
-            tokens: Tokens::new(now, floor, ceiling, &mut journal),
-            loans: Loans::default(),
+            tokens,
+            loans: Loans::new(pool_maker),
             pins: Pins::new(&pinned),
-            deadlocks: Deadlocks::default(),
+            untold: Untold::default(),
+            candidates: DeadlockCandidates::default(),
             recovery: Some(RecoveryPeriod::new(now, pinned)),
             journal,
             agenda: Agenda::new(),
             effects: Effects::default(),
-            metrics: Metrics::default(),
+            allowance: Allowance::new(memory_limit),
+            metrics,
             rules: Rules::default(),
-            memory_limit: usize::MAX,
-            other_bytes: 0,
         }
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
     }
 
     /// Takes in an acquire. If this says yes the caller grants it, and otherwise enqueues it.
     #[inline]
     pub fn admit(&mut self, now: Time, waiter: &mut Waiter) -> Result<bool> {
         let (owner, totals, count) = (&self.owners[waiter.owner], self.table.totals(), waiter.locks.len());
-        check_limit(owner.holds.len() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
-        check_limit(owner.waiter_count + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
+        check_limit(owner.hold_count() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
+        check_limit(owner.waiter_count() + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
         check_limit(totals.holds + count, MAX_LOCKS, "locks held on one server")?;
         check_limit(totals.waiters + 1, MAX_WAITERS, "waiting acquires on one server")?;
         self.check_memory_for(waiter.owner)?;
-        if owner.waiter_count > 0
-            && let (Role::Session(session), Some(request)) = (&owner.role, waiter.request)
-            && session.waits.contains_key(&request)
+        if owner.waiter_count() > 0
+            && let (Role::Session(session), Some(request)) = (owner.role(), waiter.request)
+            && session.wait(request).is_some()
         {
             return Err(request_number_in_use());
         }
@@ -126,11 +150,11 @@ impl Core {
     }
 
     /// For an acquire that its locks admit, and that is not an upgrade. Returns its token and its answer.
-    #[inline(always)]
+    #[inline]
     pub fn grant(&mut self, now: Time, waiter: &Waiter, limit: TimeLimit) -> Result<(Token, Outcome)> {
         let token = self.take_token(now, waiter);
         // A lock that others wait for would only have to be recalled.
-        let cached = self.owners.session(waiter.owner).is_some_and(|session| session.profile.cache)
+        let cached = self.owners.session(waiter.owner).is_some_and(|session| session.profile().cache)
             && waiter.terms.as_deref().is_none_or(Terms::is_plain)
             && waiter.locks.iter().all(|(name, _)| self.table.lock(name).queue.is_none());
         let pins_name = self.needs_pins(waiter);
@@ -138,7 +162,7 @@ impl Core {
         for (index, (name, mode)) in waiter.locks.iter().enumerate() {
             let mut hold = Hold { usage, limit, pins_name, ..Hold::new(now, waiter.owner, token, *mode) };
             if let Some(terms) = &waiter.terms {
-                hold = hold.with(self.attachment_for(name, waiter.kind(index), terms));
+                hold = hold.with(self.table.lock(name).attachment_for(waiter.kind(index), terms));
                 if !terms.slots.is_empty() {
                     slots.push(hold.slots().to_vec());
                 }
@@ -161,36 +185,34 @@ impl Core {
         Ok((token, outcome))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn take_token(&mut self, now: Time, waiter: &Waiter) -> Token {
         assert!(self.may_grant(), "a grant during recovery, or with a token that is not reserved");
         self.metrics.grants += 1;
-        self.deadlocks.note_change(now, waiter.owner, &mut self.agenda);
+        self.note_possible_deadlock(now, waiter.owner);
         self.tokens.take(&mut self.journal)
     }
 
     /// False if the owner has no such hold, as when the release is a late copy.
     pub fn release(&mut self, now: Time, owner: OwnerKey, name: &Name, token: Token) -> bool {
-        self.end_loan(now, name);
+        if self.loans.is_lent_to(owner, name) {
+            self.end_loan(now, name);
+        }
+        if let Some(session) = self.owners.session_mut(owner) {
+            session.forget_grant(name, token, &mut self.agenda);
+            self.untold.remove(owner, name, token);
+        }
+        self.end_hold(now, owner, name, token)
+    }
+
+    /// The half of a release that frees the lock, for when its client has yet to let go.
+    pub fn end_hold(&mut self, now: Time, owner: OwnerKey, name: &Name, token: Token) -> bool {
         if let Some((upgrade, hold)) = self.table.upgrader(name)
             && (hold.owner, hold.token) == (owner, token)
         {
             self.fail_upgrade(now, upgrade, name);
         }
-        let grant = (token, name.clone());
-        let hold = self.take_hold(owner, &grant);
-        if let Some(session) = self.owners.session_mut(owner) {
-            session.recalls.remove(&grant, &mut self.other_bytes);
-            if !session.broken.is_empty() && session.broken.remove(&grant) {
-                self.agenda.add(Job::RecordSession(session.id));
-            }
-            match (session.ledger(), &hold) {
-                (Some(ledger), Some(_)) => ledger.unlist(name, token),
-                (Some(ledger), None) => ledger.unmark(name, token),
-                (None, _) => {}
-            }
-        }
-        let Some(hold) = hold else { return false };
+        let Some(hold) = self.take_hold(owner, name, token) else { return false };
         if hold.pins_name {
             self.pins.stop_using(now, name, &mut self.agenda);
         }
@@ -205,28 +227,52 @@ impl Core {
         true
     }
 
-    /// Brings the table up to date with a lock that is lent: it is free, or held under its take's token.
+    /// Offers a word for the latest grant, with up to so many tokens, unless somebody waits for its lock.
+    pub fn lend(
+        &mut self,
+        now: Time,
+        owner: OwnerKey,
+        name: &Name,
+        token: Token,
+        tokens: u16,
+    ) -> Option<Offer> {
+        let lock = self.table.lock(name);
+        if lock.queue.is_some() {
+            return None;
+        }
+        let has_company = lock.holders.count() > 1;
+        if let Some(other) = self.loans.in_the_way_of(owner) {
+            self.end_loan(now, &other);
+        }
+        let (memory, place) = match self.owners.ledger(owner) {
+            Some(ledger) => ledger.word_of(name, token)?,
+            None => self.loans.place_in_pool(owner, self.owners[owner].peer())?,
+        };
+        assert_eq!(self.tokens.next(), token + 1, "another grant came between a grant and its loan");
+        let offer = Offer { place, tokens: 1 + self.tokens.take_spare(now, tokens - 1, &mut self.journal) };
+        self.loans.begin(owner, name, LentWord::begin(memory, offer, token), has_company);
+        Some(offer)
+    }
+
+    /// Brings the table up to date with a lock that is lent: the hold goes, or gets its take's token.
     #[inline]
-    pub fn end_loan(&mut self, now: Time, name: &Name) -> Option<(Lent, Use)> {
+    pub fn end_loan(&mut self, now: Time, name: &Name) -> Option<Ended> {
         if self.loans.is_empty() { None } else { self.end_any_loan(now, name) }
     }
 
-    fn end_any_loan(&mut self, now: Time, name: &Name) -> Option<(Lent, Use)> {
-        let lent = self.loans.remove(name)?;
-        debug_assert!(self.table.lock(name).queue.is_none(), "a lock was lent while it was waited for");
-        let (used, owner, grant) = (lent.loan.end(), lent.owner, lent.loan.grant());
-        self.metrics.grants += used.takes;
-        if !used.is_held {
+    fn end_any_loan(&mut self, now: Time, name: &Name) -> Option<Ended> {
+        let ended @ Ended { owner, grant, reading, .. } = self.loans.end(name)?;
+        if !reading.is_held {
             self.release(now, owner, name, grant);
-        } else if used.takes > 0 || used.token != grant {
+        } else if reading.takes > 0 || reading.token != grant {
             self.change_hold(owner, name, grant, |hold| {
-                (hold.token, hold.since) = (used.token, used.taken_at.min(now).max(hold.since));
+                (hold.token, hold.since) = (reading.token, reading.taken_at.min(now).max(hold.since));
             });
             if let Some(ledger) = self.owners.ledger(owner) {
-                ledger.note_take(name, grant, used.token);
+                ledger.note_take(name, grant, reading.token);
             }
         }
-        Some((lent, used))
+        Some(ended)
     }
 
     /// For an acquire that cannot be granted at once.
@@ -239,13 +285,9 @@ impl Core {
         self.metrics.waits += u64::from(!waiter.is_try);
         let id = self.table.add_waiter(waiter);
         let waiter = self.table.waiter(id).expect("it was just added");
-        let owner = &mut self.owners[waiter.owner];
-        owner.waiter_count += 1;
-        if let (Role::Session(session), Some(request)) = (&mut owner.role, waiter.request) {
-            session.waits.insert(request, id);
-        }
+        self.owners[waiter.owner].add_waiter(id, waiter);
         self.callers.insert(id, waiter.call);
-        self.deadlocks.insert(now, id, waiter, &mut self.agenda);
+        self.candidates.insert(now, id, waiter, &mut self.agenda);
         if waiter.awaits_pins {
             self.journal.hold_back(Pending::Acquire(id));
         } else if self.callers.is_settled(waiter.call.caller) {
@@ -269,7 +311,8 @@ impl Core {
             Task::RefuseMiscount(id) => {
                 let waiter = self.withdraw(now, id);
                 budget.spend(waiter.locks.len());
-                let error = self.check_slot_counts(&waiter).expect_err("one of its locks is miscounted");
+                let error =
+                    self.table.check_slot_counts(&waiter, false).expect_err("one of its locks is miscounted");
                 self.effects.fail(waiter.call, error);
             }
             Task::Recall(owner, name, token) => self.recall(owner, name, token, None),
@@ -284,18 +327,22 @@ impl Core {
         match self.callers.standing(waiter) {
             Standing::Eligible => {
                 // Its locks may have been lent while it was in no queue.
-                if !self.loans.is_empty() {
-                    for (name, _) in &waiter.locks.clone() {
-                        self.end_loan(now, name);
-                    }
+                for (name, _) in &waiter.locks.clone() {
+                    self.end_loan(now, name);
                 }
                 self.table.resume(id);
-                self.deadlocks.note_change(now, owner, &mut self.agenda);
+                self.note_possible_deadlock(now, owner);
             }
             Standing::PassedOver => self.table.suspend(id),
             Standing::Abandoned => _ = self.withdraw(now, id),
         }
         count
+    }
+
+    /// For a waiter whose names are now pinned in the store. Returns how many they are.
+    pub fn note_pinned(&mut self, now: Time, id: WaiterId) -> usize {
+        self.table.note_pinned(id);
+        self.reconsider(now, id)
     }
 
     /// Ends a wait with RETRY. Returns how many locks it wanted.
@@ -318,55 +365,25 @@ impl Core {
         self.effects.fail(call, ErrorKind::Lost.because(cause));
     }
 
-    /// A session is told, and keeps the lock until it lets go or its time is up. No other owner can be
-    /// told, so it loses the lock at once.
-    pub fn break_hold(&mut self, now: Time, owner: OwnerKey, name: &Name, token: Token, by: Arc<str>) {
-        match self.owners.session_mut(owner) {
-            Some(session) => {
-                if !session.broken.insert((token, name.clone())) {
-                    return;
-                }
-                self.agenda.add(Job::RecordSession(session.id));
-                if !session.has_lease() {
-                    self.agenda.add_at(now + BREAK_TIME, Job::TakeBroken(token, name.clone()));
-                }
-            }
-            None => _ = self.release(now, owner, name, token),
-        }
-        log_later!(Warn, "breaking lock {name}, token {token}, as {by} asks");
-        self.metrics.breaks += 1;
-        self.recall(owner, name.clone(), token, Some(by));
-    }
-
-    /// For a broken hold whose time is up, if it is still there.
-    pub fn take_broken(&mut self, now: Time, name: &Name, token: Token) {
-        let Some(owner) = self.table.hold(name, token).map(|hold| hold.owner) else { return };
-        // First, so that a holder that was stopped knows at once.
-        if let Some(ledger) = self.owners.ledger(owner) {
-            ledger.mark_taken(name, token);
-        }
-        // A client that has yet to hear of the break must still be told.
-        let untold = self
-            .owners
-            .session_mut(owner)
-            .and_then(|it| it.recalls.remove(&(token, name.clone()), &mut self.other_bytes));
-        self.release(now, owner, name, token);
-        if let Some(breaker) = untold {
-            self.recall(owner, name.clone(), token, breaker);
+    /// The owner has begun to wait, or to use a lock. Only that can close a cycle.
+    #[inline]
+    pub fn note_possible_deadlock(&mut self, now: Time, owner: OwnerKey) {
+        if self.owners[owner].may_deadlock() {
+            self.candidates.search_later(now, &mut self.agenda);
         }
     }
 
     /// Asks a session for a grant: at once if it is broken, and otherwise when it is not in use.
-    pub fn recall(&mut self, owner: OwnerKey, name: Name, token: Token, breaker: Option<Arc<str>>) {
-        if let Some(session) = self.owners.session_mut(owner).filter(|session| !session.is_ending()) {
-            session.recalls.add(name, token, breaker, &mut self.other_bytes);
-            self.agenda.add(Job::AnswerWatch(session.id));
+    pub fn recall(&mut self, owner: OwnerKey, name: Name, token: Token, breaker: Breaker) {
+        if let Some(session) = self.owners.session(owner).filter(|session| !session.is_ending()) {
+            self.agenda.add(Job::AnswerWatch(session.id()));
+            self.untold.add(owner, name, token, breaker);
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn put_hold(&mut self, name: &Name, hold: Hold) {
-        self.owners[hold.owner].holds.insert((hold.token, name.clone()));
+        self.owners[hold.owner].add_hold(hold.token, name);
         self.table.insert(name, hold);
         self.agenda.note_change(name);
     }
@@ -379,34 +396,17 @@ impl Core {
         token: Token,
         change: impl FnOnce(&mut Hold),
     ) -> bool {
-        let Some(mut hold) = self.take_hold(owner, &(token, name.clone())) else { return false };
+        let Some(mut hold) = self.take_hold(owner, name, token) else { return false };
         change(&mut hold);
         self.put_hold(name, hold);
         true
     }
 
     /// In place of any entry that the hold has. Does nothing for an owner without a file.
-    #[inline(always)]
+    #[inline]
     pub fn list_in_file(&mut self, name: &Name, hold: &Hold) -> Result<()> {
         let Some(ledger) = self.owners.ledger(hold.owner) else { return Ok(()) };
         ledger.list(name, hold.mode, hold.token, hold.attachment.as_deref()).map_err(cannot_write_file)
-    }
-
-    /// Until every holder has reclaimed, only a holder's word on a lock's slots counts.
-    pub fn check_slot_counts(&self, waiter: &Waiter) -> Result<()> {
-        for (name, kind) in waiter.wants() {
-            let Some(asked) = kind.slots().map(|slots| slots.count) else { continue };
-            let lock = self.table.lock(name);
-            let waited_for = lock.queue.as_ref().filter(|_| self.recovery.is_none());
-            if let Some(count) = lock.slot_count().or(waited_for.and_then(|queue| queue.slot_count()))
-                && count != asked
-            {
-                return Err(ErrorKind::Conflict.because(format!(
-                    "lock {name} is in use with {count} slots, and this request says {asked}"
-                )));
-            }
-        }
-        Ok(())
     }
 
     /// With the reason, if the server grants nothing at all.
@@ -431,31 +431,25 @@ impl Core {
             + self.owners.bytes()
             + self.pins.bytes()
             + self.loans.bytes()
-            + self.other_bytes
+            + self.untold.bytes()
+            + self.allowance.charged()
     }
 
-    /// For a message that adds to what it keeps. One message may take it past the limit.
+    /// For a message that adds to what it keeps.
     #[inline]
-    pub fn check_memory(&self, limit: usize) -> Result<()> {
-        #[cold]
-        fn refusal(limit: usize) -> Error {
-            ErrorKind::Limit.because(format!(
-                "the server's {} MiB for locks, values and waiters are used up",
-                limit >> 20
-            ))
-        }
-        if self.bytes() < limit { Ok(()) } else { Err(refusal(self.memory_limit)) }
+    pub fn check_memory(&self, claim: Claim) -> Result<()> {
+        self.allowance.check(self.bytes(), claim)
     }
 
-    /// Likewise. A client that takes all it can must leave room for the others.
     #[inline]
     pub fn check_memory_for(&self, owner: OwnerKey) -> Result<()> {
-        let (owner, limit) = (&self.owners[owner], self.memory_limit);
-        self.check_memory(if owner.holds.len() + owner.waiter_count < FEW_LOCKS {
-            limit
-        } else {
-            limit - limit / 4
-        })
+        let has_few = self.owners[owner].hold_count() + self.owners[owner].waiter_count() < FEW_LOCKS;
+        self.check_memory(if has_few { Claim::Modest } else { Claim::Greedy })
+    }
+
+    /// The acquires that wait, at the end of a term. The core is of no use afterwards.
+    pub fn take_acquires(&mut self) -> impl Iterator<Item = CallId> + use<> {
+        self.table.take_calls()
     }
 
     pub fn has_locks_to_pass_on(&self) -> bool {
@@ -486,39 +480,26 @@ impl Core {
 
     /// A grant with a maximum is stored anyway, and a pin would keep its lock for ever after a restart.
     fn needs_pins(&self, waiter: &Waiter) -> bool {
-        self.owners[waiter.owner].pins_names && !waiter.has_maximum()
+        self.owners[waiter.owner].pins_names() && !waiter.has_maximum()
     }
 
     fn may_grant(&self) -> bool {
         self.recovery.is_none() && self.tokens.are_left()
     }
 
-    #[inline(always)]
-    fn take_hold(&mut self, owner: OwnerKey, grant @ (token, name): &(Token, Name)) -> Option<Hold> {
-        let hold = self.table.remove(owner, name, *token)?;
-        assert!(self.owners[owner].holds.remove(grant), "a hold was missing from its owner's record");
+    #[inline]
+    fn take_hold(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
+        let hold = self.table.remove(owner, name, token)?;
+        self.owners[owner].remove_hold(token, name);
         self.agenda.note_change(name);
         Some(hold)
     }
 
-    fn attachment_for(&self, name: &Name, kind: Kind, terms: &Terms) -> Attachment {
-        let mut attachment = Attachment { value: terms.value.clone(), ..Attachment::default() };
-        if let Kind::Slots(slots) = kind {
-            let free = self.table.lock(name).holders.free_slots(slots.count);
-            (attachment.slot_count, attachment.slots) = (slots.count, free[..slots.take.into()].to_vec());
-        }
-        attachment
-    }
-
     fn remove_waiter(&mut self, id: WaiterId) -> Waiter {
         let waiter = self.table.withdraw(id);
-        let owner = &mut self.owners[waiter.owner];
-        owner.waiter_count -= 1;
-        if let (Role::Session(session), Some(request)) = (&mut owner.role, waiter.request) {
-            session.waits.remove(&request);
-        }
+        self.owners[waiter.owner].remove_waiter(&waiter);
         self.callers.remove(id, waiter.call);
-        self.deadlocks.remove(id, &waiter);
+        self.candidates.remove(id, &waiter);
         waiter
     }
 
@@ -531,15 +512,6 @@ impl Core {
         }
         self.owners.forget_if_idle_classic(waiter.owner);
     }
-}
-
-#[inline]
-pub fn check_limit(wanted: usize, limit: usize, what: &str) -> Result<()> {
-    #[cold]
-    fn refusal(limit: usize, what: &str) -> Error {
-        ErrorKind::Limit.because(format!("the limit of {limit} {what} is reached"))
-    }
-    if wanted > limit { Err(refusal(limit, what)) } else { Ok(()) }
 }
 
 pub fn request_number_in_use() -> Error {

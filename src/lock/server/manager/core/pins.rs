@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use super::agenda::{Agenda, Job};
 use super::journal::{ChangeNumber, Journal};
+use super::room::check_limit;
+use crate::Result;
 use crate::limits::MAX_PINNED_NAMES;
 use crate::lock::protocol::name::{Locks, Name};
 use crate::lock::server::store::Change;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
 
 /// A name in steady use is thus written once, and one left alone soon stops being at risk.
 const LINGER: Duration = Duration::from_millis(250);
@@ -37,9 +38,11 @@ pub struct Pins {
 impl Pins {
     /// Each name of the last term counts as in use until recovery has decided on it.
     pub fn new(inherited: &BTreeSet<Name>) -> Self {
-        Self {
-            pins: inherited.iter().map(|name| (name.clone(), Pin { users: 1, ..Pin::default() })).collect(),
+        let mut pins = BTreeMap::new();
+        for name in inherited {
+            pins.insert(name.clone(), Pin { users: 1, ..Pin::default() });
         }
+        Self { pins }
     }
 
     /// Counts a use of each name, and says whether they are all in the store already.
@@ -51,11 +54,8 @@ impl Pins {
         let stored = locks.iter().all(|(name, _)| is_stored(name));
         if !stored {
             journal.check_writable()?;
-            if self.pins.len() + locks.len() > MAX_PINNED_NAMES {
-                return Err(ErrorKind::Limit.because(format!(
-                    "clients without a lease are using {MAX_PINNED_NAMES} locks, the limit with a state store"
-                )));
-            }
+            let what = "locks in use by clients without a lease";
+            check_limit(self.pins.len() + locks.len(), MAX_PINNED_NAMES, what)?;
         }
         for (name, _) in locks {
             if let Some(pin) = self.pins.get_mut(name) {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::journal::{Journal, Stored};
+use super::journal::{Consequence, Journal};
 use crate::lock::protocol::name::Token;
 use crate::lock::server::store::Change;
 use crate::sys::Time;
@@ -16,6 +16,8 @@ use crate::sys::Time;
 const BLOCK: u64 = 1 << 21;
 /// What a term that begins ahead of the date may issue at once.
 const HEAD_START: u64 = 1 << 16;
+/// After that it leaves out one microsecond in so many.
+const CATCH_UP: u64 = 16;
 
 pub struct Tokens {
     next: u64,
@@ -27,7 +29,7 @@ pub struct Tokens {
     began: Time,
     date: u64,
     /// A stored ceiling may be ahead of the date: by two seconds after a quick restart, and by any
-    /// time if the date was set back. Tokens then rise from here at half its pace, until it has caught up.
+    /// time if the date was set back. Tokens then rise from here a little slower, until it has caught up.
     ahead: Option<u64>,
 }
 
@@ -60,13 +62,15 @@ impl Tokens {
         if self.next >= self.stored {
             return Time::NEVER;
         }
-        let at_half_pace = self.ahead.map_or(u64::MAX, |ahead| 2 * self.next.saturating_sub(ahead));
-        self.began + Duration::from_micros(self.next.saturating_sub(self.date).min(at_half_pace))
+        let slowed = |count: u64| count + count.div_ceil(CATCH_UP - 1);
+        let from_ahead = self.ahead.map_or(u64::MAX, |ahead| slowed(self.next.saturating_sub(ahead)));
+        self.began + Duration::from_micros(self.next.saturating_sub(self.date).min(from_ahead))
     }
 
     pub fn follow_clock(&mut self, now: Time) {
         let elapsed = (now - self.began).as_micros() as u64;
-        self.too_early = (self.date + elapsed + 1).max(self.ahead.map_or(0, |ahead| ahead + elapsed / 2 + 1));
+        let from_ahead = self.ahead.map_or(0, |ahead| ahead + elapsed - elapsed.div_ceil(CATCH_UP));
+        self.too_early = (self.date + elapsed).max(from_ahead) + 1;
     }
 
     /// It is under a stored ceiling once every change so far is stored.
@@ -102,7 +106,7 @@ impl Tokens {
     fn reserve(&mut self, journal: &mut Journal) {
         self.reserved = self.next + BLOCK;
         journal.record(Change::TokenCeiling(Token(self.reserved)));
-        journal.once_stored(Stored::TokenCeiling(Token(self.reserved)));
+        journal.once_stored(Consequence::TokenCeiling(Token(self.reserved)));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::agenda::{Agenda, Job};
+use super::room::check_limit;
 use crate::limits::{MAX_CALLS_AWAITING_STORE, MAX_STORE_WRITE_TIME};
 use crate::lock::protocol::messages::{RequestNumber, SessionId};
 use crate::lock::protocol::name::Token;
@@ -17,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct ChangeNumber(u64);
 
 /// What safety allows only once a change is stored, however long that takes.
-pub enum Stored {
+pub enum Consequence {
     TokenCeiling(Token),
     SessionEnd(SessionId),
 }
@@ -44,7 +45,7 @@ pub struct Journal {
     overdue_at: Time,
     timed_from: Option<ChangeNumber>,
     hung: bool,
-    consequences: VecDeque<(ChangeNumber, Stored)>,
+    consequences: VecDeque<(ChangeNumber, Consequence)>,
     calls: VecDeque<(ChangeNumber, Pending)>,
     has_news: bool,
 }
@@ -82,9 +83,9 @@ impl Journal {
         self.issued
     }
 
-    /// It comes back from [`Journal::next_stored`] once every change so far is in the store.
-    pub fn once_stored(&mut self, stored: Stored) {
-        self.consequences.push_back((self.issued, stored));
+    /// It comes back from [`Journal::next_consequence`] once every change so far is in the store.
+    pub fn once_stored(&mut self, consequence: Consequence) {
+        self.consequences.push_back((self.issued, consequence));
         self.has_news = true;
     }
 
@@ -137,9 +138,9 @@ impl Journal {
         }
     }
 
-    pub fn next_stored(&mut self) -> Option<Stored> {
+    pub fn next_consequence(&mut self) -> Option<Consequence> {
         self.consequences.front().filter(|(change, _)| self.is_stored(*change))?;
-        self.consequences.pop_front().map(|(_, stored)| stored)
+        self.consequences.pop_front().map(|(_, consequence)| consequence)
     }
 
     pub fn next_call(&mut self) -> Option<(Pending, Result<()>)> {
@@ -166,12 +167,7 @@ impl Journal {
 
     /// Calls would pile up behind a slow store.
     pub fn check_room(&self) -> Result<()> {
-        if self.calls.len() >= MAX_CALLS_AWAITING_STORE {
-            return Err(ErrorKind::Limit.because(format!(
-                "{MAX_CALLS_AWAITING_STORE} calls are waiting for the state store already"
-            )));
-        }
-        Ok(())
+        check_limit(self.calls.len() + 1, MAX_CALLS_AWAITING_STORE, "calls waiting for the state store")
     }
 
     /// Those that no other record has.
