@@ -107,10 +107,13 @@ impl Rights {
     fn acl_of_files(&self) -> Vec<u8> {
         let others = (OTHERS, NO_ID, self.mode & 0o002 != 0);
         let mut entries = vec![(OWNER, NO_ID, true), (OWN_GROUP, NO_ID, false), (MASK, NO_ID, true), others];
-        entries.push((USER, self.owner, true));
-        entries.extend(&self.listed);
-        entries.sort_by_key(|&(kind, id, may_write)| (kind, id, !may_write));
-        entries.dedup_by_key(|&mut (kind, id, _)| (kind, id));
+        // The kernel wants them in order, and each once.
+        for &(kind, id, may_write) in [(USER, self.owner, true)].iter().chain(&self.listed) {
+            match entries.binary_search_by_key(&(kind, id), |&(kind, id, _)| (kind, id)) {
+                Ok(index) => entries[index].2 |= may_write,
+                Err(index) => entries.insert(index, (kind, id, may_write)),
+            }
+        }
         let mut acl = ACL_VERSION.to_le_bytes().to_vec();
         for (kind, id, may_write) in entries {
             acl.extend(kind.to_le_bytes());

@@ -45,7 +45,7 @@ pub fn convert(core: &mut Core, owner: OwnerKey, name: &Name, old: Token, mode: 
     if let Some(ledger) = core.owners.ledger(owner) {
         ledger.convert(name, old, mode, new);
     }
-    core.change_hold(owner, name, old, |hold| {
+    core.change_hold(owner, name, old, &|hold| {
         (hold.token, hold.mode) = (new, mode);
         if new > old {
             hold.attachment.get_or_insert_default().note_upgrade_from(old);
@@ -65,13 +65,13 @@ pub fn set_value(core: &mut Core, name: &Name, token: Token, edition: u64, value
     let attachment = Attachment { edition, value, ..hold.attachment.as_deref().cloned().unwrap_or_default() };
     let changed = Hold { attachment: Some(Box::new(attachment)), ..*hold };
     core.list_in_file(name, &changed)?;
-    core.change_hold(changed.owner, name, token, |hold| *hold = changed);
+    core.change_hold(changed.owner, name, token, &|hold| hold.attachment.clone_from(&changed.attachment));
     Ok(())
 }
 
 /// The holder of a cached lock is using it, so the tries that wait for it fail.
 pub fn mark_in_use(core: &mut Core, owner: OwnerKey, name: &Name, token: Token) {
-    core.change_hold(owner, name, token, |hold| hold.usage = Usage::InUse);
+    core.change_hold(owner, name, token, &|hold| hold.usage = Usage::InUse);
 }
 
 fn check_convertible<'a>(

@@ -227,7 +227,7 @@ impl TimedHolds {
         core.agenda.move_timer(&mut timed.timer, Time::NEVER, Job::CheckTimeLimit(token, name.clone()));
         core.journal.record(Change::EndTimed(token, name.clone()));
         if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
-            core.change_hold(owner, name, token, |hold| hold.limit = TimeLimit::None);
+            core.change_hold(owner, name, token, &|hold| hold.limit = TimeLimit::None);
             core.release(now, OwnerKey::MINIMUM_HOLD, name, token);
         }
     }
@@ -295,7 +295,7 @@ impl TimedHolds {
             Duration::ZERO;
         self.minimum_count -= 1;
         if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
-            core.change_hold(owner, name, token, |hold| hold.limit = TimeLimit::Maximum);
+            core.change_hold(owner, name, token, &|hold| hold.limit = TimeLimit::Maximum);
         }
     }
 

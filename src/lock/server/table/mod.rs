@@ -25,6 +25,7 @@ use std::ops::Bound::{self, Unbounded};
 
 use slab::Slab;
 
+use self::holders::Holders;
 pub use self::holders::{Hold, OwnerKey, TimeLimit, Usage};
 pub use self::lock::Lock;
 use self::lock::Need;
@@ -111,32 +112,41 @@ impl Table {
     /// For a hold that the lock has room for.
     #[inline]
     pub fn insert(&mut self, name: &Name, hold: Hold) {
-        let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
-        assert!(lock.has_room_for(hold.kind()), "a lock was granted twice");
-        self.totals.held_locks += usize::from(lock.holders.count() == 0);
         self.totals.holds += 1;
         self.totals.held_slots += hold.slots().len();
         self.totals.bytes += bytes_of_hold(name, &hold);
-        lock.holders.insert(hold);
-        note_change(&mut self.changed, name, lock);
+        match self.locks.entry(name.clone()) {
+            Entry::Vacant(entry) => {
+                self.totals.held_locks += 1;
+                entry.insert(Lock { holders: Holders::One(hold), queue: None });
+            }
+            Entry::Occupied(entry) => {
+                let lock = entry.into_mut();
+                assert!(lock.has_room_for(hold.kind()), "a lock was granted twice");
+                self.totals.held_locks += usize::from(lock.holders.count() == 0);
+                lock.holders.insert(hold);
+                note_change(&mut self.changed, name, lock);
+            }
+        }
     }
 
     /// Nothing, unless the hold is that owner's.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
         let Entry::Occupied(mut entry) = self.locks.entry(name.clone()) else { return None };
         let lock = entry.get_mut();
         lock.holders.get(token).filter(|hold| hold.owner == owner)?;
-        let hold = lock.holders.remove(token)?;
-        self.totals.held_locks -= usize::from(lock.holders.count() == 0);
+        self.totals.held_locks -= usize::from(lock.holders.count() == 1);
+        let hold = if lock.holders.count() == 1 && lock.queue.is_none() {
+            entry.remove().holders.into_only()
+        } else {
+            let hold = lock.holders.remove(token)?;
+            note_change(&mut self.changed, name, lock);
+            hold
+        };
         self.totals.holds -= 1;
         self.totals.held_slots -= hold.slots().len();
         self.totals.bytes -= bytes_of_hold(name, &hold);
-        if lock.is_unused() {
-            entry.remove();
-        } else {
-            note_change(&mut self.changed, name, lock);
-        }
         Some(hold)
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::lock::protocol::name::{Locks, Name, Token};
 use crate::lock::protocol::session_file::Ledger;
 use crate::sys::Time;
+use crate::{Error, ErrorKind};
 
 /// No event tells that a file's lock is gone. A closed socket is only a hint: it comes a moment before
 /// the death, or long before it if a command has inherited the file, or never if a child has the socket.
@@ -95,4 +96,8 @@ impl ClientFile {
     pub(super) fn end(self) {
         self.ledger.end();
     }
+}
+
+pub fn cannot_write_file(cause: std::io::Error) -> Error {
+    ErrorKind::Store.because(format!("cannot write this client's file in the local folder: {cause}"))
 }

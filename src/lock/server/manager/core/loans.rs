@@ -72,7 +72,6 @@ pub struct Loans {
     takes: u64,
 }
 
-// What the core does, in step with the table.
 impl Loans {
     pub(super) fn new(pool_maker: Option<PoolMaker>) -> Self {
         Self { pool_maker, ..Self::default() }
@@ -84,7 +83,7 @@ impl Loans {
     }
 
     /// The loan that must end before this owner gets another. A full server takes it from whoever comes first.
-    pub(super) fn in_the_way_of(&mut self, owner: OwnerKey) -> Option<Name> {
+    pub fn in_the_way_of(&mut self, owner: OwnerKey) -> Option<Name> {
         let Borrower { names, hand, .. } = self.borrowers.entry(owner).or_default();
         if names.len() == MAX_WORDS_PER_SESSION {
             return Some(names[std::mem::replace(hand, (*hand + 1) % MAX_WORDS_PER_SESSION)].clone());
@@ -93,7 +92,7 @@ impl Loans {
     }
 
     /// For the owner's next loan, which it has room for.
-    pub(super) fn place_in_pool(&mut self, owner: OwnerKey, peer: &Peer) -> Option<(Memory, u32)> {
+    pub fn place_in_pool(&mut self, owner: OwnerKey, peer: &Peer) -> Option<(Memory, u32)> {
         let Borrower { names, pool, .. } = self.borrowers.get_mut(&owner)?;
         match pool {
             Pool::NotYet => *pool = Pool::Due,
@@ -108,12 +107,13 @@ impl Loans {
         Some((memory.clone(), (names.vacant_key() * LINE) as u32))
     }
 
-    pub(super) fn begin(&mut self, owner: OwnerKey, name: &Name, word: LentWord, had_company: bool) {
+    pub fn begin(&mut self, owner: OwnerKey, name: &Name, word: LentWord, had_company: bool) {
         let index = self.borrowers.entry(owner).or_default().names.insert(name.clone());
         let earlier = self.by_name.insert(name.clone(), Loan { owner, word, index, counted: 0, had_company });
         assert!(earlier.is_none(), "a lock was lent twice");
     }
 
+    /// The caller brings the table up to date.
     pub(super) fn end(&mut self, name: &Name) -> Option<Ended> {
         let Loan { owner, word, index, counted, .. } = self.by_name.remove(name)?;
         self.borrowers.get_mut(&owner).expect("a loan has its borrower").names.remove(index);
@@ -126,10 +126,7 @@ impl Loans {
     pub(super) fn bytes(&self) -> usize {
         self.pool_count * POOL_BYTES
     }
-}
 
-// What leaves the table as it is.
-impl Loans {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.by_name.is_empty()

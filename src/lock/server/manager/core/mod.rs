@@ -41,7 +41,7 @@ pub use self::agenda::{Agenda, Job};
 use self::callers::Callers;
 pub use self::callers::Standing;
 use self::candidates::DeadlockCandidates;
-pub use self::client_file::ClientFile;
+pub use self::client_file::{ClientFile, cannot_write_file};
 use self::effects::Effects;
 pub use self::effects::{Effect, Outcome};
 pub use self::journal::{Consequence, Journal, Pending};
@@ -56,13 +56,12 @@ use self::room::Allowance;
 pub use self::room::{Claim, check_limit};
 pub use self::session::{Ending, Session, Stage};
 pub use self::tokens::Tokens;
-use crate::limits::{FEW_LOCKS, MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
+use crate::limits::FEW_LOCKS;
 use crate::lock::protocol::condition::{Condition, Recovery};
 use crate::lock::protocol::messages::{Granted, RETRY};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::terms::Terms;
-use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::access::Rules;
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
@@ -126,11 +125,8 @@ impl Core {
     /// Takes in an acquire. If this says yes the caller grants it, and otherwise enqueues it.
     #[inline]
     pub fn admit(&mut self, now: Time, waiter: &mut Waiter) -> Result<bool> {
-        let (owner, totals, count) = (&self.owners[waiter.owner], self.table.totals(), waiter.locks.len());
-        check_limit(owner.hold_count() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
-        check_limit(owner.waiter_count() + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
-        check_limit(totals.holds + count, MAX_LOCKS, "locks held on one server")?;
-        check_limit(totals.waiters + 1, MAX_WAITERS, "waiting acquires on one server")?;
+        let owner = &self.owners[waiter.owner];
+        room::check_counts(owner, self.table.totals(), waiter.locks.len())?;
         self.check_memory_for(waiter.owner)?;
         if owner.waiter_count() > 0
             && let (Role::Session(session), Some(request)) = (owner.role(), waiter.request)
@@ -150,7 +146,7 @@ impl Core {
     }
 
     /// For an acquire that its locks admit, and that is not an upgrade. Returns its token and its answer.
-    #[inline]
+    #[inline(always)]
     pub fn grant(&mut self, now: Time, waiter: &Waiter, limit: TimeLimit) -> Result<(Token, Outcome)> {
         let token = self.take_token(now, waiter);
         // A lock that others wait for would only have to be recalled.
@@ -169,7 +165,7 @@ impl Core {
             }
             if let Err(error) = self.list_in_file(name, &hold) {
                 for (name, _) in &waiter.locks[..index] {
-                    self.change_hold(waiter.owner, name, token, |hold| hold.limit = TimeLimit::None);
+                    self.change_hold(waiter.owner, name, token, &|hold| hold.limit = TimeLimit::None);
                     self.release(now, waiter.owner, name, token);
                 }
                 return Err(error);
@@ -227,45 +223,13 @@ impl Core {
         true
     }
 
-    /// Offers a word for the latest grant, with up to so many tokens, unless somebody waits for its lock.
-    pub fn lend(
-        &mut self,
-        now: Time,
-        owner: OwnerKey,
-        name: &Name,
-        token: Token,
-        tokens: u16,
-    ) -> Option<Offer> {
-        let lock = self.table.lock(name);
-        if lock.queue.is_some() {
-            return None;
-        }
-        let has_company = lock.holders.count() > 1;
-        if let Some(other) = self.loans.in_the_way_of(owner) {
-            self.end_loan(now, &other);
-        }
-        let (memory, place) = match self.owners.ledger(owner) {
-            Some(ledger) => ledger.word_of(name, token)?,
-            None => self.loans.place_in_pool(owner, self.owners[owner].peer())?,
-        };
-        assert_eq!(self.tokens.next(), token + 1, "another grant came between a grant and its loan");
-        let offer = Offer { place, tokens: 1 + self.tokens.take_spare(now, tokens - 1, &mut self.journal) };
-        self.loans.begin(owner, name, LentWord::begin(memory, offer, token), has_company);
-        Some(offer)
-    }
-
     /// Brings the table up to date with a lock that is lent: the hold goes, or gets its take's token.
-    #[inline]
     pub fn end_loan(&mut self, now: Time, name: &Name) -> Option<Ended> {
-        if self.loans.is_empty() { None } else { self.end_any_loan(now, name) }
-    }
-
-    fn end_any_loan(&mut self, now: Time, name: &Name) -> Option<Ended> {
         let ended @ Ended { owner, grant, reading, .. } = self.loans.end(name)?;
         if !reading.is_held {
             self.release(now, owner, name, grant);
         } else if reading.takes > 0 || reading.token != grant {
-            self.change_hold(owner, name, grant, |hold| {
+            self.change_hold(owner, name, grant, &|hold| {
                 (hold.token, hold.since) = (reading.token, reading.taken_at.min(now).max(hold.since));
             });
             if let Some(ledger) = self.owners.ledger(owner) {
@@ -394,7 +358,7 @@ impl Core {
         owner: OwnerKey,
         name: &Name,
         token: Token,
-        change: impl FnOnce(&mut Hold),
+        change: &dyn Fn(&mut Hold),
     ) -> bool {
         let Some(mut hold) = self.take_hold(owner, name, token) else { return false };
         change(&mut hold);
@@ -487,7 +451,7 @@ impl Core {
         self.recovery.is_none() && self.tokens.are_left()
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_hold(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
         let hold = self.table.remove(owner, name, token)?;
         self.owners[owner].remove_hold(token, name);
@@ -516,8 +480,4 @@ impl Core {
 
 pub fn request_number_in_use() -> Error {
     ErrorKind::Invalid.because("this request number is in use")
-}
-
-pub fn cannot_write_file(cause: std::io::Error) -> Error {
-    ErrorKind::Store.because(format!("cannot write this client's file in the local folder: {cause}"))
 }

@@ -1,5 +1,8 @@
 //! Refusals at a limit, and the server's allowance of memory.
 
+use super::owners::Owner;
+use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
+use crate::lock::server::table::Totals;
 use crate::{Error, ErrorKind, Result};
 
 #[inline]
@@ -9,6 +12,15 @@ pub fn check_limit(wanted: usize, limit: usize, what: &str) -> Result<()> {
         ErrorKind::Limit.because(format!("the limit of {limit} {what} is reached"))
     }
     if wanted > limit { Err(refusal(limit, what)) } else { Ok(()) }
+}
+
+/// For an acquire of so many locks.
+#[inline]
+pub fn check_counts(owner: &Owner, totals: &Totals, count: usize) -> Result<()> {
+    check_limit(owner.hold_count() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
+    check_limit(owner.waiter_count() + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
+    check_limit(totals.holds + count, MAX_LOCKS, "locks held on one server")?;
+    check_limit(totals.waiters + 1, MAX_WAITERS, "waiting acquires on one server")
 }
 
 /// How far a message may fill the allowance. One message may take the server past that.
