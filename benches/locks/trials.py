@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -219,7 +220,9 @@ def tester_time(bench: Bench) -> Figures:
 def command_time(bench: Bench) -> Figures:
     """`yfs lock` beside flock(1), in turn, so that a change in the machine falls on both."""
     address = bench.server(LOCAL).address + LOCAL.address_options
-    ours = [str(bench.built / "yfs"), "lock", "--server", address, "x", "true"]
+    # A copy, as `make install` makes. The kernel maps the file that a linker has just written more slowly.
+    installed = shutil.copy(bench.built / "yfs", bench.directory())
+    ours = [str(installed), "lock", "--server", address, "x", "true"]
     theirs = ["flock", str(bench.directory() / "x"), "true"]
 
     def seconds(command: list[str]) -> float:

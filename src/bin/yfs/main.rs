@@ -23,6 +23,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use self::connection::ServerFlag;
 use self::failure::{Failure, Status};
 
+// With the unwinder linked in, each `yfs lock` has one shared library fewer to load.
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code, reason = "it declares nothing")]
+#[link(name = "gcc_eh", kind = "static")]
+unsafe extern "C" {}
+
 const AFTER_HELP: &str = "\
 Examples:
   lock_server 7749 &

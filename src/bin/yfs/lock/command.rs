@@ -2,11 +2,12 @@
 //!
 //! It is started before the wait, so Ctrl-C and Ctrl-Z act on it as they will on the command.
 
-use std::io;
+use std::ffi::OsStr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{env, io};
 
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
@@ -53,17 +54,24 @@ fn await_go_ahead(supervisor: &Link) -> io::Result<(Token, String, Option<OwnedF
     Ok((token, String::from_utf8_lossy(&slots).into(), lifeline))
 }
 
-pub fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &Link) -> Result<u8, Failure> {
+/// # Safety
+///
+/// The process has one thread.
+#[expect(unsafe_code, reason = "`Command::env` would copy the whole environment while the lock is held")]
+pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &Link) -> Result<u8, Failure> {
+    // SAFETY: no other thread can be reading the environment.
+    let export = |name: &str, value: &dyn AsRef<OsStr>| unsafe { env::set_var(name, value) };
+
     // The last defence, for when the wrapper and the supervisor are killed together.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     signals::watched().thread_unblock()?;
 
     let mut command = Command::new(&job.command[0]);
     command.args(&job.command[1..]);
-    command.env(nesting::VARIABLE, nesting::variable_under(wrapper.as_raw().cast_unsigned()));
+    export(nesting::VARIABLE, &nesting::variable_under(wrapper.as_raw().cast_unsigned()));
     // After a `cd`, the same words would name another folder, where the lock is free.
-    if let Some(address) = std::env::var(connection::VARIABLE).ok().and_then(|it| local::resolve(&it)) {
-        command.env(connection::VARIABLE, address);
+    if let Some(address) = env::var(connection::VARIABLE).ok().and_then(|it| local::resolve(&it)) {
+        export(connection::VARIABLE, &address);
     }
 
     let grant = await_go_ahead(link).ok().filter(|_| getppid() == supervisor);
@@ -78,9 +86,10 @@ pub fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &Link) -> Result<u8, 
         if slots.is_empty() {
             return Ok(Status::Lost as u8);
         }
-        command.env("YFS_LOCK_SLOT", slots);
+        export("YFS_LOCK_SLOT", &slots);
     }
-    let cause = command.env("YFS_LOCK_TOKEN", token.to_string()).exec();
+    export("YFS_LOCK_TOKEN", &token.to_string());
+    let cause = command.exec();
     let _ = link.send(&[0], None);
     let program = text::inert(job.command[0].as_bytes());
     Err(Status::CannotExecute.because(format!("cannot run {program}: {cause}; for a shell command, use -c")))

@@ -31,7 +31,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueHint};
 use nix::unistd::getpid;
-use yfs::lock::{MAX_MINIMUM_HOLD, MAX_SLOTS, MAX_VALUE_BYTES, Mode, Name, Request};
+use yfs::lock::{MAX_MINIMUM_HOLD, MAX_SLOTS, MAX_VALUE_BYTES, Mode, Name, Request, local};
 use yfs::rpc::Options;
 
 use self::job::Job;
@@ -174,7 +174,8 @@ impl Arguments {
         let command = match forked {
             Ok(Forked::Child(link)) => {
                 drop(to_wrapper);
-                return command::run(&job, wrapper_pid, supervisor_pid, &link);
+                // SAFETY: a new child has one thread.
+                return unsafe { command::run(&job, wrapper_pid, supervisor_pid, &link) };
             }
             Ok(Forked::Parent(command, link)) => Ok((command, link)),
             Err(failure) => Err(failure),
@@ -246,6 +247,10 @@ impl Arguments {
         // Operators then see the pid that the shell knows.
         Options::append(&mut address, "pid", getpid().to_string().as_bytes());
         Options::append(&mut address, "lend", b"on");
+        // There the lock is free once we have ended, so the job need not wait for a server that is stopped.
+        if local::is_local(&address) && !given.has("release") {
+            Options::append(&mut address, "release", b"async");
+        }
         // A handful of calls would not repay the making of shared memory.
         if !given.has("shm") {
             Options::append(&mut address, "shm", b"off");

@@ -15,7 +15,7 @@ use crossbeam::channel::{Sender, bounded};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpgid, getpgrp, setsid};
 use yfs::ErrorKind;
-use yfs::lock::{Client, Loss, LossCause, Name, Token, local};
+use yfs::lock::{Client, Loss, LossCause, Name, Token};
 
 use super::acquire::{Grant, Request};
 use super::background::Background;
@@ -253,10 +253,13 @@ impl Supervisor {
     fn finish(mut self) -> u8 {
         self.losses.clear();
         let mut outcome = self.outcome.take().unwrap_or(Ok(Status::System as u8));
-        let job = self.request.job();
+        let (job, mut is_released) = (self.request.job(), false);
         if let Some(client) = self.request.client() {
             match self.token.filter(|_| command::has_run(&self.to_command)) {
-                Some(token) if outcome.is_ok() => outcome = self.release(client, token).and(outcome),
+                Some(token) if outcome.is_ok() => match self.release(client, token) {
+                    Ok(succeeded) => is_released = succeeded,
+                    Err(loss) => outcome = Err(loss),
+                },
                 Some(_) => {}
                 // A minimum hold would have the next jobs skipped for one that never ran.
                 None => _ = client.token(&job.names[0]).and_then(|token| client.decline(&job.names, token)),
@@ -265,8 +268,10 @@ impl Supervisor {
         let lost = self.token.and_then(|token| self.reason(&job.names[0], token));
         // Telling a server that does not answer would only hold the job up. Its lease is running out there.
         let is_cut_off = lost.is_some_and(|loss| loss.cause() == LossCause::NotRenewed);
+        // After a release the library's exit hook ends the session, and does not stop to join threads.
         if let Some(client) = self.request.client()
             && !is_cut_off
+            && !is_released
         {
             client.close();
         }
@@ -282,26 +287,21 @@ impl Supervisor {
         status
     }
 
-    /// It fails if a lock was lost first.
-    fn release(&self, client: &Client, token: Token) -> Result<(), Failure> {
+    /// It fails if a lock was lost first. False if the server could not be told.
+    fn release(&self, client: &Client, token: Token) -> Result<bool, Failure> {
         let job = self.request.job();
-        // There the close that follows frees them all by unlocking a file, which needs no server.
-        if local::is_local(&job.address) {
-            return self.request.missing_lock().map_or(Ok(()), |name| Err(self.loss(name, token)));
-        }
         match client.release(&job.names, None) {
-            Ok(()) => {}
+            Ok(()) => Ok(true),
             Err(error) if error.kind() == ErrorKind::Lost => {
                 let name = job.names.iter().find(|name| self.reason(name, token).is_some());
-                return Err(self.loss(name.unwrap_or(&job.names[0]), token));
+                Err(self.loss(name.unwrap_or(&job.names[0]), token))
             }
-            Err(error) => say(format!(
-                "{} may stay held until its lease ends: {}",
-                job.names_in_words(),
-                Failure::from(error)
-            )),
+            Err(error) => {
+                let (names, cause) = (job.names_in_words(), Failure::from(error));
+                say(format!("{names} may stay held until its lease ends: {cause}"));
+                Ok(false)
+            }
         }
-        Ok(())
     }
 
     fn reason(&self, name: &Name, token: Token) -> Option<Loss> {
