@@ -94,11 +94,11 @@ bench-page: all
 bench-instructions: cargo-build
 	python3 benches/locks/instructions.py --built $(OUT) $(BENCH_FLAGS)
 
+# The peers of these two are gRPC and Cap'n Proto; benches/rpc/Makefile names their packages.
 bench-overload: cargo-build
-	$(CC) $(C_FLAGS) -O2 -pthread -o $(OUT)/overload benches/rpc/overload.c -L$(OUT) -lyfs -lm -Wl,-rpath,'$$ORIGIN'
-	$(OUT)/overload
+	$(MAKE) -C benches/rpc BUILT=$(abspath $(OUT)) $(abspath $(OUT))/bench/rpc/overload
+	$(OUT)/bench/rpc/overload
 
-# Its peers are gRPC and Cap'n Proto; benches/rpc/Makefile names their packages.
 bench-rpc: cargo-build
 	$(MAKE) -C benches/rpc BUILT=$(abspath $(OUT))
 	python3 benches/rpc/echo.py --built $(OUT) $(BENCH_FLAGS)

@@ -1,6 +1,9 @@
-# The programs of `make bench-rpc`. BUILT is the absolute path of the folder that has libyfs.so.
+# The programs of `make bench-rpc` and `make bench-overload`. BUILT is the absolute path of the folder that has libyfs.so.
 TO := $(BUILT)/bench/rpc
 COMPILE = $(CXX) -std=c++17 -O2 -Wall -Wextra -Werror -pthread -I../../include -isystem $(TO)
+HEADERS := $(shell find ../../include -type f)
+WITH_YFS := -L$(BUILT) -lyfs -Wl,-rpath,$(BUILT)
+WITH_GRPC := -DNDEBUG $(TO)/echo.pb.cc $(TO)/echo.grpc.pb.cc $$(pkg-config --libs grpc++ protobuf)
 PEERS := Debian's libgrpc++-dev, libprotobuf-dev, protobuf-compiler-grpc, libcapnp-dev and capnproto
 
 .PHONY: all ours peers
@@ -14,13 +17,19 @@ $(TO)/load.o: load.cc driver.h
 	mkdir -p $(TO)
 	$(COMPILE) -c -o $@ $<
 
-$(TO)/c_api $(TO)/typed $(TO)/lab: $(TO)/%: %.cc $(TO)/load.o $(shell find ../../include -type f)
-	$(COMPILE) -o $@ $< $(TO)/load.o -L$(BUILT) -lyfs -Wl,-rpath,$(BUILT)
+$(TO)/c_api $(TO)/typed $(TO)/lab: $(TO)/%: %.cc $(TO)/load.o $(HEADERS)
+	$(COMPILE) -o $@ $< $(TO)/load.o $(WITH_YFS)
 
-$(TO)/grpc: grpc.cc echo.proto $(TO)/load.o
+$(TO)/echo.pb.cc: echo.proto
 	@pkg-config --exists grpc++ || { echo "the peers need $(PEERS)"; false; }
+	mkdir -p $(TO)
 	protoc --cpp_out=$(TO) --grpc_out=$(TO) --plugin=protoc-gen-grpc=$$(command -v grpc_cpp_plugin) echo.proto
-	$(COMPILE) -DNDEBUG -o $@ $< $(TO)/echo.pb.cc $(TO)/echo.grpc.pb.cc $(TO)/load.o $$(pkg-config --libs grpc++ protobuf)
+
+$(TO)/grpc: grpc.cc $(TO)/echo.pb.cc $(TO)/load.o
+	$(COMPILE) -o $@ $< $(TO)/load.o $(WITH_GRPC)
+
+$(TO)/overload: overload.cc $(TO)/echo.pb.cc $(HEADERS)
+	$(COMPILE) -o $@ $< $(WITH_GRPC) $(WITH_YFS)
 
 $(TO)/capnp: capnp.cc echo.capnp $(TO)/load.o
 	@pkg-config --exists capnp-rpc || { echo "the peers need $(PEERS)"; false; }
