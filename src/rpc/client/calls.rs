@@ -286,7 +286,7 @@ impl<P> Calls<P> {
     }
 
     /// The pending call that a reply answers. A late or repeated reply answers none.
-    #[inline(always)]
+    #[inline]
     pub fn find(&self, reply: &ReplyHeader) -> Option<Ticket> {
         let answered = |record: &LaneRecord<P>| {
             let call = record.call.as_ref()?;

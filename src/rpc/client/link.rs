@@ -219,7 +219,7 @@ impl Link {
     }
 
     /// `expects_reply` starts the clock on a silence.
-    #[inline(always)]
+    #[inline]
     pub fn start_reading(
         &mut self,
         now: Time,
@@ -255,7 +255,7 @@ impl Link {
         matches!((&self.stream, &reading.stream), (Some(own), Some(read)) if Arc::ptr_eq(own, read))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn finish_reading(&mut self, reading: &mut Reading) {
         mem::swap(&mut self.inbox, &mut reading.inbox);
         self.inbox.release_above(KEPT_BUFFER_BYTES);

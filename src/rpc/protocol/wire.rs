@@ -177,7 +177,7 @@ pub fn head(header: &impl Header, body_bytes: usize) -> [u8; HEADER_BYTES] {
 }
 
 /// Appends a whole frame, or nothing if it would be too large.
-#[inline(always)]
+#[inline]
 pub fn write_frame(out: &mut Vec<u8>, header: &impl Header, body: &(impl Encode + ?Sized)) -> Result<()> {
     let start = out.len();
     out.extend_from_slice(&head(header, 0));

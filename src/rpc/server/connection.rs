@@ -145,7 +145,7 @@ impl Connection {
 
     /// For one that has left the queue: reads once, unless frames are left over from the last time.
     /// It then reads the clock, since a lease must count from after its renewal was sent.
-    #[inline(always)]
+    #[inline]
     pub fn lend_input(&mut self, now: &mut Time) -> io::Result<Option<Box<Input>>> {
         self.awaits_read = false;
         if self.is_throttled() {

@@ -148,7 +148,7 @@ impl Connections {
     }
 
     /// Reads the first connection of this class, and then the clock. The input goes back through `finish_reading`.
-    #[inline(always)]
+    #[inline]
     pub fn start_reading(&mut self, class: Class, now: &mut Time) -> Option<Box<Input>> {
         let id = self.read_queue.pop(class)?;
         match find(&mut self.open, id)?.lend_input(now) {
@@ -197,7 +197,7 @@ impl Connections {
 
     /// Replies that became ready together leave in one write. Those who have waited go first, for
     /// one slice: so on sockets a lock's next holder is at work while the release is answered.
-    #[inline(always)]
+    #[inline]
     pub fn flush(&mut self, now: Time, mut slice: Option<Slice>) {
         while let Some(id) = self.unflushed.pop_front() {
             if let Some(connection) = find(&mut self.open, id) {
@@ -247,7 +247,7 @@ impl Connections {
         if mem::take(&mut self.sweep).1 { Swept::ForNow } else { Swept::Wholly }
     }
 
-    #[inline(always)]
+    #[inline]
     fn flush_one(&mut self, now: Time, id: ConnectionId) {
         let Some(connection) = find(&mut self.open, id) else { return };
         match connection.flush(now, &self.registry) {

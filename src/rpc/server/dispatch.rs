@@ -80,7 +80,7 @@ impl Dispatcher {
     }
 
     /// One read for each connection in a turn keeps a busy one from starving the rest of its class.
-    #[inline(always)]
+    #[inline]
     pub fn read_connections(&mut self) {
         self.handed_over = false;
         self.report_closed_connections();
@@ -102,7 +102,7 @@ impl Dispatcher {
     }
 
     /// Serves one connection's frames for at most a slice.
-    #[inline(always)]
+    #[inline]
     fn serve(&mut self, mut input: Box<Input>, is_crowded: bool) {
         let (id, read_at, mut took) = (input.link.id, self.context.now, None);
         loop {
@@ -131,7 +131,7 @@ impl Dispatcher {
         );
     }
 
-    #[inline(always)]
+    #[inline]
     fn frame(&mut self, link: &mut Link, frame: &[u8]) {
         if !self.handlers.reachable.load(Ordering::Relaxed) {
             return;
@@ -166,7 +166,7 @@ impl Dispatcher {
     }
 
     /// False if no service has the procedure.
-    #[inline(always)]
+    #[inline]
     fn offer_to_service(&mut self, request: Request<'_>) -> bool {
         let procedure = request.procedure;
         let Some(service) = self.service.as_mut().filter(|service| service.serves(procedure)) else {
@@ -257,7 +257,7 @@ impl Dispatcher {
     }
 
     /// Lets the service run, sends the replies, and returns when the next turn is due.
-    #[inline(always)]
+    #[inline]
     pub fn finish_turn(&mut self) -> Time {
         let settled = self.context.connections.read_queue.settled();
         let due =
@@ -281,7 +281,7 @@ impl Dispatcher {
     }
 
     /// Only between frames, so that a call never outlives the news that its caller left.
-    #[inline(always)]
+    #[inline]
     pub fn report_closed_connections(&mut self) {
         while let Some(link) = self.context.connections.next_closed() {
             self.report_closed(link);
