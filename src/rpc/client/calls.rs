@@ -3,7 +3,7 @@
 //! A state machine. A call gets its header when it is first sent: until then it did not run, and may
 //! go to any server. After that it is sent again unchanged, on every new connection, until it ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use super::link::Vigil;
@@ -72,7 +72,8 @@ struct LaneRecord<P> {
 #[derive(Default)]
 struct ClassicXids {
     last: Xid,
-    lanes: BTreeMap<Xid, usize>,
+    /// The lanes of the pending calls, in the order of their xids.
+    lanes: VecDeque<(Xid, usize)>,
 }
 
 pub struct Calls<P> {
@@ -263,10 +264,9 @@ impl<P> Calls<P> {
 
     /// Oldest first.
     pub fn tickets(&self, condition: &dyn Fn(&Pending<P>) -> bool) -> Vec<Ticket> {
-        let mut tickets: Vec<_> =
-            self.iter().filter(|call| condition(call)).map(|call| call.ticket).collect();
-        tickets.sort_unstable();
-        tickets
+        // A heap takes much less code than a sort.
+        BinaryHeap::from_iter(self.iter().filter(|call| condition(call)).map(|call| call.ticket))
+            .into_sorted_vec()
     }
 
     /// When to call [`overdue`](Self::overdue).
@@ -292,8 +292,11 @@ impl<P> Calls<P> {
             let call = record.call.as_ref()?;
             (call.was_sent && record.xid == reply.xid).then_some(call.ticket)
         };
-        let lane =
-            if self.is_extended() { reply.lane.index() } else { *self.classic.lanes.get(&reply.xid)? };
+        let lane = if self.is_extended() {
+            reply.lane.index()
+        } else {
+            self.classic.lanes[self.classic.position(reply.xid)?].1
+        };
         let found = self.lanes.get(lane).and_then(answered);
         // A classic server in our server's place leaves noise where the lane should be.
         // Every pending call gets this same answer, so any with the xid will do.
@@ -346,7 +349,7 @@ impl<P> Calls<P> {
             spare::recycle(&mut record.frame);
         }
         if call.was_sent && !is_extended {
-            self.classic.lanes.remove(&record.xid);
+            self.classic.end(record.xid);
         }
         // A lane that is worn out is retired.
         if record.xid < Xid::LAST {
@@ -404,10 +407,19 @@ impl<P> Calls<Option<P>> {
 impl ClassicXids {
     /// Returns the xid and the `xid_rep`.
     fn next(&mut self, lane: usize) -> (Xid, Xid) {
-        let xid_rep = self.lanes.keys().next().map_or(self.last, |oldest| Xid(oldest.0 - 1));
+        let xid_rep = self.lanes.front().map_or(self.last, |(oldest, _)| Xid(oldest.0 - 1));
         self.last.0 += 1;
-        self.lanes.insert(self.last, lane);
+        self.lanes.push_back((self.last, lane));
         (self.last, xid_rep)
+    }
+
+    fn position(&self, xid: Xid) -> Option<usize> {
+        self.lanes.binary_search_by_key(&xid, |&(xid, _)| xid).ok()
+    }
+
+    #[inline(never)]
+    fn end(&mut self, xid: Xid) {
+        self.lanes.remove(self.position(xid).expect("a call that was sent has its xid"));
     }
 }
 
