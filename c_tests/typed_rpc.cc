@@ -98,6 +98,9 @@ CASE(handlers_take_any_number_of_arguments_and_may_give_nothing) {
     ends.client.call(toggle(true));
     CHECK(ends.client.call(look()));
     CHECK(ends.client.call(measure("four")) == 4);
+    constexpr procedure<string(std::string_view)> tail{0x5005};
+    ends.server.handle(tail, [](std::string_view text) { return text.substr(1); });
+    CHECK(ends.client.call(tail("four")) == "our");
 }
 
 CASE(an_exception_reaches_the_caller_with_its_text) {

@@ -11,7 +11,7 @@ struct client {
 
 void serve(bool is_inline) {
     yfs::rpc::server server("127.0.0.1:0");
-    auto handler = [](std::string_view bytes) { return std::string(bytes); };
+    auto handler = [](std::string_view bytes) { return bytes; };
     if (is_inline) {
         server.handle_inline(echoed, handler);
     } else {

@@ -247,6 +247,30 @@ CASE(a_copy_of_a_handlers_arguments_outlives_the_call) {
     CHECK((kept >> text).okdone() && text == "kept");
 }
 
+struct curious {
+    int time_left(unsigned int &ms) {
+        ms = rpcs_call_time_left(rpcs_current_call());
+        return 0;
+    }
+
+    int flood(std::string &text) {
+        text.assign(11 << 20, 'x');
+        return 0;
+    }
+};
+
+CASE(a_method_knows_its_call_and_cannot_send_half_of_a_result_that_is_too_large) {
+    curious own;
+    service lab;
+    unsigned int ms;
+    std::string text;
+    lab.server.reg(MISSING, &own, &curious::time_left);
+    MUST(lab.client.call(MISSING, ms, rpcc::to(3600000)));
+    CHECK(ms > 3000000 && ms < 3700000);
+    lab.server.reg(MISSING, &own, &curious::flood);
+    EXPECT_ERROR(YFS_HANDLER, "limited to", lab.client.call(MISSING, text));
+}
+
 CASE(cancel_ends_a_waiting_call) {
     service lab;
     const pthread_t caller = method_thread(&lab, false, &service::expect_from_hold, +rpc_const::cancel_failure);

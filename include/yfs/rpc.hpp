@@ -277,11 +277,16 @@ public:
 private:
     template <class Result, class... Arguments, class Handler>
     void add(decltype(rpcs_reg) *reg, procedure<Result(Arguments...)> which, Handler handler) {
-        static_assert(std::is_invocable_r_v<Result, const Handler &, std::decay_t<Arguments>...>,
-                      "the handler must take the procedure's arguments, give its result, and not be mutable");
+        static_assert(std::is_invocable_v<const Handler &, std::decay_t<Arguments>...>,
+                      "the handler must take the procedure's arguments, and not be mutable");
         using Given = std::decay_t<std::invoke_result_t<const Handler &, std::decay_t<Arguments>...>>;
-        static_assert(!detail::is_mistaken<Given, Result>(), "the handler's result does not fit the procedure's");
-        check(reg(get(), which.number, serve<Handler, Result, std::decay_t<Arguments>...>,
+        // A view has a string's bytes, so it need not be copied into one.
+        constexpr bool is_view = std::is_same_v<Result, std::string> && std::is_same_v<Given, std::string_view>;
+        using Sent = std::conditional_t<is_view, Given, Result>;
+        static_assert(std::is_invocable_r_v<Sent, const Handler &, std::decay_t<Arguments>...> &&
+                          !detail::is_mistaken<Given, Result>(),
+                      "the handler's result does not fit the procedure's");
+        check(reg(get(), which.number, serve<Handler, Sent, std::decay_t<Arguments>...>,
                   new Handler(std::move(handler)), yfs::detail::destroy<Handler>));
     }
 

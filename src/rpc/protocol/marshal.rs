@@ -117,7 +117,7 @@ pub(crate) fn malformed(cause: impl std::fmt::Display) -> Error {
     ErrorKind::BadArguments.because(format!("malformed message: {cause}"))
 }
 
-macro_rules! integers {
+macro_rules! numbers {
     ($($type:ty),*) => {$(
         impl Encode for $type {
             #[inline]
@@ -136,7 +136,7 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(i8, i16, u16, i32, u32, i64, u64);
+numbers!(i8, i16, u16, i32, u32, i64, u64, f32, f64);
 
 impl Encode for u8 {
     fn encode(&self, out: &mut Vec<u8>) {

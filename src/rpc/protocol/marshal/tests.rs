@@ -22,6 +22,12 @@ fn integers_are_big_endian_and_sequences_are_counted() {
 }
 
 #[test]
+fn a_float_is_its_bits_as_in_the_typed_header() {
+    assert_eq!(bytes_of(&(1f64, -2f32)), [0x3f, 0xf0, 0, 0, 0, 0, 0, 0, 0xc0, 0, 0, 0]);
+    assert_eq!(decode(&[0xc0, 0, 0, 0]), Ok(-2f32));
+}
+
+#[test]
 fn a_false_count_is_refused_before_any_element_is_read() {
     let error = decode::<Vec<u64>>(&[1, 0, 0, 0, 9]).unwrap_err();
     assert_eq!(error, malformed("a count of 16777216 with 1 bytes left"));
