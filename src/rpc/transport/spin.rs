@@ -30,10 +30,11 @@ const TRIAL_PERIOD: Duration = Duration::from_millis(30);
 /// A yield that takes this long gave the core to other work for a whole time slice.
 const STARVED: Duration = Duration::from_millis(2);
 /// More than a hiccup: starving this much longer than polling means that the cores are busy.
-const MAX_DEBT: Duration = Duration::from_millis(4);
-/// Then sleep instead for this many times each loss, which bounds it at 1%.
-const STARVED_PENALTY: u32 = 100;
-const MAX_PAUSE: Duration = Duration::from_millis(500);
+const FORGIVEN_DEBT: Duration = Duration::from_millis(4);
+/// Then sleep instead for this many times the rest of the debt. So a few processes that start cause a short
+/// pause, and on cores that stay busy it grows to half a second, which bounds the loss at 1%.
+const STARVED_PENALTY: u32 = 10;
+const MAX_DEBT: Duration = Duration::from_millis(54);
 
 /// Looking up the CPU quota takes as long as a few calls, so a short command never does.
 const WAITS_BEFORE_QUOTA_CHECK: u32 = 200;
@@ -281,11 +282,8 @@ impl Spinner {
             return;
         }
         // However long, one stall alone proves nothing.
-        self.debt += gap.min(MAX_DEBT);
-        if self.debt > MAX_DEBT {
-            self.debt = MAX_DEBT;
-            self.paused_until = now + MAX_PAUSE.min(gap * STARVED_PENALTY);
-        }
+        self.debt = MAX_DEBT.min(self.debt + gap.min(FORGIVEN_DEBT));
+        self.paused_until = now + self.debt.saturating_sub(FORGIVEN_DEBT) * STARVED_PENALTY;
     }
 }
 
@@ -339,15 +337,19 @@ mod tests {
     }
 
     #[test]
-    fn stalls_stop_polling_only_when_they_outweigh_it() {
+    fn stalls_stop_polling_only_when_they_outweigh_it_and_for_longer_as_they_go_on() {
         let (mut spinner, now) = (Spinner::new(true), Time::ZERO + Duration::from_secs(60));
         spinner.watch_for_starving(now, Duration::from_secs(1));
         for _ in 0..4 {
-            spinner.watch_for_starving(now, MAX_DEBT / 4);
+            spinner.watch_for_starving(now, FORGIVEN_DEBT / 4);
         }
-        spinner.watch_for_starving(now, MAX_DEBT);
-        assert!(spinner.paused_until < now);
+        spinner.watch_for_starving(now, FORGIVEN_DEBT);
+        assert!(spinner.begins_to_poll(now));
         spinner.watch_for_starving(now, STARVED);
-        assert_eq!(spinner.paused_until, now + STARVED * STARVED_PENALTY);
+        assert_eq!(spinner.paused_until, now + Duration::from_millis(20));
+        for _ in 0..100 {
+            spinner.watch_for_starving(now, STARVED);
+        }
+        assert_eq!(spinner.paused_until, now + Duration::from_millis(500));
     }
 }
