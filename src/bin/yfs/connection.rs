@@ -46,7 +46,7 @@ impl ServerFlag {
     }
 }
 
-/// A server too old to be asked has nothing to report.
+/// The lab's server cannot be asked, and so has nothing to report.
 pub fn condition(client: &Client) -> yfs::Result<Condition> {
     match client.condition() {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(Condition::default()),

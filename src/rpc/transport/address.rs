@@ -61,7 +61,7 @@ impl Endpoint {
             return Err(bad(ONE_SERVER));
         }
         if text.contains('/') {
-            return Err(bad("a socket's path needs unix: before it"));
+            return Err(bad("a socket's path needs unix: before it, and a folder of locks needs local:"));
         }
         let (host, port) = match text.rsplit_once(':') {
             _ if text.is_empty() => return Err(bad("it is empty")),

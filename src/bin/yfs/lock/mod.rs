@@ -124,7 +124,7 @@ pub struct Arguments {
     nonblock: bool,
 
     /// Fail after waiting this long: seconds, such as 0.5, or a time such as 5m
-    // The one-letter aliases here and below were unambiguous abbreviations once.
+    // flock(1) takes --t and --v, which our further options would make ambiguous.
     #[arg(short = 'w', long, alias = "t", visible_alias = "wait", value_name = "TIME")]
     #[arg(value_parser = text::time, allow_negative_numbers = true)]
     timeout: Option<Duration>,
