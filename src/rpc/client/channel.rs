@@ -226,7 +226,7 @@ impl<P> Channel<P> {
     // Sending.
 
     /// Dials and sends as far as is possible without blocking.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self) {
         if !self.link.is_open() || self.rebinding.holds_calls() {
             self.connect();
@@ -239,7 +239,7 @@ impl<P> Channel<P> {
     }
 
     /// Writes the frames that are queued.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) {
         if self.link.has_queued()
             && let Err(cause) = self.link.flush()
@@ -248,7 +248,7 @@ impl<P> Channel<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, ticket: Ticket) {
         if self.link.is_open()
             && let Err(cause) = self.link.send(self.calls.send(self.now, ticket))

@@ -247,7 +247,7 @@ impl Connections {
         if mem::take(&mut self.sweep).1 { Swept::ForNow } else { Swept::Wholly }
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush_one(&mut self, now: Time, id: ConnectionId) {
         let Some(connection) = find(&mut self.open, id) else { return };
         match connection.flush(now, &self.registry) {

@@ -57,7 +57,7 @@ impl CallRecord {
     }
 
     /// For a request on this lane, which acknowledges the lane's earlier calls.
-    #[inline]
+    #[inline(always)]
     pub fn check_and_record(&mut self, xid: Xid, removed: impl FnOnce(Self)) -> Verdict<'_> {
         if xid > self.xid {
             removed(mem::replace(self, Self::running(xid)));
