@@ -8,6 +8,7 @@ pub use super::ids::{RequestNumber, SessionId, Term};
 use super::leader::Seen;
 use super::name::{Grants, Locks, Mode, Name, Token};
 use super::report::Query;
+pub use super::results::{Granted, Greeting, Recall, Recalls, decode_result};
 use super::session_file::FileId;
 use super::terms::{Amendment, Attachment, Terms, count_at_most, read_at_most};
 use crate::limits::{MAX_ATTACHMENTS_PER_MESSAGE, MAX_LOCKS_PER_CALL, MAX_NAMES_PER_MESSAGE};
@@ -26,13 +27,6 @@ pub fn check_versions(client: u8, server: u8) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-/// Reads the result of a lock procedure, and refuses any flag that it does not know.
-#[inline]
-pub fn decode_result<T: Decode>(body: &[u8]) -> Result<T> {
-    let result = Reader::strict(body).read_last();
-    result.map_err(|cause| ErrorKind::BadReply.because(format!("unexpected reply: {cause}")))
 }
 
 pub const OK: i32 = 0;
@@ -78,17 +72,6 @@ pub fn is_lock_procedure(procedure: u32) -> bool {
 }
 
 wire_struct! {
-    #[derive(Clone, Debug, PartialEq, Eq)]
-    pub struct Greeting {
-        pub version: u8,
-        /// A standby has none.
-        pub term: Option<Term>,
-        /// Where a standby thinks the active server is.
-        pub leader: Option<String>,
-    }
-}
-
-wire_struct! {
     /// What a client says of itself when it opens a session.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Profile {
@@ -97,52 +80,6 @@ wire_struct! {
         pub pid: u32,
         pub host: Vec<u8>,
         pub label: Vec<u8>,
-    }
-}
-
-wire_struct! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Granted {
-        pub token: Token,
-        /// The client may keep the lock after use, until it is recalled.
-        pub cached: bool,
-    }
-}
-
-wire_struct! {
-    /// The server wants a grant back.
-    #[derive(Clone, Debug, PartialEq, Eq)]
-    pub struct Recall {
-        pub name: Name,
-        pub token: Token,
-        /// Now, by an operator's order; otherwise once it is not in use.
-        pub broken: bool,
-    }
-}
-
-/// A watch's result.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Recalls {
-    pub grants: Vec<Recall>,
-    /// Who broke each of the broken ones, in order.
-    pub breakers: Vec<String>,
-}
-
-impl Encode for Recalls {
-    fn encode(&self, out: &mut Vec<u8>) {
-        self.grants.encode(out);
-        for (_, breaker) in self.grants.iter().filter(|grant| grant.broken).zip(&self.breakers) {
-            breaker.encode(out);
-        }
-    }
-}
-
-impl Decode for Recalls {
-    fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        let grants: Vec<Recall> = input.read()?;
-        let breakers =
-            grants.iter().filter(|grant| grant.broken).map(|_| input.read()).collect::<Result<_>>()?;
-        Ok(Self { grants, breakers })
     }
 }
 

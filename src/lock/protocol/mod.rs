@@ -6,6 +6,7 @@ pub mod leader;
 pub mod messages;
 pub mod name;
 pub mod report;
+mod results;
 pub mod session_file;
 pub mod terms;
 pub mod word;

@@ -60,7 +60,7 @@ pub fn set_value(core: &mut Core, name: &Name, token: Token, edition: u64, value
         return Ok(());
     };
     if hold.value().is_empty() || value.len() > hold.value().len() {
-        core.check_memory_for(hold.owner)?;
+        core.check_memory(core.owners[hold.owner].share())?;
     }
     let attachment = Attachment { edition, value, ..hold.attachment.as_deref().cloned().unwrap_or_default() };
     let changed = Hold { attachment: Some(Box::new(attachment)), ..*hold };

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::core::{Claim, Core, Job, Outcome, check_limit};
+use super::core::{Core, Job, Outcome, Share, check_limit};
 use crate::Result;
 use crate::limits::MAX_WATCHES;
 use crate::lock::protocol::leader::{Seen, Sighting, Stamp};
@@ -57,7 +57,7 @@ impl Leaders {
         seen: Option<Seen>,
     ) -> Result<()> {
         name.check()?;
-        core.check_memory(Claim::Modest)?;
+        core.check_memory(Share::Modest)?;
         let key = (call.caller, request);
         self.dismiss(core, key);
         // A read waits only during recovery.

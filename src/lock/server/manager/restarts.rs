@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::core::{Claim, Core, Job, Session};
+use super::core::{Core, Job, Session, Share};
 use super::sessions;
 use super::timed_holds::TimedHolds;
 use crate::limits::{
@@ -54,7 +54,7 @@ pub fn reclaim(
     timed: &TimedHolds,
     claims: impl Iterator<Item = (Name, Hold)>,
 ) -> Result<()> {
-    core.check_memory(Claim::Reclaim)?;
+    core.check_memory(Share::Reclaim)?;
     for (name, hold) in claims {
         let owner = hold.owner;
         let plausible = name.check().is_ok()

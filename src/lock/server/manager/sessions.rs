@@ -15,7 +15,7 @@
 use std::sync::Arc;
 
 use super::core::{
-    Claim, ClientFile, Consequence, Core, Effect, Ending, Job, Outcome, Pending, Session, Stage, check_limit,
+    ClientFile, Consequence, Core, Effect, Ending, Job, Outcome, Pending, Session, Share, Stage, check_limit,
 };
 use crate::limits::{MAX_BREAKER_CHARS, MAX_LABEL_BYTES, MAX_LEASE, MAX_SESSIONS, MIN_LEASE};
 use crate::lock::protocol::messages::{OK, Profile, Recalls, SessionId};
@@ -39,7 +39,7 @@ pub fn take_id(core: &mut Core, profile: &Profile) -> Result<SessionId> {
         return Err(ErrorKind::Limit.because(format!("a label is at most {MAX_LABEL_BYTES} bytes")));
     }
     check_limit(core.owners.session_count() + 1, MAX_SESSIONS, "client sessions")?;
-    core.check_memory(Claim::Modest)?;
+    core.check_memory(Share::Modest)?;
     core.journal.check_writable()?;
     Ok(SessionId(core.tokens.take(&mut core.journal).0))
 }

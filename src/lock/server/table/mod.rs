@@ -40,7 +40,7 @@ use crate::{ErrorKind, Result};
 const HOLD_BYTES: usize = 190;
 const ATTACHMENT_BYTES: usize = 128;
 const WAITER_BYTES: usize = 600;
-const PLACE_BYTES: usize = 850;
+const QUEUED_BYTES: usize = 850;
 
 static FREE_LOCK: Lock = Lock::FREE;
 
@@ -385,7 +385,7 @@ fn bytes_of_hold(name: &Name, hold: &Hold) -> usize {
 fn bytes_of_waiter(waiter: &Waiter) -> usize {
     let value = waiter.terms.as_ref().map_or(0, |terms| terms.value.len());
     let slots = |kind: Kind| kind.slots().map_or(0, |slots| 2 * usize::from(slots.take));
-    let place = |(name, kind): (&Name, Kind)| PLACE_BYTES + name.as_bytes().len() + value + slots(kind);
+    let place = |(name, kind): (&Name, Kind)| QUEUED_BYTES + name.as_bytes().len() + value + slots(kind);
     WAITER_BYTES + waiter.wants().map(place).sum::<usize>()
 }
 

@@ -53,10 +53,9 @@ use self::pins::Pins;
 use self::recalls::{Breaker, Untold};
 use self::recovery::RecoveryPeriod;
 use self::room::Allowance;
-pub use self::room::{Claim, check_limit};
+pub use self::room::{Share, check_limit};
 pub use self::session::{Ending, Session, Stage};
 pub use self::tokens::Tokens;
-use crate::limits::FEW_LOCKS;
 use crate::lock::protocol::condition::{Condition, Recovery};
 use crate::lock::protocol::messages::{Granted, RETRY};
 use crate::lock::protocol::name::{Name, Token};
@@ -126,8 +125,8 @@ impl Core {
     #[inline]
     pub fn admit(&mut self, now: Time, waiter: &mut Waiter) -> Result<bool> {
         let owner = &self.owners[waiter.owner];
-        room::check_counts(owner, self.table.totals(), waiter.locks.len())?;
-        self.check_memory_for(waiter.owner)?;
+        owner.check_room(self.table.totals(), waiter.locks.len())?;
+        self.check_memory(owner.share())?;
         if owner.waiter_count() > 0
             && let (Role::Session(session), Some(request)) = (owner.role(), waiter.request)
             && session.wait(request).is_some()
@@ -401,14 +400,8 @@ impl Core {
 
     /// For a message that adds to what it keeps.
     #[inline]
-    pub fn check_memory(&self, claim: Claim) -> Result<()> {
-        self.allowance.check(self.bytes(), claim)
-    }
-
-    #[inline]
-    pub fn check_memory_for(&self, owner: OwnerKey) -> Result<()> {
-        let has_few = self.owners[owner].hold_count() + self.owners[owner].waiter_count() < FEW_LOCKS;
-        self.check_memory(if has_few { Claim::Modest } else { Claim::Greedy })
+    pub fn check_memory(&self, share: Share) -> Result<()> {
+        self.allowance.check(self.bytes(), share)
     }
 
     /// The acquires that wait, at the end of a term. The core is of no use afterwards.

@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::room::{Share, check_limit};
 use super::session::{Session, Stage};
+use crate::limits::{FEW_LOCKS, MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
 use crate::lock::protocol::messages::SessionId;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::session_file::Ledger;
-use crate::lock::server::table::{OwnerKey, Waiter, WaiterId};
+use crate::lock::server::table::{OwnerKey, Totals, Waiter, WaiterId};
 use crate::rpc::protocol::wire::Nonce;
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::rpc::transport::stream::Peer;
@@ -62,6 +64,20 @@ impl Owner {
 
     pub fn is_idle(&self) -> bool {
         self.hold_count() + self.waiter_count == 0
+    }
+
+    /// For an acquire of so many locks.
+    #[inline]
+    pub(super) fn check_room(&self, totals: &Totals, count: usize) -> Result<()> {
+        check_limit(self.hold_count() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
+        check_limit(self.waiter_count + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
+        check_limit(totals.holds + count, MAX_LOCKS, "locks held on one server")?;
+        check_limit(totals.waiters + 1, MAX_WAITERS, "waiting acquires on one server")
+    }
+
+    /// What it may have of the server's memory.
+    pub fn share(&self) -> Share {
+        if self.hold_count() + self.waiter_count < FEW_LOCKS { Share::Modest } else { Share::Greedy }
     }
 
     pub fn any_hold(&self) -> Option<(Token, Name)> {

@@ -1,8 +1,5 @@
 //! Refusals at a limit, and the server's allowance of memory.
 
-use super::owners::Owner;
-use crate::limits::{MAX_LOCKS, MAX_LOCKS_PER_CLIENT, MAX_WAITERS, MAX_WAITERS_PER_CLIENT};
-use crate::lock::server::table::Totals;
 use crate::{Error, ErrorKind, Result};
 
 #[inline]
@@ -14,19 +11,10 @@ pub fn check_limit(wanted: usize, limit: usize, what: &str) -> Result<()> {
     if wanted > limit { Err(refusal(limit, what)) } else { Ok(()) }
 }
 
-/// For an acquire of so many locks.
-#[inline]
-pub fn check_counts(owner: &Owner, totals: &Totals, count: usize) -> Result<()> {
-    check_limit(owner.hold_count() + count, MAX_LOCKS_PER_CLIENT, "locks held by one client")?;
-    check_limit(owner.waiter_count() + 1, MAX_WAITERS_PER_CLIENT, "waiting acquires of one client")?;
-    check_limit(totals.holds + count, MAX_LOCKS, "locks held on one server")?;
-    check_limit(totals.waiters + 1, MAX_WAITERS, "waiting acquires on one server")
-}
-
 /// How far a message may fill the allowance. One message may take the server past that.
 #[derive(Clone, Copy)]
-pub enum Claim {
-    /// A client that takes all it can must leave room for the others.
+pub enum Share {
+    /// For a client with many locks, which must leave room for the others.
     Greedy,
     Modest,
     /// Holders get more room than acquires, which must not be able to crowd them out.
@@ -57,11 +45,11 @@ impl Allowance {
     }
 
     #[inline]
-    pub(super) fn check(&self, used: usize, claim: Claim) -> Result<()> {
-        let most = match claim {
-            Claim::Greedy => self.limit - self.limit / 4,
-            Claim::Modest => self.limit,
-            Claim::Reclaim => self.limit.saturating_add(self.limit / 2),
+    pub(super) fn check(&self, used: usize, share: Share) -> Result<()> {
+        let most = match share {
+            Share::Greedy => self.limit - self.limit / 4,
+            Share::Modest => self.limit,
+            Share::Reclaim => self.limit.saturating_add(self.limit / 2),
         };
         if used < most { Ok(()) } else { Err(self.refusal()) }
     }
