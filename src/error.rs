@@ -72,7 +72,7 @@ impl ErrorKind {
 
     /// An error of this kind that says more than the summary.
     pub fn because(self, detail: impl Into<String>) -> Error {
-        Error { kind: self, detail: detail.into(), is_outage: false, is_remote: false }
+        Error::new(self, detail.into())
     }
 }
 
@@ -83,8 +83,12 @@ impl fmt::Display for ErrorKind {
 }
 
 /// A failure: a kind for programs, and a sentence for people.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error {
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<ErrorFacts>);
+
+/// Boxed, so that a `Result` is little larger than its success, and is cheap to pass on and to drop.
+#[derive(Clone, PartialEq, Eq)]
+struct ErrorFacts {
     kind: ErrorKind,
     detail: String,
     is_outage: bool,
@@ -92,28 +96,37 @@ pub struct Error {
 }
 
 impl Error {
+    #[cold]
+    fn new(kind: ErrorKind, detail: String) -> Self {
+        Self(Box::new(ErrorFacts { kind, detail, is_outage: false, is_remote: false }))
+    }
+
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// Whether an acquire gave up because the server could not grant for now, as while it recovers
     /// from a restart, and not because another client has the lock. The kind is [`ErrorKind::Retry`].
     pub fn is_outage(&self) -> bool {
-        self.is_outage
+        self.0.is_outage
     }
 
     pub(crate) fn outage(detail: impl Into<String>) -> Self {
-        Self { is_outage: true, ..ErrorKind::Retry.because(detail) }
+        let mut error = ErrorKind::Retry.because(detail);
+        error.0.is_outage = true;
+        error
     }
 
     /// Whether it is another server's word that the arguments sent to it did not fit.
     pub(crate) fn is_remote(&self) -> bool {
-        self.is_remote
+        self.0.is_remote
     }
 
     pub(crate) fn remote_bad_arguments(detail: String) -> Self {
-        Self { is_remote: true, ..ErrorKind::BadArguments.because(detail) }
+        let mut error = ErrorKind::BadArguments.because(detail);
+        error.0.is_remote = true;
+        error
     }
 
     pub(crate) fn system(action: impl fmt::Display, cause: io::Error) -> Self {
@@ -129,7 +142,13 @@ impl From<ErrorKind> for Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.detail.is_empty() { self.kind.fmt(f) } else { f.write_str(&self.detail) }
+        if self.0.detail.is_empty() { self.0.kind.fmt(f) } else { f.write_str(&self.0.detail) }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.0.kind).field("detail", &self.0.detail).finish()
     }
 }
 
