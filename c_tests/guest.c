@@ -59,6 +59,26 @@ CASE(after_a_fork_old_handles_fail_new_ones_work_and_the_parent_is_untouched) {
     tear_down();
 }
 
+CASE(a_forked_child_cannot_touch_the_words_that_it_shares_with_its_parent) {
+    set_up();
+    /* From its second take on, each of these locks comes with a word. */
+    for (uint64_t round = 0; round < 6; round++) {
+        CHECK(!lock_client_acquire(holder, 2 + round % 2) && !lock_client_release(holder, 2 + round % 2));
+    }
+    MUST(lock_client_acquire(holder, 2));
+    pid_t child = fork_child();
+    if (child == 0) {
+        EXPECT(YFS_FORKED, lock_client_release(holder, 2));
+        EXPECT(YFS_FORKED, lock_client_acquire(holder, 3));
+        tear_down();
+        exit(0);
+    }
+    expect_clean_exit(child);
+    CHECK(!is_free(onlooker, "2", YFS_EXCLUSIVE) && is_free(onlooker, "3", YFS_EXCLUSIVE));
+    MUST(lock_client_release(holder, 2));
+    tear_down();
+}
+
 static int stop_churning;
 
 static void *churn(void *client) {

@@ -38,8 +38,13 @@ fn catch(body: impl FnOnce() -> Result<c_int>) -> c_int {
     match outcome {
         Ok(Ok(value)) => value,
         Ok(Err(error)) => record(&error),
-        Err(_) => record(&ErrorKind::Internal.because("internal error in yfs; set YFS_LOG=error to see it")),
+        Err(_) => record_panic(),
     }
+}
+
+#[cold]
+pub(super) fn record_panic() -> c_int {
+    record(&ErrorKind::Internal.because("internal error in yfs; set YFS_LOG=error to see it"))
 }
 
 #[inline]

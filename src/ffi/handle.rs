@@ -2,12 +2,14 @@
 //! object from under a blocked thread.
 
 use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::arguments::null;
-use super::guard::{guard, guard_pure};
+use super::guard::{guard, record_panic};
+use super::status::YFS_OK;
 use crate::Result;
-use crate::sys::{NoCancel, Origin};
+use crate::sys::Origin;
 
 pub(super) trait Handle: Send + Sync + Sized {
     /// The parameter's name, for errors.
@@ -47,28 +49,22 @@ pub(super) unsafe fn call_with_shortcut<T: Handle, R>(
     shortcut: impl FnOnce(&T) -> Option<R>,
     long_way: impl FnOnce(&T) -> Result<R>,
 ) -> c_int {
-    guard_pure(|| {
+    // SAFETY: the caller's promise.
+    match catch_unwind(AssertUnwindSafe(|| unsafe { handle.as_ref() }.and_then(shortcut))) {
+        Ok(Some(_)) => YFS_OK,
         // SAFETY: the caller's promise.
-        if unsafe { handle.as_ref() }.and_then(shortcut).is_some() {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise.
-        unsafe { call_the_long_way(handle, long_way) }
-    })
+        Ok(None) => unsafe { call_the_long_way(handle, long_way) },
+        Err(_) => record_panic(),
+    }
 }
 
 /// Apart, so that a shortcut does not pay for its stack frame.
 ///
 /// Safety: as for `hold`.
 #[inline(never)]
-unsafe fn call_the_long_way<T: Handle, R>(
-    handle: *const T,
-    long_way: impl FnOnce(&T) -> Result<R>,
-) -> Result<()> {
-    let _no_cancel = NoCancel::enter();
+unsafe fn call_the_long_way<T: Handle, R>(handle: *const T, long_way: impl FnOnce(&T) -> Result<R>) -> c_int {
     // SAFETY: the caller's promise.
-    let handle = unsafe { hold(handle) }?;
-    long_way(&handle).map(drop)
+    guard(|| long_way(&*unsafe { hold(handle) }?).map(drop))
 }
 
 /// Safety: as for `hold`.

@@ -24,6 +24,7 @@ pub(crate) mod plugin;
 mod process;
 pub(crate) mod shortened;
 mod socket;
+mod spin_mutex;
 mod stdio;
 mod thread;
 mod unforked;
@@ -43,6 +44,7 @@ pub use passing::{receive_with_descriptor, send_with_descriptor};
 pub use per_process::PerProcess;
 pub use process::{at_exit, host_name, peer_pid_and_uid, random_u64, return_free_memory};
 pub use socket::{has_hung_up, undelivered_bytes};
+pub use spin_mutex::{SpinGuard, SpinMutex};
 pub use stdio::ReservedStdio;
 #[cfg(test)]
 pub use thread::refuse_threads;

@@ -101,8 +101,8 @@ pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: 
     unsafe {
         call_with_shortcut(
             client,
-            |handle| handle.client.engine().put_back(lid, None, false).then_some(()),
-            |handle| handle.client.engine().release_the_long_way(&[Name::from(lid)], None),
+            move |handle| handle.client.engine().put_back(lid, None, false).then_some(()),
+            move |handle| handle.client.engine().release_the_long_way(&[Name::from(lid)], None),
         )
     }
 }

@@ -10,6 +10,7 @@ use super::search::Search;
 use super::session::{Asker, Callback, Done, DueCallback, Recipient, RequestId, Session, Tag, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Name, Token};
+use crate::rpc::Encode;
 use crate::rpc::client::Ticket;
 use crate::rpc::client::shared_connection::{
     Connection, Guarded, Locked, Receiver, Role, SharedConnection, WakeKey,
@@ -38,6 +39,8 @@ pub struct Driver {
     pub wait_hook: Option<(Duration, WaitHook)>,
     /// Threads in `await_until`, which look again after every change.
     watchers: Vec<WakeKey>,
+    /// Calls that the channel would not begin, until the session has finished advancing.
+    refused: Vec<(Tag, Error)>,
     /// The client's threads are to end, and no answer will be read.
     is_stopped: bool,
 }
@@ -67,6 +70,7 @@ impl Driver {
             schedule: LeaseSchedule::default(),
             wait_hook: None,
             watchers: Vec::new(),
+            refused: Vec::new(),
             is_stopped: false,
         }
     }
@@ -118,14 +122,13 @@ impl Driver {
     #[inline(never)]
     fn carry_out(&mut self, connection: &mut Connection<Tag>) -> bool {
         let (now, mut has_had_input) = (connection.channel.now(), false);
-        let mut refused = Vec::new();
-        self.session.advance(now, &mut |tag, procedure, arguments| {
+        self.session.advance(now, &mut |tag, procedure, arguments: &dyn Encode| {
             if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
-                refused.push((tag, error));
+                self.refused.push((tag, error));
             }
         });
-        if !refused.is_empty() {
-            self.fail_calls(now, refused);
+        if !self.refused.is_empty() {
+            self.fail_refused(now);
             return false;
         }
         while let Some(due) = self.session.leased.holds.next_callback() {
@@ -146,8 +149,8 @@ impl Driver {
     }
 
     #[cold]
-    fn fail_calls(&mut self, now: Time, refused: Vec<(Tag, Error)>) {
-        for (tag, error) in refused {
+    fn fail_refused(&mut self, now: Time) {
+        for (tag, error) in std::mem::take(&mut self.refused) {
             self.session.receive(now, tag, Err(error));
         }
     }

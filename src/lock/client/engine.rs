@@ -180,7 +180,7 @@ impl Engine {
         decode_result(&self.answer_to(message)?)
     }
 
-    fn answer_to(&self, message: Message) -> Result<Vec<u8>> {
+    fn answer_to(&self, message: Message) -> Result<Box<[u8]>> {
         match self.call(|session, now, to| session.query(now, message, to))? {
             Done::Answer { status: OK, body } => Ok(body),
             Done::Answer { status: NOENT, .. } => Err(ErrorKind::NotFound.into()),

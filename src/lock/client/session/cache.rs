@@ -70,15 +70,14 @@ pub fn take(
     is_try: bool,
 ) -> Option<Result<Token>> {
     let (name, mode) = lock;
-    holds.records().change(name, |record| {
-        if record.line.is_empty()
-            && let Some(token) = record.take(*mode, taker, None)
-        {
-            return Some(Ok(token));
-        }
-        let is_refused = is_try && record.is_cached_for(*mode);
-        is_refused.then(|| Err(errors::gave_up(std::slice::from_ref(lock), ErrorKind::Retry)))
-    })
+    let mut record = holds.records().record(name);
+    if record.line.is_empty()
+        && let Some(token) = record.take(*mode, taker, &|| None)
+    {
+        return Some(Ok(token));
+    }
+    let is_refused = is_try && record.is_cached_for(*mode);
+    is_refused.then(|| Err(errors::gave_up(std::slice::from_ref(lock), ErrorKind::Retry)))
 }
 
 #[inline(never)]
@@ -104,7 +103,7 @@ fn serve_each_line(holds: &mut Holds, ops: &mut Ops) {
             });
         }
         let Some(name) = holds.next_stirred() else { return };
-        holds.records().change(&name, |record| serve_first(record, ops));
+        serve_first(&mut holds.records().record(&name), ops);
     }
 }
 
@@ -112,7 +111,7 @@ fn serve_first(record: &mut Record, ops: &mut Ops) {
     let first = record.line.front().and_then(|&id| ops.get(id));
     let Some(op) = first.filter(|op| op.stage == OpStage::InLine) else { return };
     let (id, mode) = (op.id, lock_of(op).1);
-    if let Some(token) = record.take(mode, op.recipient.waiting(), None) {
+    if let Some(token) = record.take(mode, op.recipient.waiting(), &|| None) {
         ops.finish(id, Ok(Done::Token(token)));
     } else if !record.is_cached_for(mode) {
         ops.ask(id);
@@ -122,7 +121,7 @@ fn serve_first(record: &mut Record, ops: &mut Ops) {
 /// For an acquire that is still in its line.
 pub fn time_out(holds: &Holds, ops: &mut Ops, now: Time, id: RequestId) {
     let (name, _) = lock_of(ops.get(id).expect("a timer ends with its op"));
-    if holds.records().change(name, |record| record.grants().next().is_some()) {
+    if holds.records().record(name).grants().next().is_some() {
         return ops.cancel(now, id, ErrorKind::Retry);
     }
     // It waited behind another acquire, so only the server knows what kept the lock away.

@@ -66,7 +66,9 @@ pub struct Tag {
 }
 
 /// Makes a call to the bound server, given its procedure and arguments.
-pub type Outlet<'a> = dyn FnMut(Tag, u32, &dyn Encode) + 'a;
+pub trait Outlet: FnMut(Tag, u32, &dyn Encode) {}
+
+impl<F: FnMut(Tag, u32, &dyn Encode)> Outlet for F {}
 
 pub struct SessionCalls {
     binding: Option<Binding>,
@@ -140,7 +142,7 @@ impl SessionCalls {
     }
 
     #[inline(never)]
-    pub fn send(&mut self, now: Time, purpose: CallPurpose, message: &Message, out: &mut Outlet<'_>) {
+    pub fn send(&mut self, now: Time, purpose: CallPurpose, message: &Message, out: &mut impl Outlet) {
         out(self.begin(now, purpose, message.is_prompt()), message.procedure(), message);
     }
 
@@ -151,14 +153,14 @@ impl SessionCalls {
     }
 
     #[inline]
-    pub fn send_queued(&mut self, out: &mut Outlet<'_>) {
+    pub fn send_queued(&mut self, out: &mut impl Outlet) {
         if !self.queued.is_empty() {
             self.send_each_queued(out);
         }
     }
 
     #[cold]
-    fn send_each_queued(&mut self, out: &mut Outlet<'_>) {
+    fn send_each_queued(&mut self, out: &mut impl Outlet) {
         for (tag, message) in self.queued.drain(..) {
             out(tag, message.procedure(), &message);
         }

@@ -64,15 +64,9 @@ impl Ending {
     /// After any input.
     #[inline]
     pub fn settle(self, now: Time, leased: &mut Leased) {
-        if self != Self::NotBegun && leased.holds.is_empty() && !leased.ops.need_session() {
+        if !matches!(self, Self::NotBegun) && leased.holds.is_empty() && !leased.ops.need_session() {
             leased.end(now);
         }
-    }
-
-    /// A program that has closed its client is done with its lost locks, so their sessions need no margin.
-    #[inline]
-    pub fn close_sessions_by(self, now: Time) -> Time {
-        if self == Self::Closed { Time::NEVER } else { now }
     }
 
     /// Whether the server has yet to confirm something that was given up.

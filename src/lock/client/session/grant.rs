@@ -80,12 +80,17 @@ impl Grant {
         (self.state, self.word) = (GrantState::Held, word.map(Box::new));
     }
 
-    /// An acquire that it serves, if it can. A word is taken only if there is a time to note in it.
-    #[inline]
-    pub fn take(&mut self, mode: Mode, taker: Option<Waiting>, word_time: Option<Time>) -> Option<Token> {
+    /// An acquire that it serves, if it can. A word is taken only if `word_time` gives a time to note in it.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        mode: Mode,
+        taker: Option<Waiting>,
+        word_time: impl Fn() -> Option<Time>,
+    ) -> Option<Token> {
         let is_idle = self.state == GrantState::Idle;
         if let Some(word) = &mut self.word {
-            if !(is_idle && mode == self.mode && word.take(word_time?)) {
+            if !(is_idle && mode == self.mode && word.take(word_time()?)) {
                 return None;
             }
             self.token = word.peek_token();
@@ -93,12 +98,17 @@ impl Grant {
             return None;
         }
         (self.state, self.used_as) = (GrantState::Held, mode);
-        self.uses.push(GrantUse::new(taker));
+        if is_idle {
+            // A push would be a tenth of the short way's time.
+            self.uses = SmallVec::from_buf([GrantUse::new(taker)]);
+        } else {
+            self.uses.push(GrantUse::new(taker));
+        }
         Some(self.token)
     }
 
     /// A release that leaves it idle. It ends no use in any other case.
-    #[inline]
+    #[inline(always)]
     pub fn put_back(&mut self, asker: Asker, hands_over: &HandsOver) -> bool {
         let &[only] = &self.uses[..] else { return false };
         // The session must see the first hand-over.
@@ -130,7 +140,7 @@ impl Grant {
     }
 
     /// False if it must go back to the server.
-    #[inline]
+    #[inline(always)]
     fn become_idle(&mut self, last: GrantUse, asker: Asker) -> bool {
         if self.state != GrantState::Held {
             return false;

@@ -122,15 +122,14 @@ impl Holds {
         claims
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut Record, &HandsOver) -> R) -> R {
-        self.records.change(name, |record| {
-            let result = change(record, self.records.hands_over());
-            if !record.line.is_empty() {
-                self.stirred.push(name.clone());
-            }
-            result
-        })
+        let record = &mut *self.records.record(name);
+        let result = change(record, self.records.hands_over());
+        if !record.line.is_empty() {
+            self.stirred.push(name.clone());
+        }
+        result
     }
 
     /// `None` if the server has no such grant.
@@ -166,7 +165,7 @@ impl Holds {
     }
 
     /// `None` if the asker has no use of the lock.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, name: &Name, asker: Asker, flushes: bool) -> Option<Released> {
         let released = self.change(name, |record, hands_over| record.release(asker, flushes, hands_over))?;
         match released {
@@ -190,7 +189,7 @@ impl Holds {
     /// Before a release of several locks, which changes nothing if it fails.
     pub fn check_all_held(&self, names: &[Name], asker: Asker) -> Result<()> {
         check_names(names.iter())?;
-        let is_held = |name: &Name| self.records.change(name, |record| record.has_use(asker));
+        let is_held = |name: &Name| self.records.record(name).has_use(asker);
         // A token that fits one of them names a grant, whose other locks must not be stranded.
         if asker.token.is_some() && names.iter().any(is_held) {
             return Ok(());
@@ -200,7 +199,7 @@ impl Holds {
 
     /// The token check.
     pub fn check(&self, name: &Name, asker: Asker) -> Result<Token> {
-        let found = self.records.change(name, |record| record.check(asker, self.records.hands_over()));
+        let found = self.records.record(name).check(asker, self.records.hands_over());
         found.map_err(|kind| match kind {
             ErrorKind::Lost => self.losses.error(name, asker.token),
             _ => errors::not_held(name),
@@ -279,8 +278,7 @@ impl Holds {
         let mut grants = Vec::new();
         for listed in taken {
             // The reply to its upgrade may still be on its way.
-            let mut tokens: Vec<_> =
-                self.records.change(&listed.name, |record| record.grants().map(Grant::token).collect());
+            let mut tokens: Vec<_> = self.records.record(&listed.name).grants().map(Grant::token).collect();
             tokens.retain(|&token| token < listed.token && listed.began_as(token));
             tokens.push(listed.token);
             grants.extend(tokens.into_iter().map(|token| Recall {
@@ -360,13 +358,12 @@ impl Holds {
     /// `None` if the server has no such grant.
     #[cfg(test)]
     pub fn attachment(&self, name: &Name, token: Token) -> Option<crate::lock::protocol::terms::Attachment> {
-        self.records
-            .change(name, |record| Some(record.grant(token)?.attachment().cloned().unwrap_or_default()))
+        Some(self.records.record(name).grant(token)?.attachment().cloned().unwrap_or_default())
     }
 
     #[cfg(test)]
     pub fn has_idle_word(&self, name: &Name) -> bool {
-        self.records.change(name, |record| record.every_grant().iter().any(Grant::is_idle_word))
+        self.records.record(name).every_grant().iter().any(Grant::is_idle_word)
     }
 
     #[cfg(test)]

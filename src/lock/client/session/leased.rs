@@ -51,7 +51,7 @@ impl Leased {
 
     /// Sends the ops that can go, and opens a session for those that need one.
     #[inline]
-    pub fn send_ops(&mut self, now: Time, out: &mut Outlet<'_>) {
+    pub fn send_ops(&mut self, now: Time, out: &mut impl Outlet) {
         self.calls.send_queued(out);
         if self.ops.send(now, &mut self.lease, &mut self.calls, out)
             && let Err(error) = self.lease.open(now, &mut self.calls)
@@ -60,14 +60,15 @@ impl Leased {
         }
     }
 
-    /// Sends every other call that is due. Sessions that were given up are closed if that is due by `close_by`.
+    /// Sends every other call that is due. Once the client `is_closed`, its program is done with its lost locks,
+    /// so their sessions need no margin.
     #[inline]
-    pub fn send_the_rest(&mut self, now: Time, close_by: Time, out: &mut Outlet<'_>) {
+    pub fn send_the_rest(&mut self, now: Time, is_closed: bool, out: &mut impl Outlet) {
         if self.holds.has_busy() {
             self.report_busy(now);
         }
         if self.lease.next_close() != Time::NEVER {
-            self.lease.close_ended(now, close_by, &mut self.calls);
+            self.lease.close_ended(now, if is_closed { Time::NEVER } else { now }, &mut self.calls);
         }
         self.calls.send_queued(out);
     }
@@ -116,7 +117,7 @@ impl Leased {
         self.ops.retry_deferred();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next_deadline(&self) -> Time {
         let mut due =
             self.lease.next_deadline().min(self.ops.next_deadline()).min(self.holds.next_deadline());
@@ -298,7 +299,7 @@ impl Leased {
     #[inline]
     pub fn set_down_since(&mut self, since: Option<Time>) {
         if since.is_some() {
-            // A server that keeps no state may come back and grant them to others.
+            // A server that has lost its state may come back and grant them to others.
             self.holds.call_in_words();
         }
         self.calls.set_down_since(since);

@@ -22,6 +22,8 @@ mod records;
 
 mod calls;
 mod lease;
+mod requests;
+
 mod ops;
 
 mod holds;
@@ -149,7 +151,11 @@ impl Session {
         // The server cannot see a wait in a line, and so would miss a cycle through it.
         let is_in_line = self.cache.is_on() && locks.len() == 1 && !is_try && terms.is_none();
         let acquire = Acquiring { locks: copy_of(locks), terms, is_try, is_in_line, in_flight: None };
-        let timer = now + if is_try { TRY_TIME } else { timeout };
+        let timer = match timeout {
+            Duration::MAX => Time::NEVER,
+            Duration::ZERO => now + TRY_TIME,
+            _ => now + timeout,
+        };
         let id = self.leased.ops.add(now, OpKind::Acquire(acquire), to, timer);
         if is_in_line {
             cache::join_line(&mut self.leased.holds, &locks[0].0, id);
@@ -159,12 +165,12 @@ impl Session {
 
     /// The last step after any input: sends whatever now can go. Each call's end goes to [`Self::receive`].
     #[inline]
-    pub fn advance(&mut self, now: Time, out: &mut Outlet<'_>) {
+    pub fn advance(&mut self, now: Time, out: &mut impl Outlet) {
         loop {
             cache::serve_lines(&mut self.leased);
             self.ending.settle(now, &mut self.leased);
             if !self.leased.ops.has_outgoing() {
-                return self.leased.send_the_rest(now, self.ending.close_sessions_by(now), out);
+                return self.leased.send_the_rest(now, self.ending == Ending::Closed, out);
             }
             self.leased.send_ops(now, out);
         }
@@ -296,7 +302,7 @@ impl Session {
         Ok(self.send_release(now, free, to))
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_release(&mut self, now: Time, grants: Grants, to: Recipient) -> Option<RequestId> {
         if self.releases_async() && !to.is_nobody() {
             self.leased.ops.release_async(now, grants, self.leased.lease.attached_id().is_some());
@@ -379,7 +385,7 @@ impl Session {
         self.leased.ops.retry_deferred();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next_deadline(&self) -> Time {
         self.leased.next_deadline().min(self.ending.next_deadline())
     }
@@ -432,7 +438,7 @@ impl Session {
     /// Advances, and returns each call with its procedure and arguments.
     pub fn take_calls(&mut self, now: Time) -> Vec<(Tag, u32, Vec<u8>)> {
         let mut calls = Vec::new();
-        self.advance(now, &mut |tag, procedure, arguments| {
+        self.advance(now, &mut |tag, procedure, arguments: &dyn crate::rpc::Encode| {
             let mut bytes = Vec::new();
             arguments.encode(&mut bytes);
             calls.push((tag, procedure, bytes));

@@ -52,7 +52,7 @@ pub enum Done {
     Released,
     Answer {
         status: i32,
-        body: Vec<u8>,
+        body: Box<[u8]>,
     },
 }
 

@@ -19,14 +19,14 @@ use slab::Slab;
 
 use super::calls::{Binding, CallPurpose, Outlet, SessionCalls};
 use super::lease::Lease;
-use super::op::{Done, InFlight, Op, OpKind, OpStage, Recipient, RequestId};
+use super::op::{Done, Op, OpKind, OpStage, Recipient, RequestId};
 use super::postponed::Postponed;
+use super::requests::{send_cancel, send_op};
 use super::{classic, errors};
 use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
-use crate::lock::protocol::messages::{self, Message, Recall, RequestNumber, SessionId};
+use crate::lock::protocol::messages::Recall;
 use crate::lock::protocol::name::{Grants, Name, Token};
 use crate::lock::protocol::terms::Amendment;
-use crate::rpc::Encode;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -43,7 +43,7 @@ pub struct Ops {
     ops: Slab<Op>,
     count: u64,
     /// Those that have a message to send, which for one that was sent is its cancel. Some have ended since.
-    outgoing: VecDeque<RequestId>,
+    outgoing: Vec<RequestId>,
     /// Those that wait for a server or a session.
     deferred: Vec<RequestId>,
     /// No timer runs out before this. Ops that end do not put it off.
@@ -63,7 +63,7 @@ impl Ops {
         Self {
             ops: Slab::new(),
             count: 0,
-            outgoing: VecDeque::new(),
+            outgoing: Vec::new(),
             deferred: Vec::new(),
             next_timer: Time::NEVER,
             results: VecDeque::new(),
@@ -80,14 +80,14 @@ impl Ops {
         RequestId(self.count << PLACE_BITS)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, now: Time, kind: OpKind, recipient: Recipient, timer: Time) -> RequestId {
         let id = RequestId(self.new_id().0 | self.ops.vacant_key() as u64);
         assert!(place(id) == self.ops.vacant_key(), "there are more ops than a client can hold locks");
         let stage = if matches!(&kind, OpKind::Acquire(acquire) if acquire.is_in_line) {
             OpStage::InLine
         } else {
-            self.outgoing.push_back(id);
+            self.outgoing.push(id);
             OpStage::Unsent
         };
         self.next_timer = self.next_timer.min(timer);
@@ -131,7 +131,7 @@ impl Ops {
     /// Has an op sent that waited here, or that the server wants asked again.
     pub fn ask(&mut self, id: RequestId) {
         self.existing(id).stage = OpStage::Unsent;
-        self.outgoing.push_back(id);
+        self.outgoing.push(id);
     }
 
     pub fn has_outgoing(&self) -> bool {
@@ -139,15 +139,17 @@ impl Ops {
     }
 
     /// Makes the calls that can be made. True if there are others, which need a session.
+    #[inline(always)]
     pub fn send(
         &mut self,
         now: Time,
         lease: &mut Lease,
         calls: &mut SessionCalls,
-        out: &mut Outlet<'_>,
+        out: &mut impl Outlet,
     ) -> bool {
         let (session, mut needs_session) = (lease.attached_id(), false);
-        while let Some(id) = self.outgoing.pop_front() {
+        for index in 0..self.outgoing.len() {
+            let id = self.outgoing[index];
             let Some(op) = self.ops.get_mut(place(id)).filter(|op| op.id == id) else { continue };
             if op.was_sent() {
                 send_cancel(now, op, session, calls, out);
@@ -175,15 +177,15 @@ impl Ops {
                 }
             }
         }
+        self.outgoing.clear();
         needs_session
     }
 
     /// For when the server, the session or the exit has moved on.
     pub fn retry_deferred(&mut self) {
         self.deferred.sort_unstable();
-        for id in self.deferred.drain(..).rev() {
-            self.outgoing.push_front(id);
-        }
+        self.deferred.append(&mut self.outgoing);
+        mem::swap(&mut self.deferred, &mut self.outgoing);
     }
 
     /// Their calls were forgotten. Those that still want an answer will ask again.
@@ -228,7 +230,7 @@ impl Ops {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn report(&mut self, id: RequestId, recipient: Recipient, result: Result<Done>) {
         if !recipient.is_nobody() {
             self.results.push_back((id, recipient, result));
@@ -257,14 +259,14 @@ impl Ops {
         } else if op.cancelled.is_none() {
             op.cancelled = Some(why);
             self.set_timer(id, now + CANCEL_TIME);
-            self.outgoing.push_back(id);
+            self.outgoing.push(id);
         }
     }
 
     /// A cancel was answered, and its op was not: the one overtook the other, or that reply is on its way.
     pub fn cancel_again(&mut self, id: RequestId) {
         if self.get(id).is_some() {
-            self.outgoing.push_back(id);
+            self.outgoing.push(id);
         }
     }
 
@@ -446,66 +448,4 @@ fn place(id: RequestId) -> usize {
 
 fn is_unconfirmed(op: &Op) -> bool {
     op.recipient.is_nobody() && op.is_release()
-}
-
-/// Arguments that are written from an op's own fields, with no [`Message`] made of them.
-struct Written<F>(F);
-
-impl<F: Fn(&mut Vec<u8>) -> u32> Encode for Written<F> {
-    fn encode(&self, out: &mut Vec<u8>) {
-        self.0(out);
-    }
-}
-
-fn send_op(
-    now: Time,
-    op: &mut Op,
-    session: SessionId,
-    postponed: &mut Postponed,
-    calls: &mut SessionCalls,
-    out: &mut Outlet<'_>,
-) {
-    let (purpose, request) = (CallPurpose::Op(op.id), RequestNumber(op.id.0));
-    op.stage = OpStage::Sent;
-    match &mut op.kind {
-        OpKind::Acquire(acquire) => {
-            let carried = postponed.take_for_acquire(now);
-            acquire.in_flight = carried.map(|carried| Box::new(InFlight { carried, recalls: Vec::new() }));
-            let releases = acquire.in_flight.as_ref().map_or(&[][..], |in_flight| &in_flight.carried);
-            let (head, terms) = ((session, request, acquire.is_try), acquire.terms.as_deref());
-            let write = |out: &mut _| messages::write_acquire(out, releases, head, &acquire.locks, terms);
-            out(
-                calls.begin(now, purpose, false),
-                messages::acquire_procedure(releases, terms),
-                &Written(write),
-            );
-        }
-        OpKind::Release(grants) => {
-            let write = |out: &mut _| messages::write_release(out, session, grants);
-            out(calls.begin(now, purpose, true), messages::RELEASE, &Written(write));
-        }
-        OpKind::Amend(name, token, amendment) => {
-            let (name, token, amendment) = (name.clone(), *token, (**amendment).clone());
-            calls.send(now, purpose, &Message::Amend { session, name, token, amendment }, out);
-        }
-        OpKind::Observe(observe) => calls.send(now, purpose, &observe.message(request), out),
-        OpKind::Query(message) => calls.send(now, purpose, message, out),
-    }
-}
-
-#[cold]
-fn send_cancel(
-    now: Time,
-    op: &Op,
-    session: Option<SessionId>,
-    calls: &mut SessionCalls,
-    out: &mut Outlet<'_>,
-) {
-    assert!(op.cancelled.is_some(), "an op was sent twice");
-    let (purpose, request) = (CallPurpose::Cancel(op.id), RequestNumber(op.id.0));
-    if !op.needs_session() {
-        calls.send(now, purpose, &Message::Unobserve { request }, out);
-    } else if let Some(session) = session {
-        calls.send(now, purpose, &Message::Cancel { session, request }, out);
-    }
 }

@@ -51,11 +51,12 @@ impl Record {
     /// It replaces any idle words. Returns how many.
     #[inline]
     pub fn add(&mut self, grant: Grant) -> usize {
-        let mut dropped = 0;
-        if !self.grants.is_empty() {
-            self.move_on(grant.uses()[0].thread());
-            dropped = self.drop_idle_words(|_| true);
+        if self.grants.is_empty() {
+            self.grants = SmallVec::from_buf([grant]);
+            return 0;
         }
+        self.move_on(grant.uses()[0].thread());
+        let dropped = self.drop_idle_words(|_| true);
         self.grants.push(grant);
         dropped
     }
@@ -76,7 +77,12 @@ impl Record {
 
     /// See [`Grant::take`].
     #[inline(never)]
-    pub fn take(&mut self, mode: Mode, taker: Option<Waiting>, word_time: Option<Time>) -> Option<Token> {
+    pub fn take(
+        &mut self,
+        mode: Mode,
+        taker: Option<Waiting>,
+        word_time: &dyn Fn() -> Option<Time>,
+    ) -> Option<Token> {
         let token = self.grants.iter_mut().find_map(|grant| grant.take(mode, taker, word_time))?;
         self.move_on(taker.map(|taker| taker.thread));
         Some(token)

@@ -5,9 +5,9 @@
 //! sends nothing and wakes nobody: whatever it cannot serve, it leaves unchanged for the session.
 
 use std::hash::{BuildHasher, Hasher};
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 use crossbeam::utils::CachePadded;
 use foldhash::fast::FixedState;
@@ -18,7 +18,7 @@ use super::record::Record;
 use super::uses::{Asker, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token, id_named};
 use crate::lock::protocol::session_file::MarksWatch;
-use crate::sys::{CycleClock, Time};
+use crate::sys::{CycleClock, SpinGuard, SpinMutex, Time};
 
 /// For a client that keeps locks. Any other has one.
 const SHARDS: usize = 256;
@@ -147,9 +147,13 @@ impl Shard {
         found.is_some()
     }
 
-    /// Adds an empty record, as the last.
+    /// Makes the lock's record the last. If it has none, it gets an empty one.
     #[inline(never)]
-    fn add(&mut self, name: &Name, lock: Lookup<'_>) {
+    fn select_or_add(&mut self, name: &Name) {
+        let lock = Lookup::from(name);
+        if self.search(lock) {
+            return;
+        }
         let id = if let Lookup::Id(id) = lock { Some(id) } else { None };
         let row = NamedRecord { name: name.clone(), id, record: Record::default() };
         self.last = self.rows.insert_unique(lock.hash_in_shard(), row, NamedRecord::hash).bucket_index();
@@ -162,12 +166,12 @@ pub trait Clock: FnOnce(&mut CycleClock) -> Time {}
 impl<F: FnOnce(&mut CycleClock) -> Time> Clock for F {}
 
 pub struct Records {
-    shards: Box<[CachePadded<Mutex<Shard>>]>,
+    shards: Box<[CachePadded<SpinMutex<Shard>>]>,
     /// The lease's end, in nanoseconds.
     valid_until: AtomicU64,
     /// Until when no look at the folder's path is needed to take a word.
     takes_until: AtomicU64,
-    /// A lock has been taken since the session last asked.
+    /// A word has been taken since the session last asked.
     was_used: AtomicBool,
     hands_over: HandsOver,
 }
@@ -203,16 +207,31 @@ impl Records {
         if now >= self.valid_until() {
             return None;
         }
-        let word_time = (now < self.takes_until()).then_some(now);
-        let token = match record.only_grant() {
-            Some(grant) => grant.take(mode, taker, word_time)?,
-            None => record.take(mode, taker, word_time)?,
-        };
+        match record.only_grant() {
+            Some(grant) => grant.take(mode, taker, || self.word_time(now)),
+            None => self.take_among_several(record, mode, taker, now),
+        }
+    }
+
+    #[cold]
+    fn take_among_several(
+        &self,
+        record: &mut Record,
+        mode: Mode,
+        taker: Option<Waiting>,
+        now: Time,
+    ) -> Option<Token> {
+        record.take(mode, taker, &|| self.word_time(now))
+    }
+
+    /// For a word that is about to be taken. `None` if a look at the folder's path must come first.
+    #[inline]
+    fn word_time(&self, now: Time) -> Option<Time> {
         // Threads write to no common memory while it is set.
         if !self.was_used.load(Relaxed) {
             self.was_used.store(true, Relaxed);
         }
-        Some(token)
+        (now < self.takes_until()).then_some(now)
     }
 
     /// The whole of a release.
@@ -245,7 +264,7 @@ impl Records {
     /// False if a shard stays locked: a signal handler may have interrupted this very thread in one.
     pub fn is_unlocked_by(&self, until: Time) -> bool {
         for shard in &self.shards {
-            while matches!(shard.try_lock(), Err(TryLockError::WouldBlock)) {
+            while shard.is_locked() {
                 if Time::now() >= until {
                     return false;
                 }
@@ -267,31 +286,22 @@ impl Records {
     }
 
     #[inline(always)]
-    fn shard(&self, lookup: Lookup<'_>) -> MutexGuard<'_, Shard> {
+    fn shard(&self, lookup: Lookup<'_>) -> SpinGuard<'_, Shard> {
         let index = (lookup.hash() >> (u64::BITS - SHARDS.ilog2())) as usize & (self.shards.len() - 1);
-        lock(&self.shards[index])
+        self.shards[index].lock()
     }
 }
 
 // For the session.
 impl Records {
-    /// A lock that has no record gets an empty one. `change` must not use the other records.
-    #[inline]
-    pub(super) fn change<R>(&self, name: &Name, change: impl FnOnce(&mut Record) -> R) -> R {
-        let mut shard = self.shard_with(name);
-        let last = shard.last;
-        change(&mut shard.rows.get_bucket_mut(last).expect("the row was just selected").record)
-    }
-
-    /// The lock's record is the shard's last. This is apart from `change` so that it is compiled once.
+    /// A lock that has no record gets an empty one. No other record may be used meanwhile.
     #[inline(never)]
-    fn shard_with(&self, name: &Name) -> MutexGuard<'_, Shard> {
-        let lookup = Lookup::from(name);
-        let mut shard = self.shard(lookup);
-        if !shard.select(lookup) {
-            shard.add(name, lookup);
+    pub(super) fn record(&self, name: &Name) -> LockedRecord<'_> {
+        let mut shard = if let [only] = &*self.shards { only.lock() } else { self.shard(name.into()) };
+        if shard.rows.get_bucket(shard.last).is_none_or(|row| row.name != *name) {
+            shard.select_or_add(name);
         }
-        shard
+        LockedRecord(shard)
     }
 
     #[inline(never)]
@@ -307,7 +317,7 @@ impl Records {
 
     pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut Record)) {
         for shard in &self.shards {
-            lock(shard).rows.retain(|row| {
+            shard.lock().rows.retain(|row| {
                 change(&row.name, &mut row.record);
                 !row.record.is_empty()
             });
@@ -315,7 +325,7 @@ impl Records {
     }
 
     pub(super) fn any(&self, matches: &dyn Fn(&Record) -> bool) -> bool {
-        self.shards.iter().any(|shard| lock(shard).rows.iter().any(|row| matches(&row.record)))
+        self.shards.iter().any(|shard| shard.lock().rows.iter().any(|row| matches(&row.record)))
     }
 
     pub(super) fn set_valid_until(&self, time: Time) {
@@ -333,7 +343,7 @@ impl Records {
 
     pub(super) fn watch_marks(&self, marks: Option<&MarksWatch>) {
         for shard in &self.shards {
-            lock(shard).marks = marks.cloned();
+            shard.lock().marks = marks.cloned();
         }
     }
 
@@ -346,8 +356,20 @@ impl Records {
     }
 }
 
-/// After a panic the client fails as a whole.
-#[inline]
-fn lock(shard: &Mutex<Shard>) -> MutexGuard<'_, Shard> {
-    shard.lock().unwrap_or_else(PoisonError::into_inner)
+/// The last record of a shard.
+pub struct LockedRecord<'a>(SpinGuard<'a, Shard>);
+
+impl Deref for LockedRecord<'_> {
+    type Target = Record;
+
+    fn deref(&self) -> &Record {
+        &self.0.rows.get_bucket(self.0.last).expect("the row was selected").record
+    }
+}
+
+impl DerefMut for LockedRecord<'_> {
+    fn deref_mut(&mut self) -> &mut Record {
+        let last = self.0.last;
+        &mut self.0.rows.get_bucket_mut(last).expect("the row was selected").record
+    }
 }
