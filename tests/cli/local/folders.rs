@@ -33,6 +33,8 @@ fn holders_go_with_a_folder_that_moves_and_come_back_once_they_hold_nothing() {
         let (losses, guard) = (losses(&holder), holder.lock("a").unwrap());
         let token = guard.token();
         place.shell(change).exits_with(0);
+        // A client trusts its last look at the path for this long.
+        std::thread::sleep(Duration::from_millis(5));
         let refusal = holder.lock("b").unwrap_err();
         assert!(refusal.kind() == ErrorKind::Conflict && refusal.to_string().contains("moved"), "{refusal}");
         place.shell(&format!("yfs lock --server local:{moved} -n a true")).exits_with(1);
