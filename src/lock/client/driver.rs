@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::callbacks::{Callbacks, Holder};
 use super::results::ResultQueue;
 use super::schedule::LeaseSchedule;
-use super::search::Search;
+use super::search::ServerSearch;
 use super::session::{Asker, Callback, Done, DueCallback, Recipient, RequestId, Session, Tag, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Name, Token};
@@ -31,7 +31,7 @@ pub type WaitHook = fn() -> Option<Duration>;
 
 pub struct Driver {
     pub session: Session,
-    pub search: Search,
+    pub search: ServerSearch,
     pub results: ResultQueue,
     pub callbacks: Callbacks,
     pub schedule: LeaseSchedule,
@@ -61,7 +61,7 @@ impl Receiver for Driver {
 }
 
 impl Driver {
-    pub fn new(session: Session, search: Search) -> Self {
+    pub fn new(session: Session, search: ServerSearch) -> Self {
         Self {
             session,
             search,

@@ -9,7 +9,7 @@ use super::driver::{Driver, LEASE_THREAD, SharedDriver};
 use super::exit::EXIT_TIME;
 use super::results::Finished;
 use super::session::{
-    Asker, Callback, Done, Lookup, Recipient, Records, Release, RequestId, Session, Waiting, amendments,
+    Asker, Callback, Done, LockRecords, Lookup, Recipient, Release, RequestId, Session, Waiting, amendments,
 };
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -22,14 +22,14 @@ use crate::{ErrorKind, Result};
 pub struct Engine {
     shared: Arc<SharedDriver>,
     /// If it keeps locks.
-    records: Option<Arc<Records>>,
+    records: Option<Arc<LockRecords>>,
     origin: Origin,
 }
 
 // The short way to a kept lock and back. It makes no system call and wakes nobody; where more is needed it
 // changes nothing, and the caller goes the long way.
 impl Engine {
-    pub fn new(shared: Arc<SharedDriver>, records: Option<Arc<Records>>) -> Self {
+    pub fn new(shared: Arc<SharedDriver>, records: Option<Arc<LockRecords>>) -> Self {
         Self { origin: shared.origin, shared, records }
     }
 
@@ -60,7 +60,7 @@ impl Engine {
     }
 
     #[inline]
-    fn records(&self) -> Option<&Records> {
+    fn records(&self) -> Option<&LockRecords> {
         self.records.as_deref().filter(|_| self.origin.is_here())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use super::driver::{Driver, SharedDriver};
-use super::session::{Grant, Records};
+use super::session::{Grant, LockRecords};
 use crate::sys::{self, PerProcess, ThreadId, Time};
 use crate::{ErrorKind, Result};
 
@@ -20,7 +20,7 @@ const SHARD_TIME: Duration = Duration::from_millis(500);
 #[derive(Default)]
 struct Registry {
     /// With the records of each that keeps locks.
-    clients: Vec<(Weak<SharedDriver>, Option<Arc<Records>>)>,
+    clients: Vec<(Weak<SharedDriver>, Option<Arc<LockRecords>>)>,
     /// The hook is registered, and has yet to run.
     hooked: bool,
 }
@@ -30,7 +30,7 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn register(shared: &Arc<SharedDriver>, records: Option<Arc<Records>>) {
+pub fn register(shared: &Arc<SharedDriver>, records: Option<Arc<LockRecords>>) {
     let mut registry = registry();
     registry.clients.push((Arc::downgrade(shared), records));
     // Again for a client that a later exit handler makes.

@@ -13,7 +13,7 @@ use super::engine::Engine;
 use super::guard::{AsyncGuard, Guard};
 use super::request::Request;
 use super::results::Finished;
-use super::search::Search;
+use super::search::ServerSearch;
 use super::session::{Callback, Loss, Postponed, Recipient, RequestId, Session, Watch, amendments};
 use super::settings::ClientSettings;
 use super::threads::Threads;
@@ -64,7 +64,7 @@ impl Client {
             settings.options,
             Postponed::new(),
         );
-        let mut search = Search::new(settings.endpoints.clone(), settings.timeout);
+        let mut search = ServerSearch::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
         let margin = session.leased.lease.margin();
         let records = Some(session.leased.holds.records().clone()).filter(|records| records.keeps_locks());

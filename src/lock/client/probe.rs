@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::search::{Finding, ProbeVerdict, Search, SearchStep};
+use super::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use super::session::{Binding, Session, Tag};
 use super::settings::ClientSettings;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
@@ -19,7 +19,7 @@ const LOOKUP_TIME: Duration = Duration::from_millis(250);
 /// Waits for a first server, and connects the session to it.
 pub fn find_first(
     settings: &ClientSettings,
-    search: &mut Search,
+    search: &mut ServerSearch,
     session: &mut Session,
 ) -> Result<Channel<Tag>> {
     loop {
@@ -47,7 +47,7 @@ pub fn probe(
     settings: &ClientSettings,
     server: &Endpoint,
     timeout: Duration,
-) -> (Result<Finding>, Option<Channel<Tag>>) {
+) -> (Result<ProbeResult>, Option<Channel<Tag>>) {
     let server = &match settings.starter.as_ref().map(|starter| starter.start(timeout)) {
         Some(Ok(started)) => started,
         Some(Err(error)) => return (Err(error), None),
@@ -62,12 +62,12 @@ pub fn probe(
         Ok(Some(channel)) => channel,
         Ok(None) => {
             let cause = format!("cannot reach {server} ({NO_LOOKUP_ANSWER})");
-            return (Ok(Finding::Unresolved(ErrorKind::Unreachable.because(cause))), None);
+            return (Ok(ProbeResult::Unresolved(ErrorKind::Unreachable.because(cause))), None);
         }
         Err(error) => return (Err(error), None),
     };
     let found = greet(&mut channel, settings, server, until - Time::now());
-    if matches!(found, Ok(Finding::Active(_))) {
+    if matches!(found, Ok(ProbeResult::Active(_))) {
         channel.adopt();
         return (found, Some(channel));
     }
@@ -92,7 +92,7 @@ fn greet(
     settings: &ClientSettings,
     server: &Endpoint,
     timeout: Duration,
-) -> Result<Finding> {
+) -> Result<ProbeResult> {
     let until = Time::now() + timeout;
     let clt = channel.calls().clt_nonce();
     channel.bind_alone(timeout).map_err(|error| match error.kind() {
@@ -111,7 +111,7 @@ fn greet(
             Ok(rpc::Reply { status: OK, value }) => {
                 let greeting = decode_result(&value)?;
                 explain_lone_standby(channel, server, &greeting, until - Time::now())?;
-                return Finding::greeted(&greeting);
+                return ProbeResult::greeted(&greeting);
             }
             Ok(rpc::Reply { status, .. }) => {
                 let cause = format!("{server} answered hello with status {status}");
@@ -128,7 +128,7 @@ fn greet(
         return Err(ErrorKind::Unsupported
             .because(format!("{server} is a classic lab server, which has no leases and no caching")));
     }
-    Ok(Finding::Active(Binding::Classic { clt, stat_procedure: settings.stat_procedure }))
+    Ok(ProbeResult::Active(Binding::Classic { clt, stat_procedure: settings.stat_procedure }))
 }
 
 /// One that knows of no active server may be cut off from etcd, and only its refusals say so.

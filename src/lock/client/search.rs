@@ -38,10 +38,10 @@ const MOST_TELLING: [ErrorKind; 8] = [
 /// What the driver does next.
 #[derive(Debug, PartialEq, Eq)]
 pub enum SearchStep {
-    /// Nothing, until [`Search::is_wanted`].
+    /// Nothing, until [`ServerSearch::is_wanted`].
     Idle,
     Wait(Time),
-    /// Then call [`Search::probed`].
+    /// Then call [`ServerSearch::probed`].
     Probe {
         server: Endpoint,
         timeout: Duration,
@@ -50,7 +50,7 @@ pub enum SearchStep {
 
 /// What a probe found.
 #[derive(Debug)]
-pub enum Finding {
+pub enum ProbeResult {
     Active(Binding),
     /// With where it thinks the active server is.
     Standby(Option<Endpoint>),
@@ -58,7 +58,7 @@ pub enum Finding {
     Unresolved(Error),
 }
 
-impl Finding {
+impl ProbeResult {
     pub fn greeted(greeting: &Greeting) -> Result<Self> {
         Ok(match Binding::greeted(greeting)? {
             Some(binding) => Self::Active(binding),
@@ -79,7 +79,7 @@ pub enum ProbeVerdict {
     GiveUp(Error),
 }
 
-pub struct Search {
+pub struct ServerSearch {
     servers: Vec<Endpoint>,
     /// The option `timeout`.
     timeout: Option<Duration>,
@@ -102,7 +102,7 @@ struct Round {
     patience: Duration,
 }
 
-impl Search {
+impl ServerSearch {
     pub fn new(servers: Vec<Endpoint>, timeout: Option<Duration>) -> Self {
         assert!(!servers.is_empty(), "an address names a server");
         Self {
@@ -159,18 +159,18 @@ impl Search {
         SearchStep::Probe { server, timeout }
     }
 
-    pub fn probed(&mut self, now: Time, session: &Session, found: Result<Finding>) -> ProbeVerdict {
+    pub fn probed(&mut self, now: Time, session: &Session, found: Result<ProbeResult>) -> ProbeVerdict {
         assert!(self.probing, "a probe ended twice");
         self.probing = false;
         let server = self.round.tried.last().expect("it was tried").clone();
         let had_term = self.in_use.as_ref().is_some_and(|(_, binding)| binding.term().is_some());
         let error = match found {
             // A restarted program that has yet to attach its lock server looks like a classic one.
-            Ok(Finding::Active(Binding::Classic { .. })) if had_term => {
+            Ok(ProbeResult::Active(Binding::Classic { .. })) if had_term => {
                 ErrorKind::Standby.because(format!("the server at {server} has no lock service yet"))
             }
-            Ok(Finding::Active(binding)) => return self.found_active(now, session, server, binding),
-            Ok(Finding::Standby(leader)) => {
+            Ok(ProbeResult::Active(binding)) => return self.found_active(now, session, server, binding),
+            Ok(ProbeResult::Standby(leader)) => {
                 if let Some(leader) = leader
                     && !(self.is_suspect(&leader) && self.round.untried.contains(&leader))
                 {
@@ -178,7 +178,7 @@ impl Search {
                 }
                 ErrorKind::Standby.because(format!("the lock server at {server} is a standby"))
             }
-            Ok(Finding::Unresolved(error)) => {
+            Ok(ProbeResult::Unresolved(error)) => {
                 self.round.patience = self.patience();
                 error
             }

@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 
 use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, SharedDriver};
 use super::probe::probe;
-use super::search::{Finding, ProbeVerdict, SearchStep};
+use super::search::{ProbeResult, ProbeVerdict, SearchStep};
 use super::session::{Recipient, Tag};
 use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
@@ -108,7 +108,7 @@ fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
     Ok(())
 }
 
-fn follow_up(state: &mut Locked<'_, Driver>, found: Result<Finding>, channel: Option<Channel<Tag>>) {
+fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel: Option<Channel<Tag>>) {
     // The folder of `local:DIR` is gone.
     if let Err(error) = &found
         && error.kind() == ErrorKind::Lost

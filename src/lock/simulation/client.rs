@@ -1,4 +1,4 @@
-//! Drives a [`Session`] and a [`Search`], as `lock::client`'s driver and threads do.
+//! Drives a [`Session`] and a [`ServerSearch`], as `lock::client`'s driver and threads do.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
 use super::program_state::Program;
-use crate::lock::client::search::{Finding, ProbeVerdict, Search, SearchStep};
+use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use crate::lock::client::session::{
     Binding, Callback, DueCallback, Patience, Postponed, Session, SessionFolder, SessionOptions, Tag,
 };
@@ -39,7 +39,7 @@ pub struct Client {
     pub program: Program,
     pub channel: Option<Channel>,
     binding: Option<Binding>,
-    search: Search,
+    search: ServerSearch,
     probe: Option<Channel>,
     probe_until: Time,
 }
@@ -89,7 +89,7 @@ impl Client {
             program: Program::default(),
             channel: None,
             binding: None,
-            search: Search::new(servers, Some(patience)),
+            search: ServerSearch::new(servers, Some(patience)),
             probe: None,
             probe_until: Time::ZERO,
         }
@@ -234,21 +234,21 @@ impl Client {
         let probe = self.probe.as_mut().expect("it was answered");
         let found = match answer {
             Err(error) => Err(error),
-            Ok(answer) if probe.calls.is_bound() => answer.decode().and_then(|it| Finding::greeted(&it)),
+            Ok(answer) if probe.calls.is_bound() => answer.decode().and_then(|it| ProbeResult::greeted(&it)),
             Ok(answer) => {
                 probe.calls.bound(answer).expect("it is bind's result");
                 if probe.calls.is_extended() {
                     let hello = Message::Hello { version: messages::VERSION };
                     return probe.begin(env, Tag::default(), messages::HELLO, &hello);
                 }
-                Ok(Finding::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
+                Ok(ProbeResult::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
             }
         };
-        env.coverage.reach_if(matches!(found, Ok(Finding::Standby(Some(_)))), Path::Redirected);
+        env.coverage.reach_if(matches!(found, Ok(ProbeResult::Standby(Some(_)))), Path::Redirected);
         self.end_probe(env, found);
     }
 
-    fn end_probe(&mut self, env: &mut Env, found: Result<Finding>) {
+    fn end_probe(&mut self, env: &mut Env, found: Result<ProbeResult>) {
         let now = env.clock(self.pid);
         let mut unwanted = self.probe.take();
         match self.search.probed(now, &self.session, found) {

@@ -25,14 +25,14 @@ pub struct Dialler {
     host: Arc<Host>,
     tls: Option<Connector>,
     lifeline: Option<Arc<Lifeline>>,
-    attempt: Option<Attempt>,
+    attempt: Option<DialAttempt>,
     /// Attempts in a row that were refused or cut.
     failures: usize,
     /// When a lookup may have ended.
     ready_at: Time,
 }
 
-struct Attempt {
+struct DialAttempt {
     address: SockAddr,
     began: Time,
     review_at: Time,
@@ -90,7 +90,7 @@ impl Dialler {
             Next::Unresolved(error) => return Err(io::Error::other(error.to_string())),
         };
         let review_at = if self.host.is_name() { now + FIRST_TURN } else { Time::NEVER };
-        let attempt = self.attempt.insert(Attempt { address, began: now, review_at, answered: false });
+        let attempt = self.attempt.insert(DialAttempt { address, began: now, review_at, answered: false });
         let _stdio = ReservedStdio::new();
         let stream = Stream::dial(&attempt.address, self.tls.as_ref())?;
         if let (Some(shm), Some(lifeline)) = (stream.shm(), &self.lifeline) {

@@ -33,7 +33,7 @@ const NO_WELCOME: &str = "no answer to the TLS handshake; the server may not spe
 
 /// A connection goes through these in order, and from any of them back to the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum LinkStage {
     Closed,
     /// Until this time, as for the next.
     Connecting(Time),
@@ -58,7 +58,7 @@ pub struct Link {
     pub disturbed: bool,
     pub polls: bool,
     shares_memory: bool,
-    stage: Stage,
+    stage: LinkStage,
     stream: Option<Arc<Stream>>,
     /// The reading thread takes it away while it reads.
     inbox: Inbox,
@@ -75,7 +75,7 @@ impl Link {
             disturbed: false,
             polls: transport.poll,
             shares_memory: transport.shm,
-            stage: Stage::Closed,
+            stage: LinkStage::Closed,
             stream: None,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
@@ -84,11 +84,11 @@ impl Link {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.stage == Stage::Closed
+        self.stage == LinkStage::Closed
     }
 
     pub fn is_open(&self) -> bool {
-        self.stage == Stage::Open
+        self.stage == LinkStage::Open
     }
 
     pub fn has_hung_up(&self) -> bool {
@@ -108,7 +108,7 @@ impl Link {
     pub fn cause_of_silence(&self, now: Time, brief: bool) -> String {
         let cause = match self.dialler.redial.trouble() {
             Some(trouble) => trouble.cause.to_string(),
-            None if matches!(self.stage, Stage::AwaitingWelcome(_)) => NO_WELCOME.into(),
+            None if matches!(self.stage, LinkStage::AwaitingWelcome(_)) => NO_WELCOME.into(),
             None => "no answer".into(),
         };
         let cause = match cause.split_once(" (os error") {
@@ -127,7 +127,7 @@ impl Link {
     pub fn dial(&mut self, now: Time) -> io::Result<()> {
         self.disturbed = true;
         if let Some(stream) = self.dialler.dial(now)? {
-            (self.stream, self.stage) = (Some(Arc::new(stream)), Stage::Connecting(now + DIAL_TIMEOUT));
+            (self.stream, self.stage) = (Some(Arc::new(stream)), LinkStage::Connecting(now + DIAL_TIMEOUT));
         }
         Ok(())
     }
@@ -136,24 +136,27 @@ impl Link {
     pub fn advance_handshake(&mut self, now: Time) -> io::Result<bool> {
         let Some(stream) = &self.stream else { return Ok(false) };
         match self.stage {
-            Stage::Connecting(_) if stream.finish_connecting()? => {
+            LinkStage::Connecting(_) if stream.finish_connecting()? => {
                 self.dialler.redial.connected(now);
                 // A server that all its clients dial at once needs longer than a host that is down.
-                self.stage =
-                    if stream.is_tls() { Stage::AwaitingWelcome(now + MAX_STALL) } else { Stage::Open };
+                self.stage = if stream.is_tls() {
+                    LinkStage::AwaitingWelcome(now + MAX_STALL)
+                } else {
+                    LinkStage::Open
+                };
                 Ok(self.is_open())
             }
-            Stage::Connecting(until) if now >= until => Err(io::Error::other("connecting timed out")),
-            Stage::AwaitingWelcome(until) if now >= until => Err(io::Error::other(NO_WELCOME)),
+            LinkStage::Connecting(until) if now >= until => Err(io::Error::other("connecting timed out")),
+            LinkStage::AwaitingWelcome(until) if now >= until => Err(io::Error::other(NO_WELCOME)),
             _ => Ok(false),
         }
     }
 
     /// Opens a connection that awaits its welcome. False if it does not.
     pub fn welcome(&mut self) -> bool {
-        let is_awaited = matches!(self.stage, Stage::AwaitingWelcome(_));
+        let is_awaited = matches!(self.stage, LinkStage::AwaitingWelcome(_));
         if is_awaited {
-            self.stage = Stage::Open;
+            self.stage = LinkStage::Open;
         }
         is_awaited
     }
@@ -229,11 +232,11 @@ impl Link {
     ) -> Reading {
         self.disturbed = false;
         match self.stage {
-            Stage::Closed => {}
-            Stage::Connecting(given_up) | Stage::AwaitingWelcome(given_up) => {
+            LinkStage::Closed => {}
+            LinkStage::Connecting(given_up) | LinkStage::AwaitingWelcome(given_up) => {
                 until = until.min(given_up).min(self.dialler.review_at());
             }
-            Stage::Open => {
+            LinkStage::Open => {
                 if vigil.may_move {
                     until = until.min(self.dialler.review_at());
                 }
@@ -245,7 +248,7 @@ impl Link {
                 }
             }
         }
-        let writes = matches!(self.stage, Stage::Connecting(_)) || self.unsent() > 0;
+        let writes = matches!(self.stage, LinkStage::Connecting(_)) || self.unsent() > 0;
         let readiness = if writes { Readiness::ReadOrWrite } else { Readiness::Read };
         Reading { stream: self.stream.clone(), inbox: mem::take(&mut self.inbox), readiness, until }
     }
@@ -267,7 +270,9 @@ impl Link {
 
     /// For a read that found nothing.
     pub fn look_into_silence(&mut self, now: Time, vigil: Vigil) -> Option<Remedy> {
-        if self.may_move(vigil) && self.dialler.has_better(now, !matches!(self.stage, Stage::Connecting(_))) {
+        if self.may_move(vigil)
+            && self.dialler.has_better(now, !matches!(self.stage, LinkStage::Connecting(_)))
+        {
             return Some(Remedy::Redial);
         }
         if vigil.may_ping { self.poll_silence(now) } else { None }
@@ -282,7 +287,7 @@ impl Link {
         if let Some(stream) = self.stream.take() {
             stream.shut_down();
         }
-        (self.stage, self.disturbed) = (Stage::Closed, true);
+        (self.stage, self.disturbed) = (LinkStage::Closed, true);
         (self.inbox, self.outbox, self.queued) = (Inbox::default(), Outbox::default(), 0);
         self.silence.end();
         log_later!(Debug, "connection to {} ended: {cause}", self.dialler.host().endpoint());

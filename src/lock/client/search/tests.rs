@@ -6,14 +6,14 @@ const MS: Duration = Duration::from_millis(1);
 
 /// A search among ports 1 to `servers`, whose probes are answered by the test.
 struct Script {
-    search: Search,
+    search: ServerSearch,
     session: Session,
     now: Time,
 }
 
 impl Script {
     fn new(servers: u16) -> Self {
-        let search = Search::new((1..=servers).map(server).collect(), None);
+        let search = ServerSearch::new((1..=servers).map(server).collect(), None);
         Self {
             search,
             session: Session::new(
@@ -44,7 +44,7 @@ impl Script {
     }
 
     #[track_caller]
-    fn probe(&mut self, expected: u16, found: Result<Finding>) -> ProbeVerdict {
+    fn probe(&mut self, expected: u16, found: Result<ProbeResult>) -> ProbeVerdict {
         let step = self.poll();
         assert!(matches!(&step, SearchStep::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
         let verdict = self.search.probed(self.now, &self.session, found);
@@ -70,15 +70,15 @@ fn server(port: u16) -> Endpoint {
     Endpoint::parse(&port.to_string()).unwrap()
 }
 
-fn active(term: u64) -> Result<Finding> {
-    Ok(Finding::Active(Binding::Extended { term: Term(term) }))
+fn active(term: u64) -> Result<ProbeResult> {
+    Ok(ProbeResult::Active(Binding::Extended { term: Term(term) }))
 }
 
-fn standby(leader: u16) -> Result<Finding> {
-    Ok(Finding::Standby(Some(server(leader))))
+fn standby(leader: u16) -> Result<ProbeResult> {
+    Ok(ProbeResult::Standby(Some(server(leader))))
 }
 
-fn down() -> Result<Finding> {
+fn down() -> Result<ProbeResult> {
     Err(ErrorKind::Unreachable.into())
 }
 
@@ -122,7 +122,8 @@ fn a_bad_entry_decides_neither_how_long_a_first_search_lasts_nor_how_it_ends() {
 #[test]
 fn a_slow_lookup_gets_the_whole_timeout() {
     let mut script = Script::new(1);
-    while script.probe(1, Ok(Finding::Unresolved(ErrorKind::Unreachable.into()))) == ProbeVerdict::Discard {
+    while script.probe(1, Ok(ProbeResult::Unresolved(ErrorKind::Unreachable.into()))) == ProbeVerdict::Discard
+    {
         script.pause();
     }
     assert_eq!(script.now, Time::ZERO + DEFAULT_TIMEOUT);
@@ -189,6 +190,6 @@ fn a_later_search_backs_off_to_a_limit_and_outlasts_any_failure() {
 
 #[test]
 fn a_server_that_has_yet_to_attach_its_locks_is_not_taken_for_a_classic_one() {
-    let classic = Finding::Active(Binding::Classic { clt: 1, stat_procedure: 0 });
+    let classic = ProbeResult::Active(Binding::Classic { clt: 1, stat_procedure: 0 });
     assert_eq!(Script::stalled(1).probe(1, Ok(classic)), ProbeVerdict::Discard);
 }

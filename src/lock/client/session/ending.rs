@@ -9,14 +9,14 @@ use super::op::Op;
 use crate::sys::Time;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
+pub enum ClientEnd {
     NotBegun,
     /// The waits that were put off go on at this time.
     Exiting(Time),
     Closed,
 }
 
-impl Ending {
+impl ClientEnd {
     /// Gives up every lock and fails every wait.
     pub fn close(&mut self, now: Time, leased: &mut Leased) {
         *self = Self::Closed;

@@ -11,7 +11,7 @@ use super::lease::Unreclaimed;
 use super::losses::{Loss, Losses};
 use super::ops::Ops;
 use super::record::Record;
-use super::records::Records;
+use super::records::LockRecords;
 use super::uses::{Asker, HandsOver};
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Name, Token, check_names};
@@ -37,7 +37,7 @@ pub struct DueCallback {
 }
 
 pub struct Holds {
-    records: Arc<Records>,
+    records: Arc<LockRecords>,
     /// Of the grants that are not lost.
     count: usize,
     has_words: bool,
@@ -57,7 +57,7 @@ pub struct Holds {
 impl Holds {
     pub fn new(keeps_locks: bool) -> Self {
         Self {
-            records: Arc::new(Records::new(keeps_locks)),
+            records: Arc::new(LockRecords::new(keeps_locks)),
             count: 0,
             has_words: false,
             has_loss_callback: false,
@@ -70,7 +70,7 @@ impl Holds {
         }
     }
 
-    pub fn records(&self) -> &Arc<Records> {
+    pub fn records(&self) -> &Arc<LockRecords> {
         &self.records
     }
 

@@ -46,7 +46,7 @@ use std::time::Duration;
 use self::cache::Cache;
 pub use self::calls::{Binding, Tag};
 use self::calls::{CallPurpose, Outlet};
-use self::ending::Ending;
+use self::ending::ClientEnd;
 pub use self::grant::Grant;
 use self::grant::Released;
 use self::holds::Holds;
@@ -62,7 +62,7 @@ use self::ops::{Ops, TRY_TIME};
 use self::outage::Outage;
 pub use self::outage::Patience;
 pub use self::postponed::Postponed;
-pub use self::records::{Lookup, Records};
+pub use self::records::{LockRecords, Lookup};
 pub use self::uses::{Asker, Waiting};
 use self::words::WordSource;
 use crate::limits::MAX_WAITERS_PER_CLIENT;
@@ -86,7 +86,7 @@ pub struct Session {
     pub leased: Leased,
     cache: Cache,
     words: WordSource,
-    ending: Ending,
+    ending: ClientEnd,
     options: SessionOptions,
 }
 
@@ -112,7 +112,7 @@ impl Session {
         let holds = Holds::new(profile.cache || folder.is_some() || inbox.is_some());
         let (cache, outage) = (Cache::new(profile.cache), Outage::new(now, options.patience));
         let leased = Leased::new(now, Ops::new(postponed), holds, Lease::new(profile, folder), outage);
-        Self { leased, cache, words: WordSource::new(inbox), ending: Ending::NotBegun, options }
+        Self { leased, cache, words: WordSource::new(inbox), ending: ClientEnd::NotBegun, options }
     }
 
     /// A timeout of zero tries, and `Duration::MAX` waits for ever. With terms it always goes to the server.
@@ -170,7 +170,7 @@ impl Session {
             cache::serve_lines(&mut self.leased);
             self.ending.settle(now, &mut self.leased);
             if !self.leased.ops.has_outgoing() {
-                return self.leased.send_the_rest(now, self.ending == Ending::Closed, out);
+                return self.leased.send_the_rest(now, self.ending == ClientEnd::Closed, out);
             }
             self.leased.send_ops(now, out);
         }
@@ -243,7 +243,7 @@ impl Session {
         }
         for (index, (name, mode)) in acquire.locks.iter().enumerate() {
             let mut grant = Grant::new(token, *mode, op.recipient.waiting(), acquire.extras(index, &slots));
-            if let (Some(offer), Ending::NotBegun) = (offer, self.ending) {
+            if let (Some(offer), ClientEnd::NotBegun) = (offer, self.ending) {
                 self.words.accept(holds, lease, offer, &mut grant);
             }
             if cached {
@@ -315,7 +315,7 @@ impl Session {
     /// shows that it has not restarted.
     fn releases_async(&self) -> bool {
         self.options.releases_async
-            && self.ending == Ending::NotBegun
+            && self.ending == ClientEnd::NotBegun
             && !self.leased.calls.is_classic()
             && self.leased.ops.has_room_for_async_release()
     }
@@ -361,7 +361,7 @@ impl Session {
     #[inline]
     fn check_room(&self) -> Result<()> {
         match self.leased.ops.len() {
-            _ if self.ending == Ending::Closed => Err(errors::closed()),
+            _ if self.ending == ClientEnd::Closed => Err(errors::closed()),
             MAX_WAITERS_PER_CLIENT.. => Err(errors::too_many_requests()),
             _ => Ok(()),
         }
@@ -391,7 +391,7 @@ impl Session {
     }
 }
 
-// See [`Ending`].
+// See [`ClientEnd`].
 impl Session {
     /// Sends back every cached lock that is idle, and caches no more. Returns the grants that are in use.
     pub fn stop_caching(&mut self) -> Vec<(Name, Token)> {

@@ -81,7 +81,8 @@ impl Outage {
             let is_needed = ops.iter().any(|op| !op.needs_session());
             self.ping_at = if is_needed { now + lease.margin() } else { Time::NEVER };
             if is_needed && calls.term().is_some() && calls.is_quiet() {
-                calls.queue(now, CallPurpose::Ignore, Message::GrantCount);
+                // It costs a server little, and a standby refuses it.
+                calls.queue(now, CallPurpose::Ignore, Message::Condition);
             }
         }
         let since = calls.silent_since().min(down_since(ops, lease, calls));

@@ -165,7 +165,7 @@ pub trait Clock: FnOnce(&mut CycleClock) -> Time {}
 
 impl<F: FnOnce(&mut CycleClock) -> Time> Clock for F {}
 
-pub struct Records {
+pub struct LockRecords {
     shards: Box<[CachePadded<SpinMutex<Shard>>]>,
     /// The lease's end, in nanoseconds.
     valid_until: AtomicU64,
@@ -177,7 +177,7 @@ pub struct Records {
 }
 
 // The short way.
-impl Records {
+impl LockRecords {
     pub fn new(keeps_locks: bool) -> Self {
         Self {
             shards: (0..if keeps_locks { SHARDS } else { 1 }).map(|_| CachePadded::default()).collect(),
@@ -293,7 +293,7 @@ impl Records {
 }
 
 // For the session.
-impl Records {
+impl LockRecords {
     /// A lock that has no record gets an empty one. No other record may be used meanwhile.
     #[inline(never)]
     pub(super) fn record(&self, name: &Name) -> LockedRecord<'_> {

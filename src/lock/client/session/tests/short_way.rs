@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::*;
 
 /// Lock 7 has been taken the short way.
-fn taken() -> (Script, Arc<Records>) {
+fn taken() -> (Script, Arc<LockRecords>) {
     let mut script = Script::holding(true);
     let table = script.session.leased.holds.records().clone();
     assert_eq!(take(&table, 0), None);
@@ -18,11 +18,11 @@ fn at(millis: u64) -> impl records::Clock {
     move |_: &mut _| Time::ZERO + Duration::from_millis(millis)
 }
 
-fn take(table: &Records, millis: u64) -> Option<Token> {
+fn take(table: &LockRecords, millis: u64) -> Option<Token> {
     table.take(Lookup::Id(7), Mode::Exclusive, Some(WAITING), at(millis))
 }
 
-fn put_back(table: &Records, token: Option<Token>, millis: u64) -> bool {
+fn put_back(table: &LockRecords, token: Option<Token>, millis: u64) -> bool {
     table.put_back((&Name::from("7")).into(), Asker { token, ..OWN }, at(millis))
 }
 
