@@ -151,11 +151,8 @@ impl Session {
         // The server cannot see a wait in a line, and so would miss a cycle through it.
         let is_in_line = self.cache.is_on() && locks.len() == 1 && !is_try && terms.is_none();
         let acquire = Acquiring { locks: copy_of(locks), terms, is_try, is_in_line, in_flight: None };
-        let timer = match timeout {
-            Duration::MAX => Time::NEVER,
-            Duration::ZERO => now + TRY_TIME,
-            _ => now + timeout,
-        };
+        let patience = if is_try { TRY_TIME } else { timeout };
+        let timer = if patience == Duration::MAX { Time::NEVER } else { now + patience };
         let id = self.leased.ops.add(now, OpKind::Acquire(acquire), to, timer);
         if is_in_line {
             cache::join_line(&mut self.leased.holds, &locks[0].0, id);
