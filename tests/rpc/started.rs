@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
@@ -72,6 +73,38 @@ fn many_calls_in_flight_each_end_once_with_their_own_result() {
     let directory = tempfile::tempdir().unwrap();
     pipeline(&Fixture::new());
     pipeline(&Fixture::at(&format!("unix:{}/socket", directory.path().display())));
+}
+
+#[test]
+fn several_threads_may_collect_at_once_beside_threads_that_block() {
+    const CALLS: usize = 20_000;
+    let fixture = Fixture::new();
+    let (client, collected) = (fixture.client(), AtomicUsize::new(0));
+    let goes_on = || collected.load(Ordering::Relaxed) < CALLS;
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                while goes_on() {
+                    assert_works(&client);
+                }
+            });
+            scope.spawn(|| {
+                for _ in 0..4 {
+                    client.start(INCREMENT, &1, LONG).unwrap();
+                }
+                while goes_on() {
+                    assert!(is_readable(&client, LONG), "the descriptor never became readable");
+                    while goes_on()
+                        && let Some(finished) = client.next().unwrap()
+                    {
+                        assert_eq!(finished.result.unwrap().decode::<i32>().unwrap().value, 2);
+                        collected.fetch_add(1, Ordering::Relaxed);
+                        client.start(INCREMENT, &1, LONG).unwrap();
+                    }
+                }
+            });
+        }
+    });
 }
 
 #[test]

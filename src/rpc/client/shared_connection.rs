@@ -243,8 +243,14 @@ impl<T: Receiver> Locked<'_, T> {
     }
 
     /// Delivers what has arrived, without sleeping, unless another thread is the reader.
+    /// It never joins the sleepers, so any number of threads may use one key.
     pub fn read_now(&mut self, key: WakeKey, role: Role) -> Result<()> {
-        if self.connection.reader.is_some() { Ok(()) } else { self.wait(key, role, Time::ZERO) }
+        if self.connection.reader.is_some() {
+            return Ok(());
+        }
+        // A caller would leave the reading to those that have been woken.
+        let role = if self.connection.woken_callers > 0 { Role::Listener } else { role };
+        self.wait(key, role, Time::ZERO)
     }
 
     /// Lets go of the state for a call that may block, or run the program's code.
