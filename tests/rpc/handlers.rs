@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::process::Command;
-use std::sync::Arc;
 use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -207,6 +207,55 @@ fn more_replies_than_can_be_saved_reach_a_caller_that_reads_them_late() {
         let reply = client.wire.receive();
         assert!(reply[24..] == vec![word(&reply, 3) as u8; 8 << 20]);
     }
+}
+
+/// Requests, copies, cancels and new connections come in a seeded order, faster than two threads serve them.
+/// The simulation plays the pool's threads itself, and here they are real.
+#[test]
+fn no_refusal_cancel_or_deadline_runs_a_call_twice_or_disowns_one_that_ran() {
+    const CALLS: u32 = 600;
+    let server = Server::listen("0?handlers=2").unwrap();
+    let runs = Arc::new(Mutex::new(vec![0; CALLS as usize]));
+    let counted = runs.clone();
+    serve(&server, OWN, move |lane: u32| {
+        counted.lock().unwrap()[lane as usize] += 1;
+        thread::sleep(Duration::from_millis(1));
+    });
+    let (mut client, mut rng) = (LaneClient::bind(&server.address()), fastrand::Rng::with_seed(7749));
+    let mut cancelled = vec![false; CALLS as usize];
+    for lane in 0..CALLS {
+        client.send(lane, OWN, rng.u32(..60));
+        let earlier = rng.u32(lane.saturating_sub(20)..=lane);
+        match rng.u32(..20) {
+            0..4 => client.send(earlier, OWN, rng.u32(..60)),
+            4..7 => {
+                client.send(earlier, FORGET, 0);
+                cancelled[earlier as usize] = true;
+            }
+            7 => client.wire = Wire::connect(&server.address()),
+            8 => thread::sleep(Duration::from_millis(3)),
+            _ => {}
+        }
+    }
+    let (mut statuses, wanted) = (BTreeMap::new(), (0..CALLS).filter(|&lane| !cancelled[lane as usize]));
+    for lane in wanted {
+        client.send(lane, OWN, 0);
+        while !statuses.contains_key(&lane) {
+            let (lane, status) = client.receive();
+            let first = *statuses.entry(lane).or_insert(status);
+            assert!(first == status || cancelled[lane as usize], "call {lane} got two answers");
+        }
+    }
+    let counted = metrics(&server, OWN);
+    server.stop(LONG).unwrap();
+    for (lane, &runs) in (0..).zip(runs.lock().unwrap().iter()) {
+        match statuses.get(&lane) {
+            Some(0) => assert_eq!(runs, 1, "call {lane}"),
+            Some(&LIMIT) => assert_eq!(runs, 0, "call {lane}"),
+            _ => assert!(runs <= 1 && cancelled[lane as usize], "call {lane}"),
+        }
+    }
+    assert!(counted.time_count > 0 && counted.refusals > 0 && counted.abandoned > 0, "{counted:?}");
 }
 
 fn metrics_after_some_calls() -> String {
