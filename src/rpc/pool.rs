@@ -53,6 +53,8 @@ struct Workers {
     is_stopped: bool,
     threads: usize,
     sleepers: usize,
+    /// When a thread last ran out of work and found no other asleep.
+    all_needed_at: Time,
     /// A thread polls, or has been woken, and so will look at the queue.
     is_watched: bool,
     /// The last thread stays until the pool stops, and no job is ever turned away.
@@ -65,6 +67,17 @@ struct Workers {
     stoppers: usize,
     members: Vec<ThreadId>,
     handles: Vec<JoinHandle<()>>,
+}
+
+impl Workers {
+    /// Asked before each sleep. Sleepers are woken in turn, so after a burst a light load lets none stay idle for long.
+    fn has_had_a_spare_thread(&mut self) -> bool {
+        let now = Time::now();
+        if self.sleepers == 0 {
+            self.all_needed_at = now;
+        }
+        now - self.all_needed_at >= IDLE_THREAD_LIFE
+    }
 }
 
 /// A thread could not start.
@@ -341,6 +354,8 @@ impl Shared {
                     (self.queue_length.load(Ordering::Relaxed) > 0).then_some(())
                 });
                 state = self.state();
+            } else if state.has_had_a_spare_thread() {
+                break;
             } else {
                 state.sleepers += 1;
                 let waited = self.job_came.wait_timeout(state, IDLE_THREAD_LIFE);

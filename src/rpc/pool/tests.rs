@@ -91,6 +91,31 @@ fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
 }
 
 #[test]
+fn the_threads_of_a_burst_end_under_a_light_load() {
+    const THREADS: usize = 8;
+    let pool = Pool::new("test", THREADS, THREADS);
+    let settle = || {
+        let until = Time::now() + PATIENCE;
+        loop {
+            let state = pool.0.state();
+            if state.jobs == 0 && state.sleepers == state.threads {
+                return state.threads;
+            }
+            drop(state);
+            assert!(Time::now() < until);
+            std::thread::yield_now();
+        }
+    };
+    drop([(); THREADS].map(|()| block_a_thread(&pool)));
+    assert_eq!(settle(), THREADS);
+    pool.0.state().all_needed_at = Time::ZERO;
+    for left in [7, 6, 5, 4, 3, 2, 1, 1] {
+        assert_eq!(queue(&pool).recv_timeout(PATIENCE), Ok(Ok(())));
+        assert_eq!(settle(), left);
+    }
+}
+
+#[test]
 fn a_reserved_pool_takes_jobs_past_its_limit_and_says_that_it_is_full() {
     let pool = Pool::new("test", 1, 2);
     pool.reserve_thread().unwrap();
