@@ -125,6 +125,20 @@ CASE(another_signature_is_refused_and_says_whether_the_call_ran) {
     CHECK(runs == 2);
 }
 
+CASE(structs_that_are_nested_too_deeply_are_refused_at_either_end) {
+    auto nested = [](int depth) {
+        shape outer{};
+        for (shape *inner = &outer; depth > 1; depth--) inner = &inner->parts.emplace_back();
+        return outer;
+    };
+    constexpr procedure<shape(shape, int)> replace{0x5003};
+    fixture ends;
+    ends.server.handle(replace, [&](shape, int depth) { return nested(depth); });
+    expect_error(YFS_BAD_ARGUMENTS, "100 deep", [&] { ends.client.call(replace(nested(101), 1)); });
+    expect_error(YFS_BAD_REPLY, "100 deep", [&] { ends.client.call(replace(nested(1), 101)); });
+    CHECK(ends.client.call(replace(nested(100), 100)) == nested(100));
+}
+
 CASE(a_status_of_an_untyped_handler_is_thrown) {
     fixture ends;
     MUST(rpcs_reg(ends.server.get(), toggle.number, [](void *, yfs_unmarshall *, yfs_marshall *) { return 3; }, NULL, NULL));

@@ -62,6 +62,20 @@ template <class To, class From> To same_bits(From from) {
     return to;
 }
 
+// A struct may hold others of its own kind, and a message must not be able to overflow the stack with them.
+class nesting {
+public:
+    explicit nesting(yfs_unmarshall *in) {
+        if (depth_ == 100) check(unmarshall_fail(in, "structs are nested more than 100 deep, the limit"));
+        depth_++;
+    }
+    nesting(const nesting &) = delete;
+    ~nesting() { depth_--; }
+
+private:
+    static inline thread_local int depth_ = 0;
+};
+
 template <class Map> struct map_codec {
     static void write(yfs_marshall *out, const Map &map) {
         marshall_u32(out, static_cast<uint32_t>(map.size()));
@@ -187,6 +201,7 @@ template <class T> struct codec<T, std::void_t<decltype(T::fields)>> {
     }
 
     static T read(yfs_unmarshall *in) {
+        detail::nesting level(in);
         T value{};
         auto fill = [in](auto &field) { field = unmarshal<std::remove_reference_t<decltype(field)>>(in); };
         std::apply([&](auto... field) { (fill(value.*field), ...); }, T::fields);
