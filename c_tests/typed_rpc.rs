@@ -1,7 +1,7 @@
 //! `yfs/rpc.hpp`, and the key-value service that is built on it.
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use crate::cases::run_cases;
 use crate::harness::{Build, succeed};
@@ -40,20 +40,28 @@ fn a_wrong_type_fails_to_compile() {
     build("c_tests/wrong_types.cc").check();
 }
 
+struct KilledAtTheEnd(Child);
+
+impl Drop for KilledAtTheEnd {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
 /// Each client counts a thousand times, so a call that ran twice, or never, would show.
 #[test]
 fn the_key_value_service_runs_each_call_once_under_loss() {
     let mut command = build("examples/kv_server.cc").link().command();
-    command.arg("0").env("RPC_LOSSY", "5").stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut server = command.spawn().unwrap();
-    let greeting = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    command.arg("0").env("RPC_LOSSY", "5").stdin(Stdio::null()).stdout(Stdio::piped());
+    let mut server = KilledAtTheEnd(command.spawn().unwrap());
+    let greeting = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
     let (client, address) = (build("examples/kv_client.cc").link(), greeting.strip_prefix("listening on "));
     for visits in [1000, 2000] {
         let output = succeed(client.command().arg(address.unwrap()).env("RPC_LOSSY", "5"));
         assert_eq!(output, format!("hello\n{visits} visits\n"));
     }
-    // Waiting closes its standard input.
-    assert!(server.wait().unwrap().success());
+    assert_eq!(server.0.try_wait().unwrap(), None);
 }
 
 #[test]
@@ -64,7 +72,8 @@ fn the_manuals_command_builds_the_service() {
     let output = crate::packaging::as_user(&format!(
         r#"ln -s "$SOURCE/examples" .
            {command}
-           LD_LIBRARY_PATH="$PREFIX/lib" ./kv_server 0 </dev/null"#
+           (LD_LIBRARY_PATH="$PREFIX/lib" ./kv_server 0 & echo $! >pid) | head -n 1
+           kill "$(cat pid)""#
     ));
     assert!(output.starts_with("listening on 127.0.0.1:"), "{output}");
 }

@@ -1,6 +1,7 @@
-// Serves the procedures of kv.hpp until its standard input ends.
+// Serves the procedures of kv.hpp until it is interrupted.
+#include <unistd.h>
+
 #include <iostream>
-#include <limits>
 
 #include "kv.hpp"
 
@@ -26,7 +27,7 @@ int main(int argc, char **argv) try {
     });
 
     std::cout << "listening on " << server.address() << std::endl;
-    std::cin.ignore(std::numeric_limits<std::streamsize>::max());
+    pause();
 } catch (const std::exception &failure) {
     std::cerr << "kv_server: " << failure.what() << "\n";
     return 1;
