@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use crate::limits::{MAX_POOL_QUEUE_BYTES, MAX_WAIT_FOR_A_THREAD};
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
-use crate::sys::{self, ThreadId, Time, log_later};
+use crate::sys::{self, ThreadId, Time, locked, log_later};
 use crate::{Error, ErrorKind, Result};
 
 const IDLE_THREAD_LIFE: Duration = Duration::from_secs(10);
@@ -315,9 +315,8 @@ fn not_run(cause: &Error) -> Error {
 }
 
 impl Shared {
-    /// No user code runs under this lock, and the counts are whole between statements.
     fn state(&self) -> MutexGuard<'_, Workers> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 
     fn is_full(&self, state: &Workers) -> bool {

@@ -48,5 +48,5 @@ pub use spin_mutex::{SpinGuard, SpinMutex};
 pub use stdio::ReservedStdio;
 #[cfg(test)]
 pub use thread::refuse_threads;
-pub use thread::{NoCancel, ThreadId, cpu_is_rationed, default_stack_bytes, spawn, spawn_with_stack};
+pub use thread::{NoCancel, ThreadId, cpu_is_rationed, default_stack_bytes, locked, spawn, spawn_with_stack};
 pub use unforked::UnforkedFile;

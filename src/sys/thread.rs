@@ -4,12 +4,19 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 use std::{io, ptr};
 
 /// A thread's own faults. Blocked, they would kill the process without running the host's handler.
 const FAULTS: [c_int; 6] =
     [libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGSEGV, libc::SIGSYS, libc::SIGTRAP];
+
+/// Ignores poisoning. It is for a mutex under which no user code runs, and whose data is whole between statements.
+#[inline]
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Starts a thread with every other signal blocked, so that signals go to the host's threads.
 pub fn spawn<T: Send + 'static>(

@@ -183,9 +183,9 @@ fn a_cancel_made_between_connections_reaches_the_server() {
 #[test]
 fn the_bytes_of_started_calls_are_limited() {
     let fixture = Fixture::new();
-    let (client, bulk) = (fixture.client(), vec![0; (8 << 20) - 24]);
+    let (client, bulk) = (fixture.client(), vec![0u8; (8 << 20) - 28]);
     client.set_reachable(false).unwrap();
-    let calls: Vec<_> = (0..128).map(|_| client.start_bytes(COUNT, &bulk, LONG).unwrap()).collect();
+    let calls: Vec<_> = (0..128).map(|_| client.start(COUNT, &bulk, LONG).unwrap()).collect();
     assert_fails(client.start(COUNT, &(), LONG), ErrorKind::Limit, "1024 MiB");
     client.cancel_call(calls[0]).unwrap();
     client.start(COUNT, &(), LONG).unwrap();

@@ -117,8 +117,7 @@ impl Client {
         with_encoded(arguments, |bytes| self.start_bytes(procedure, bytes, timeout))
     }
 
-    /// Begins a call with arguments that are marshalled already.
-    pub fn start_bytes(&self, procedure: u32, arguments: &[u8], timeout: Duration) -> Result<Ticket> {
+    pub(crate) fn start_bytes(&self, procedure: u32, arguments: &[u8], timeout: Duration) -> Result<Ticket> {
         self.lock_for(procedure)?.start(&self.shared, procedure, arguments, timeout)
     }
 

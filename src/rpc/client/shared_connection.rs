@@ -17,7 +17,7 @@ use super::channel::Channel;
 use super::reading::Interrupt;
 use crate::rpc::protocol::wire::Answer;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
-use crate::sys::{Origin, Time};
+use crate::sys::{Origin, Time, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// Names a waiting thread, so that it can be woken. Lower keys are asked to read first.
@@ -198,7 +198,7 @@ impl<T: Receiver> SharedConnection<T> {
 
     /// `Connection::broken` does the work of poisoning, and also covers a panic while reading.
     fn lock_state(&self) -> MutexGuard<'_, Guarded<T>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 }
 

@@ -7,11 +7,10 @@ use std::{io, mem};
 
 use mio::{Registry, Token, Waker};
 
-use super::overload::locked;
 use super::reply_cache::CallId;
 use super::service::Service;
 use crate::Result;
-use crate::sys::Origin;
+use crate::sys::{Origin, locked};
 
 pub const WAKER: Token = Token(usize::MAX);
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 use super::call::Call;
 use super::commands::{Command, CommandSender};
 use super::metrics::ProcedureMetrics;
-use super::overload::{Load, Turn, locked};
+use super::overload::{Load, Turn};
 use super::procedure::{Arrival, Procedure};
 use crate::rpc::pool::{self, Pool};
-use crate::sys::{ThreadId, Time, log_later};
+use crate::sys::{ThreadId, Time, locked, log_later};
 
 /// On which thread a handler runs, or a call was dealt with.
 #[derive(Clone, Copy, PartialEq, Eq)]

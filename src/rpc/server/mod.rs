@@ -50,7 +50,7 @@ use crate::rpc::protocol::wire;
 use crate::rpc::transport::address::{self, Endpoint, Options};
 use crate::rpc::transport::spin::Spinner;
 use crate::rpc::transport::tls::{Acceptor, Credentials};
-use crate::sys::{self, LogThread, Origin, ThreadId};
+use crate::sys::{self, LogThread, Origin, ThreadId, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// An RPC server. It serves from its own threads until it is stopped or dropped.
@@ -209,8 +209,7 @@ impl Server {
         let is_inline = self.handlers.network_thread.get() == Some(&ThreadId::current());
         let handlers_ended = self.handlers.stop(if is_inline { Duration::ZERO } else { patience });
         self.handlers.commands.send(Command::Stop);
-        if !is_inline && let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take()
-        {
+        if !is_inline && let Some(thread) = locked(&self.thread).take() {
             let _ = thread.join();
         }
         self.handlers.unregister_all();

@@ -5,7 +5,6 @@
 //! judged on its arrival, and again at its turn, by how long its procedure has lately taken.
 //! A call that hardly waits always runs, so a wrong estimate is soon put right.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use slab::Slab;
@@ -102,11 +101,6 @@ impl Load {
             self.starts -= since;
         }
     }
-}
-
-/// No user code runs under the server's locks, and what they guard is whole between statements.
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

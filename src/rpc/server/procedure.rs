@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::commands::{Command, CommandSender};
 use super::metrics::ProcedureMetrics;
-use super::overload::{Admission, Estimate, Load, Turn, locked};
+use super::overload::{Admission, Estimate, Load, Turn};
 use super::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
-use crate::sys::Time;
+use crate::sys::{Time, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// A request that has yet to find its handler.

@@ -4,7 +4,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
@@ -15,7 +15,7 @@ use super::lossy;
 use super::shm::Shm;
 use super::socket;
 use super::tls::{Acceptor, Connector, Credentials, Session};
-use crate::sys::{self, Event, Readiness, Time};
+use crate::sys::{self, Event, Readiness, Time, locked};
 use crate::{Error, Result};
 
 /// How an end of a connection behaves.
@@ -142,7 +142,7 @@ impl Stream {
     }
 
     fn session(&self) -> Option<MutexGuard<'_, Session>> {
-        self.tls.as_ref().map(|session| session.lock().unwrap_or_else(PoisonError::into_inner))
+        self.tls.as_ref().map(locked)
     }
 
     pub fn is_tls(&self) -> bool {

@@ -5,13 +5,13 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use socket2::SockAddr;
 
 use super::{Endpoint, SocketPath, look_up};
-use crate::sys::{self, Event, Time, log_later};
+use crate::sys::{self, Event, Time, locked, log_later};
 use crate::{Error, ErrorKind, Result};
 
 /// From the end of a lookup to the next. It is halved while there is no address at all.
@@ -168,7 +168,7 @@ impl Host {
     }
 
     fn state(&self) -> MutexGuard<'_, Lookups> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.state)
     }
 }
 

@@ -17,7 +17,7 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use socket2::Socket;
 
@@ -25,7 +25,7 @@ use self::ring::{End, Hint, Moved, Rings};
 use super::lifeline::{Lifeline, PassedLifeline, is_lifeline};
 use super::socket::{closed, send, zero_if_not_now};
 use super::spin::Outlook;
-use crate::sys::{self, Event, Mapping, Readiness, Time, log_later};
+use crate::sys::{self, Event, Mapping, Readiness, Time, locked, log_later};
 
 const DOORBELLS_PER_READ: usize = 256;
 
@@ -319,9 +319,4 @@ fn ring_doorbell(socket: &Socket, moved: Moved) -> usize {
 
 fn stay_on_socket(cause: io::Error) {
     log_later!(Debug, "a connection stays on its socket, for want of shared memory: {cause}");
-}
-
-/// The counts are whole between statements.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,7 +1,7 @@
 //! A server's end, which reads its files again when told to.
 
 use std::io;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use rustls::ServerConnection;
@@ -10,6 +10,7 @@ use super::files::{Contents, Files};
 use super::session::Session;
 use super::trust::{Admission, Configuration, Trust};
 use crate::Result;
+use crate::sys::locked;
 
 /// Its clones share one configuration.
 #[derive(Clone)]
@@ -32,7 +33,7 @@ impl Acceptor {
     }
 
     pub fn reload(&self) -> Result<()> {
-        let files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        let files = locked(&self.files);
         self.trust.replace(Configuration::new(&files.read_again()?)?);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crossbeam::channel::bounded;
@@ -15,7 +15,7 @@ use super::files::{Contents, Files, cannot_configure};
 use super::session::Session;
 use super::stack::with_ample_stack;
 use crate::Result;
-use crate::sys::{self, log_later};
+use crate::sys::{self, locked, log_later};
 
 pub struct Connector {
     latest: Arc<LatestContents>,
@@ -75,7 +75,7 @@ impl LatestContents {
     }
 
     pub fn get(&self) -> Arc<Contents> {
-        self.contents.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        locked(&self.contents).clone()
     }
 
     /// The caller holds its client's mutex, so a file system that hangs must keep another thread.
@@ -98,9 +98,7 @@ impl LatestContents {
         let outcome = self.files.read_again();
         let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
         match outcome {
-            Ok(contents) => {
-                *self.contents.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(contents)
-            }
+            Ok(contents) => *locked(&self.contents) = Arc::new(contents),
             Err(_) if was_failing => {}
             Err(error) => log_later!(Warn, "{error}; going on with what was read before"),
         }

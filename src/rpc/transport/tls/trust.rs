@@ -1,7 +1,7 @@
 //! Whom a server accepts, as of its last reload.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use rustls::ServerConfig;
@@ -12,6 +12,7 @@ use rustls::version::TLS13;
 use super::authorities::Authorities;
 use super::files::{Contents, cannot_configure};
 use crate::Result;
+use crate::sys::locked;
 
 #[derive(Clone, Debug)]
 pub struct Configuration {
@@ -46,12 +47,12 @@ impl Trust {
     }
 
     pub fn current(&self) -> Configuration {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        locked(&self.current).clone()
     }
 
     pub fn replace(&self, mut configuration: Configuration) {
         // Swapped, so that the old one is freed after the lock.
-        std::mem::swap(&mut *self.current.lock().unwrap_or_else(PoisonError::into_inner), &mut configuration);
+        std::mem::swap(&mut *locked(&self.current), &mut configuration);
         self.reloads.fetch_add(1, Ordering::Release);
     }
 }
