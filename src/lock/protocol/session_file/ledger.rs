@@ -17,7 +17,7 @@ use crate::rpc::{Encode, Reader};
 const FIRST_WORDS: usize = 512;
 /// The file doubles, by no more than this, since the server waits for the write.
 const MOST_NEW_WORDS: usize = 128 << 10;
-/// No date in microseconds comes near it. The next server starts above all that it reads.
+/// No date in microseconds comes near it.
 const HIGHEST_TOKEN: u64 = 1 << 60;
 
 #[derive(Clone, Copy)]

@@ -20,6 +20,10 @@ use crate::rpc::server::reply_cache::Caller;
 use crate::sys::{Time, log_later};
 use crate::{ErrorKind, Result};
 
+/// The date reaches it in 2112, so a higher one in a file was scribbled there. Following that one would take
+/// every client's tokens past 2^53, for good.
+const HIGHEST_TRUE_TOKEN: Token = Token(1 << 52);
+
 /// What a server of a `local:` folder starts from.
 pub struct LocalFolder {
     pub folder: Box<dyn ServerFolder>,
@@ -29,10 +33,10 @@ pub struct LocalFolder {
 impl LocalFolder {
     /// Above every token and session id in the files, even if the stored ceiling was lost.
     pub fn token_ceiling(&self) -> Token {
-        let tokens = |found: &Found| {
-            found.holds.iter().map(|hold| hold.token).fold(Token(found.session.0), Token::max)
-        };
-        self.sessions.iter().map(|found| tokens(found) + 1).max().unwrap_or_default()
+        let ids = self.sessions.iter().map(|found| Token(found.session.0));
+        let tokens = self.sessions.iter().flat_map(|found| &found.holds).map(|hold| hold.token);
+        let highest = ids.chain(tokens).filter(|&token| token <= HIGHEST_TRUE_TOKEN).max();
+        highest.map_or(Token::NONE, |token| token + 1)
     }
 }
 

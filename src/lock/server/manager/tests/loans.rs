@@ -1,6 +1,7 @@
 //! Words that are lent, with clients that have a file and clients that have a pool.
 
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use crate::limits::MAX_WORDS_PER_SESSION;
 use crate::lock::protocol::messages::{Message, OK, Profile, RequestNumber, SessionId, Term};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::session_file::memory::MemoryFolder;
-use crate::lock::protocol::session_file::{ClientFolder, OwnFile};
+use crate::lock::protocol::session_file::{ClientFolder, FileId, OwnFile, ServerFolder};
 use crate::lock::protocol::word::{Memory, POOL_BYTES, SharedWord, WordInbox};
 use crate::lock::server::manager::{Beginning, Effect, LocalFolder, LockManager, Outcome};
 use crate::rpc::protocol::wire::{Lane, Xid};
@@ -308,4 +309,20 @@ fn a_new_server_reads_the_words_in_a_file_with_no_help_from_their_client() {
     assert!(!idle.take(bench.now) && !held.put_back());
     let locks = Vec::from_iter(bench.manager.locks().into_iter().map(|it| (it.name, it.holders[0].token)));
     assert_eq!(locks, [("held".into(), held.peek_token().0)]);
+}
+
+#[test]
+fn a_token_that_is_scribbled_into_a_file_does_not_raise_those_of_other_clients() {
+    let mut bench = Bench::new();
+    let mut a = bench.open(true);
+    let token = bench.borrow(&mut a, "x").token();
+    let mut file = bench.folder.open(FileId(0)).unwrap();
+    file.map(0).unwrap();
+    let listed = file.words().iter().rfind(|word| word.load(Relaxed) == token.0).unwrap();
+    listed.store(1 << 59, Relaxed);
+
+    bench.manager = begin(bench.now, &bench.folder, &bench.sent_pool);
+    let mut b = bench.open(true);
+    assert!((token..Token(1 << 53)).contains(&bench.borrow(&mut b, "y").token()));
+    assert!(bench.acquire(&b, "x", Mode::Exclusive, true).is_empty());
 }
