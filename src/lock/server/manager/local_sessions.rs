@@ -131,11 +131,11 @@ pub fn note_offer(core: &mut Core, now: Time, waiter: Waiter, token: Token) {
 
 /// A closed socket is not a dead holder, but it is a reason to look at a session's file.
 pub fn note_connected(core: &mut Core, caller: Caller, is_connected: bool) {
-    for id in core.owners.sessions_of(caller) {
-        if let Some(file) = core.owners.find_mut(id).and_then(|(_, session)| session.file()) {
-            file.set_connected(is_connected);
-            core.agenda.add(Job::CheckSession(id));
-        }
+    if let Some(id) = core.owners.session_with_file(caller)
+        && let Some(file) = core.owners.find_mut(id).and_then(|(_, session)| session.file())
+    {
+        file.set_connected(is_connected);
+        core.agenda.add(Job::CheckSession(id));
     }
 }
 

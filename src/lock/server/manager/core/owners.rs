@@ -154,14 +154,15 @@ impl ClassicName {
 pub struct Owners {
     records: Slab<Owner>,
     sessions: Map<SessionId, OwnerKey>,
-    by_caller: BTreeSet<(Caller, SessionId)>,
+    /// Each caller's newest session that has a file. A client uses one at a time.
+    with_file: Map<Caller, SessionId>,
     classic: BTreeMap<ClassicName, OwnerKey>,
 }
 
 impl Owners {
     pub fn new() -> Self {
-        let (records, sessions, by_caller, classic) = Default::default();
-        let mut owners = Self { records, sessions, by_caller, classic };
+        let (records, sessions, with_file, classic) = Default::default();
+        let mut owners = Self { records, sessions, with_file, classic };
         assert_eq!(owners.add(Role::StandIn, Arc::default(), false), OwnerKey::BEFORE_RESTART);
         assert_eq!(owners.add(Role::StandIn, Arc::default(), false), OwnerKey::MINIMUM_HOLD);
         owners
@@ -179,8 +180,10 @@ impl Owners {
         self[key].peer = peer.clone();
         let session = self.expect_session(key);
         session.tie(caller);
-        let id = session.id();
-        self.by_caller.insert((caller, id));
+        if session.has_file() {
+            let id = session.id();
+            self.with_file.insert(caller, id);
+        }
     }
 
     pub fn remove_session(&mut self, key: OwnerKey) -> Box<Session> {
@@ -189,8 +192,10 @@ impl Owners {
             panic!("it is no session")
         };
         self.sessions.remove(&session.id());
-        if let Some(caller) = session.caller() {
-            self.by_caller.remove(&(caller, session.id()));
+        if let Some(caller) = session.caller()
+            && self.session_with_file(caller) == Some(session.id())
+        {
+            self.with_file.remove(&caller);
         }
         session
     }
@@ -245,9 +250,8 @@ impl Owners {
         Some(self.session_mut(key)?.file()?.ledger())
     }
 
-    pub fn sessions_of(&self, caller: Caller) -> Vec<SessionId> {
-        let all = (caller, SessionId(0))..=(caller, SessionId(u64::MAX));
-        self.by_caller.range(all).map(|&(_, id)| id).collect()
+    pub fn session_with_file(&self, caller: Caller) -> Option<SessionId> {
+        self.with_file.get(&caller).copied()
     }
 
     pub fn find_classic(&self, name: ClassicName) -> Option<OwnerKey> {
@@ -293,7 +297,7 @@ impl Owners {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.records.iter().all(|(_, owner)| matches!(owner.role, Role::StandIn) && owner.is_idle())
-            && self.sessions.len() + self.by_caller.len() + self.classic.len() == 0
+            && self.sessions.len() + self.with_file.len() + self.classic.len() == 0
     }
 
     fn add(&mut self, role: Role, peer: Arc<Peer>, pins_names: bool) -> OwnerKey {

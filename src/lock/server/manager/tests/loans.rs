@@ -326,3 +326,18 @@ fn a_token_that_is_scribbled_into_a_file_does_not_raise_those_of_other_clients()
     assert!((token..Token(1 << 53)).contains(&bench.borrow(&mut b, "y").token()));
     assert!(bench.acquire(&b, "x", Mode::Exclusive, true).is_empty());
 }
+
+#[test]
+fn a_closed_socket_costs_one_look_however_many_sessions_its_client_has() {
+    let (mut bench, caller) = (Bench::new(), Caller::for_test(1));
+    let files = [(); 100].map(|()| bench.folder.create().unwrap());
+    for (id, _) in &files {
+        let open = Message::Open { term: Term(0), profile: Box::default(), file: Some(*id) };
+        assert_eq!(bench.ask(caller, open).len(), 1);
+    }
+    bench.manager.set_slice(1);
+    bench.manager.notice(bench.now, Notice::Absent(caller));
+    assert_eq!(bench.manager.next_deadline(), Time::ZERO);
+    bench.manager.tick(bench.now, bench.now);
+    assert!(bench.manager.next_deadline() > bench.now);
+}
