@@ -149,7 +149,7 @@ impl Server {
     pub fn metrics(&self) -> Result<Metrics> {
         self.origin.check()?;
         let (reply, answer) = bounded(1);
-        self.order(Order::Report(reply));
+        self.order(Order::Metrics(reply));
         let metrics = answer
             .recv_timeout(ORDER_TIMEOUT)
             .map_err(|_| ErrorKind::Unreachable.because("the lock server is not running"))?;

@@ -18,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// From the [`Server`](super::Server) handle.
 pub enum Order {
-    Report(Sender<Metrics>),
+    Metrics(Sender<Metrics>),
     Enforce(Rules),
     /// The last term is sent back, to be freed. Dropping the sender says that it is done.
     Stop(Sender<Box<ActiveTerm>>),
@@ -141,9 +141,9 @@ impl LockService {
 
     fn obey(&mut self, context: &mut Context, order: Order) {
         match order {
-            Order::Report(reply) => {
+            Order::Metrics(reply) => {
                 let metrics = match &mut self.active {
-                    Some(active) => active.manager.report(),
+                    Some(active) => active.manager.metrics(),
                     None => Metrics { store_failing: self.store_failure.is_some(), ..self.counters.clone() },
                 };
                 let (connections, duplicates) =

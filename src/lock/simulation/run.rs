@@ -38,7 +38,7 @@ pub fn run(seed: u64, tracing: bool) -> Env {
     }
     run_until(&mut world, "every lock to come free", |world| {
         world.live_clients().count() == 0
-            && world.manager().is_some_and(|manager| !manager.report().recovering)
+            && world.manager().is_some_and(|manager| !manager.metrics().recovering)
             && world.holders().is_empty()
     });
     end_watch(&mut world);

@@ -203,7 +203,7 @@ impl Server {
     }
 
     pub fn crash(&mut self, env: &mut Env) {
-        let recovering = self.serving.take().is_some_and(|serving| serving.manager.report().recovering);
+        let recovering = self.serving.take().is_some_and(|serving| serving.manager.metrics().recovering);
         env.coverage.reach_if(recovering, Path::CrashDuringRecovery);
         sockets::end_process(env, self.pid);
     }
@@ -379,7 +379,7 @@ fn count_answer(env: &mut Env, manager: &LockManager, message: &Message, status:
         (Message::Break { below: Some(_), .. }, OK, _) => coverage.reach(Path::BreakFinished),
         (Message::Evict { .. }, OK, _) => {
             coverage.reach(Path::Evicted);
-            coverage.reach_if(manager.report().recovering, Path::EvictedDuringRecovery);
+            coverage.reach_if(manager.metrics().recovering, Path::EvictedDuringRecovery);
         }
         (Message::Reclaim { claims, attachments, .. }, OK, _) => {
             coverage.reach_if(!claims.is_empty(), Path::LockReclaimed);

@@ -227,7 +227,7 @@ impl Ledger {
     }
 
     /// Where the word for a loan of that grant is.
-    pub fn word_of(&self, name: &Name, token: Token) -> Option<(Memory, u32)> {
+    pub fn place_of(&self, name: &Name, token: Token) -> Option<(Memory, u32)> {
         let extent = self.entries.get(&(token, name.clone()))?;
         Some((self.file.memory(), extent.start.try_into().ok()?))
     }

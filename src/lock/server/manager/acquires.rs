@@ -8,10 +8,9 @@ use super::leaders::Leaders;
 use super::reports::Reports;
 use super::timed_holds::TimedHolds;
 use super::{conversions, local_sessions};
-use crate::lock::protocol::name::{Locks, Mode, Name, Token};
+use crate::lock::protocol::name::{Locks, Mode};
 use crate::lock::protocol::terms::Terms;
-use crate::lock::protocol::word::{LentWord, Offer};
-use crate::lock::server::table::{OwnerKey, TimeLimit, Waiter};
+use crate::lock::server::table::{TimeLimit, Waiter};
 use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
@@ -35,7 +34,7 @@ impl Acquires<'_> {
     pub fn begin(&mut self, mut waiter: Waiter) -> Result<()> {
         let (now, mut tokens) = (self.now, 1);
         for (name, _) in &waiter.locks {
-            if !self.core.loans.is_empty()
+            if !self.core.loans().is_empty()
                 && let Some(loan) = self.core.end_loan(now, name)
                 && loan.owner == waiter.owner
             {
@@ -88,9 +87,9 @@ impl Acquires<'_> {
     /// One step of passing locks on. True if there is more to do.
     pub fn pass_on(&mut self, budget: &mut Budget) -> bool {
         if let Some(waiter) = self.core.next_grant(self.now, budget) {
-            let token = self.core.tokens.next();
+            let token = self.core.tokens().next();
             self.grant(&waiter, 1);
-            if self.is_local && self.core.tokens.next() > token {
+            if self.is_local && self.core.tokens().next() > token {
                 local_sessions::note_offer(self.core, self.now, waiter, token);
             }
         }
@@ -127,32 +126,11 @@ impl Acquires<'_> {
         };
         if let Ok(Outcome::Granted(granted)) = result
             && self.may_lend(waiter)
-            && let Some(offer) = self.lend(waiter.owner, &waiter.locks[0].0, granted.token, tokens)
+            && let Some(offer) = self.core.lend(now, waiter.owner, &waiter.locks[0].0, granted.token, tokens)
         {
             result = Ok(Outcome::Lent(granted, offer));
         }
         self.core.effects.answer(waiter.call, result);
-    }
-
-    /// Offers a word for the latest grant, with up to so many tokens, unless somebody waits for its lock.
-    fn lend(&mut self, owner: OwnerKey, name: &Name, token: Token, tokens: u16) -> Option<Offer> {
-        let (now, core) = (self.now, &mut *self.core);
-        let lock = core.table().lock(name);
-        if lock.queue.is_some() {
-            return None;
-        }
-        let has_company = lock.holders.count() > 1;
-        if let Some(other) = core.loans.in_the_way_of(owner) {
-            core.end_loan(now, &other);
-        }
-        let (memory, place) = match core.owners.ledger(owner) {
-            Some(ledger) => ledger.word_of(name, token)?,
-            None => core.loans.place_in_pool(owner, core.owners[owner].peer())?,
-        };
-        assert_eq!(core.tokens.next(), token + 1, "another grant came between a grant and its loan");
-        let offer = Offer { place, tokens: 1 + core.tokens.take_spare(now, tokens - 1, &mut core.journal) };
-        core.loans.begin(owner, name, LentWord::begin(memory, offer, token), has_company);
-        Some(offer)
     }
 
     /// Whether the client could use a word for what it has just been granted, and nobody is looking on.

@@ -42,7 +42,7 @@ impl Breaks {
         core.journal.check_room()?;
         check_limit(self.calls().count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
         let pending = self.0.entry(name.clone()).or_default();
-        let bound = below.map(|below| below.min(core.tokens.bound()));
+        let bound = below.map(|below| below.min(core.tokens().bound()));
         pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= bound), (bound, call));
         if below.is_some() {
             pending.by = by.into();
@@ -67,7 +67,7 @@ impl Breaks {
         let holders = &core.table().lock(name).holders;
         match (lowest, holders.oldest()) {
             (None, None) => core.effects.reply(call, NOENT, Outcome::Nothing),
-            (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens.bound().0)),
+            (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens().bound().0)),
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
                 let next = holders.after(pending.broken_up_to).next();
                 let Some(&Hold { owner, token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest)

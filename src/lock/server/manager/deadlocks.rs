@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Bound::{Excluded, Included};
 
-use super::core::{Core, Standing};
+use super::core::Core;
 use crate::ErrorKind;
 use crate::lock::cycles::{NodeId, Progress, WaitGraph};
 use crate::lock::protocol::name::{Name, Token};
@@ -97,7 +97,7 @@ impl Search {
                     core.candidates.waiters().range((Excluded(after), Included(self.last))).next()
                 {
                     self.phase = Phase::DrawWaiters { after: id };
-                    if let Some(waiter) = queued(core, id) {
+                    if let Some(waiter) = core.eligible_waiter(id) {
                         budget.spend(2 * waiter.locks.len());
                         self.draw_waiter(core, id, waiter);
                     }
@@ -202,7 +202,7 @@ impl Search {
         let is_there = match (what, token, self.graph.link(at + 1).1) {
             (&Node::Waiter(id), ..) => {
                 victim = victim.max((id, at));
-                queued(core, id).is_some()
+                core.eligible_waiter(id).is_some()
             }
             (Node::Holders(name, wanted), Some(token), &Node::Owner(owner)) => core
                 .table()
@@ -259,10 +259,6 @@ impl Search {
         }
         text
     }
-}
-
-fn queued(core: &Core, id: WaiterId) -> Option<&Waiter> {
-    core.table().waiter(id).filter(|waiter| core.callers.standing(waiter) == Standing::Eligible)
 }
 
 /// How much a hold weighs against a waiter.

@@ -58,7 +58,7 @@ use crate::{Error, ErrorKind, Result};
 /// The units of work in one tick: a millisecond or two.
 const SLICE: usize = 2_048;
 /// The most that one job spends before the next has its turn.
-const SHARE: usize = 32;
+const TURN: usize = 32;
 
 /// What a term begins with.
 #[derive(Default)]
@@ -150,24 +150,22 @@ impl LockManager {
         let core = &mut self.core;
         match notice {
             Notice::Absent(caller) => {
-                core.callers.set_standing(caller, Standing::PassedOver, &mut core.agenda);
+                core.set_standing(caller, Standing::PassedOver);
                 local_sessions::note_connected(core, caller, false);
                 self.leaders.note_absent(core, caller);
             }
             Notice::Present(caller) => {
-                core.callers.set_standing(caller, Standing::Eligible, &mut core.agenda);
+                core.set_standing(caller, Standing::Eligible);
                 local_sessions::note_connected(core, caller, true);
             }
             Notice::Gone(caller) => {
-                core.callers.set_standing(caller, Standing::Abandoned, &mut core.agenda);
+                core.set_standing(caller, Standing::Abandoned);
                 self.leaders.note_absent(core, caller);
                 self.breaks.forget(&mut core.agenda, |call| call.caller == caller);
             }
             Notice::GaveUp(call) => {
                 self.breaks.forget(&mut core.agenda, |other| other == call);
-                if let Some(id) = core.callers.waiter_of(call) {
-                    core.withdraw(now, id);
-                }
+                core.give_up(now, call);
             }
         }
     }
@@ -181,7 +179,7 @@ impl LockManager {
 
     /// The next `count` changes are in the store.
     pub fn stored(&mut self, count: usize) {
-        self.core.journal.confirm(count);
+        self.core.note_stored(count);
     }
 
     /// A write failed, and the driver keeps trying it. Sessions that are recorded carry on;
@@ -193,28 +191,25 @@ impl LockManager {
     pub fn set_rules(&mut self, rules: Rules) {
         self.core.rules = rules;
         // The next take must pass the new rules.
-        self.core.loans.stop_all();
+        self.core.loans().stop_all();
         self.leaders.dismiss_all(&mut self.core);
     }
 
     /// Does one slice of the jobs that are due, and of those whose time had come by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
-        if !self.core.tokens.are_left() {
-            self.core.tokens.follow_clock(now);
-        }
         let mut slice = Budget::new(self.slice);
         while slice.is_left()
-            && let Some(job) = self.core.next_job(settled)
+            && let Some(job) = self.core.next_job(now, settled)
         {
-            let (mut share, mut goes_on) = (Budget::new(SHARE.min(self.slice)), true);
-            while goes_on && share.is_left() {
-                share.spend(1);
-                goes_on = self.step(now, settled, &job, &mut share);
+            let (mut turn, mut goes_on) = (Budget::new(TURN.min(self.slice)), true);
+            while goes_on && turn.is_left() {
+                turn.spend(1);
+                goes_on = self.step(now, settled, &job, &mut turn);
             }
             if goes_on {
                 self.core.agenda.add(job);
             }
-            slice.spend(share.spent());
+            slice.spend(turn.spent());
         }
     }
 
@@ -241,7 +236,7 @@ impl LockManager {
     /// manager is then only to be dropped.
     pub fn resign(&mut self) -> impl Iterator<Item = CallId> + Send + use<> {
         assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
-        self.core.loans.stop_all();
+        self.core.loans().stop_all();
         let mut calls = self.core.owners.calls();
         calls.extend(self.breaks.calls().chain(self.reports.calls()));
         let awaiting_store = self.core.journal.take_calls().chain(self.timed.take_calls());
@@ -252,9 +247,9 @@ impl LockManager {
             .chain(self.core.take_acquires())
     }
 
-    pub fn report(&self) -> Metrics {
+    pub fn metrics(&self) -> Metrics {
         let (table, totals) = (self.core.table(), self.core.table().totals());
-        let (takes, put_back) = self.core.loans.figures(|name| table.lock(name).holders.count() == 1);
+        let (takes, put_back) = self.core.loans().figures(|name| table.lock(name).holders.count() == 1);
         Metrics {
             active: true,
             recovering: self.core.recovery.is_some(),
@@ -272,7 +267,7 @@ impl LockManager {
 
     /// What has been counted, which the next term goes on from.
     pub fn counters(&self) -> Metrics {
-        Metrics { grants: self.report().grants, ..self.core.metrics.clone() }
+        Metrics { grants: self.metrics().grants, ..self.core.metrics.clone() }
     }
 
     #[inline]
@@ -431,11 +426,7 @@ impl LockManager {
         match job {
             Job::PassLocksOn => return self.acquires(now).pass_on(budget),
             Job::FollowStore => return store_results::follow(core, &mut self.timed, now, budget),
-            Job::FollowCaller(caller) => {
-                let Some(id) = core.callers.visit(*caller) else { return false };
-                budget.spend(core.reconsider(now, id));
-                return true;
-            }
+            Job::FollowCaller(caller) => return core.follow_caller(now, *caller, budget),
             Job::CheckSession(id) => {
                 budget.spend(SESSION_COST);
                 let Some((key, _)) = core.owners.find(*id) else { return false };

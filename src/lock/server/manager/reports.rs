@@ -40,12 +40,12 @@ impl Report {
     fn look_at_a_loan(&mut self, core: &mut Core, now: Time) -> bool {
         match self {
             Self::Status(query, _) => {
-                let lent = core.loans.first().filter(|_| !query.contended);
+                let lent = core.loans().first().filter(|_| !query.contended);
                 let Some(name) = query.name.clone().or(lent) else { return false };
                 core.end_loan(now, &name).is_some()
             }
             Self::GrantCount { counted_up_to, .. } => {
-                *counted_up_to = core.loans.count_next(counted_up_to.as_ref());
+                *counted_up_to = core.count_next_loan(counted_up_to.as_ref());
                 counted_up_to.is_some()
             }
             Self::Condition { .. } => false,
@@ -60,7 +60,7 @@ pub struct Reports(VecDeque<(CallId, Report)>);
 impl Reports {
     pub fn ask(&mut self, core: &mut Core, call: CallId, mut report: Report) -> Result<()> {
         if let Report::GrantCount { is_classic, .. } = report
-            && core.loans.is_empty()
+            && core.loans().is_empty()
         {
             core.effects.reply(call, OK, grant_count(core, is_classic));
             return Ok(());
@@ -126,7 +126,7 @@ impl Reports {
 }
 
 fn grant_count(core: &Core, is_classic: bool) -> Outcome {
-    let grants = core.metrics.grants + core.loans.takes();
+    let grants = core.metrics.grants + core.loans().takes();
     if is_classic { Outcome::Int(grants.min(i32::MAX as u64) as u32) } else { Outcome::Number(grants) }
 }
 

@@ -59,7 +59,7 @@ pub fn reclaim(
         let owner = hold.owner;
         let plausible = name.check().is_ok()
             && hold.attachment.as_ref().is_none_or(|attachment| attachment.is_valid())
-            && (Token(1)..core.tokens.next()).contains(&hold.token)
+            && (Token(1)..core.tokens().next()).contains(&hold.token)
             && core.owners[owner].hold_count() < MOST_HELD_BY_CLIENT;
         if !(plausible && restore(core, timed, &name, hold)) {
             let session = core.owners.expect_session(owner);

@@ -15,7 +15,7 @@
 use std::sync::Arc;
 
 use super::core::{
-    ClientFile, Consequence, Core, Effect, Ending, Job, Outcome, Pending, Session, Share, Stage, check_limit,
+    ClientFile, Core, Effect, Ending, Job, Outcome, Pending, Session, Share, Stage, check_limit,
 };
 use crate::limits::{MAX_BREAKER_CHARS, MAX_LABEL_BYTES, MAX_LEASE, MAX_SESSIONS, MIN_LEASE};
 use crate::lock::protocol::messages::{OK, Profile, Recalls, SessionId};
@@ -41,7 +41,7 @@ pub fn take_id(core: &mut Core, profile: &Profile) -> Result<SessionId> {
     check_limit(core.owners.session_count() + 1, MAX_SESSIONS, "client sessions")?;
     core.check_memory(Share::Modest)?;
     core.journal.check_writable()?;
-    Ok(SessionId(core.tokens.take(&mut core.journal).0))
+    Ok(core.take_session_id())
 }
 
 pub fn open(
@@ -175,15 +175,15 @@ pub fn evict(core: &mut Core, call: CallId, peer: &Peer, id: SessionId) -> Resul
 
 /// From here on it is granted nothing, renews nothing and reclaims nothing. [`clear`] does the rest.
 fn end(core: &mut Core, key: OwnerKey, ending: Ending) {
-    let session = core.owners.expect_session(key);
+    let session = core.owners.session(key).expect("the owner is a session");
     let id = session.id();
     if !session.is_ending() {
-        core.loans.stop_all_of(key);
+        core.loans().stop_all_of(key);
         if !session.has_file() {
             if session.has_lease() {
                 core.journal.record(Change::EndSession(id));
             }
-            core.journal.once_stored(Consequence::SessionEnd(id));
+            core.journal.await_end(id);
         }
         fail_watch(core, key, session_ended());
         core.effects.push(Effect::SessionEnded(id));
@@ -204,7 +204,7 @@ pub fn answer_when_free(core: &mut Core, id: SessionId, call: CallId) {
 pub fn clear(core: &mut Core, now: Time, id: SessionId, budget: &mut Budget) -> bool {
     let Some((key, session)) = core.owners.find(id) else { return false };
     // What was put back can never be reclaimed, and so need not wait for the store.
-    if let Some(name) = core.loans.next_to_clear(key) {
+    if let Some(name) = core.loans().any_of(key) {
         core.end_loan(now, &name);
     } else if let Some(waiter) = session.last_wait() {
         let waiter = core.withdraw(now, waiter);
@@ -226,7 +226,7 @@ pub fn clear(core: &mut Core, now: Time, id: SessionId, budget: &mut Budget) -> 
 }
 
 fn remove(core: &mut Core, key: OwnerKey, budget: &mut Budget) {
-    let session = core.owners.remove_session(key);
+    let session = core.remove_session(key);
     for call in session.calls() {
         budget.spend(1);
         core.effects.reply(call, OK, Outcome::Nothing);

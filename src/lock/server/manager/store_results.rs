@@ -1,6 +1,6 @@
 //! What goes on once a write has been stored, or has failed.
 
-use super::core::{Consequence, Core, Ending, Outcome, Pending};
+use super::core::{Core, Ending, Outcome, Pending};
 use super::sessions::{self, SESSION_COST};
 use super::timed_holds::TimedHolds;
 use crate::lock::server::work::Budget;
@@ -9,14 +9,9 @@ use crate::sys::Time;
 /// Goes on with one thing that waited for the store. False if there is none.
 pub fn follow(core: &mut Core, timed: &mut TimedHolds, now: Time, budget: &mut Budget) -> bool {
     core.journal.check_progress(now, &mut core.agenda);
-    if let Some(consequence) = core.journal.next_consequence() {
-        match consequence {
-            Consequence::TokenCeiling(ceiling) => core.tokens.note_stored(ceiling),
-            Consequence::SessionEnd(id) => {
-                let (_, session) = core.owners.find_mut(id).expect("a session lasts until its end is stored");
-                session.end(Ending::Stored, &mut core.agenda);
-            }
-        }
+    if let Some(id) = core.journal.next_end() {
+        let (_, session) = core.owners.find_mut(id).expect("a session lasts until its end is stored");
+        session.end(Ending::Stored, &mut core.agenda);
         return true;
     }
     let Some((pending, stored)) = core.journal.next_call() else { return false };

@@ -35,7 +35,7 @@ pub struct Directory {
     path: PathBuf,
     chosen_by: ChosenBy,
     files: StateFiles,
-    lock: Lock,
+    lock: LockFile,
     look_at: Time,
 }
 
@@ -43,7 +43,7 @@ impl Directory {
     /// `path` is absolute. A new one starts with `first_state`. It writes once, so that a full or
     /// read-only disk is reported at the start.
     pub fn open(path: &Path, chosen_by: ChosenBy, first_state: Snapshot) -> Result<Self> {
-        let mut lock = Lock::take(path, chosen_by)?;
+        let mut lock = LockFile::take(path, chosen_by)?;
         let mut files = StateFiles::open(path, COPIES)?;
         if files.is_new() {
             if lock.is_marked {
@@ -68,7 +68,7 @@ impl Directory {
             return Ok(());
         }
         if !has_lock {
-            self.lock = Lock::take(&self.path, self.chosen_by)?;
+            self.lock = LockFile::take(&self.path, self.chosen_by)?;
         }
         let mut files = StateFiles::open(&self.path, COPIES)?;
         let state = self.files.snapshot();
@@ -108,13 +108,13 @@ impl Store for Directory {
 }
 
 /// Held for as long as the server runs.
-struct Lock {
+struct LockFile {
     file: File,
     /// The file stays empty until there is a state, so a state that has gone missing shows.
     is_marked: bool,
 }
 
-impl Lock {
+impl LockFile {
     /// Makes the folder too, if there is none.
     fn take(folder: &Path, chosen_by: ChosenBy) -> Result<Self> {
         let fail = |cause: io::Error| refusal(folder, cause);
@@ -152,7 +152,7 @@ impl Lock {
     }
 }
 
-impl Drop for Lock {
+impl Drop for LockFile {
     fn drop(&mut self) {
         // Closing alone would leave it locked while a forked child has the descriptor.
         let _ = self.file.unlock();

@@ -17,12 +17,6 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ChangeNumber(u64);
 
-/// What safety allows only once a change is stored, however long that takes.
-pub enum Consequence {
-    TokenCeiling(Token),
-    SessionEnd(SessionId),
-}
-
 /// A call that waits for the store, and is refused if a write fails.
 pub enum Pending {
     Open(SessionId, CallId),
@@ -45,7 +39,8 @@ pub struct Journal {
     overdue_at: Time,
     timed_from: Option<ChangeNumber>,
     hung: bool,
-    consequences: VecDeque<(ChangeNumber, Consequence)>,
+    /// The sessions whose locks may pass on only once a change is stored, however long that takes.
+    ends: VecDeque<(ChangeNumber, SessionId)>,
     calls: VecDeque<(ChangeNumber, Pending)>,
     has_news: bool,
 }
@@ -53,21 +48,9 @@ pub struct Journal {
 impl Journal {
     /// If it is not durable, every change counts as stored at once.
     pub fn new(durable: bool) -> Self {
-        let (unsent, issued, stored, failure, timed_from, consequences, calls) = Default::default();
+        let (unsent, issued, stored, failure, timed_from, ends, calls) = Default::default();
         let (overdue_at, hung, has_news) = (Time::NEVER, false, false);
-        Self {
-            durable,
-            unsent,
-            issued,
-            stored,
-            failure,
-            overdue_at,
-            timed_from,
-            hung,
-            consequences,
-            calls,
-            has_news,
-        }
+        Self { durable, unsent, issued, stored, failure, overdue_at, timed_from, hung, ends, calls, has_news }
     }
 
     pub fn is_durable(&self) -> bool {
@@ -83,9 +66,9 @@ impl Journal {
         self.issued
     }
 
-    /// It comes back from [`Journal::next_consequence`] once every change so far is in the store.
-    pub fn once_stored(&mut self, consequence: Consequence) {
-        self.consequences.push_back((self.issued, consequence));
+    /// It comes back from [`Journal::next_end`] once every change so far is in the store.
+    pub fn await_end(&mut self, session: SessionId) {
+        self.ends.push_back((self.issued, session));
         self.has_news = true;
     }
 
@@ -100,7 +83,7 @@ impl Journal {
         self.unsent.pop_front()
     }
 
-    pub fn confirm(&mut self, count: usize) {
+    pub(super) fn confirm(&mut self, count: usize) {
         self.stored.0 += count as u64;
         assert!(self.stored <= self.issued, "the store confirmed a change that it was not given");
         if self.hung {
@@ -115,11 +98,11 @@ impl Journal {
 
     /// Whether [`Job::FollowStore`] is due.
     #[inline]
-    pub fn has_news(&self) -> bool {
+    pub(super) fn has_news(&self) -> bool {
         self.has_news
     }
 
-    pub fn take_news(&mut self) -> bool {
+    pub(super) fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.has_news)
     }
 
@@ -138,9 +121,9 @@ impl Journal {
         }
     }
 
-    pub fn next_consequence(&mut self) -> Option<Consequence> {
-        self.consequences.front().filter(|(change, _)| self.is_stored(*change))?;
-        self.consequences.pop_front().map(|(_, consequence)| consequence)
+    pub fn next_end(&mut self) -> Option<SessionId> {
+        self.ends.front().filter(|(change, _)| self.is_stored(*change))?;
+        self.ends.pop_front().map(|(_, session)| session)
     }
 
     pub fn next_call(&mut self) -> Option<(Pending, Result<()>)> {
@@ -183,6 +166,6 @@ impl Journal {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.consequences.is_empty() && self.calls.is_empty()
+        self.ends.is_empty() && self.calls.is_empty()
     }
 }

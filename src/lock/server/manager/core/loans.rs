@@ -35,7 +35,7 @@ struct Loan {
 }
 
 /// A loan that has ended, and that the table has yet to catch up with.
-pub struct Ended {
+pub struct EndedLoan {
     pub owner: OwnerKey,
     pub grant: Token,
     pub reading: Reading,
@@ -114,13 +114,13 @@ impl Loans {
     }
 
     /// The caller brings the table up to date.
-    pub(super) fn end(&mut self, name: &Name) -> Option<Ended> {
+    pub(super) fn end(&mut self, name: &Name) -> Option<EndedLoan> {
         let Loan { owner, word, index, counted, .. } = self.by_name.remove(name)?;
         self.borrowers.get_mut(&owner).expect("a loan has its borrower").names.remove(index);
         let (reading, Offer { tokens, .. }) = (word.end(), word.offer());
         self.takes += reading.takes.saturating_sub(counted);
         let next_tokens = if reading.has_no_token_left { MOST_TOKENS.min(tokens * GROWTH) } else { 1 };
-        Some(Ended { owner, grant: word.grant(), reading, next_tokens })
+        Some(EndedLoan { owner, grant: word.grant(), reading, next_tokens })
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -151,15 +151,17 @@ impl Loans {
         }
     }
 
-    /// For a session that has ended. The caller ends that loan, and after the last this forgets the owner.
-    pub fn next_to_clear(&mut self, owner: OwnerKey) -> Option<Name> {
-        if let Some((_, name)) = self.borrowers.get(&owner)?.names.iter().next() {
-            return Some(name.clone());
-        }
-        if let Pool::Made(_) = self.borrowers.remove(&owner)?.pool {
+    pub fn any_of(&self, owner: OwnerKey) -> Option<Name> {
+        // Even an empty slab would be scanned, at each step of clearing its session.
+        let borrower = self.borrowers.get(&owner).filter(|borrower| !borrower.names.is_empty())?;
+        borrower.names.iter().next().map(|(_, name)| name.clone())
+    }
+
+    /// For an owner that has no loan left.
+    pub fn forget(&mut self, owner: OwnerKey) {
+        if let Some(Borrower { pool: Pool::Made(_), .. }) = self.borrowers.remove(&owner) {
             self.pool_count -= 1;
         }
-        None
     }
 
     /// Those that have been counted. It never falls.

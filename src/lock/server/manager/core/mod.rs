@@ -17,8 +17,8 @@
 //! - A lock's loan ends before anyone waits for it or is granted it.
 //! - A session's file lists a hold before its client hears of it.
 //!
-//! Each part of the core owns its state, and the table changes only through the steps in this file. The
-//! modules outside build on those steps, and the core tells them of a change by way of the agenda.
+//! Who holds, who waits, what is lent and which tokens are spent change only through the steps in this file.
+//! The modules outside build on those steps, and the core tells them of a change by way of the agenda.
 
 mod agenda;
 mod callers;
@@ -44,9 +44,9 @@ use self::candidates::DeadlockCandidates;
 pub use self::client_file::{ClientFile, cannot_write_file};
 use self::effects::Effects;
 pub use self::effects::{Effect, Outcome};
-pub use self::journal::{Consequence, Journal, Pending};
+pub use self::journal::{Journal, Pending};
 pub use self::loans::PoolMaker;
-use self::loans::{Ended, Loans};
+use self::loans::{EndedLoan, Loans};
 use self::owners::Owners;
 pub use self::owners::{ClassicName, Role};
 use self::pins::Pins;
@@ -57,23 +57,26 @@ pub use self::room::{Share, check_limit};
 pub use self::session::{Ending, Session, Stage};
 pub use self::tokens::Tokens;
 use crate::lock::protocol::condition::{Condition, Recovery};
-use crate::lock::protocol::messages::{Granted, RETRY};
+use crate::lock::protocol::messages::{Granted, RETRY, SessionId};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::terms::Terms;
+use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::access::Rules;
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Core {
     table: Table,
+    callers: Callers,
+    tokens: Tokens,
+    loans: Loans,
+
+    // The modules call these parts directly.
     pub owners: Owners,
-    pub callers: Callers,
-    pub tokens: Tokens,
-    pub loans: Loans,
     pub pins: Pins,
     pub untold: Untold,
     pub candidates: DeadlockCandidates,
@@ -100,10 +103,10 @@ impl Core {
     ) -> Self {
         Self {
             table: Table::default(),
-            owners: Owners::new(),
             callers: Callers::default(),
             tokens,
             loans: Loans::new(pool_maker),
+            owners: Owners::new(),
             pins: Pins::new(&pinned),
             untold: Untold::default(),
             candidates: DeadlockCandidates::default(),
@@ -119,6 +122,19 @@ impl Core {
 
     pub fn table(&self) -> &Table {
         &self.table
+    }
+
+    pub fn tokens(&self) -> &Tokens {
+        &self.tokens
+    }
+
+    pub fn loans(&self) -> &Loans {
+        &self.loans
+    }
+
+    #[cfg(test)]
+    pub fn callers(&self) -> &Callers {
+        &self.callers
     }
 
     /// Takes in an acquire. If this says yes the caller grants it, and otherwise enqueues it.
@@ -188,6 +204,17 @@ impl Core {
         self.tokens.take(&mut self.journal)
     }
 
+    /// It is under a stored ceiling once every change so far is stored.
+    pub fn take_session_id(&mut self) -> SessionId {
+        SessionId(self.tokens.take(&mut self.journal).0)
+    }
+
+    /// The next `count` changes are in the store.
+    pub fn note_stored(&mut self, count: usize) {
+        self.journal.confirm(count);
+        self.tokens.follow_store(&self.journal);
+    }
+
     /// False if the owner has no such hold, as when the release is a late copy.
     pub fn release(&mut self, now: Time, owner: OwnerKey, name: &Name, token: Token) -> bool {
         if self.loans.is_lent_to(owner, name) {
@@ -222,9 +249,36 @@ impl Core {
         true
     }
 
+    /// Offers a word for the latest grant, with up to so many tokens, unless somebody waits for its lock.
+    pub fn lend(
+        &mut self,
+        now: Time,
+        owner: OwnerKey,
+        name: &Name,
+        token: Token,
+        tokens: u16,
+    ) -> Option<Offer> {
+        let lock = self.table.lock(name);
+        if lock.queue.is_some() {
+            return None;
+        }
+        let has_company = lock.holders.count() > 1;
+        if let Some(other) = self.loans.in_the_way_of(owner) {
+            self.end_loan(now, &other);
+        }
+        let (memory, place) = match self.owners.ledger(owner) {
+            Some(ledger) => ledger.place_of(name, token)?,
+            None => self.loans.place_in_pool(owner, self.owners[owner].peer())?,
+        };
+        assert_eq!(self.tokens.next(), token + 1, "another grant came between a grant and its loan");
+        let offer = Offer { place, tokens: 1 + self.tokens.take_spare(now, tokens - 1, &mut self.journal) };
+        self.loans.begin(owner, name, LentWord::begin(memory, offer, token), has_company);
+        Some(offer)
+    }
+
     /// Brings the table up to date with a lock that is lent: the hold goes, or gets its take's token.
-    pub fn end_loan(&mut self, now: Time, name: &Name) -> Option<Ended> {
-        let ended @ Ended { owner, grant, reading, .. } = self.loans.end(name)?;
+    pub fn end_loan(&mut self, now: Time, name: &Name) -> Option<EndedLoan> {
+        let ended @ EndedLoan { owner, grant, reading, .. } = self.loans.end(name)?;
         if !reading.is_held {
             self.release(now, owner, name, grant);
         } else if reading.takes > 0 || reading.token != grant {
@@ -236,6 +290,17 @@ impl Core {
             }
         }
         Some(ended)
+    }
+
+    /// Counts the takes so far of the first loan after that name, and returns its own.
+    pub fn count_next_loan(&mut self, after: Option<&Name>) -> Option<Name> {
+        self.loans.count_next(after)
+    }
+
+    /// For one that has no hold, wait or loan left.
+    pub fn remove_session(&mut self, key: OwnerKey) -> Box<Session> {
+        self.loans.forget(key);
+        self.owners.remove_session(key)
     }
 
     /// For an acquire that cannot be granted at once.
@@ -283,8 +348,32 @@ impl Core {
         None
     }
 
+    /// For a caller that has left, come back, or gone for good.
+    pub fn set_standing(&mut self, caller: Caller, standing: Standing) {
+        self.callers.set_standing(caller, standing, &mut self.agenda);
+    }
+
+    /// One step of [`Job::FollowCaller`]. False once it is done.
+    pub fn follow_caller(&mut self, now: Time, caller: Caller, budget: &mut Budget) -> bool {
+        let Some(id) = self.callers.visit(caller) else { return false };
+        budget.spend(self.reconsider(now, id));
+        true
+    }
+
+    /// For a call whose answer nobody will read.
+    pub fn give_up(&mut self, now: Time, call: CallId) {
+        if let Some(id) = self.callers.waiter_of(call) {
+            self.withdraw(now, id);
+        }
+    }
+
+    /// Unless others pass it for now.
+    pub fn eligible_waiter(&self, id: WaiterId) -> Option<&Waiter> {
+        self.table.waiter(id).filter(|waiter| self.callers.standing(waiter) == Standing::Eligible)
+    }
+
     /// Brings the table in line with a waiter's standing. Returns how many locks it wants.
-    pub fn reconsider(&mut self, now: Time, id: WaiterId) -> usize {
+    fn reconsider(&mut self, now: Time, id: WaiterId) -> usize {
         let waiter = self.table.waiter(id).expect("the waiter is in the table");
         let (owner, count) = (waiter.owner, waiter.locks.len());
         match self.callers.standing(waiter) {
@@ -425,7 +514,10 @@ impl Core {
         }
     }
 
-    pub fn next_job(&mut self, settled: Time) -> Option<Job> {
+    pub fn next_job(&mut self, now: Time, settled: Time) -> Option<Job> {
+        if !self.tokens.are_left() {
+            self.tokens.follow_clock(now);
+        }
         if self.journal.take_news() {
             self.agenda.add(Job::FollowStore);
         }

@@ -186,7 +186,7 @@ impl Owners {
         }
     }
 
-    pub fn remove_session(&mut self, key: OwnerKey) -> Box<Session> {
+    pub(super) fn remove_session(&mut self, key: OwnerKey) -> Box<Session> {
         assert!(self[key].is_idle(), "a session was removed before its locks");
         let Role::Session(session) = self.records.remove(key.0 as usize).role else {
             panic!("it is no session")

@@ -46,7 +46,7 @@ impl Pins {
     }
 
     /// Counts a use of each name, and says whether they are all in the store already.
-    pub fn start_using(&mut self, locks: &Locks, journal: &mut Journal) -> Result<bool> {
+    pub(super) fn start_using(&mut self, locks: &Locks, journal: &mut Journal) -> Result<bool> {
         if !journal.is_durable() {
             return Ok(true);
         }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::journal::{Consequence, Journal};
+use super::journal::{ChangeNumber, Journal};
 use crate::lock::protocol::name::Token;
 use crate::lock::server::store::Change;
 use crate::sys::Time;
@@ -21,8 +21,10 @@ const CATCH_UP: u64 = 16;
 
 pub struct Tokens {
     next: u64,
-    /// The last ceiling that was sent to the store, and the last that is known to be there.
+    /// The last ceiling that was sent to the store, and the write that has it.
     reserved: u64,
+    reserved_by: ChangeNumber,
+    /// The last that is known to be there.
     stored: u64,
     /// The first that was too early when the clock was last looked at.
     too_early: u64,
@@ -38,7 +40,9 @@ impl Tokens {
     pub fn new(now: Time, Token(date): Token, Token(ceiling): Token, journal: &mut Journal) -> Self {
         let next = ceiling.max(date).max(1);
         let ahead = (next > date).then_some(next + HEAD_START);
-        let mut tokens = Self { next, reserved: 0, stored: next, too_early: 0, began: now, date, ahead };
+        let (reserved, reserved_by, too_early) = Default::default();
+        let mut tokens =
+            Self { next, reserved, reserved_by, stored: next, too_early, began: now, date, ahead };
         tokens.reserve(journal);
         tokens
     }
@@ -98,15 +102,18 @@ impl Tokens {
         count as u16
     }
 
-    pub fn note_stored(&mut self, Token(ceiling): Token) {
-        assert!(ceiling >= self.stored, "the token ceiling went backwards");
-        self.stored = ceiling;
+    pub fn follow_store(&mut self, journal: &Journal) {
+        if journal.is_stored(self.reserved_by) {
+            assert!(self.reserved >= self.stored, "the token ceiling went backwards");
+            self.stored = self.reserved;
+        }
     }
 
     fn reserve(&mut self, journal: &mut Journal) {
         self.reserved = self.next + BLOCK;
-        journal.record(Change::TokenCeiling(Token(self.reserved)));
-        journal.once_stored(Consequence::TokenCeiling(Token(self.reserved)));
+        self.reserved_by = journal.record(Change::TokenCeiling(Token(self.reserved)));
+        // Without a store it counts at once.
+        self.follow_store(journal);
     }
 }
 
@@ -119,8 +126,9 @@ mod tests {
         let mut journal = Journal::new(true);
         let mut tokens = Tokens::new(Time::ZERO, Token(0), Token(1), &mut journal);
         tokens.follow_clock(Time::ZERO);
+        tokens.follow_store(&journal);
         assert!(!tokens.are_left());
-        tokens.note_stored(Token(3));
+        tokens.stored = 3;
         let after_each = [(); 3].map(|()| (tokens.take(&mut journal).0, tokens.are_left(), tokens.bound().0));
         assert_eq!(after_each, [(1, true, 2), (2, false, 3), (3, false, 3)]);
     }

@@ -164,9 +164,9 @@ fn only_the_newest_reader_has_a_word_so_tokens_rise_among_readers_too() {
         let mut first = bench.borrow_as(&mut a, "x", Mode::Shared);
         let mut second = bench.borrow_as(&mut b, "x", Mode::Shared);
         assert!(!first.put_back() && second.put_back());
-        assert_eq!(bench.manager.report().held_locks, 1);
+        assert_eq!(bench.manager.metrics().held_locks, 1);
         bench.release(&a, "x", first.token());
-        assert_eq!(bench.manager.report().held_locks, 0);
+        assert_eq!(bench.manager.metrics().held_locks, 0);
 
         assert!(second.take(bench.now) && second.token() > first.token());
         assert!(bench.acquire(&a, "x", Mode::Exclusive, true).is_empty());
@@ -219,14 +219,14 @@ fn a_waiter_that_comes_back_ends_a_loan_that_was_made_while_it_was_away() {
 #[test]
 fn status_and_the_figures_show_each_take_and_no_lock_that_was_put_back() {
     with_either_memory(|bench, mut a, b| {
-        let before = bench.manager.report().grants;
+        let before = bench.manager.metrics().grants;
         let (mut idle, held) = (bench.borrow(&mut a, "idle"), bench.borrow_and_retake(&mut a, "held"));
         for _ in 0..10 {
             assert!(idle.put_back() && idle.take(bench.now));
         }
         assert!(idle.put_back());
         let figures =
-            |bench: &Bench| (bench.manager.report().grants - before, bench.manager.report().held_locks);
+            |bench: &Bench| (bench.manager.metrics().grants - before, bench.manager.metrics().held_locks);
         assert!(figures(bench) == (14, 1) && held.is_untouched());
 
         let [Outcome::Page(page)] = &bench.ask(b.caller, Message::Status(Default::default()))[..] else {
@@ -296,7 +296,7 @@ fn the_oldest_loan_makes_way_for_a_new_one() {
         assert!(name == 0 || words[name].put_back());
     }
     assert!(!words[0].put_back() && !words[1].take(bench.now) && words[2].take(bench.now));
-    assert_eq!(bench.manager.report().held_locks, 2);
+    assert_eq!(bench.manager.metrics().held_locks, 2);
 }
 
 #[test]

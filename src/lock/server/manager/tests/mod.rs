@@ -18,7 +18,7 @@ impl LockManager {
         let mut locks = view.page(&Default::default(), &Prefixes::everything());
         // As if their loans had ended, which a look must not bring about.
         locks.retain_mut(|lock| {
-            let Some(reading) = self.core.loans.look_at(&lock.name) else { return true };
+            let Some(reading) = self.core.loans().look_at(&lock.name) else { return true };
             let mut newest = lock.holders.pop().expect("a loan has its hold");
             newest.token = reading.token.0;
             lock.holders.extend(reading.is_held.then_some(newest));
@@ -29,7 +29,7 @@ impl LockManager {
 
     /// A take by a word must pass no waiter, and have a token above every other holder's.
     pub fn check_loans(&self) {
-        for (name, grant) in self.core.loans.grants() {
+        for (name, grant) in self.core.loans().grants() {
             let lock = self.core.table().lock(name);
             assert_eq!(lock.waiter_count(), 0, "lock {name} is lent while it is waited for");
             let newest = lock.holders.after(None).last().map(|hold| hold.token);
@@ -52,13 +52,15 @@ impl LockManager {
 
     /// Nothing is remembered of any client.
     pub fn is_empty(&self) -> bool {
-        let Core { owners, callers, pins, candidates, journal, agenda, .. } = &self.core;
-        let locks =
-            self.core.table().is_empty() && owners.is_empty() && callers.is_empty() && pins.is_empty();
+        let Core { owners, pins, candidates, journal, agenda, .. } = &self.core;
+        let locks = self.core.table().is_empty()
+            && owners.is_empty()
+            && self.core.callers().is_empty()
+            && pins.is_empty();
         let features = self.timed.is_empty() && self.leaders.is_empty() && self.breaks.calls().count() == 0;
         locks
             && features
-            && self.core.loans.has_forgotten_all()
+            && self.core.loans().has_forgotten_all()
             && candidates.is_empty()
             && self.deadlocks.is_idle()
             && self.core.bytes() == 0

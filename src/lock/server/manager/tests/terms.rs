@@ -191,7 +191,7 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
     assert_eq!(bench.acquire(session, [0], Terms::default()).len(), 1 + MAX_WATCHES / 2);
     bench.manager.notice(bench.now, Notice::Absent(CALLER));
     assert_eq!(bench.wait(Duration::ZERO).len(), MAX_WATCHES / 2);
-    assert_eq!(bench.manager.report().watchers, 0);
+    assert_eq!(bench.manager.metrics().watchers, 0);
 }
 
 #[test]
@@ -249,7 +249,7 @@ fn the_breaks_that_a_client_never_hears_of_count_as_memory() {
     for _ in 0..2 {
         bench.wait(Duration::from_secs(5));
     }
-    assert!(bench.manager.report().held_locks == 0 && bench.manager.bytes() > before + 100 * 100);
+    assert!(bench.manager.metrics().held_locks == 0 && bench.manager.bytes() > before + 100 * 100);
     bench.ask(Message::Watch { session: SessionId(session) });
     assert_eq!(bench.manager.bytes(), before);
 }
