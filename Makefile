@@ -214,7 +214,7 @@ oldest-rust:
 
 # One at a time, since valgrind is slow enough for a crowded machine to run out a lease.
 test-valgrind:
-	YFS_TEST_VALGRIND=1 $(CARGO) test $(CARGO_FLAGS) --test c_tests -- --test-threads 1 cases:: examples::
+	YFS_TEST_VALGRIND=1 $(CARGO) test $(CARGO_FLAGS) --test c_tests -- --test-threads 1 cases:: examples:: typed_rpc::cases
 
 # What only a release build can show.
 test-release: demo
