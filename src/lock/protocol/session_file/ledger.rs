@@ -107,7 +107,7 @@ impl Ledger {
             // No loan outlasts its server. The client may be taking the lock at this moment.
             let state = words[entry::STATE].fetch_and(!word::LENT, AcqRel) & !word::LENT;
             let is_withdrawn = state & entry::STATE_BITS == entry::HELD
-                && words[entry::FLAGS].load(Acquire) & entry::OFFERED != 0
+                && words[entry::FLAGS].load(Acquire) & entry::TENTATIVE != 0
                 && self.withdraw(Token(words[entry::TOKEN].load(Acquire)));
             let listed = read_entry(words).filter(|listed| listed.token.0 < HIGHEST_TOKEN && !is_withdrawn);
             match (state & entry::STATE_BITS, listed) {
@@ -196,7 +196,7 @@ impl Ledger {
         let Some(extent) = self.entries.remove(&(old, name.clone())) else { return };
         let words = self.words(extent);
         // In this order, the client's own token finds the grant after a crash at any point.
-        words[entry::FLAGS].fetch_and(!entry::OFFERED, Release);
+        words[entry::FLAGS].fetch_and(!entry::TENTATIVE, Release);
         if new > old && words[entry::FIRST_TOKEN].load(Acquire) == 0 {
             words[entry::FIRST_TOKEN].store(old.0, Release);
         }
@@ -207,9 +207,9 @@ impl Ledger {
     }
 
     /// For a grant from the queue, so that the next server too can withdraw it.
-    pub fn mark_offered(&self, name: &Name, token: Token) {
+    pub fn mark_tentative(&self, name: &Name, token: Token) {
         if let Some(&extent) = self.entries.get(&(token, name.clone())) {
-            self.words(extent)[entry::FLAGS].fetch_or(entry::OFFERED, Release);
+            self.words(extent)[entry::FLAGS].fetch_or(entry::TENTATIVE, Release);
         }
     }
 

@@ -11,8 +11,8 @@
 //!       +----------------+------- the client's release --------+
 //! ```
 //!
-//! A waiter that is stopped must not keep what it is granted meanwhile. So a grant from the queue is an
-//! *offer*, which the server withdraws unless the client accepts it soon. Each end writes the token to
+//! A waiter that is stopped must not keep what it is granted meanwhile. So a grant from the queue is
+//! *tentative*: the server withdraws it unless the client accepts it soon. Each end writes the token to
 //! a word of its own and then reads the other's, so at most one of them thinks that it came first.
 //!
 //! Both ends map the file, and the server may be killed between any two stores. So an entry's state
@@ -70,7 +70,7 @@ mod entry {
     pub const LEAST_WORDS: usize = 16;
 
     pub const SHARED: u64 = 1;
-    pub const OFFERED: u64 = 2;
+    pub const TENTATIVE: u64 = 2;
 
     pub const STATE_BITS: u64 = 7;
     pub const FREE: u64 = 0;

@@ -90,7 +90,7 @@ impl Acquires<'_> {
             let token = self.core.tokens().next();
             self.grant(&waiter, 1);
             if self.is_local && self.core.tokens().next() > token {
-                local_sessions::note_offer(self.core, self.now, waiter, token);
+                local_sessions::note_tentative(self.core, self.now, waiter, token);
             }
         }
         self.core.has_locks_to_pass_on()

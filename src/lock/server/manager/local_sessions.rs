@@ -121,11 +121,11 @@ fn confirm_claim(core: &mut Core, breaks: &mut Breaks, name: &Name, claim: Hold)
 }
 
 /// For a waiter that has just been granted this token.
-pub fn note_offer(core: &mut Core, now: Time, waiter: Waiter, token: Token) {
+pub fn note_tentative(core: &mut Core, now: Time, waiter: Waiter, token: Token) {
     if let Some(file) = core.owners.session_mut(waiter.owner).and_then(Session::file)
         && waiter.upgrades().is_none()
     {
-        file.add_offer(now, token, waiter.locks);
+        file.add_tentative(now, token, waiter.locks);
     }
 }
 
@@ -151,7 +151,7 @@ pub fn check(core: &mut Core, timed: &mut TimedHolds, now: Time, owner: OwnerKey
         sessions::fail_watch(core, owner, ErrorKind::Lost.because(cause));
     }
     while let Some((token, locks)) =
-        file_of(core, owner).withdraw_offer(now, &|token| timed.is_unanswered(id, token))
+        file_of(core, owner).withdraw_tentative(now, &|token| timed.is_unanswered(id, token))
     {
         budget.spend(locks.len());
         for (name, _) in &locks {

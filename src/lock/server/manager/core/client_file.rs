@@ -16,14 +16,14 @@ const FIRST_PAUSE: Duration = Duration::from_micros(500);
 const LAST_PAUSE: Duration = Duration::from_millis(20);
 
 /// A waiter that takes longer to accept its grant counts as stopped, and loses its turn.
-const OFFER_TIME: Duration = Duration::from_millis(500);
+const ACCEPT_TIME: Duration = Duration::from_millis(500);
 
 pub struct ClientFile {
     ledger: Ledger,
     /// Of the grants that an earlier server listed, those that the client has yet to name.
     unclaimed: BTreeSet<(Token, Name)>,
     /// The grants from the queue that the client may not have accepted yet, oldest first.
-    offers: VecDeque<(Time, Token, Locks)>,
+    tentative: VecDeque<(Time, Token, Locks)>,
     /// Until the next look at its lock, while its client has no connection.
     pause: Option<Duration>,
 }
@@ -32,7 +32,7 @@ impl ClientFile {
     pub fn new(ledger: Ledger) -> Self {
         let mut unclaimed = BTreeSet::new();
         unclaimed.extend(ledger.grants());
-        Self { ledger, unclaimed, offers: VecDeque::new(), pause: None }
+        Self { ledger, unclaimed, tentative: VecDeque::new(), pause: None }
     }
 
     pub fn ledger(&mut self) -> &mut Ledger {
@@ -51,33 +51,33 @@ impl ClientFile {
         self.unclaimed.pop_first()
     }
 
-    pub fn add_offer(&mut self, now: Time, token: Token, locks: Locks) {
-        while self.offers.front().is_some_and(|&(_, token, _)| self.ledger.has_accepted(token)) {
-            self.offers.pop_front();
+    pub fn add_tentative(&mut self, now: Time, token: Token, locks: Locks) {
+        while self.tentative.front().is_some_and(|&(_, token, _)| self.ledger.has_accepted(token)) {
+            self.tentative.pop_front();
         }
         for (name, _) in &locks {
-            self.ledger.mark_offered(name, token);
+            self.ledger.mark_tentative(name, token);
         }
-        self.offers.push_back((now, token, locks));
+        self.tentative.push_back((now, token, locks));
     }
 
     /// The next grant that a stopped client has not accepted in time, or a dead one at all. The caller frees
     /// its locks. The time of one that `is_unanswered` has yet to begin.
-    pub fn withdraw_offer(
+    pub fn withdraw_tentative(
         &mut self,
         now: Time,
         is_unanswered: &dyn Fn(Token) -> bool,
     ) -> Option<(Token, Locks)> {
         loop {
-            let (since, token, _) = self.offers.front_mut()?;
+            let (since, token, _) = self.tentative.front_mut()?;
             if is_unanswered(*token) {
                 *since = now;
                 return None;
             }
-            if now - *since < OFFER_TIME && self.ledger.is_locked() {
+            if now - *since < ACCEPT_TIME && self.ledger.is_locked() {
                 return None;
             }
-            let (_, token, locks) = self.offers.pop_front()?;
+            let (_, token, locks) = self.tentative.pop_front()?;
             if self.ledger.withdraw(token) {
                 return Some((token, locks));
             }
