@@ -7,7 +7,7 @@ use super::callbacks::{Callbacks, Holder};
 use super::results::ResultQueue;
 use super::schedule::LeaseSchedule;
 use super::search::ServerSearch;
-use super::session::{Asker, Callback, Done, DueCallback, Recipient, RequestId, Session, Tag, errors};
+use super::session::{Asker, Callback, ClientSession, Done, DueCallback, Recipient, RequestId, Tag, errors};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::Encode;
@@ -30,7 +30,7 @@ pub type SharedDriver = SharedConnection<Driver>;
 pub type WaitHook = fn() -> Option<Duration>;
 
 pub struct Driver {
-    pub session: Session,
+    pub session: ClientSession,
     pub search: ServerSearch,
     pub results: ResultQueue,
     pub callbacks: Callbacks,
@@ -61,7 +61,7 @@ impl Receiver for Driver {
 }
 
 impl Driver {
-    pub fn new(session: Session, search: ServerSearch) -> Self {
+    pub fn new(session: ClientSession, search: ServerSearch) -> Self {
         Self {
             session,
             search,
@@ -224,7 +224,7 @@ impl Holder for SharedDriver {
 impl Locked<'_, Driver> {
     /// Gives the session an input, and carries out what follows.
     #[inline]
-    pub fn drive<T>(&mut self, input: impl FnOnce(&mut Session, Time) -> T) -> T {
+    pub fn drive<T>(&mut self, input: impl FnOnce(&mut ClientSession, Time) -> T) -> T {
         let Guarded { connection, user } = &mut **self;
         let result = input(&mut user.session, connection.channel.now());
         user.pump(connection);

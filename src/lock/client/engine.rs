@@ -9,7 +9,8 @@ use super::driver::{Driver, LEASE_THREAD, SharedDriver};
 use super::exit::EXIT_TIME;
 use super::results::Finished;
 use super::session::{
-    Asker, Callback, Done, LockRecords, Lookup, Recipient, Release, RequestId, Session, Waiting, amendments,
+    Asker, Callback, ClientSession, Done, LockRecords, Lookup, Recipient, Release, RequestId, Waiting,
+    amendments,
 };
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -192,7 +193,10 @@ impl Engine {
     }
 
     /// Makes a request, and waits for its result.
-    pub fn call(&self, ask: impl FnOnce(&mut Session, Time, Recipient) -> Result<RequestId>) -> Result<Done> {
+    pub fn call(
+        &self,
+        ask: impl FnOnce(&mut ClientSession, Time, Recipient) -> Result<RequestId>,
+    ) -> Result<Done> {
         let mut state = self.state()?;
         let id = state.drive(|session, now| ask(session, now, this_thread()))?;
         state.await_result(id)
@@ -201,7 +205,10 @@ impl Engine {
 
 // Requests that return at once.
 impl Engine {
-    pub fn start(&self, ask: impl FnOnce(&mut Session, Time) -> Result<RequestId>) -> Result<RequestId> {
+    pub fn start(
+        &self,
+        ask: impl FnOnce(&mut ClientSession, Time) -> Result<RequestId>,
+    ) -> Result<RequestId> {
         let mut state = self.state()?;
         state.user.check_room_to_start()?;
         let id = state.drive(ask)?;

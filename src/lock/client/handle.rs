@@ -14,7 +14,7 @@ use super::guard::{AsyncGuard, Guard};
 use super::request::Request;
 use super::results::Finished;
 use super::search::ServerSearch;
-use super::session::{Callback, Loss, Postponed, Recipient, RequestId, Session, Watch, amendments};
+use super::session::{Callback, ClientSession, Loss, Postponed, Recipient, RequestId, Watch, amendments};
 use super::settings::ClientSettings;
 use super::threads::Threads;
 use super::{exit, futures, operator, probe};
@@ -56,7 +56,7 @@ impl Client {
         let settings = ClientSettings::parse(address)?;
         let (caches, timeout) = (settings.profile.cache, settings.options.patience.time);
         let close_time = if settings.endpoints.len() > 1 { CLOSE_TIME_WITH_STANDBYS } else { CLOSE_TIME };
-        let mut session = Session::new(
+        let mut session = ClientSession::new(
             Time::now(),
             settings.profile.clone(),
             settings.folder(),

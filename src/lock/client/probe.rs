@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
-use super::session::{Binding, Session, Tag};
+use super::session::{Binding, ClientSession, Tag};
 use super::settings::ClientSettings;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
 use crate::rpc::client::channel::Channel;
@@ -20,7 +20,7 @@ const LOOKUP_TIME: Duration = Duration::from_millis(250);
 pub fn find_first(
     settings: &ClientSettings,
     search: &mut ServerSearch,
-    session: &mut Session,
+    session: &mut ClientSession,
 ) -> Result<Channel<Tag>> {
     loop {
         let (found, channel) = match search.poll(Time::now(), session) {

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::session::{Binding, Session};
+use super::session::{Binding, ClientSession};
 use crate::lock::protocol::messages::Greeting;
 use crate::rpc::client::redial::{Pace, Redial};
 use crate::rpc::transport::address::Endpoint;
@@ -70,7 +70,7 @@ impl ProbeResult {
 /// What the driver does with the probe's RPC client. It is dropped in every case but the first.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ProbeVerdict {
-    /// Use it from now on, and call `Session::connect`.
+    /// Use it from now on, and call `ClientSession::connect`.
     Connect(Binding),
     /// The bound server answers a new connection, so it is the old one that is dead. Dial as the probe did.
     Redial,
@@ -116,7 +116,7 @@ impl ServerSearch {
         }
     }
 
-    pub fn is_wanted(&self, now: Time, session: &Session) -> bool {
+    pub fn is_wanted(&self, now: Time, session: &ClientSession) -> bool {
         self.in_use.is_none() || session.leased.wants_server(now)
     }
 
@@ -129,7 +129,7 @@ impl ServerSearch {
         self.redial.trouble().map(|trouble| &trouble.cause)
     }
 
-    pub fn poll(&mut self, now: Time, session: &Session) -> SearchStep {
+    pub fn poll(&mut self, now: Time, session: &ClientSession) -> SearchStep {
         assert!(!self.probing, "a search makes one probe at a time");
         let first_poll = *self.first_poll.get_or_insert(now);
         if !self.is_wanted(now, session) {
@@ -159,7 +159,7 @@ impl ServerSearch {
         SearchStep::Probe { server, timeout }
     }
 
-    pub fn probed(&mut self, now: Time, session: &Session, found: Result<ProbeResult>) -> ProbeVerdict {
+    pub fn probed(&mut self, now: Time, session: &ClientSession, found: Result<ProbeResult>) -> ProbeVerdict {
         assert!(self.probing, "a probe ended twice");
         self.probing = false;
         let server = self.round.tried.last().expect("it was tried").clone();
@@ -202,7 +202,7 @@ impl ServerSearch {
     fn found_active(
         &mut self,
         now: Time,
-        session: &Session,
+        session: &ClientSession,
         server: Endpoint,
         binding: Binding,
     ) -> ProbeVerdict {

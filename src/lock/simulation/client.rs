@@ -1,4 +1,4 @@
-//! Drives a [`Session`] and a [`ServerSearch`], as `lock::client`'s driver and threads do.
+//! Drives a [`ClientSession`] and a [`ServerSearch`], as `lock::client`'s driver and threads do.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::plan::StoreKind;
 use super::program_state::Program;
 use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use crate::lock::client::session::{
-    Binding, Callback, DueCallback, Patience, Postponed, Session, SessionFolder, SessionOptions, Tag,
+    Binding, Callback, ClientSession, DueCallback, Patience, Postponed, SessionFolder, SessionOptions, Tag,
 };
 use crate::lock::protocol::messages::{self, Message, Profile, STAT};
 use crate::rpc::protocol::marshal::Raw;
@@ -35,7 +35,7 @@ pub struct Client {
     pub kind: Kind,
     pub caches: bool,
     pub fails_on_deadlock: bool,
-    pub session: Session,
+    pub session: ClientSession,
     pub program: Program,
     pub channel: Option<Channel>,
     binding: Option<Binding>,
@@ -72,7 +72,7 @@ impl Client {
         let (now, postponed) = (env.clock(pid), Postponed::slowed_to(Duration::from_micros(env.plan.pace)));
         let inbox =
             (env.hosts[pid].local && kind != Kind::Classic && folder.is_none()).then(|| env.pools.inbox(pid));
-        let mut session = Session::new(now, profile, folder, inbox, options, postponed);
+        let mut session = ClientSession::new(now, profile, folder, inbox, options, postponed);
         let holds = &mut session.leased.holds;
         if caches || env.chance(700) {
             holds.expect(Callback::Loss);

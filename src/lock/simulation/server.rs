@@ -19,7 +19,7 @@ use crate::lock::server::store::Date;
 use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, ReplyHeader, RequestHeader};
-use crate::rpc::server::reply_cache::{CallId, ConnectionId, Link, Notice, ReplyCache, Transmit};
+use crate::rpc::server::reply_cache::{CacheLink, CallId, ConnectionId, Notice, ReplyCache, Transmit};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Map};
@@ -43,7 +43,7 @@ pub struct Server {
     leader: Option<String>,
     store: StoreThread,
     reply_cache: ReplyCache,
-    links: Map<Wire, Link>,
+    links: Map<Wire, CacheLink>,
     sweep_at: Time,
 }
 
@@ -221,7 +221,7 @@ impl Server {
         let link = self.links.entry(wire).or_insert_with(|| {
             let lifeline = env.hosts[client].local.then(Default::default);
             let peer = Peer { pid: Some(client as u32), lifeline, ..Peer::default() };
-            Link::new(ConnectionId { serial: wire as u64, slot: wire }, peer.into())
+            CacheLink::new(ConnectionId { serial: wire as u64, slot: wire }, peer.into())
         });
         let call = self.reply_cache.receive(now, link, header, arguments, &mut Sockets(env, self.pid));
         env.coverage.reach_if(self.reply_cache.duplicates > duplicates, Path::DuplicateRecognised);

@@ -9,7 +9,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use super::read_queue::{Class, ReadQueue, Weight};
-use super::reply_cache::{ConnectionId, Link};
+use super::reply_cache::{CacheLink, ConnectionId};
 use crate::Error;
 use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, UNCOUNTED_BUFFER_BYTES};
 use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
@@ -25,7 +25,7 @@ const UNCOPIED_REPLY_BYTES: usize = 256 << 10;
 /// meanwhile reply on any connection, or close this one.
 pub struct Input {
     pub inbox: Inbox,
-    pub link: Link,
+    pub link: CacheLink,
 }
 
 pub struct Connection {
@@ -69,7 +69,7 @@ impl Connection {
             id,
             unidentified: stream.is_tls(),
             stream,
-            input: Some(Box::new(Input { inbox: Inbox::default(), link: Link::new(id, peer.clone()) })),
+            input: Some(Box::new(Input { inbox: Inbox::default(), link: CacheLink::new(id, peer.clone()) })),
             peer,
             inbox_bytes: 0,
             has_frames: false,
@@ -268,7 +268,7 @@ impl Connection {
     }
 
     /// Sends what it can of the queued replies first. Its link is returned unless it is on loan.
-    pub fn close(mut self, registry: &Registry) -> Option<Link> {
+    pub fn close(mut self, registry: &Registry) -> Option<CacheLink> {
         let _ = self.outbox.flush(&self.stream);
         // Closing alone would leave it registered if a forked child has a copy.
         let _ = registry.deregister(&mut SourceFd(&self.stream.as_fd().as_raw_fd()));

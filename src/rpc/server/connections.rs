@@ -14,7 +14,7 @@ use slab::Slab;
 use super::buffer_budget::BufferBudget;
 use super::connection::{Connection, Input};
 use super::read_queue::{Class, ReadQueue};
-use super::reply_cache::{ConnectionId, Link, Transmit};
+use super::reply_cache::{CacheLink, ConnectionId, Transmit};
 use super::rings::RingSet;
 use super::schedule::Slice;
 use crate::limits::MAX_STALL;
@@ -36,7 +36,7 @@ pub struct Connections {
     /// Read since the last flush, and owed a reply. However long `unflushed` is, they get it in this turn.
     just_read: Vec<ConnectionId>,
     /// The reply cache has yet to hear of these.
-    closed: Vec<Link>,
+    closed: Vec<CacheLink>,
     /// The slot where the sweep goes on, and whether it has met anything unfinished since it began.
     sweep: (usize, bool),
 }
@@ -191,7 +191,7 @@ impl Connections {
     }
 
     #[inline]
-    pub fn next_closed(&mut self) -> Option<Link> {
+    pub fn next_closed(&mut self) -> Option<CacheLink> {
         self.closed.pop()
     }
 

@@ -11,7 +11,7 @@ use super::connections::Served;
 use super::handlers::{Handlers, Thread};
 use super::procedure::Arrival;
 use super::read_queue::CLASSES;
-use super::reply_cache::{Link, Notice};
+use super::reply_cache::{CacheLink, Notice};
 use super::schedule::{Job, Slice};
 use super::service::{Context, Request, Service};
 use crate::ErrorKind;
@@ -132,7 +132,7 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn frame(&mut self, link: &mut Link, frame: &[u8]) {
+    fn frame(&mut self, link: &mut CacheLink, frame: &[u8]) {
         if !self.handlers.reachable.load(Ordering::Relaxed) {
             return;
         }
@@ -289,7 +289,7 @@ impl Dispatcher {
     }
 
     #[cold]
-    fn report_closed(&mut self, link: Link) {
+    fn report_closed(&mut self, link: CacheLink) {
         self.context.reply_cache.disconnected(self.context.now, link);
         self.context.schedule.plan_sweep(self.context.now);
         self.pass_on_notices();

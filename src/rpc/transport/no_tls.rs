@@ -18,7 +18,7 @@ pub enum Connector {}
 #[derive(Clone)]
 pub enum Acceptor {}
 #[derive(Debug)]
-pub enum Session {}
+pub enum TlsSession {}
 
 impl Credentials {
     pub fn from_options(options: &mut Options) -> Result<Option<Self>> {
@@ -36,7 +36,7 @@ impl Credentials {
 }
 
 impl Connector {
-    pub fn session(&self) -> io::Result<Session> {
+    pub fn session(&self) -> io::Result<TlsSession> {
         match *self {}
     }
 }
@@ -50,12 +50,12 @@ impl Acceptor {
         match *self {}
     }
 
-    pub fn session(&self) -> io::Result<Session> {
+    pub fn session(&self) -> io::Result<TlsSession> {
         match *self {}
     }
 }
 
-impl Session {
+impl TlsSession {
     pub fn send(&mut self, _: &Socket, _: &[u8]) -> io::Result<usize> {
         match *self {}
     }

@@ -14,7 +14,7 @@ use super::lifeline::{Lifeline, PassedLifeline};
 use super::lossy;
 use super::shm::Shm;
 use super::socket;
-use super::tls::{Acceptor, Connector, Credentials, Session};
+use super::tls::{Acceptor, Connector, Credentials, TlsSession};
 use crate::sys::{self, Event, Readiness, Time, locked};
 use crate::{Error, Result};
 
@@ -78,7 +78,7 @@ impl Peer {
 pub struct Stream {
     socket: Socket,
     /// Locked, because one thread of a client may send while another reads.
-    tls: Option<Mutex<Session>>,
+    tls: Option<Mutex<TlsSession>>,
     /// Every plain Unix socket has this, whether or not it ever gets the memory.
     shm: Option<Arc<Shm>>,
 }
@@ -134,14 +134,14 @@ impl Stream {
         Ok(Self { socket, tls: None, shm: remote.is_unix().then(Arc::default) })
     }
 
-    fn secure(self, session: Option<io::Result<Session>>) -> io::Result<Self> {
+    fn secure(self, session: Option<io::Result<TlsSession>>) -> io::Result<Self> {
         Ok(match session.transpose()? {
             Some(session) => Self { tls: Some(Mutex::new(session)), shm: None, ..self },
             None => self,
         })
     }
 
-    fn session(&self) -> Option<MutexGuard<'_, Session>> {
+    fn session(&self) -> Option<MutexGuard<'_, TlsSession>> {
         self.tls.as_ref().map(locked)
     }
 

@@ -22,7 +22,7 @@ const RESUME_POLL: Duration = Duration::from_millis(50);
 /// How often `-n` tries again while the server can grant nothing.
 const OUTAGE_POLL: Duration = Duration::from_millis(100);
 
-pub struct Grant {
+pub struct Obtained {
     pub token: Token,
     /// On one host, the session lives for as long as any process has this open.
     pub lifeline: Option<OwnedFd>,
@@ -75,7 +75,7 @@ impl Request {
     pub fn obtain(
         &'static self,
         on_loss: impl Fn(&Name, Token) + Send + Sync + 'static,
-    ) -> Result<Option<Grant>, Failure> {
+    ) -> Result<Option<Obtained>, Failure> {
         let job = &self.job;
         let started = Instant::now();
         let client = Client::connect(&job.address)?;
@@ -100,7 +100,7 @@ impl Request {
             ));
         }
         let Some(token) = token else { return Ok(None) };
-        Ok(Some(Grant { token, lifeline: client.lifeline()? }))
+        Ok(Some(Obtained { token, lifeline: client.lifeline()? }))
     }
 
     fn wait_for_turn(&self, client: &Client, started: Instant) -> yfs::Result<Option<Token>> {

@@ -17,7 +17,7 @@ use yfs::lock::{Token, local};
 
 use super::job::Job;
 use super::signals;
-use super::subprocess::Link;
+use super::subprocess::ProcessLink;
 use crate::failure::{Failure, Status};
 use crate::{connection, nesting, text};
 
@@ -26,7 +26,7 @@ const FIRST_FREE_FD: i32 = 10;
 
 /// What the supervisor does once it holds the lock. The command inherits `lifeline`.
 pub fn go_ahead(
-    command: &Link,
+    command: &ProcessLink,
     token: Token,
     slots: &[u32],
     lifeline: Option<BorrowedFd<'_>>,
@@ -39,11 +39,11 @@ pub fn go_ahead(
 }
 
 /// For a command whose process has ended. It says something only if the program could not be run.
-pub fn has_run(command: &Link) -> bool {
+pub fn has_run(command: &ProcessLink) -> bool {
     command.receive(&mut [0]).is_err()
 }
 
-fn await_go_ahead(supervisor: &Link) -> io::Result<(Token, String, Option<OwnedFd>)> {
+fn await_go_ahead(supervisor: &ProcessLink) -> io::Result<(Token, String, Option<OwnedFd>)> {
     let mut numbers = [[0; 8]; 2];
     let lifeline = supervisor.receive(numbers.as_flattened_mut())?;
     let [token, length] = numbers.map(u64::from_ne_bytes);
@@ -58,7 +58,7 @@ fn await_go_ahead(supervisor: &Link) -> io::Result<(Token, String, Option<OwnedF
 ///
 /// The process has one thread.
 #[expect(unsafe_code, reason = "`Command::env` would copy the whole environment while the lock is held")]
-pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &Link) -> Result<u8, Failure> {
+pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &ProcessLink) -> Result<u8, Failure> {
     // SAFETY: no other thread can be reading the environment.
     let export = |name: &str, value: &dyn AsRef<OsStr>| unsafe { env::set_var(name, value) };
 

@@ -9,16 +9,16 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use yfs::lock::{Name, Token};
 
-use super::acquire::Grant;
+use super::acquire::Obtained;
 use super::signals::{Received, Signals};
-use super::subprocess::Link;
+use super::subprocess::ProcessLink;
 use crate::failure::Failure;
 
 pub enum Event {
     Signal(Received),
     WrapperDied,
     /// `None` means that the lock stayed busy.
-    Answer(Result<Option<Grant>, Failure>),
+    Answer(Result<Option<Obtained>, Failure>),
     /// The library holds the lock back for as long as it can, until the sender is dropped.
     Lost(Name, Token, Sender<()>),
 }
@@ -40,13 +40,13 @@ impl Messenger {
 pub struct Events {
     signals: Signals,
     /// Until it has died.
-    wrapper: Option<Arc<Link>>,
+    wrapper: Option<Arc<ProcessLink>>,
     sent: Receiver<Event>,
     bell: Arc<OwnedFd>,
 }
 
 impl Events {
-    pub fn new(signals: Signals, wrapper: Arc<Link>) -> io::Result<(Self, Messenger)> {
+    pub fn new(signals: Signals, wrapper: Arc<ProcessLink>) -> io::Result<(Self, Messenger)> {
         let (bell, (events, sent)) = (Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?), unbounded());
         Ok((Self { signals, wrapper: Some(wrapper), sent, bell: bell.clone() }, Messenger { events, bell }))
     }

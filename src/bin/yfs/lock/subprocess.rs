@@ -21,8 +21,8 @@ use rustix::net::{
 use crate::failure::{Failure, Status};
 
 pub enum Forked {
-    Parent(Pid, Link),
-    Child(Link),
+    Parent(Pid, ProcessLink),
+    Child(ProcessLink),
 }
 
 /// `name` is what `ps` shows for the child.
@@ -35,10 +35,10 @@ pub unsafe fn fork(name: &CStr) -> Result<Forked, Failure> {
     let (parents, childs) = UnixStream::pair().map_err(fail)?;
     // SAFETY: there is no other thread, which might hold a lock that the child needs.
     match unsafe { nix::unistd::fork() }.map_err(|cause| fail(cause.into()))? {
-        ForkResult::Parent { child } => Ok(Forked::Parent(child, Link(parents))),
+        ForkResult::Parent { child } => Ok(Forked::Parent(child, ProcessLink(parents))),
         ForkResult::Child => {
             let _ = prctl::set_name(name);
-            Ok(Forked::Child(Link(childs)))
+            Ok(Forked::Child(ProcessLink(childs)))
         }
     }
 }
@@ -71,9 +71,9 @@ pub fn share_one_heap() {
 }
 
 /// One process's end. It carries small messages, which never fill it, and each may bring a descriptor.
-pub struct Link(UnixStream);
+pub struct ProcessLink(UnixStream);
 
-impl Link {
+impl ProcessLink {
     pub fn send(&self, bytes: &[u8], descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut attached = SendAncillaryBuffer::new(&mut space);
@@ -106,7 +106,7 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for ProcessLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

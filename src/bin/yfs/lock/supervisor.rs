@@ -17,13 +17,13 @@ use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpgid, getpgrp, s
 use yfs::ErrorKind;
 use yfs::lock::{Client, Loss, LossCause, Name, Token};
 
-use super::acquire::{Grant, Request};
+use super::acquire::{Obtained, Request};
 use super::background::Background;
 use super::descendants::{self, Descendants};
 use super::events::{Event, Events, Messenger};
 use super::job::Job;
 use super::signals::{Received, Signals};
-use super::subprocess::Link;
+use super::subprocess::ProcessLink;
 use super::{command, wrapper};
 use crate::failure::{Failure, Status, say};
 
@@ -40,7 +40,7 @@ struct Supervisor {
     group: Pid,
     /// The command's process, until it is reaped.
     command: Option<Pid>,
-    to_command: Link,
+    to_command: ProcessLink,
     /// Until the wrapper has its answer.
     wrapper: Option<Wrapper>,
     /// The grant under which the command was started.
@@ -55,13 +55,18 @@ struct Supervisor {
 
 /// What it takes to answer the wrapper.
 struct Wrapper {
-    link: Arc<Link>,
+    link: Arc<ProcessLink>,
     /// Replaces our standard streams if we outlive it.
     null: File,
 }
 
 /// The command's process is this one's child already, and waits for the go-ahead.
-pub fn run(job: Job, signals: Signals, wrapper: Link, command: Result<(Pid, Link), Failure>) -> u8 {
+pub fn run(
+    job: Job,
+    signals: Signals,
+    wrapper: ProcessLink,
+    command: Result<(Pid, ProcessLink), Failure>,
+) -> u8 {
     // Never dropped, not even by a panic, since dropping the client would free the lock.
     let (request, wrapper) = (Box::leak(Box::new(Request::new(job))), Arc::new(wrapper));
     match command.and_then(|command| Supervisor::new(request, signals, &wrapper, command)) {
@@ -93,8 +98,8 @@ impl Supervisor {
     fn new(
         request: &'static Request,
         signals: Signals,
-        wrapper: &Arc<Link>,
-        (command, to_command): (Pid, Link),
+        wrapper: &Arc<ProcessLink>,
+        (command, to_command): (Pid, ProcessLink),
     ) -> Result<(Self, Events), Failure> {
         let descendants = Descendants::track_all()?;
         let group = getpgrp();
@@ -171,7 +176,7 @@ impl Supervisor {
         }
     }
 
-    fn start(&mut self, Grant { token, lifeline }: Grant) {
+    fn start(&mut self, Obtained { token, lifeline }: Obtained) {
         if let Some(name) = self.request.missing_lock() {
             return self.stop_now(Err(self.loss(name, token)));
         }

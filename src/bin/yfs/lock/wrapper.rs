@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use super::descendants::Descendants;
 use super::job::Job;
 use super::signals::Signals;
-use super::subprocess::Link;
+use super::subprocess::ProcessLink;
 use super::terminal::SavedModes;
 use crate::common::start_thread;
 use crate::failure::{Failure, Status, say};
@@ -21,12 +21,12 @@ const STAYS: u8 = 1;
 const LIFELINE: u8 = 2;
 
 /// The supervisor's last word.
-pub fn report(wrapper: &Link, status: u8, supervisor_stays: bool) {
+pub fn report(wrapper: &ProcessLink, status: u8, supervisor_stays: bool) {
     let _ = wrapper.send(&[status, if supervisor_stays { STAYS } else { LEAVES }], None);
 }
 
 /// So that the lock outlasts a supervisor that is killed, until the wrapper has stopped the command.
-pub fn lend(wrapper: &Link, lifeline: BorrowedFd<'_>) -> std::io::Result<()> {
+pub fn lend(wrapper: &ProcessLink, lifeline: BorrowedFd<'_>) -> std::io::Result<()> {
     wrapper.send(&[0, LIFELINE], Some(lifeline))
 }
 
@@ -46,7 +46,13 @@ impl Wrapper {
         })
     }
 
-    pub fn run(mut self, job: &Job, signals: &Signals, supervisor: Pid, link: &Link) -> Result<u8, Failure> {
+    pub fn run(
+        mut self,
+        job: &Job,
+        signals: &Signals,
+        supervisor: Pid,
+        link: &ProcessLink,
+    ) -> Result<u8, Failure> {
         let outcome = self.await_supervisor(job, signals, supervisor, link);
         // A shell does this itself only for a job that died of a signal.
         let was_stopped = outcome.as_ref().ok().is_none_or(|&status| status == Status::Lost as u8);
@@ -69,7 +75,7 @@ impl Wrapper {
         job: &Job,
         signals: &Signals,
         supervisor: Pid,
-        link: &Link,
+        link: &ProcessLink,
     ) -> Result<u8, Failure> {
         let mut _lifeline = None;
         loop {

@@ -7,7 +7,7 @@ const MS: Duration = Duration::from_millis(1);
 /// A search among ports 1 to `servers`, whose probes are answered by the test.
 struct Script {
     search: ServerSearch,
-    session: Session,
+    session: ClientSession,
     now: Time,
 }
 
@@ -16,7 +16,7 @@ impl Script {
         let search = ServerSearch::new((1..=servers).map(server).collect(), None);
         Self {
             search,
-            session: Session::new(
+            session: ClientSession::new(
                 Time::ZERO,
                 Profile::default(),
                 None,

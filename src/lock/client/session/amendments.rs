@@ -12,7 +12,7 @@ use super::leased::Leased;
 use super::op::{Done, OpKind, Recipient, RequestId};
 use super::ops::Ops;
 use super::uses::Asker;
-use super::{Session, errors};
+use super::{ClientSession, errors};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Slot, Terms, check_value};
 use crate::sys::Time;
@@ -21,13 +21,13 @@ use crate::{ErrorKind, Result};
 /// One grant of one lock.
 pub type Held<'a> = (&'a Name, Token);
 
-pub fn slots(session: &mut Session, now: Time, held: Held<'_>) -> Result<Vec<Slot>> {
+pub fn slots(session: &mut ClientSession, now: Time, held: Held<'_>) -> Result<Vec<Slot>> {
     let holds = &mut session.leased.check(now).holds;
     in_use(holds, held, |grant| Ok(grant.attachment().map(|it| it.slots.clone()).unwrap_or_default()))
 }
 
 pub fn set_value(
-    session: &mut Session,
+    session: &mut ClientSession,
     now: Time,
     held: Held<'_>,
     value: &[u8],
@@ -45,11 +45,11 @@ pub fn set_value(
 }
 
 /// After this the program flushes, and then calls [`downgrade`].
-pub fn check_downgrade(session: &mut Session, now: Time, held: Held<'_>) -> Result<()> {
+pub fn check_downgrade(session: &mut ClientSession, now: Time, held: Held<'_>) -> Result<()> {
     prepare(session, now, held, Some(Mode::Exclusive)).map(drop)
 }
 
-pub fn downgrade(session: &mut Session, now: Time, held: Held<'_>, to: Recipient) -> Result<RequestId> {
+pub fn downgrade(session: &mut ClientSession, now: Time, held: Held<'_>, to: Recipient) -> Result<RequestId> {
     let (holds, ops) = prepare(session, now, held, Some(Mode::Exclusive))?;
     holds.recall(held.0, held.1);
     in_use(holds, held, |grant| {
@@ -61,7 +61,7 @@ pub fn downgrade(session: &mut Session, now: Time, held: Held<'_>, to: Recipient
 }
 
 pub fn upgrade(
-    session: &mut Session,
+    session: &mut ClientSession,
     now: Time,
     held: Held<'_>,
     timeout: Duration,
@@ -109,7 +109,7 @@ pub(super) fn upgraded(Leased { holds, ops, lease, .. }: &mut Leased, now: Time,
 }
 
 /// The whole of a release that waits for nothing, and ends any minimum hold.
-pub fn decline(session: &mut Session, now: Time, names: &[Name], token: Token) -> Result<()> {
+pub fn decline(session: &mut ClientSession, now: Time, names: &[Name], token: Token) -> Result<()> {
     let Leased { holds, ops, .. } = session.leased.check(now);
     holds.check_all_held(names, Asker::here(Some(token)))?;
     let mut result = Ok(());
@@ -133,7 +133,7 @@ fn decline_one(holds: &mut Holds, ops: &mut Ops, now: Time, (name, token): Held<
 
 /// Checks that the grant can be amended, and converted from this mode.
 fn prepare<'a>(
-    session: &'a mut Session,
+    session: &'a mut ClientSession,
     now: Time,
     held @ (name, token): Held<'_>,
     from: Option<Mode>,

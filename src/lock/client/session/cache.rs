@@ -11,7 +11,7 @@ use super::holds::Holds;
 use super::leased::Leased;
 use super::op::{Done, Op, OpStage, RequestId};
 use super::ops::Ops;
-use super::record::Record;
+use super::record::LockRecord;
 use super::uses::Waiting;
 use crate::limits::MAX_CACHED_LOCKS;
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -107,7 +107,7 @@ fn serve_each_line(holds: &mut Holds, ops: &mut Ops) {
     }
 }
 
-fn serve_first(record: &mut Record, ops: &mut Ops) {
+fn serve_first(record: &mut LockRecord, ops: &mut Ops) {
     let first = record.line.front().and_then(|&id| ops.get(id));
     let Some(op) = first.filter(|op| op.stage == OpStage::InLine) else { return };
     let (id, mode) = (op.id, lock_of(op).1);

@@ -10,7 +10,7 @@ use super::grant::{Grant, GrantState, Released};
 use super::lease::Unreclaimed;
 use super::losses::{Loss, Losses};
 use super::ops::Ops;
-use super::record::Record;
+use super::record::LockRecord;
 use super::records::LockRecords;
 use super::uses::{Asker, HandsOver};
 use crate::lock::protocol::messages::{Recall, Recalls};
@@ -32,7 +32,7 @@ pub struct DueCallback {
     pub callback: Callback,
     pub name: Name,
     pub token: Token,
-    /// When it has returned, call `Session::give_back`.
+    /// When it has returned, call `ClientSession::give_back`.
     pub gives_back: bool,
 }
 
@@ -123,7 +123,7 @@ impl Holds {
     }
 
     #[inline(always)]
-    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut Record, &HandsOver) -> R) -> R {
+    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut LockRecord, &HandsOver) -> R) -> R {
         let record = &mut *self.records.record(name);
         let result = change(record, self.records.hands_over());
         if !record.line.is_empty() {
@@ -206,7 +206,7 @@ impl Holds {
         })
     }
 
-    /// See [`Record::give_back`].
+    /// See [`LockRecord::give_back`].
     pub fn give_back(&mut self, name: &Name, token: Token) -> Option<Option<Token>> {
         let successor = self.change(name, |record, _| record.give_back(token))?;
         self.count -= 1;

@@ -1,5 +1,5 @@
 //! The lock client as a state machine. The program's requests, the server's replies and the time go in.
-//! After each input the driver calls [`Session::advance`], which sends, and takes the callbacks and results.
+//! After each input the driver calls [`ClientSession::advance`], which sends, and takes the callbacks and results.
 //!
 //! ```text
 //!     acquire  --->  an op  --- advance --->  its call  --- receive --->  granted: a grant in the lock's record
@@ -82,7 +82,7 @@ pub struct SessionOptions {
     pub fails_on_deadlock: bool,
 }
 
-pub struct Session {
+pub struct ClientSession {
     pub leased: Leased,
     cache: Cache,
     words: WordSource,
@@ -95,12 +95,12 @@ pub struct Session {
 pub struct Release {
     /// To wait for.
     pub request: Option<RequestId>,
-    /// To pass to the return callback, and then to [`Session::give_back`].
+    /// To pass to the return callback, and then to [`ClientSession::give_back`].
     pub to_flush: Grants,
     pub loss: Option<Error>,
 }
 
-impl Session {
+impl ClientSession {
     pub fn new(
         now: Time,
         profile: Profile,
@@ -389,7 +389,7 @@ impl Session {
 }
 
 // See [`ClientEnd`].
-impl Session {
+impl ClientSession {
     /// Sends back every cached lock that is idle, and caches no more. Returns the grants that are in use.
     pub fn stop_caching(&mut self) -> Vec<(Name, Token)> {
         self.cache.stop(&mut self.leased.holds);
@@ -420,7 +420,7 @@ impl Session {
 }
 
 #[cfg(test)]
-impl Session {
+impl ClientSession {
     /// It remembers nothing but idle cached locks.
     pub fn is_at_rest(&self) -> bool {
         let Leased { ops, holds, .. } = &self.leased;

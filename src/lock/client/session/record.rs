@@ -16,14 +16,14 @@ use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 
 #[derive(Default)]
-pub struct Record {
+pub struct LockRecord {
     /// Oldest first.
     grants: SmallVec<[Grant; 1]>,
     /// With caching, the acquires that wait for this lock alone. Only the first asks the server.
     pub line: VecDeque<RequestId>,
 }
 
-impl Record {
+impl LockRecord {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.grants.is_empty() && self.line.is_empty()

@@ -14,7 +14,7 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
 use super::grant::GrantState;
-use super::record::Record;
+use super::record::LockRecord;
 use super::uses::{Asker, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token, id_named};
 use crate::lock::protocol::session_file::MarksWatch;
@@ -85,7 +85,7 @@ impl Lookup<'_> {
 struct NamedRecord {
     name: Name,
     id: Option<u64>,
-    record: Record,
+    record: LockRecord,
 }
 
 impl NamedRecord {
@@ -109,7 +109,7 @@ struct Shard {
 impl Shard {
     /// `None` if the short way is closed to this lock.
     #[inline(always)]
-    fn open(&mut self, lock: Lookup<'_>) -> Option<(&mut Record, &mut CycleClock)> {
+    fn open(&mut self, lock: Lookup<'_>) -> Option<(&mut LockRecord, &mut CycleClock)> {
         if !self.select(lock) {
             return None;
         }
@@ -155,7 +155,7 @@ impl Shard {
             return;
         }
         let id = if let Lookup::Id(id) = lock { Some(id) } else { None };
-        let row = NamedRecord { name: name.clone(), id, record: Record::default() };
+        let row = NamedRecord { name: name.clone(), id, record: LockRecord::default() };
         self.last = self.rows.insert_unique(lock.hash_in_shard(), row, NamedRecord::hash).bucket_index();
     }
 }
@@ -216,7 +216,7 @@ impl LockRecords {
     #[cold]
     fn take_among_several(
         &self,
-        record: &mut Record,
+        record: &mut LockRecord,
         mode: Mode,
         taker: Option<Waiting>,
         now: Time,
@@ -315,7 +315,7 @@ impl LockRecords {
         self.take(name.into(), mode, taker, |_: &mut _| now)
     }
 
-    pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut Record)) {
+    pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut LockRecord)) {
         for shard in &self.shards {
             shard.lock().rows.retain(|row| {
                 change(&row.name, &mut row.record);
@@ -324,7 +324,7 @@ impl LockRecords {
         }
     }
 
-    pub(super) fn any(&self, matches: &dyn Fn(&Record) -> bool) -> bool {
+    pub(super) fn any(&self, matches: &dyn Fn(&LockRecord) -> bool) -> bool {
         self.shards.iter().any(|shard| shard.lock().rows.iter().any(|row| matches(&row.record)))
     }
 
@@ -360,15 +360,15 @@ impl LockRecords {
 pub struct LockedRecord<'a>(SpinGuard<'a, Shard>);
 
 impl Deref for LockedRecord<'_> {
-    type Target = Record;
+    type Target = LockRecord;
 
-    fn deref(&self) -> &Record {
+    fn deref(&self) -> &LockRecord {
         &self.0.rows.get_bucket(self.0.last).expect("the row was selected").record
     }
 }
 
 impl DerefMut for LockedRecord<'_> {
-    fn deref_mut(&mut self) -> &mut Record {
+    fn deref_mut(&mut self) -> &mut LockRecord {
         let last = self.0.last;
         &mut self.0.rows.get_bucket_mut(last).expect("the row was selected").record
     }

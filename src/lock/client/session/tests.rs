@@ -19,7 +19,7 @@ const CALLER: Recipient = Recipient::Thread(WAITING);
 
 /// A session with a lease of a second, whose server is played by the test.
 struct Script {
-    session: Session,
+    session: ClientSession,
     now: Time,
     /// Calls that are not yet answered.
     calls: Vec<(Tag, Message)>,
@@ -36,7 +36,7 @@ impl Script {
         let profile = Profile { lease: Some(lease), cache, ..Profile::default() };
         let patience = Patience { time: Duration::MAX, waits_out_outages: true, server_leaves: false };
         let options = SessionOptions { patience, ..SessionOptions::default() };
-        let mut session = Session::new(Time::ZERO, profile, None, None, options, Postponed::new());
+        let mut session = ClientSession::new(Time::ZERO, profile, None, None, options, Postponed::new());
         session.leased.holds.expect(Callback::Loss);
         if cache {
             session.leased.holds.expect(Callback::Return);
@@ -45,7 +45,7 @@ impl Script {
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
     }
 
-    /// Session 1 has lock 7 in use, under token 10.
+    /// ClientSession 1 has lock 7 in use, under token 10.
     fn holding(cache: bool) -> Self {
         let mut script = Self::new(cache);
         script.acquire(7).unwrap();
@@ -55,7 +55,7 @@ impl Script {
         script
     }
 
-    fn run<T>(&mut self, input: impl FnOnce(&mut Session, Time) -> T) -> T {
+    fn run<T>(&mut self, input: impl FnOnce(&mut ClientSession, Time) -> T) -> T {
         let result = input(&mut self.session, self.now);
         for (tag, procedure, arguments) in self.session.take_calls(self.now) {
             self.calls.push((tag, Message::parse(procedure, &arguments).unwrap()));
@@ -91,7 +91,7 @@ impl Script {
 
     fn tick_at(&mut self, millis: u64) {
         self.now = Time::ZERO + Duration::from_millis(millis);
-        self.run(Session::tick);
+        self.run(ClientSession::tick);
     }
 
     /// Answers the oldest such call with OK, and returns it.
@@ -250,7 +250,7 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
     let mut script = Script::holding(false);
     script.release(7);
     script.reconnect();
-    script.run(Session::close);
+    script.run(ClientSession::close);
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
     assert_eq!(script.told(), ["Released"]);
     assert!(!script.session.leased.lease.has_any_to_close());

@@ -80,16 +80,16 @@ wire_struct! {
 /// The result of an acquire without slots.
 #[inline(always)]
 pub fn decode_grant(body: &[u8]) -> Result<(Granted, Option<Offer>)> {
-    struct Grant(Granted, Option<Offer>);
+    struct GrantReply(Granted, Option<Offer>);
 
-    impl Decode for Grant {
+    impl Decode for GrantReply {
         #[inline(always)]
         fn decode(input: &mut Reader<'_>) -> Result<Self> {
             Ok(Self(input.read()?, if input.rest().is_empty() { None } else { Some(input.read()?) }))
         }
     }
 
-    decode_result(body).map(|Grant(granted, offer)| (granted, offer))
+    decode_result(body).map(|GrantReply(granted, offer)| (granted, offer))
 }
 
 /// What both ends have mapped.

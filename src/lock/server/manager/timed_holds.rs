@@ -24,7 +24,7 @@ use crate::{ErrorKind, Result};
 /// The stored date is that of the grant. After a write that took longer than this, it is put right.
 const SLOW_WRITE: Duration = Duration::from_millis(100);
 
-type Grant = (Token, Name);
+type TimedGrant = (Token, Name);
 type Acquire = (SessionId, RequestNumber);
 
 struct TimedHold {
@@ -52,17 +52,17 @@ struct Unanswered {
 
 #[derive(Default)]
 pub struct TimedHolds {
-    by_grant: BTreeMap<Grant, TimedHold>,
+    by_grant: BTreeMap<TimedGrant, TimedHold>,
     minimum_count: usize,
     bytes: usize,
     unanswered: BTreeMap<Acquire, Unanswered>,
     /// Those of the last term, whose clients may never have heard of them.
     inherited: BTreeMap<Acquire, Token>,
-    placed_up_to: Option<Grant>,
+    placed_up_to: Option<TimedGrant>,
 }
 
 impl TimedHolds {
-    pub fn inherit(core: &mut Core, now: Time, records: BTreeMap<Grant, TimedRecord>) -> Self {
+    pub fn inherit(core: &mut Core, now: Time, records: BTreeMap<TimedGrant, TimedRecord>) -> Self {
         let mut timed = Self::default();
         for ((token, name), mut record) in records {
             timed.inherited.insert((record.session, record.request), token);
@@ -310,7 +310,7 @@ impl TimedHolds {
         core.journal.check_writable()
     }
 
-    fn insert(&mut self, core: &mut Core, grant: Grant, record: TimedRecord, started: Time) {
+    fn insert(&mut self, core: &mut Core, grant: TimedGrant, record: TimedRecord, started: Time) {
         self.minimum_count += usize::from(!record.at_least.is_zero());
         self.bytes += bytes_of(&grant.1, record.slots.len());
         core.allowance.charge(memory_of(&grant.1));

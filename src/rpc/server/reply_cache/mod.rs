@@ -2,7 +2,7 @@
 //! in, and frames to send and notices come out.
 //!
 //! ```text
-//! Link (kept by its connection) -> Client (in a slab) -> lane (in the client) -> saved reply
+//! CacheLink (kept by its connection) -> Client (in a slab) -> lane (in the client) -> saved reply
 //! ```
 //!
 //! A request follows those arrows, and a reply starts from the slot and the lane in its [`CallId`],
@@ -44,7 +44,7 @@ use crate::{Error, ErrorKind};
 const IDLENESS_PRECISION: Duration = Duration::from_secs(1);
 
 /// A connection as the reply cache knows it.
-pub struct Link {
+pub struct CacheLink {
     pub id: ConnectionId,
     pub peer: Arc<Peer>,
     /// Those heard on it, in the order in which they came. Some may have moved on, or be forgotten.
@@ -52,7 +52,7 @@ pub struct Link {
     anonymous: Option<Caller>,
 }
 
-impl Link {
+impl CacheLink {
     pub fn new(id: ConnectionId, peer: Arc<Peer>) -> Self {
         Self { id, peer, callers: SmallVec::new(), anonymous: None }
     }
@@ -96,7 +96,7 @@ impl ReplyCache {
     pub fn receive(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         request: RequestHeader,
         arguments: &[u8],
         out: &mut impl Transmit,
@@ -160,7 +160,7 @@ impl ReplyCache {
         self.clients.get_mut(call.caller).map_or_else(Weak::new, |client| client.calls.wanted(call))
     }
 
-    pub fn disconnected(&mut self, now: Time, link: Link) {
+    pub fn disconnected(&mut self, now: Time, link: CacheLink) {
         for caller in link.callers {
             if is_attached(&self.clients, caller, link.id) {
                 self.clients.change(caller, |client| (client.connection, client.last_seen) = (None, now));
@@ -182,7 +182,7 @@ impl ReplyCache {
     fn check(
         &mut self,
         caller: Caller,
-        link: &Link,
+        link: &CacheLink,
         request: RequestHeader,
         out: &mut impl Transmit,
     ) -> Option<CallId> {
@@ -234,7 +234,7 @@ impl ReplyCache {
     fn attach_and_check(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         request: RequestHeader,
         out: &mut impl Transmit,
     ) -> Option<CallId> {
@@ -265,7 +265,7 @@ impl ReplyCache {
     fn identify(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         request: RequestHeader,
         out: &mut impl Transmit,
     ) -> Result<Caller, ErrorKind> {
@@ -303,7 +303,7 @@ impl ReplyCache {
     fn attach(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         caller: Caller,
         lanes: usize,
         out: &mut impl Transmit,
@@ -335,7 +335,7 @@ impl ReplyCache {
     fn bind(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         request: RequestHeader,
         arguments: &[u8],
         out: &mut impl Transmit,
@@ -361,7 +361,7 @@ impl ReplyCache {
     fn bind_extended(
         &mut self,
         now: Time,
-        link: &mut Link,
+        link: &mut CacheLink,
         xid: Xid,
         version: Version,
         out: &mut impl Transmit,
@@ -387,7 +387,7 @@ impl ReplyCache {
     fn add_client(
         &mut self,
         now: Time,
-        link: &Link,
+        link: &CacheLink,
         nonce: Nonce,
         calls: Calls,
         out: &mut impl Transmit,
@@ -402,7 +402,7 @@ impl ReplyCache {
 
 /// Whether the request is this client's, and leaves its place in every index as it is, as most do.
 #[inline]
-fn is_as_before(client: &Client, now: Time, link: &Link, request: RequestHeader) -> bool {
+fn is_as_before(client: &Client, now: Time, link: &CacheLink, request: RequestHeader) -> bool {
     (client.caller.nonce(), client.srv_nonce) == (request.clt_nonce, request.srv_nonce)
         && client.connection == Some(link.id)
         && now < client.last_seen + IDLENESS_PRECISION

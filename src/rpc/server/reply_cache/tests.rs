@@ -29,13 +29,13 @@ struct Client {
 
 struct Bench {
     reply_cache: ReplyCache,
-    links: BTreeMap<u64, Link>,
+    links: BTreeMap<u64, CacheLink>,
     now: Time,
     sent: Sent,
 }
 
-fn link(serial: u64, peer: Peer) -> Link {
-    Link::new(ConnectionId { serial, slot: 0 }, peer.into())
+fn link(serial: u64, peer: Peer) -> CacheLink {
+    CacheLink::new(ConnectionId { serial, slot: 0 }, peer.into())
 }
 
 impl Bench {

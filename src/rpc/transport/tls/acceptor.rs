@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use rustls::ServerConnection;
 
 use super::files::{Contents, Files};
-use super::session::Session;
+use super::session::TlsSession;
 use super::trust::{Admission, Configuration, Trust};
 use crate::Result;
 use crate::sys::locked;
@@ -26,10 +26,10 @@ impl Acceptor {
         Ok(Self { files: Arc::new(Mutex::new(files)), trust })
     }
 
-    pub fn session(&self) -> io::Result<Session> {
+    pub fn session(&self) -> io::Result<TlsSession> {
         let admission = Admission::begin(&self.trust);
         let connection = ServerConnection::new(self.trust.current().server).map_err(io::Error::other)?;
-        Ok(Session::new(connection.into(), Some(admission)))
+        Ok(TlsSession::new(connection.into(), Some(admission)))
     }
 
     pub fn reload(&self) -> Result<()> {

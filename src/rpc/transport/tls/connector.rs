@@ -12,7 +12,7 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, ClientConnection};
 
 use super::files::{Contents, Files, cannot_configure};
-use super::session::Session;
+use super::session::TlsSession;
 use super::stack::with_ample_stack;
 use crate::Result;
 use crate::sys::{self, locked, log_later};
@@ -32,12 +32,12 @@ impl Connector {
         Self { latest, server_name, patience }
     }
 
-    pub fn session(&self) -> io::Result<Session> {
+    pub fn session(&self) -> io::Result<TlsSession> {
         self.latest.refresh(self.patience);
         with_ample_stack(|| {
             let config = configure(&self.latest.get()).map_err(io::Error::other)?;
             let connection = ClientConnection::new(Arc::new(config), self.server_name.clone());
-            Ok(Session::new(connection.map_err(io::Error::other)?.into(), None))
+            Ok(TlsSession::new(connection.map_err(io::Error::other)?.into(), None))
         })
     }
 }

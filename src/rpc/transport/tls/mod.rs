@@ -21,7 +21,7 @@ use self::files::Files;
 #[cfg(feature = "etcd")]
 pub use self::files::read_pem;
 pub use self::refusal::BUSY_ALERT;
-pub use self::session::Session;
+pub use self::session::TlsSession;
 use super::address::{Endpoint, Options};
 use crate::{ErrorKind, Result};
 

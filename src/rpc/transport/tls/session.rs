@@ -15,7 +15,7 @@ use crate::sys::log_later;
 use crate::{ErrorKind, Result};
 
 #[derive(Debug)]
-pub struct Session {
+pub struct TlsSession {
     /// Boxed, since it is large and callers' stacks may be small.
     connection: Box<Connection>,
     /// The last byte taken is not counted as sent until its record has left. So whoever sends
@@ -27,7 +27,7 @@ pub struct Session {
     admission: Option<Admission>,
 }
 
-impl Session {
+impl TlsSession {
     pub(super) fn new(connection: Connection, admission: Option<Admission>) -> Self {
         Self { connection: Box::new(connection), owes_a_byte: false, greeted: false, admission }
     }

@@ -121,7 +121,7 @@ fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() 
     script.release_async(7);
     script.acquire(1).unwrap();
     script.release_async(8);
-    script.run(Session::begin_exit);
+    script.run(ClientSession::begin_exit);
     assert!(!script.session.releases_async());
     assert_eq!(
         script.releases(),
