@@ -56,6 +56,34 @@ fn a_holder_whose_file_is_shortened_keeps_its_lock_until_it_has_heard_and_the_se
 }
 
 #[test]
+fn a_new_server_grants_nothing_over_a_holder_whose_file_was_shortened() {
+    for (length, is_mended) in [(0, true), (1_024, true), (20, false), (1_024, false)] {
+        let place = Place::new();
+        let (mut job, supervisor) = stopped_holder(&place, "a");
+        let (server, file) = (place.server("d").unwrap(), only_session_file(&place));
+        if !is_mended {
+            stop(server);
+        }
+        File::options().write(true).open(&file).unwrap().set_len(length).unwrap();
+        if is_mended {
+            let log = || fs::read_to_string(place.path("d/yfs.log")).unwrap();
+            wait_until("the server to notice", || log().contains("shortened"));
+        }
+        kill(server, Signal::SIGKILL).unwrap();
+        wait_for_end(server);
+        let mut rival = place.shell("yfs lock -n a true");
+        rival.wait();
+
+        kill(supervisor, Signal::SIGCONT).unwrap();
+        job.signal(Signal::SIGTERM);
+        job.signal(Signal::SIGCONT);
+        job.wait();
+        assert_contains(&rival.exits_with(71).stderr(), "it was shortened");
+        place.shell("yfs lock -n a true").exits_with(0);
+    }
+}
+
+#[test]
 fn a_holder_whose_file_is_removed_keeps_its_lock_as_long_as_the_server_lives() {
     let place = Place::new();
     let holder = place.client("d");

@@ -20,6 +20,9 @@ const MOST_NEW_WORDS: usize = 128 << 10;
 /// No date in microseconds comes near it.
 const HIGHEST_TOKEN: u64 = 1 << 60;
 
+/// In the count of marks, once the file's contents were lost. No client can have seen such a count.
+const WIPED: u64 = 1 << 63;
+
 #[derive(Clone, Copy)]
 struct Extent {
     start: usize,
@@ -72,8 +75,14 @@ impl Ledger {
     /// `None` if its session has ended, or never began.
     pub fn find(mut file: Box<dyn SharedFile>) -> io::Result<Option<Found>> {
         file.map(0)?;
-        let Some(words) = file.words().get(..header::WORDS) else { return Ok(None) };
-        match words[header::MAGIC].load(Acquire) {
+        let words = file.words();
+        let [magic, marks] =
+            [header::MAGIC, header::MARKS].map(|index| words.get(index).map_or(0, |word| word.load(Acquire)));
+        // Its client may hold what it no longer lists.
+        if marks & WIPED != 0 || (magic == MAGIC && words.len() < FIRST_WORDS) {
+            return Err(io::Error::other("it was shortened or overwritten"));
+        }
+        match magic {
             0 => return Ok(None),
             MAGIC => {}
             _ => return Err(io::Error::other("it is damaged")),
@@ -88,8 +97,8 @@ impl Ledger {
             return Ok(None);
         }
         let session = SessionId(words[header::SESSION].load(Acquire));
-        let profile =
-            read_bytes(&words[header::PROFILE..]).filter(|_| (1..HIGHEST_TOKEN).contains(&session.0));
+        let profile = read_bytes(&words[header::PROFILE..header::WORDS])
+            .filter(|_| (1..HIGHEST_TOKEN).contains(&session.0));
         let Some(Ok((lease, cache, pid, host, label))) = profile.map(|it| Reader::strict(&it).read_last())
         else {
             return Err(io::Error::other("it is damaged"));
@@ -149,9 +158,10 @@ impl Ledger {
         // After a failure the client dies of its next look at the file, which ends the session too.
         if self.file.lengthen().is_ok() {
             let words = self.file.words();
+            // In this order, so that neither a crash nor a check in between hides the cause or the end.
+            words[header::MARKS].store(WIPED, Release);
             words[header::ENDED].store(1, Release);
-            // The count was lost too, and this is none that the client can have seen.
-            words[header::MARKS].store(1 << 63, Release);
+            self.count_mark();
         }
         true
     }
