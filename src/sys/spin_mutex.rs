@@ -1,28 +1,27 @@
 //! A mutex for work of a few nanoseconds.
 //!
 //! It wakes nobody, so unlocking is a plain store, which halves the cost of a lock and an unlock. A thread that
-//! finds it taken spins, then yields, and then naps, so that a holder of lower priority gets to run.
+//! finds it taken spins briefly, and then naps, so that a holder of lower priority gets to run.
 
-use std::cell::UnsafeCell;
-use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, TryLockError};
 use std::time::Duration;
 
 use crossbeam::utils::Backoff;
+pub use spin::mutex::SpinMutexGuard as SpinGuard;
+
+use super::{NoCancel, locked};
 
 const NAP: Duration = Duration::from_micros(50);
+/// Tries, at growing intervals that come to a few microseconds.
+const SPINS: usize = 7;
 
 /// A panic does not poison it.
 #[derive(Default)]
 pub struct SpinMutex<T> {
-    is_locked: AtomicBool,
-    value: UnsafeCell<T>,
+    value: spin::mutex::SpinMutex<T>,
+    /// One waiter naps, and the others sleep here. The wake-ups of hundreds would keep the holder off the cores.
+    napper: Mutex<()>,
 }
-
-// SAFETY: only the one guard reaches the value, so threads use it in turn.
-unsafe impl<T: Send> Sync for SpinMutex<T> {}
 
 /// As `Mutex` is. Its users fail as a whole after a panic.
 impl<T> std::panic::RefUnwindSafe for SpinMutex<T> {}
@@ -30,54 +29,40 @@ impl<T> std::panic::RefUnwindSafe for SpinMutex<T> {}
 impl<T> SpinMutex<T> {
     #[inline]
     pub fn lock(&self) -> SpinGuard<'_, T> {
-        while self.is_locked.swap(true, Acquire) {
-            self.wait();
-        }
-        SpinGuard(self, PhantomData)
+        self.value.try_lock().unwrap_or_else(|| self.wait())
     }
 
-    pub fn is_locked(&self) -> bool {
-        self.is_locked.load(Relaxed)
+    /// Whether any thread holds it, or has the turn to.
+    pub fn is_busy(&self) -> bool {
+        self.value.is_locked() || matches!(self.napper.try_lock(), Err(TryLockError::WouldBlock))
     }
 
     #[cold]
-    fn wait(&self) {
+    fn wait(&self) -> SpinGuard<'_, T> {
+        if let Some(guard) = self.spin() {
+            return guard;
+        }
         // A nap is a cancellation point, and the short way does not disable those.
-        let (backoff, _no_cancel) = (Backoff::new(), super::NoCancel::enter());
-        while self.is_locked() {
-            if backoff.is_completed() {
-                std::thread::sleep(NAP);
-            } else {
-                backoff.snooze();
+        let (_no_cancel, _turn) = (NoCancel::enter(), locked(&self.napper));
+        loop {
+            match self.spin() {
+                Some(guard) => return guard,
+                None => std::thread::sleep(NAP),
             }
         }
     }
-}
 
-pub struct SpinGuard<'a, T>(&'a SpinMutex<T>, PhantomData<&'a mut T>);
-
-impl<T> Deref for SpinGuard<'_, T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        // SAFETY: this guard set the flag, so there is no other until it is dropped.
-        unsafe { &*self.0.value.get() }
-    }
-}
-
-impl<T> DerefMut for SpinGuard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: as for `deref`.
-        unsafe { &mut *self.0.value.get() }
-    }
-}
-
-impl<T> Drop for SpinGuard<'_, T> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.is_locked.store(false, Release);
+    fn spin(&self) -> Option<SpinGuard<'_, T>> {
+        let backoff = Backoff::new();
+        for _ in 0..SPINS {
+            if !self.value.is_locked()
+                && let Some(guard) = self.value.try_lock()
+            {
+                return Some(guard);
+            }
+            backoff.spin();
+        }
+        None
     }
 }
 
@@ -103,6 +88,31 @@ mod tests {
             }
         });
         assert_eq!(*count.lock(), 8_000);
-        assert!(!count.is_locked());
+        assert!(!count.is_busy());
+    }
+
+    fn sleeps_of(thread: i32) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/self/task/{thread}/status")).unwrap();
+        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse().unwrap()
+    }
+
+    #[test]
+    fn of_many_that_wait_for_a_stalled_holder_only_one_keeps_waking() {
+        let (mutex, (sender, receiver)) = (SpinMutex::<()>::default(), std::sync::mpsc::channel());
+        std::thread::scope(|scope| {
+            let _held = mutex.lock();
+            for _ in 0..8 {
+                scope.spawn(|| {
+                    sender.send(rustix::thread::gettid().as_raw_nonzero().get()).unwrap();
+                    drop(mutex.lock());
+                });
+            }
+            let waiters = Vec::from_iter(receiver.iter().take(8));
+            while waiters.iter().all(|&thread| sleeps_of(thread) < 500) {
+                std::thread::sleep(NAP);
+            }
+            assert_eq!(waiters.iter().filter(|&&thread| sleeps_of(thread) > 100).count(), 1);
+        });
     }
 }

@@ -1,12 +1,12 @@
 //! A normal exit of a program that has not freed its clients: releases are seen through, idle cached
 //! locks go back, and a session that holds nothing ends, so that no restarted server waits for it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use super::driver::{Driver, SharedDriver};
 use super::session::{Grant, LockRecords};
-use crate::sys::{self, PerProcess, ThreadId, Time};
+use crate::sys::{self, PerProcess, ThreadId, Time, locked};
 use crate::{ErrorKind, Result};
 
 /// An exit is never held up for longer; what is not back by then passes on with its lease.
@@ -15,6 +15,7 @@ pub const EXIT_TIME: Duration = Duration::from_secs(2);
 const RESUME_TIME: Duration = Duration::from_millis(500);
 /// Time for each thread that was preempted inside a shard to run again.
 const SHARD_TIME: Duration = Duration::from_millis(500);
+const NAP: Duration = Duration::from_micros(50);
 
 /// The clients of this process, and not of its parent.
 #[derive(Default)]
@@ -27,7 +28,7 @@ struct Registry {
 
 fn registry() -> MutexGuard<'static, Registry> {
     static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
-    REGISTRY.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
+    locked(REGISTRY.get_or_init(Mutex::default))
 }
 
 pub fn register(shared: &Arc<SharedDriver>, records: Option<Arc<LockRecords>>) {
@@ -57,15 +58,20 @@ extern "C" fn on_exit() {
         while !busy.is_empty() && Time::now() < until {
             for (shared, records) in std::mem::take(&mut busy) {
                 let turn_ends = Time::now() + SHARD_TIME;
-                if !(records.as_ref().is_none_or(|records| records.is_unlocked_by(turn_ends))
+                let pause = || {
+                    // A yield would not let a holder of lower priority run.
+                    std::thread::sleep(NAP);
+                    Time::now() < turn_ends
+                };
+                if !(records.as_ref().is_none_or(|records| records.is_each_unlocked(&pause))
                     && shared.is_unlocked())
                 {
+                    pause();
                     busy.push((shared, records));
                 } else if begin(&shared).is_ok() {
                     begun.push(shared);
                 }
             }
-            std::thread::yield_now();
         }
         for shared in &begun {
             let _ = wait(shared, until);

@@ -138,10 +138,11 @@ impl Leased {
     }
 
     fn update_short_way(&mut self) {
-        let (records, caches) = (self.holds.records(), self.lease.caches());
+        let records = self.holds.records();
         records.set_valid_until(self.lease.valid_until());
         records.set_takes_until(if self.lease.has_folder() { Time::ZERO } else { Time::NEVER });
-        if caches {
+        // It locks every shard, which a renewal over a network has no need to wait for.
+        if self.lease.caches() && self.lease.has_folder() {
             records.watch_marks(self.lease.file().map(|file| file.watch_marks()).as_ref());
         }
     }

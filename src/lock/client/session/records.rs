@@ -261,14 +261,14 @@ impl LockRecords {
         record.check(asker, &self.hands_over).ok()
     }
 
-    /// False if a shard stays locked: a signal handler may have interrupted this very thread in one.
-    pub fn is_unlocked_by(&self, until: Time) -> bool {
+    /// False if `pause` gives up on a shard that stays locked: a signal handler may have interrupted this very
+    /// thread in one.
+    pub fn is_each_unlocked(&self, pause: &dyn Fn() -> bool) -> bool {
         for shard in &self.shards {
-            while shard.is_locked() {
-                if Time::now() >= until {
+            while shard.is_busy() {
+                if !pause() {
                     return false;
                 }
-                std::thread::yield_now();
             }
         }
         true
