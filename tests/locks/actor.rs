@@ -110,6 +110,15 @@ fn obey(client: &Arc<Client>, line: &str, hoard: &mut Vec<File>) -> yfs::Result<
             log::set_logger(&BlockedLog).unwrap();
             log::set_max_level(log::LevelFilter::Debug);
         }
+        "show_warnings" => {
+            log::set_logger(&ShownLog).unwrap();
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        "pairs" => {
+            for _ in 0..200 {
+                client.lock(name.clone())?.release()?;
+            }
+        }
         "pairs_then_exit" => {
             for _ in 0..200 {
                 client.lock(name.clone())?.release()?;
@@ -134,6 +143,21 @@ fn hang() {
     loop {
         thread::park();
     }
+}
+
+/// Each line is an answer.
+struct ShownLog;
+
+impl log::Log for ShownLog {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
 }
 
 /// Like a full pipe.

@@ -169,3 +169,18 @@ fn a_search_that_has_no_descriptor_goes_on_once_there_is_one() {
     holder.lock("b");
     assert_eq!(second.metrics().unwrap().grants, 1);
 }
+
+#[test]
+fn a_client_with_no_descriptor_for_its_words_says_so_once_and_still_locks() {
+    let daemon = Daemon::on_a_unix_socket();
+    let mut holder = Actor::start(&daemon.address);
+    holder.tell("show_warnings");
+    holder.tell("take_descriptors");
+    // The log has a thread of its own, so its line may come on either side of the answer.
+    let mut said = [holder.ask("pairs a"), holder.answer()];
+    said.sort();
+    assert_eq!(said[0], "0");
+    assert!(said[1].starts_with("cannot map the server's shared words"), "{said:?}");
+    assert!(said[1].ends_with("no descriptor to spare"), "{said:?}");
+    holder.tell("pairs a");
+}

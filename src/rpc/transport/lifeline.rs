@@ -44,11 +44,13 @@ impl Lifeline {
     }
 
     /// The last descriptor that a server has sent since the last call. It does not wait.
-    pub fn receive_last(&self) -> Option<OwnedFd> {
+    pub fn receive_last(&self) -> Option<io::Result<OwnedFd>> {
         let mut last = None;
         for _ in 0..MOST_RECEIVED_AT_ONCE {
             let Ok((1, descriptor)) = sys::receive_with_descriptor(self.kept(), &mut [0]) else { break };
-            last = descriptor;
+            // The kernel drops one for which this process has no room.
+            last =
+                Some(descriptor.ok_or_else(|| io::Error::other("this process had no descriptor to spare")));
         }
         last
     }

@@ -146,11 +146,12 @@ pub enum Marks {
 pub struct OwnFile {
     file: Box<dyn SharedFile>,
     marks_read: u64,
+    has_warned: bool,
 }
 
 impl OwnFile {
     pub fn new(file: Box<dyn SharedFile>) -> Self {
-        Self { file, marks_read: 0 }
+        Self { file, marks_read: 0, has_warned: false }
     }
 
     /// For when the server has opened the session, and so has written the header.
@@ -167,8 +168,13 @@ impl OwnFile {
     }
 
     pub fn word(&mut self, offer: Offer, grant: Token) -> Option<SharedWord> {
-        if offer.place as usize + word::LINE > self.file.words().len() {
-            self.file.map(0).ok()?;
+        if offer.place as usize + word::LINE > self.file.words().len()
+            && let Err(cause) = self.file.map(0)
+        {
+            if !std::mem::replace(&mut self.has_warned, true) {
+                word::warn_unmapped(&cause);
+            }
+            return None;
         }
         SharedWord::new(&self.file.memory(), offer, grant)
     }

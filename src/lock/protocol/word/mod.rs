@@ -32,7 +32,7 @@ use crate::Result;
 use crate::limits::MAX_WORDS_PER_SESSION;
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::rpc::{Decode, Reader};
-use crate::sys::{Mapping, Time};
+use crate::sys::{Mapping, Time, log_later};
 
 /// The bits of the word, from the lowest. The next is a session file's own.
 pub const HELD: u64 = 1;
@@ -241,13 +241,26 @@ impl WordInbox {
     }
 
     pub fn of(lifeline: Arc<crate::rpc::transport::lifeline::Lifeline>) -> Self {
-        Self::new(move || Some(Arc::new(Mapping::of(&lifeline.receive_last()?.into(), POOL_BYTES).ok()?)))
+        Self::new(move || {
+            match lifeline.receive_last()?.and_then(|pool| Mapping::of(&pool.into(), POOL_BYTES)) {
+                Ok(mapping) => Some(Arc::new(mapping)),
+                Err(cause) => {
+                    warn_unmapped(&cause);
+                    None
+                }
+            }
+        })
     }
 
     pub fn word(&mut self, offer: Offer, grant: Token) -> Option<SharedWord> {
         let known = self.memory.as_ref().and_then(|memory| SharedWord::new(memory, offer, grant));
         known.or_else(|| SharedWord::new(self.memory.insert((self.receive)()?), offer, grant))
     }
+}
+
+/// The client's locks still work, and so nothing else would show why they are slow.
+pub fn warn_unmapped(cause: &std::io::Error) {
+    log_later!(Warn, "cannot map the server's shared words, so this session's locks cost messages: {cause}");
 }
 
 /// The server's side of a loan.
