@@ -27,7 +27,7 @@ use crate::lock::protocol::terms::Attachment;
 use crate::rpc::Decode;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Only a renewal shows that a server has gone silent, and its successor waits for every client.
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -204,14 +204,11 @@ impl Lease {
         calls: &mut SessionCalls,
     ) -> Heard {
         match (call, answer) {
-            (LeaseCall::Open, answer) => match self.opened(now, sent_at, answer.and_then(result_of), calls) {
-                Ok(()) => {}
-                // A server of an earlier release has the folder.
-                Err(error) if error.kind() == ErrorKind::NoProcedure && self.folder.is_some() => {
-                    self.folder = None
+            (LeaseCall::Open, answer) => {
+                if let Err(error) = self.opened(now, sent_at, answer.and_then(result_of), calls) {
+                    return Heard::NotOpened(error);
                 }
-                Err(error) => return Heard::NotOpened(error),
-            },
+            }
             (LeaseCall::Close(id), _) => self.closing.retain(|&other| other != id),
             (_, Err(error)) => return Heard::Failed(error),
             (_, Ok(Answer { status: NOENT, .. })) => return Heard::Unknown,
