@@ -179,14 +179,17 @@ impl Handle {
         if self.is_closed.load(Ordering::Relaxed) {
             return Err(raise(ErrorKind::Cancelled.because("the client was closed")));
         }
-        if self.must_connect() {
-            let mut new = connect(py, &self.address, self.callbacks.as_ref())?;
-            // Another thread may have been quicker. The loser is dropped outside the mutex.
-            if self.must_connect() {
-                std::mem::swap(&mut *briefly(&self.connection), &mut new);
-            }
+        let known = briefly(&self.connection).clone_ref(py);
+        if !known.get().is_inherited() {
+            return Ok(known);
         }
-        Ok(briefly(&self.connection).clone_ref(py))
+        // Another thread may be quicker. The loser is declared first, so that it is dropped outside the mutex.
+        let mut new = connect(py, &self.address, self.callbacks.as_ref())?;
+        let mut current = briefly(&self.connection);
+        if current.get().is_inherited() {
+            std::mem::swap(&mut *current, &mut new);
+        }
+        Ok(current.clone_ref(py))
     }
 
     fn must_connect(&self) -> bool {

@@ -40,6 +40,9 @@ pub fn text<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
 }
 
 pub fn name(name: &Bound<'_, PyAny>) -> PyResult<Name> {
+    if let Some(valid) = name.cast::<PyString>().ok().and_then(|string| string.to_str().ok()) {
+        return Ok(valid.into());
+    }
     if name.is_instance_of::<PyInt>() && !name.is_instance_of::<PyBool>() {
         let digits = name.py().get_type::<PyInt>().call_method1("__repr__", (name,))?;
         return Ok(bytes(&digits)?.as_slice().into());

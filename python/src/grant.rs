@@ -95,13 +95,10 @@ impl BaseGrant {
         if let Some(gevent) = gevent(py)? {
             return gevent.call_method1(intern!(py, "release"), (this,)).map(drop);
         }
-        if !grant.begin_release() {
+        if !grant.begin_release() || grant.client().put_back(&grant.names, grant.token(), is_unread) {
             return Ok(());
         }
-        grant.wait(py, || match is_unread {
-            true => grant.client().release_unread(&grant.names, grant.token()),
-            false => grant.client().release(&grant.names, Some(grant.token())),
-        })
+        grant.wait(py, || grant.client().release(&grant.names, Some(grant.token())))
     }
 
     /// What the end of a `with` block makes of its release.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyTuple};
 use yfs::ErrorKind;
 use yfs::lock::{Guard, Mode, Name, Request, Token};
 
@@ -43,7 +44,11 @@ impl BaseLock {
         let connection = lock.handle.get().connection(py)?;
         let client = &connection.get().client;
         let decline = |token| _ = client.decline(&lock.names, token);
-        let token = wait_or_undo(py, || client.request(request).map(Guard::keep), decline)?;
+        // Letting go of the GIL would take longer than a kept grant does, and far longer if another thread wants it.
+        let token = match client.take_kept(request) {
+            Some(token) => token,
+            None => wait_or_undo(py, || client.request(request).map(Guard::keep), decline)?,
+        };
         BaseGrant::create(this, connection, token)
     }
 }
@@ -53,19 +58,24 @@ impl BaseLock {
     #[new]
     fn new(
         handle: Py<Handle>,
-        locks: Vec<(Bound<'_, PyAny>, bool)>,
+        locks: (Bound<'_, PyTuple>, Bound<'_, PyAny>),
         timeout: Time,
         slots: Option<(u32, u32)>,
         value: Option<&Bound<'_, PyAny>>,
         at_least: Time,
         at_most: Time,
     ) -> PyResult<Self> {
+        let (names, shared) = locks;
         let mut request = Request::new().timeout(convert::duration("timeout", timeout)?);
-        for (name, is_shared) in &locks {
-            let name = convert::name(name)?;
+        for name in &names {
+            let is_shared = match shared.cast::<PyBool>() {
+                Ok(all) => all.is_true(),
+                Err(_) => shared.contains(&name)?,
+            };
+            let name = convert::name(&name)?;
             request = match slots {
                 Some((count, take)) => request.slots(name, count, take),
-                None => request.lock(name, if *is_shared { Mode::Shared } else { Mode::Exclusive }),
+                None => request.lock(name, if is_shared { Mode::Shared } else { Mode::Exclusive }),
             };
         }
         if let Some(value) = value {
@@ -77,7 +87,7 @@ impl BaseLock {
         if at_most.is_some() {
             request = request.at_most(convert::duration("at_most", at_most)?);
         }
-        if locks.is_empty() {
+        if names.is_empty() {
             return Err(raise(ErrorKind::Invalid.because("name at least one lock")));
         }
         let names = request.names().cloned().collect();

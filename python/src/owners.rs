@@ -94,19 +94,19 @@ pub struct Blocks(Mutex<Vec<Block>>);
 impl Blocks {
     pub fn enter(&self, frame: Bound<'_, PyAny>, grant: &Bound<'_, BaseGrant>) -> PyResult<()> {
         let (py, owner) = (frame.py(), Owner::current(frame.py()));
-        let latest = briefly(&self.0)
-            .iter()
-            .rfind(|block| block.owner == owner && !block.grant.get().is_inherited())
-            .map(|block| block.frame.clone_ref(py));
-        if let Some(latest) = latest
-            && has_returned(latest.bind(py), owner)?
-        {
-            return Err(raise(ErrorKind::Conflict.because(
-                "this lock object is already entered through an ExitStack or the like, so the end of a second \
-                 block could not be told from the first; call client.lock() for each",
-            )));
+        let mut blocks = briefly(&self.0);
+        let latest = blocks.iter().rfind(|block| block.owner == owner && !block.grant.get().is_inherited());
+        if let Some(latest) = latest.map(|block| block.frame.clone_ref(py)) {
+            drop(blocks);
+            if has_returned(&latest.into_bound(py), owner)? {
+                return Err(raise(ErrorKind::Conflict.because(
+                    "this lock object is already entered through an ExitStack or the like, so the end of a \
+                     second block could not be told from the first; call client.lock() for each",
+                )));
+            }
+            blocks = briefly(&self.0);
         }
-        briefly(&self.0).push(Block { owner, frame: frame.unbind(), grant: grant.clone().unbind() });
+        blocks.push(Block { owner, frame: frame.unbind(), grant: grant.clone().unbind() });
         Ok(())
     }
 

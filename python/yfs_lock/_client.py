@@ -147,19 +147,15 @@ class Client:
 
         A time may be a `timedelta`. A name that is a number, a path or a UUID stands for its text.
         """
-        if isinstance(shared, bool):
-            locks = [(name, shared) for name in names]
-        elif isinstance(shared, (str, bytes)) or not set(shared) <= set(names):
+        if not isinstance(shared, bool) and (isinstance(shared, (str, bytes)) or set(shared) - set(names)):
             raise Invalid("shared is True, False, or a list of some of the names")
-        else:
-            locks = [(name, name in shared) for name in names]
         if slots is None:
             if take != 1:
                 raise Invalid("take needs slots")
-            return Lock(self._handle, locks, timeout, None, value, at_least, at_most)
+            return Lock(self._handle, (names, shared), timeout, None, value, at_least, at_most)
         if shared or slots < 1 or take < 1:
             raise Invalid("slots and take are 1 or more, and do not go with shared")
-        return Lock(self._handle, locks, timeout, (slots, take), value, at_least, at_most)
+        return Lock(self._handle, (names, shared), timeout, (slots, take), value, at_least, at_most)
 
     def leader(self, name: Name) -> Leader | None:
         """The lock's oldest holder, if it has one."""

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Collection
 from types import FrameType, TracebackType
 from typing import Any, final
 
@@ -93,7 +93,7 @@ class BaseLock:
     def __new__(
         cls,
         handle: Handle,
-        locks: Sequence[tuple[Name, bool]],
+        locks: tuple[tuple[Name, ...], bool | Collection[Name]],
         timeout: Seconds | None,
         slots: tuple[int, int] | None,
         value: Text | None,

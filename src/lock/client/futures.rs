@@ -2,7 +2,7 @@
 //! one more thread calls their wakers, which are the program's code.
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use super::session::{Recipient, RequestId, Watch};
 use crate::Result;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::Terms;
+use crate::sys::locked;
 
 pub async fn acquire(
     engine: &Engine,
@@ -65,7 +66,7 @@ struct HandoffState {
 
 impl Handoff {
     fn state(&self) -> MutexGuard<'_, HandoffState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.0)
     }
 
     fn wake(&self) {

@@ -1,7 +1,7 @@
 //! The program's handle on a client: what each call promises. The [`Engine`] does the work.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use once_cell::race::OnceBox;
@@ -24,7 +24,7 @@ use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::report::{LockStatus, Query};
 use crate::lock::protocol::word::WordInbox;
 use crate::rpc::transport::lifeline::Lifeline;
-use crate::sys::{Event, LogThread, Time};
+use crate::sys::{Event, LogThread, Time, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// A holder of locks. Any number of threads may share it, and any of them may release.
@@ -103,11 +103,18 @@ impl Client {
         self.engine.release(names, token.map(Token), false)
     }
 
-    /// [`release`](Self::release), for another language's guard that has shown its token to nobody and never
-    /// will. The lock's next take may then have the same one.
+    /// For a language that must prepare for a call that may block: the token, if a kept grant serves the request.
     #[doc(hidden)]
-    pub fn release_unread(&self, names: &[Name], token: u64) -> Result<()> {
-        self.engine.release(names, Some(Token(token)), true)
+    pub fn take_kept(&self, request: &Request) -> Option<u64> {
+        let Ok(([(name, mode)], None, _)) = request.parts() else { return None };
+        Some(self.engine.take(name, *mode, true)?.0)
+    }
+
+    /// Likewise: true if the grant is kept, and so is now released. If its token `is_unread`, and never will
+    /// be read, the lock's next take may have the same one.
+    #[doc(hidden)]
+    pub fn put_back(&self, names: &[Name], token: u64, is_unread: bool) -> bool {
+        matches!(names, [name] if self.engine.put_back(name, Some(Token(token)), is_unread))
     }
 
     /// The fencing token of a lock, only while it is held. It sends no message.
@@ -208,7 +215,7 @@ impl Client {
         if !self.engine.origin().is_here() {
             return;
         }
-        let threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let threads = locked(&self.threads).take();
         if let Some(threads) = threads {
             close::close(self.engine.shared(), threads, self.close_time);
         }

@@ -1,6 +1,6 @@
 //! Waiting for a lock's leader to change. It needs no session, and is asked again of each new server.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::errors;
@@ -9,6 +9,7 @@ use super::ops::TRY_TIME;
 use crate::lock::protocol::leader::{Leader, Seen, Sighting};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, decode_result};
 use crate::lock::protocol::name::{Name, Token};
+use crate::sys::locked;
 use crate::{Error, ErrorKind, Result};
 
 /// Where the news for a watch is left: a leader, or that there is none.
@@ -59,7 +60,7 @@ impl Watch {
     }
 
     fn take_news(&self) -> Option<Option<Sighting>> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner).take()
+        locked(&self.inbox).take()
     }
 
     #[cfg(test)]
@@ -92,7 +93,7 @@ impl Observe {
         }
         let leader: Option<Sighting> = decode_result(body)?;
         let token = leader.as_ref().map_or(Token::NONE, |leader| leader.stamp.0);
-        *self.inbox.lock().unwrap_or_else(PoisonError::into_inner) = Some(leader);
+        *locked(&self.inbox) = Some(leader);
         Ok(Done::Token(token))
     }
 

@@ -1,11 +1,12 @@
 //! The addresses of a client's servers, which outlast each probe: a search then needs no lookup.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::Result;
 use crate::limits::MAX_SERVERS;
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::Host;
+use crate::sys::locked;
 
 pub struct Hosts {
     /// An entry that cannot be used fails only its own probes.
@@ -25,7 +26,7 @@ impl Hosts {
         if let Some((_, host)) = self.listed.iter().find(|(listed, _)| listed == endpoint) {
             return host.clone();
         }
-        let mut named = self.named.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut named = locked(&self.named);
         if let Some(host) = named.iter().find(|host| host.endpoint() == endpoint) {
             return Ok(host.clone());
         }
