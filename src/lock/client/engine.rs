@@ -30,8 +30,8 @@ pub struct Engine {
 // The short way to a kept lock and back. It makes no system call and wakes nobody; where more is needed it
 // changes nothing, and the caller goes the long way.
 impl Engine {
-    pub fn new(shared: Arc<SharedDriver>, records: Option<Arc<LockRecords>>) -> Self {
-        Self { origin: shared.origin, shared, records }
+    pub fn new(shared: Arc<SharedDriver>, records: Arc<LockRecords>) -> Self {
+        Self { origin: shared.origin, shared, records: Some(records).filter(|records| records.keeps_locks()) }
     }
 
     /// If the caller `gets_token`, no other take will show the same one.

@@ -20,8 +20,7 @@ const NAP: Duration = Duration::from_micros(50);
 /// The clients of this process, and not of its parent.
 #[derive(Default)]
 struct Registry {
-    /// With the records of each that keeps locks.
-    clients: Vec<(Weak<SharedDriver>, Option<Arc<LockRecords>>)>,
+    clients: Vec<(Weak<SharedDriver>, Arc<LockRecords>)>,
     /// The hook is registered, and has yet to run.
     hooked: bool,
 }
@@ -31,7 +30,7 @@ fn registry() -> MutexGuard<'static, Registry> {
     locked(REGISTRY.get_or_init(Mutex::default))
 }
 
-pub fn register(shared: &Arc<SharedDriver>, records: Option<Arc<LockRecords>>) {
+pub fn register(shared: &Arc<SharedDriver>, records: Arc<LockRecords>) {
     let mut registry = registry();
     registry.clients.push((Arc::downgrade(shared), records));
     // Again for a client that a later exit handler makes.
@@ -63,9 +62,7 @@ extern "C" fn on_exit() {
                     std::thread::sleep(NAP);
                     Time::now() < turn_ends
                 };
-                if !(records.as_ref().is_none_or(|records| records.is_each_unlocked(&pause))
-                    && shared.is_unlocked())
-                {
+                if !(records.is_each_unlocked(&pause) && shared.is_unlocked()) {
                     pause();
                     busy.push((shared, records));
                 } else if begin(&shared).is_ok() {

@@ -59,7 +59,7 @@ impl Client {
         let mut session = ClientSession::new(
             Time::now(),
             settings.profile.clone(),
-            settings.folder(),
+            settings.folder.clone(),
             settings.transport.lifeline.clone().map(WordInbox::of),
             settings.options,
             Postponed::new(),
@@ -67,7 +67,7 @@ impl Client {
         let mut search = ServerSearch::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
         let margin = session.leased.lease.margin();
-        let records = Some(session.leased.holds.records().clone()).filter(|records| records.keeps_locks());
+        let records = session.leased.holds.records().clone();
         let shared = Arc::new(SharedDriver::new(channel, Driver::new(session, search))?);
         let lifeline = settings.transport.lifeline.clone();
         let threads = Mutex::new(Some(Threads::start(&shared, settings)?));

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use self::hosts::Hosts;
 use super::search::DEFAULT_TIMEOUT;
-use super::session::{Patience, SessionFolder, SessionOptions};
+use super::session::{Patience, SessionOptions};
 use crate::limits::{DEFAULT_LEASE, MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::local::Starter;
 use crate::lock::protocol::messages::{Profile, STAT};
+use crate::lock::protocol::session_file::ClientFolder;
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::lifeline::Lifeline;
 use crate::rpc::transport::stream::Transport;
@@ -20,8 +21,8 @@ pub struct ClientSettings {
     pub endpoints: Vec<Endpoint>,
     /// For `local:DIR`.
     pub starter: Option<Starter>,
-    /// The lease of a session that has a file, if this client's may: none, unless the address asks.
-    lease_with_file: Option<Option<Duration>>,
+    /// Where its sessions have their files, if they do.
+    pub folder: Option<Arc<dyn ClientFolder>>,
     pub hosts: Hosts,
     pub transport: Transport,
     pub profile: Profile,
@@ -97,12 +98,13 @@ impl ClientSettings {
                 fails_on_deadlock: deadlock.unwrap_or(false),
             },
             endpoints,
+            folder: starter.as_ref().filter(|_| has_file).map(Starter::folder),
             starter,
-            lease_with_file: has_file.then_some(lease.flatten()),
             timeout,
             transport,
             profile: Profile {
-                lease: lease.unwrap_or(Some(DEFAULT_LEASE)),
+                // A file shows that its client lives.
+                lease: lease.unwrap_or(if has_file { None } else { Some(DEFAULT_LEASE) }),
                 cache,
                 pid: pid.unwrap_or_else(std::process::id),
                 host: sys::host_name().into(),
@@ -111,10 +113,6 @@ impl ClientSettings {
             needs_extensions: cache || deadlock == Some(true) || lease.flatten().is_some(),
             stat_procedure: stat_procedure.unwrap_or(STAT),
         })
-    }
-
-    pub fn folder(&self) -> Option<SessionFolder> {
-        Some(SessionFolder { files: self.starter.as_ref()?.folder(), lease: self.lease_with_file? })
     }
 }
 

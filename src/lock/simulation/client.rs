@@ -12,7 +12,7 @@ use super::plan::StoreKind;
 use super::program_state::Program;
 use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use crate::lock::client::session::{
-    Binding, Callback, ClientSession, DueCallback, Patience, Postponed, SessionFolder, SessionOptions, Tag,
+    Binding, Callback, ClientSession, DueCallback, Patience, Postponed, SessionOptions, Tag,
 };
 use crate::lock::protocol::messages::{self, Message, Profile, STAT};
 use crate::rpc::protocol::marshal::Raw;
@@ -60,7 +60,7 @@ impl Client {
         if matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.file_rate) {
             trace!(env, "p{pid} has files");
             env.hosts[pid].has_files = true;
-            folder = Some(SessionFolder { files: Arc::new(env.folder.for_process(pid)), lease });
+            folder = Some(Arc::new(env.folder.for_process(pid)) as _);
         }
         let fails_on_deadlock =
             kind != Kind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));

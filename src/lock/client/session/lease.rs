@@ -32,16 +32,10 @@ use crate::{Error, Result};
 /// Only a renewal shows that a server has gone silent, and its successor waits for every client.
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// On `local:`, where each session has a file.
-pub struct SessionFolder {
-    pub files: Arc<dyn ClientFolder>,
-    /// In place of the profile's.
-    pub lease: Option<Duration>,
-}
-
 pub struct Lease {
     profile: Profile,
-    folder: Option<SessionFolder>,
+    /// On `local:`, where each session has a file.
+    folder: Option<Arc<dyn ClientFolder>>,
     margin: Duration,
     /// With the file of the session that is to come.
     opening: Option<Option<OwnFile>>,
@@ -84,19 +78,17 @@ pub enum Heard {
 }
 
 impl Lease {
-    pub fn new(profile: Profile, folder: Option<SessionFolder>) -> Self {
-        let mut lease = Self {
+    pub fn new(profile: Profile, folder: Option<Arc<dyn ClientFolder>>) -> Self {
+        Self {
+            margin: margin_of(&profile),
             profile,
             folder,
-            margin: Duration::ZERO,
             opening: None,
             open: None,
             ended: VecDeque::new(),
             closing: Vec::new(),
             is_exiting: false,
-        };
-        lease.set_margin();
-        lease
+        }
     }
 
     /// How long before the server's deadline the client gives up.
@@ -151,7 +143,7 @@ impl Lease {
     }
 
     pub fn folder_has_moved(&self) -> bool {
-        self.folder.as_ref().is_some_and(|folder| folder.files.has_moved())
+        self.folder.as_ref().is_some_and(|folder| folder.has_moved())
     }
 
     /// Asks for a session, unless there is one, or one is coming, or no server can give one.
@@ -159,15 +151,14 @@ impl Lease {
         let Some(term) = calls.term().filter(|_| !self.is_open() && self.opening.is_none()) else {
             return Ok(());
         };
-        let (file, new_file) = self.folder.as_ref().map(|folder| folder.files.create()).transpose()?.unzip();
+        let (file, new_file) = self.folder.as_ref().map(|folder| folder.create()).transpose()?.unzip();
         self.opening = Some(new_file.map(OwnFile::new));
         if self.is_exiting {
             // The exit hook will not run again, so nothing may close this session.
-            let lease = self.folder.as_mut().map_or(&mut self.profile.lease, |folder| &mut folder.lease);
-            *lease = (*lease).min(Some(DEFAULT_LEASE));
+            self.profile.lease = self.profile.lease.min(Some(DEFAULT_LEASE));
+            self.margin = margin_of(&self.profile);
         }
-        self.set_margin();
-        let profile = Box::new(Profile { lease: self.length(), ..self.profile.clone() });
+        let profile = Box::new(self.profile.clone());
         calls.queue(now, CallPurpose::Lease(LeaseCall::Open), Message::Open { term, profile, file });
         Ok(())
     }
@@ -181,7 +172,7 @@ impl Lease {
     /// Whether a renewal is due, and no request has used the session for a while. However long the
     /// lease, that while is short: a client that exits while its server is down cannot close.
     pub fn is_idle(&self, now: Time) -> bool {
-        let length = self.length().unwrap_or(DEFAULT_LEASE).min(DEFAULT_LEASE);
+        let length = self.profile.lease.unwrap_or(DEFAULT_LEASE).min(DEFAULT_LEASE);
         self.open.as_ref().is_some_and(|open| open.renew_at <= now && now - open.last_used >= length)
     }
 
@@ -351,21 +342,17 @@ impl Lease {
         self.open.as_mut().expect("a session's calls are forgotten with it")
     }
 
-    fn length(&self) -> Option<Duration> {
-        self.folder.as_ref().map_or(self.profile.lease, |folder| folder.lease)
-    }
-
-    fn set_margin(&mut self) {
-        self.margin = self.length().unwrap_or(DEFAULT_LEASE) / 5;
-    }
-
     fn renewal_interval(&self) -> Duration {
         self.margin.min(MAX_RENEWAL_INTERVAL)
     }
 
     fn validity(&self, sent_at: Time) -> Time {
-        self.length().map_or(Time::NEVER, |lease| sent_at + (lease - self.margin))
+        self.profile.lease.map_or(Time::NEVER, |lease| sent_at + (lease - self.margin))
     }
+}
+
+fn margin_of(profile: &Profile) -> Duration {
+    profile.lease.unwrap_or(DEFAULT_LEASE) / 5
 }
 
 fn result_of<T: Decode>(answer: Answer<'_>) -> Result<T> {

@@ -41,6 +41,7 @@ mod words;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::cache::Cache;
@@ -53,7 +54,6 @@ use self::holds::Holds;
 pub use self::holds::{Callback, DueCallback};
 pub use self::leaders::Watch;
 use self::lease::Lease;
-pub use self::lease::SessionFolder;
 pub use self::leased::Leased;
 pub use self::losses::{Loss, LossCause};
 use self::op::{Acquiring, Op, OpKind, OpStage};
@@ -68,6 +68,7 @@ use self::words::WordSource;
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::{Granted, IOERR, Message, OK, Profile, RETRY};
 use crate::lock::protocol::name::{Grants, Mode, Name, Token, check_names, copy_of};
+use crate::lock::protocol::session_file::ClientFolder;
 use crate::lock::protocol::terms::Terms;
 use crate::lock::protocol::word::WordInbox;
 use crate::rpc::protocol::wire::Answer;
@@ -104,7 +105,7 @@ impl ClientSession {
     pub fn new(
         now: Time,
         profile: Profile,
-        folder: Option<SessionFolder>,
+        folder: Option<Arc<dyn ClientFolder>>,
         inbox: Option<WordInbox>,
         options: SessionOptions,
         postponed: Postponed,
