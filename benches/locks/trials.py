@@ -221,8 +221,10 @@ def command_time(bench: Bench) -> Figures:
     """`yfs lock` beside flock(1), in turn, so that a change in the machine falls on both."""
     address = bench.server(LOCAL).address + LOCAL.address_options
     # A copy, as `make install` makes. The kernel maps the file that a linker has just written more slowly.
-    installed = shutil.copy(bench.built / "yfs", bench.directory())
-    ours = [str(installed), "lock", "--server", address, "x", "true"]
+    installed = bench.directory()
+    for program in ("yfs", "lock_server"):
+        shutil.copy(bench.built / program, installed)
+    ours = [str(installed / "yfs"), "lock", "--server", address, "x", "true"]
     theirs = ["flock", str(bench.directory() / "x"), "true"]
 
     def seconds(command: list[str]) -> float:

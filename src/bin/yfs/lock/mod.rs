@@ -247,7 +247,7 @@ impl Arguments {
         // Operators then see the pid that the shell knows.
         Options::append(&mut address, "pid", getpid().to_string().as_bytes());
         Options::append(&mut address, "lend", b"on");
-        // There the lock is free once we have ended, so the job need not wait for a server that is stopped.
+        // There the lock is free once we have ended, so a stopped server holds the job up only for the exit hook's time.
         if local::is_local(&address) && !given.has("release") {
             Options::append(&mut address, "release", b"async");
         }
