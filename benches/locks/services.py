@@ -19,7 +19,7 @@ from processes import PATIENCE_SECONDS, Command, Failure, Process, hear, running
 
 SOURCES = Path(__file__).resolve().parent / "c"
 CHECKOUT = SOURCES.parents[2]
-FLAGS = ["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{CHECKOUT / 'include'}"]
+FLAGS = ["-O2", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"]
 POLL_MICROSECONDS = 100
 WIRE_MICROSECONDS = 1000
 
@@ -96,6 +96,10 @@ class Bench:
         """The checkout's path may be too long for a socket."""
         return self.cleanup.enter_context(tempfile.TemporaryDirectory())
 
+    def flags(self) -> list[str]:
+        """Another checkout's build gets its own headers, since ours may call what its library lacks."""
+        return [*FLAGS, f"-I{self.built / '../../include'}", f"-I{CHECKOUT / 'include'}"]
+
     def program(self, name: str) -> Path:
         """Compiles c/NAME.c, once."""
         path = self.scratch / name
@@ -119,7 +123,7 @@ class Bench:
                 [
                     *shlex.split(os.environ.get("CXX", "c++")),
                     "-std=c++17",
-                    *FLAGS,
+                    *self.flags(),
                     "-c",
                     "-o",
                     compiled,
@@ -131,7 +135,7 @@ class Bench:
         return self.link(path, load, SOURCES / f"{driver}.c", *shlex.split(flags))
 
     def link(self, path: Path, *inputs: object) -> Path:
-        compiler = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-D_GNU_SOURCE", *FLAGS]
+        compiler = [*shlex.split(os.environ.get("CC", "cc")), "-std=gnu11", "-D_GNU_SOURCE", *self.flags()]
         output(
             [*compiler, "-o", path, *inputs, f"-L{self.built}", f"-Wl,-rpath,{self.built}", "-lyfs", "-lm"]
         )
