@@ -25,10 +25,6 @@ Exit status:
   76  the server refused
   77  permission denied";
 
-/// Take a stuck lock away from its holders
-///
-/// The holder is told first, and has until its lease ends to let go, or 3 seconds without one. A
-/// classic client is not waited for: make sure that it is dead. The lock then goes to the next in line.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {

@@ -23,15 +23,6 @@ Exit status:
   76  the server refused
   77  permission denied";
 
-/// End the session of a client that is known to be dead
-///
-/// Its locks pass on without waiting for its lease, a recovering server stops waiting for it,
-/// and it can never reclaim them. This needs the right to break any lock, and is logged.
-///
-/// It sets aside the guarantees that two clients never hold one lock, that a holder hears of a
-/// loss first, and that a restart takes no lock from a holder. If the client is alive, it may
-/// work on beside the next holder until its lease runs out. Only a resource that checks fencing
-/// tokens is safe from that.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {

@@ -21,10 +21,6 @@ Exit status:
   76  the server refused
   77  permission denied";
 
-/// Say whether a server is healthy, or ready for clients
-///
-/// Prints its state: ok, recovering, store failing, standby or full. In each it is healthy, since
-/// a restart would not help. Of several servers it asks each, and succeeds if one does.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {

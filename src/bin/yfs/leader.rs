@@ -25,9 +25,6 @@ Exit status:
   76  the server refused
   77  permission denied";
 
-/// Print the value that a lock's holder has attached
-///
-/// Of several holders it is the oldest. A recovering server is waited for until it knows.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {

@@ -75,12 +75,6 @@ Exit status:
   76  the server refused
   77  permission denied";
 
-/// Run a command while holding a lock
-///
-/// Like flock(1), across machines. The lock is held until the command and every process that it
-/// started have ended. If the lock is lost or yfs is killed, they are all stopped first.
-///
-/// NAME is not a file: unlike with flock(1), L and ./L are two different locks.
 #[derive(Args)]
 #[command(override_usage = USAGE, after_help = AFTER_HELP, args_override_self = true, infer_long_args = true)]
 pub struct Arguments {

@@ -38,11 +38,6 @@ Exit status:
 /// Keeps `--watch=0` from flooding the server.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Show who holds locks and who waits for them
-///
-/// Prints a row for each holder and each waiter, in the order of the locks' names, and points
-/// out clients that wait for each other in a cycle. It also says when the server is recovering
-/// from a restart, and for whom it waits, and when its store is failing.
 #[derive(Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Arguments {
