@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::driver::{Driver, SharedDriver};
 use super::exit;
-use super::session::Callback;
+use super::session::{Callback, EndCause};
 use super::threads::Threads;
 use crate::Result;
 use crate::lock::protocol::name::{Name, Token};
@@ -62,9 +62,9 @@ fn give_up_locks(shared: &SharedDriver, patience: Duration) -> Result<()> {
         state.unlocked(|| pool.stop(Duration::MAX))?;
         state.await_until(Time::NEVER, &|driver| !driver.callbacks.others_are_flushing(closer))?;
     }
-    state.drive(|session, now| session.close(now));
+    state.drive(|session, now| session.leased.end(now, EndCause::Closed));
     let now = state.connection.channel.now();
-    state.await_until(now + patience, &|driver| !driver.session.is_winding_up(now))?;
+    state.await_until(now + patience, &|driver| !driver.session.leased.is_winding_up(now))?;
     state.stop();
     Ok(())
 }

@@ -162,7 +162,7 @@ impl Driver {
         if connection.channel.needs_reader() && self.schedule.stop_standing_back() {
             connection.wake(LEASE_THREAD);
         }
-        if self.schedule.bring_forward(self.session.next_deadline()) {
+        if self.schedule.bring_forward(self.session.leased.next_deadline()) {
             connection.wake(LEASE_THREAD);
         }
     }

@@ -120,8 +120,10 @@ impl Engine {
         if let Some(id) = request {
             state.await_result(id)?;
             // A static destructor may release the last lock after the exit hook has run.
-            if state.user.session.awaits_last_answer() {
-                state.await_until(Time::now() + EXIT_TIME, &|driver| !driver.session.awaits_last_answer())?;
+            if state.user.session.leased.awaits_last_answer() {
+                state.await_until(Time::now() + EXIT_TIME, &|driver| {
+                    !driver.session.leased.awaits_last_answer()
+                })?;
             }
         }
         loss.map_or(Ok(()), Err)

@@ -75,7 +75,7 @@ extern "C" fn on_exit() {
         }
         for shared in &begun {
             if let Ok(mut state) = shared.lock() {
-                state.drive(|session, now| session.resume_waits_at(now + RESUME_TIME));
+                state.drive(|session, now| session.leased.resume_waits_at(now + RESUME_TIME));
             }
         }
     });
@@ -97,7 +97,7 @@ fn wait(shared: &SharedDriver, until: Time) -> Result<()> {
     }
     state.await_until(until, &|driver| {
         let is_hopeless = has_no_server(driver) && !driver.session.leased.holds.any(Grant::is_being_flushed);
-        is_hopeless || !driver.session.is_winding_up(Time::now())
+        is_hopeless || !driver.session.leased.is_winding_up(Time::now())
     })
 }
 

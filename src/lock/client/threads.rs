@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, SharedDriver};
 use super::probe::probe;
 use super::search::{ProbeResult, ProbeVerdict, SearchStep};
-use super::session::{Recipient, Tag};
+use super::session::{EndCause, Recipient, Tag};
 use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
 use crate::rpc::client::shared_connection::{Guarded, Locked, Role};
@@ -75,7 +75,7 @@ fn keep_time(shared: &SharedDriver, caches: bool) -> Result<()> {
                 .iter()
                 .any(|op| matches!(op.recipient, Recipient::Queue | Recipient::Listener(_)));
         let (role, until) =
-            schedule.next_wait(now, session.next_deadline().min(callbacks.catch_up(now)), must_read);
+            schedule.next_wait(now, session.leased.next_deadline().min(callbacks.catch_up(now)), must_read);
         state.wait(LEASE_THREAD, role, until)?;
     }
     Ok(())
@@ -113,7 +113,7 @@ fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel
     if let Err(error) = &found
         && error.kind() == ErrorKind::Lost
     {
-        state.user.session.leased.lose_server(Time::now(), error);
+        state.user.session.leased.leave_server(Time::now(), EndCause::Unknown(error.clone()));
         state.connection.channel.fail_all(error);
     }
     let (now, Driver { search, session, .. }) = (Time::now(), &mut state.user);

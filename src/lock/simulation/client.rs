@@ -125,7 +125,7 @@ impl Client {
         if !env.hosts[self.pid].alive {
             return;
         }
-        let mut due = self.advance_search(env).min(self.session.next_deadline());
+        let mut due = self.advance_search(env).min(self.session.leased.next_deadline());
         for channel in self.channel.iter_mut().chain(&mut self.probe) {
             due = due.min(channel.advance(env));
         }

@@ -10,7 +10,9 @@ use super::oracle::Claim;
 use super::program_state::{Program, Thread, Use};
 use super::promises::Share;
 use super::sockets;
-use crate::lock::client::session::{Asker, Done, Recipient, Release, RequestId, Waiting, amendments};
+use crate::lock::client::session::{
+    Asker, Done, EndCause, Recipient, Release, RequestId, Waiting, amendments,
+};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::Attachment;
@@ -96,7 +98,7 @@ impl Client {
             // A later exit handler may wait for the threads, which must then still get their locks.
             Job::FinishExit => {
                 env.coverage.reach(Path::LivedOnAfterExit);
-                self.session.resume_waits_at(now);
+                self.session.leased.resume_waits_at(now);
             }
         }
     }
@@ -237,12 +239,12 @@ impl Client {
             env.coverage.reach_if(!in_use.is_empty(), Path::ClosedWhileBusy);
             trace!(env, "p{} closes", self.pid);
             self.program.closed = true;
-            self.session.close(now);
+            self.session.leased.end(now, EndCause::Closed);
             self.pump(env);
             env.schedule(CLOSE_TIME, self.pid, Event::Job(Job::StopClosing));
         }
         if self.program.closed
-            && !self.session.is_winding_up(env.clock(self.pid))
+            && !self.session.leased.is_winding_up(env.clock(self.pid))
             && env.hosts[self.pid].alive
         {
             let waiting = self.program.threads.iter().filter_map(Thread::op).next();

@@ -44,7 +44,6 @@ pub struct Lease {
     ended: VecDeque<GivenUp>,
     /// Those that the bound server has been asked to close.
     closing: Vec<SessionId>,
-    is_exiting: bool,
 }
 
 struct OpenSession {
@@ -72,9 +71,31 @@ pub enum Heard {
     Nothing,
     Recalls(Recalls),
     NotOpened(Error),
-    /// The server does not know the session.
-    Unknown,
-    Failed(Error),
+    Ended(EndCause),
+}
+
+/// Why a session ends.
+pub enum EndCause {
+    /// It holds nothing that the program believes in.
+    Unused,
+    /// The program gives up every lock and every wait.
+    Closed,
+    /// The server does not have it. If nothing was held, nothing was lost.
+    Unknown(Error),
+    /// An answer leaves it unknown what the server did.
+    InDoubt(Error),
+    RunOut,
+}
+
+impl EndCause {
+    /// For a status that the call should not have had. An unknown one may mean a grant.
+    #[cold]
+    pub fn of_status(status: i32) -> Self {
+        match status {
+            NOENT => Self::Unknown(errors::unknown_session()),
+            _ => Self::InDoubt(errors::unknown_status(status)),
+        }
+    }
 }
 
 impl Lease {
@@ -87,7 +108,6 @@ impl Lease {
             open: None,
             ended: VecDeque::new(),
             closing: Vec::new(),
-            is_exiting: false,
         }
     }
 
@@ -147,13 +167,13 @@ impl Lease {
     }
 
     /// Asks for a session, unless there is one, or one is coming, or no server can give one.
-    pub fn open(&mut self, now: Time, calls: &mut SessionCalls) -> Result<()> {
+    pub fn open(&mut self, now: Time, is_exiting: bool, calls: &mut SessionCalls) -> Result<()> {
         let Some(term) = calls.term().filter(|_| !self.is_open() && self.opening.is_none()) else {
             return Ok(());
         };
         let (file, new_file) = self.folder.as_ref().map(|folder| folder.create()).transpose()?.unzip();
         self.opening = Some(new_file.map(OwnFile::new));
-        if self.is_exiting {
+        if is_exiting {
             // The exit hook will not run again, so nothing may close this session.
             self.profile.lease = self.profile.lease.min(Some(DEFAULT_LEASE));
             self.margin = margin_of(&self.profile);
@@ -201,11 +221,11 @@ impl Lease {
                 }
             }
             (LeaseCall::Close(id), _) => self.closing.retain(|&other| other != id),
-            (_, Err(error)) => return Heard::Failed(error),
-            (_, Ok(Answer { status: NOENT, .. })) => return Heard::Unknown,
-            (LeaseCall::Watch, Ok(answer)) => {
+            (_, Err(error)) => return Heard::Ended(EndCause::InDoubt(error)),
+            (LeaseCall::Watch, Ok(Answer { status: OK, body })) => {
                 self.watch(now, calls);
-                return result_of(answer).map_or_else(Heard::Failed, Heard::Recalls);
+                let in_doubt = |error| Heard::Ended(EndCause::InDoubt(error));
+                return decode_result(body).map_or_else(in_doubt, Heard::Recalls);
             }
             (LeaseCall::Renew, Ok(Answer { status: OK, .. })) => {
                 self.extend(sent_at);
@@ -221,7 +241,7 @@ impl Lease {
                 }
                 self.continue_reclaim(now, calls);
             }
-            (_, Ok(Answer { status, .. })) => return Heard::Failed(errors::unknown_status(status)),
+            (_, Ok(Answer { status, .. })) => return Heard::Ended(EndCause::of_status(status)),
         }
         Heard::Nothing
     }
@@ -325,10 +345,6 @@ impl Lease {
     /// There is no server left that knows them.
     pub fn forget_ended(&mut self) {
         self.ended.clear();
-    }
-
-    pub fn keep_later_sessions_short(&mut self) {
-        self.is_exiting = true;
     }
 
     fn forget_calls(&mut self, calls: &mut SessionCalls) {

@@ -7,18 +7,19 @@
 //! - What the client believes it holds is never more than the server has for it.
 //! - When an answer leaves it unknown what the server did, the session ends, which frees every lock.
 //!
-//! A session *ends* if it holds nothing, and its requests then start again in the next. Otherwise it is *lost*:
-//! they fail, the program is told of each lock, and the server is told only after the margin.
+//! Every session goes through [`Leased::end`]. If it holds nothing, its requests start again in the next. Otherwise
+//! it is *lost*: they fail, the program is told of each lock, and the server is told only after the margin.
 
 use super::calls::{Binding, CallPurpose, LeaseCall, Outlet, SessionCalls};
 use super::errors;
+use super::grant::Grant;
 use super::holds::Holds;
-use super::lease::{Heard, Lease};
+use super::lease::{EndCause, Heard, Lease};
 use super::losses::Loss;
 use super::op::{Op, RequestId};
 use super::ops::Ops;
 use super::outage::Outage;
-use crate::lock::protocol::messages::{Message, NOENT};
+use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::session_file::Marks;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::{Time, log_later};
@@ -30,18 +31,28 @@ pub struct Leased {
     pub lease: Lease,
     pub calls: SessionCalls,
     outage: Outage,
+    stage: ClientStage,
+}
+
+/// Past `Running`, the session ends whenever it holds nothing and no request needs it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ClientStage {
+    Running,
+    /// The waits that were put off go on at this time.
+    Exiting(Time),
+    Closed,
 }
 
 impl Leased {
     pub fn new(now: Time, ops: Ops, holds: Holds, lease: Lease, outage: Outage) -> Self {
-        Self { ops, holds, lease, calls: SessionCalls::new(now), outage }
+        Self { ops, holds, lease, calls: SessionCalls::new(now), outage, stage: ClientStage::Running }
     }
 
     /// The first step of any input.
     #[inline]
     pub fn check(&mut self, now: Time) -> &mut Self {
         if self.lease.valid_until() <= now {
-            self.run_out(now);
+            self.end(now, EndCause::RunOut);
         }
         if self.lease.file().is_some_and(|file| file.has_new_marks()) {
             self.follow_marks(now);
@@ -54,21 +65,22 @@ impl Leased {
     pub fn send_ops(&mut self, now: Time, out: &mut impl Outlet) {
         self.calls.send_queued(out);
         if self.ops.send(now, &mut self.lease, &mut self.calls, out)
-            && let Err(error) = self.lease.open(now, &mut self.calls)
+            && let Err(error) = self.lease.open(now, self.stage != ClientStage::Running, &mut self.calls)
         {
             self.not_opened(now, &error);
         }
     }
 
-    /// Sends every other call that is due. Once the client `is_closed`, its program is done with its lost locks,
-    /// so their sessions need no margin.
+    /// Sends every other call that is due.
     #[inline]
-    pub fn send_the_rest(&mut self, now: Time, is_closed: bool, out: &mut impl Outlet) {
+    pub fn send_the_rest(&mut self, now: Time, out: &mut impl Outlet) {
         if self.holds.has_busy() {
             self.report_busy(now);
         }
         if self.lease.next_close() != Time::NEVER {
-            self.lease.close_ended(now, if is_closed { Time::NEVER } else { now }, &mut self.calls);
+            // A program that has closed its client is done with its lost locks, so they need no margin.
+            let up_to = if self.stage == ClientStage::Closed { Time::NEVER } else { now };
+            self.lease.close_ended(now, up_to, &mut self.calls);
         }
         self.calls.send_queued(out);
     }
@@ -93,7 +105,7 @@ impl Leased {
             self.holds.call_in_words();
         }
         if is_idle && self.holds.is_empty() {
-            self.end(now);
+            self.end(now, EndCause::Unused);
         } else {
             self.lease.renew_if_due(now, &mut self.calls);
         }
@@ -109,8 +121,7 @@ impl Leased {
             // The server has forgotten this RPC client, idle for so long; a new binding mends that.
             Heard::NotOpened(error) if error.kind() == ErrorKind::Forgotten => self.disconnect(now),
             Heard::NotOpened(error) => self.not_opened(now, &error),
-            Heard::Unknown => self.end_or_lose(now, &errors::unknown_session()),
-            Heard::Failed(error) => self.lose(now, &error),
+            Heard::Ended(cause) => self.end(now, cause),
         }
         self.update_short_way();
         self.renew_if_due(now);
@@ -124,6 +135,9 @@ impl Leased {
         if self.lease.next_close() < due && self.calls.binding().is_some() {
             due = self.lease.next_close();
         }
+        if let ClientStage::Exiting(resume_at) = self.stage {
+            due = due.min(resume_at);
+        }
         due.min(self.outage.next_deadline(&self.ops, &self.lease, &self.calls))
     }
 
@@ -132,7 +146,7 @@ impl Leased {
     fn follow_marks(&mut self, now: Time) {
         match self.lease.file().expect("marks are in a file").read_marks() {
             Marks::Taken(taken) => self.holds.follow_marks(taken, now + self.lease.margin(), &mut self.ops),
-            Marks::SessionEnded => self.end_or_lose(now, &errors::unknown_session()),
+            Marks::SessionEnded => self.end(now, EndCause::Unknown(errors::unknown_session())),
         }
         self.update_short_way();
     }
@@ -150,47 +164,46 @@ impl Leased {
 
 // The end of a session.
 impl Leased {
-    /// For a session that holds nothing that the program believes in.
     #[cold]
-    pub fn end(&mut self, now: Time) {
-        if self.lease.end(now, &mut self.calls).is_some() {
-            self.ops.unsend();
+    pub fn end(&mut self, now: Time, cause: EndCause) {
+        if let EndCause::Unknown(_) = cause {
+            self.holds.call_in_words();
         }
-    }
-
-    /// The server does not know the session. If nothing was held, nothing was lost.
-    fn end_or_lose(&mut self, now: Time, cause: &Error) {
-        self.holds.call_in_words();
-        if !self.holds.is_empty() {
-            return self.lose(now, cause);
-        }
-        self.ops.fail(cause, &Op::is_release);
-        self.end(now);
-    }
-
-    #[cold]
-    pub fn lose(&mut self, now: Time, cause: &Error) {
-        self.lose_by(now, cause, Loss::answered(cause), false);
-    }
-
-    #[cold]
-    fn run_out(&mut self, now: Time) {
-        // A client that was running would have seen the server's silence first.
-        let why = self.outage.cause().map_or_else(|| "this process was paused".into(), Error::to_string);
-        let loss = Loss::not_renewed(why);
-        let waits_go_on =
-            self.outage.cause().is_some() && self.outage.is_waited_out(&self.holds, &self.calls);
-        self.lose_by(now, &ErrorKind::Lost.because(loss.to_string()), loss, waits_go_on);
-    }
-
-    fn lose_by(&mut self, now: Time, cause: &Error, loss: Loss, waits_go_on: bool) {
-        let Some(id) = self.lease.end(now + self.lease.margin(), &mut self.calls) else { return };
-        log_later!(Warn, "session {id} is lost: {cause}");
-        let error = match cause.kind() {
-            ErrorKind::Denied => cause.clone(),
-            _ => ErrorKind::Lost.because(cause.to_string()),
+        let mut waits_go_on = false;
+        let lost = match cause {
+            EndCause::Unused => None,
+            EndCause::Closed => {
+                self.stage = ClientStage::Closed;
+                self.ops.fail(&errors::closed(), &|op| !op.is_release());
+                for grant in self.holds.drop_all(&[]) {
+                    if self.calls.is_classic() {
+                        self.ops.release(now, [grant].into());
+                    }
+                }
+                None
+            }
+            EndCause::Unknown(error) if self.holds.is_empty() => {
+                self.ops.fail(&error, &Op::is_release);
+                None
+            }
+            EndCause::Unknown(error) | EndCause::InDoubt(error) => Some((Loss::answered(&error), error)),
+            EndCause::RunOut => {
+                // A client that was running would have seen the server's silence first.
+                let silence = self.outage.cause().map(Error::to_string);
+                waits_go_on = silence.is_some() && self.outage.is_waited_out(&self.holds, &self.calls);
+                let loss = Loss::not_renewed(silence.as_deref().unwrap_or("this process was paused"));
+                Some((loss.clone(), ErrorKind::Lost.because(loss.to_string())))
+            }
         };
-        self.lose_holds(loss, &error, &|op| op.needs_session() && !(waits_go_on && op.waits_for_ever()));
+        let close_at = if lost.is_some() { now + self.lease.margin() } else { now };
+        let Some(id) = self.lease.end(close_at, &mut self.calls) else { return };
+        if let Some((loss, mut error)) = lost {
+            log_later!(Warn, "session {id} is lost: {error}");
+            if error.kind() != ErrorKind::Denied {
+                error = ErrorKind::Lost.because(error.to_string());
+            }
+            self.lose_holds(loss, &error, &|op| op.needs_session() && !(waits_go_on && op.waits_for_ever()));
+        }
         self.ops.unsend();
     }
 
@@ -208,7 +221,7 @@ impl Leased {
 
     fn not_opened(&mut self, now: Time, error: &Error) {
         if self.lease.folder_has_moved() {
-            self.leave_server(now);
+            self.leave_server(now, EndCause::Unused);
         } else {
             self.ops.fail(error, &Op::needs_session);
         }
@@ -224,20 +237,62 @@ impl Leased {
             }
             // What the server did is unknown, or nobody would hear that a lock is stranded.
             if (is_forgotten && op.needs_session()) || (op.is_release() && op.recipient.is_nobody()) {
-                return self.lose(now, &error);
+                return self.end(now, EndCause::InDoubt(error));
             }
         }
         self.ops.send_carried_again(now, id);
         self.ops.finish(id, Err(error));
     }
+}
 
-    /// An unknown one may mean a grant.
-    #[cold]
-    pub fn bad_status(&mut self, now: Time, status: i32) {
-        match status {
-            NOENT => self.end_or_lose(now, &errors::unknown_session()),
-            _ => self.lose(now, &errors::unknown_status(status)),
+// The program is done with its client: it has closed it, or its process exits.
+impl Leased {
+    pub fn stage(&self) -> ClientStage {
+        self.stage
+    }
+
+    /// Locks in use keep their lease, since other threads may still be working, and requests are still served.
+    pub(super) fn begin_exit(&mut self, now: Time) {
+        self.stage = ClientStage::Exiting(Time::NEVER);
+        self.check(now).holds.call_in_words();
+        self.ops.put_off_waits(true);
+        for id in self.ops.select(&Op::was_sent) {
+            self.ops.send_carried_again(now, id);
         }
+        self.ops.send_postponed(now, Time::NEVER);
+    }
+
+    /// If the process still lives then, the acquires that the exit put off ask again.
+    pub fn resume_waits_at(&mut self, at: Time) {
+        if let ClientStage::Exiting(resume_at) = &mut self.stage {
+            *resume_at = at;
+        }
+    }
+
+    /// After any input.
+    #[inline]
+    pub fn end_if_done(&mut self, now: Time) {
+        if !matches!(self.stage, ClientStage::Running) && self.holds.is_empty() && !self.ops.need_session() {
+            self.end(now, EndCause::Unused);
+        }
+    }
+
+    /// Whether the server has yet to confirm something that was given up.
+    pub fn is_winding_up(&self, now: Time) -> bool {
+        let Self { ops, holds, lease, calls, .. } = self;
+        match self.stage {
+            ClientStage::Running => false,
+            ClientStage::Closed => !calls.is_quiet() || lease.next_close() != Time::NEVER,
+            _ if ops.has_unconfirmed_release() || holds.any(Grant::is_being_flushed) => true,
+            // A lost session is not closed early: the program's margin holds through an exit too.
+            _ => holds.is_empty() && (lease.is_open() || !calls.is_quiet() || lease.next_close() <= now),
+        }
+    }
+
+    /// The process is exiting, and the server has yet to confirm the session's end.
+    #[inline]
+    pub fn awaits_last_answer(&self) -> bool {
+        matches!(self.stage, ClientStage::Exiting(_)) && !self.lease.is_open() && !self.calls.is_quiet()
     }
 }
 
@@ -250,7 +305,7 @@ impl Leased {
         self.check(now).disconnect(now);
         self.calls.bind(binding);
         if self.lease.is_open() && self.calls.is_classic() {
-            self.end_or_lose(now, &errors::unknown_session());
+            self.end(now, EndCause::Unknown(errors::unknown_session()));
         } else if self.lease.is_open() {
             self.lease.reclaim(now, self.holds.claims(), &mut self.calls);
         }
@@ -275,16 +330,10 @@ impl Leased {
     /// The client's path leads to another folder, or to none, so there is nothing to reclaim and nobody to
     /// tell. Others who come by that path could be granted the same locks, so its requests go there too.
     #[cold]
-    pub fn leave_server(&mut self, now: Time) {
-        self.end(now);
+    pub fn leave_server(&mut self, now: Time, cause: EndCause) {
+        self.end(now, cause);
         self.disconnect(now);
         self.lease.forget_ended();
-    }
-
-    /// Likewise, for a client that may hold locks.
-    pub fn lose_server(&mut self, now: Time, cause: &Error) {
-        self.end_or_lose(now, cause);
-        self.leave_server(now);
     }
 
     pub fn is_bound(&self) -> bool {
@@ -316,9 +365,14 @@ impl Leased {
         self.outage.ping_by(now + self.lease.margin());
     }
 
-    /// Gives up on the requests that a silent server has kept waiting for too long.
-    pub fn look_into_outage(&mut self, now: Time) {
+    /// Gives up on the requests that a silent server has kept waiting for too long, and has the rest try again.
+    pub fn review_waits(&mut self, now: Time) {
         self.outage.tick(now, &mut self.ops, &self.holds, &self.lease, &mut self.calls);
+        if matches!(self.stage, ClientStage::Exiting(resume_at) if resume_at <= now) {
+            self.stage = ClientStage::Exiting(Time::NEVER);
+            self.ops.put_off_waits(false);
+        }
+        self.ops.retry_deferred();
     }
 
     #[cfg(test)]

@@ -34,7 +34,6 @@ mod leased;
 // What the plain path calls.
 pub mod amendments;
 mod cache;
-mod ending;
 mod leaders;
 mod words;
 
@@ -47,13 +46,14 @@ use std::time::Duration;
 use self::cache::Cache;
 pub use self::calls::{Binding, Tag};
 use self::calls::{CallPurpose, Outlet};
-use self::ending::ClientEnd;
 pub use self::grant::Grant;
 use self::grant::Released;
 use self::holds::Holds;
 pub use self::holds::{Callback, DueCallback};
 pub use self::leaders::Watch;
+pub use self::lease::EndCause;
 use self::lease::Lease;
+use self::leased::ClientStage;
 pub use self::leased::Leased;
 pub use self::losses::{Loss, LossCause};
 use self::op::{Acquiring, Op, OpKind, OpStage};
@@ -87,7 +87,6 @@ pub struct ClientSession {
     pub leased: Leased,
     cache: Cache,
     words: WordSource,
-    ending: ClientEnd,
     options: SessionOptions,
 }
 
@@ -113,7 +112,7 @@ impl ClientSession {
         let holds = Holds::new(profile.cache || folder.is_some() || inbox.is_some());
         let (cache, outage) = (Cache::new(profile.cache), Outage::new(now, options.patience));
         let leased = Leased::new(now, Ops::new(postponed), holds, Lease::new(profile, folder), outage);
-        Self { leased, cache, words: WordSource::new(inbox), ending: ClientEnd::NotBegun, options }
+        Self { leased, cache, words: WordSource::new(inbox), options }
     }
 
     /// A timeout of zero tries, and `Duration::MAX` waits for ever. With terms it always goes to the server.
@@ -166,9 +165,9 @@ impl ClientSession {
     pub fn advance(&mut self, now: Time, out: &mut impl Outlet) {
         loop {
             cache::serve_lines(&mut self.leased);
-            self.ending.settle(now, &mut self.leased);
+            self.leased.end_if_done(now);
             if !self.leased.ops.has_outgoing() {
-                return self.leased.send_the_rest(now, self.ending == ClientEnd::Closed, out);
+                return self.leased.send_the_rest(now, out);
             }
             self.leased.send_ops(now, out);
         }
@@ -186,8 +185,8 @@ impl ClientSession {
             (CallPurpose::Lease(call), answer) => leased.lease_answered(now, (call, sent_at), answer),
             (CallPurpose::Cancel(id), Ok(Answer { status: OK, .. })) => leased.ops.cancel_again(id),
             (CallPurpose::Cancel(id), _) if leased.ops.get(id).is_none_or(|op| !op.needs_session()) => {}
-            (CallPurpose::Cancel(_), Ok(answer)) => leased.bad_status(now, answer.status),
-            (CallPurpose::Cancel(_), Err(error)) => leased.lose(now, &error),
+            (CallPurpose::Cancel(_), Ok(answer)) => leased.end(now, EndCause::of_status(answer.status)),
+            (CallPurpose::Cancel(_), Err(error)) => leased.end(now, EndCause::InDoubt(error)),
             (CallPurpose::Ignore, _) => {}
         }
     }
@@ -197,7 +196,7 @@ impl ClientSession {
         let Some(op) = ops.get(id) else { return };
         let has_moved = op.as_acquire().is_some() && words::has_moved(holds, lease, now);
         let result = match (&op.kind, status) {
-            _ if has_moved && holds.is_empty() => return self.leased.leave_server(now),
+            _ if has_moved && holds.is_empty() => return self.leased.leave_server(now, EndCause::Unused),
             (OpKind::Acquire(_), OK) => return self.granted(now, id, body, has_moved),
             (OpKind::Release(_) | OpKind::Amend(..), OK) => Ok(Done::Released),
             (OpKind::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
@@ -209,13 +208,14 @@ impl ClientSession {
                 None => return ops.ask(id),
             },
             (OpKind::Observe(observe), _) => observe.answered(status, body),
-            _ => return self.leased.bad_status(now, status),
+            _ => return self.leased.end(now, EndCause::of_status(status)),
         };
         ops.finish(id, result);
     }
 
     #[inline]
     fn granted(&mut self, now: Time, id: RequestId, body: &[u8], has_moved: bool) {
+        let stage = self.leased.stage();
         let Leased { ops, holds, lease, calls, .. } = &mut self.leased;
         let op = ops.get(id).expect("the op was just answered");
         let acquire = op.as_acquire().expect("only an acquire is granted");
@@ -223,7 +223,7 @@ impl ClientSession {
             true => (Granted { token: Token::NONE, cached: false }, None, None),
             false => match acquire.decode_grant(body) {
                 Ok(grant) => grant,
-                Err(error) => return self.leased.lose(now, &error),
+                Err(error) => return self.leased.end(now, EndCause::InDoubt(error)),
             },
         };
         if op.upgrades().is_some() {
@@ -241,7 +241,7 @@ impl ClientSession {
         }
         for (index, (name, mode)) in acquire.locks.iter().enumerate() {
             let mut grant = Grant::new(token, *mode, op.recipient.waiting(), acquire.extras(index, &slots));
-            if let (Some(offer), ClientEnd::NotBegun) = (offer, self.ending) {
+            if let (Some(offer), ClientStage::Running) = (offer, stage) {
                 self.words.accept(holds, lease, offer, &mut grant);
             }
             if cached {
@@ -313,7 +313,7 @@ impl ClientSession {
     /// shows that it has not restarted.
     fn releases_async(&self) -> bool {
         self.options.releases_async
-            && self.ending == ClientEnd::NotBegun
+            && self.leased.stage() == ClientStage::Running
             && !self.leased.calls.is_classic()
             && self.leased.ops.has_room_for_async_release()
     }
@@ -359,7 +359,7 @@ impl ClientSession {
     #[inline]
     fn check_room(&self) -> Result<()> {
         match self.leased.ops.len() {
-            _ if self.ending == ClientEnd::Closed => Err(errors::closed()),
+            _ if self.leased.stage() == ClientStage::Closed => Err(errors::closed()),
             MAX_WAITERS_PER_CLIENT.. => Err(errors::too_many_requests()),
             _ => Ok(()),
         }
@@ -378,45 +378,18 @@ impl ClientSession {
                 _ => ops.time_out(now, id, calls.binding().is_some()),
             }
         }
-        self.leased.look_into_outage(now);
-        self.ending.tick(now, &mut self.leased);
-        self.leased.ops.retry_deferred();
+        self.leased.review_waits(now);
     }
 
-    #[inline(always)]
-    pub fn next_deadline(&self) -> Time {
-        self.leased.next_deadline().min(self.ending.next_deadline())
-    }
-}
-
-// See [`ClientEnd`].
-impl ClientSession {
     /// Sends back every cached lock that is idle, and caches no more. Returns the grants that are in use.
     pub fn stop_caching(&mut self) -> Vec<(Name, Token)> {
         self.cache.stop(&mut self.leased.holds);
         self.leased.holds.in_use()
     }
 
-    pub fn close(&mut self, now: Time) {
-        self.ending.close(now, &mut self.leased);
-    }
-
     pub fn begin_exit(&mut self, now: Time) {
-        self.ending.begin_exit(now, &mut self.leased);
+        self.leased.begin_exit(now);
         self.cache.stop(&mut self.leased.holds);
-    }
-
-    pub fn resume_waits_at(&mut self, at: Time) {
-        self.ending.resume_waits_at(at);
-    }
-
-    pub fn is_winding_up(&self, now: Time) -> bool {
-        self.ending.is_winding_up(now, &self.leased)
-    }
-
-    #[inline]
-    pub fn awaits_last_answer(&self) -> bool {
-        self.ending.awaits_last_answer(&self.leased)
     }
 }
 

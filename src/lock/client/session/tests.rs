@@ -250,7 +250,7 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
     let mut script = Script::holding(false);
     script.release(7);
     script.reconnect();
-    script.run(ClientSession::close);
+    script.run(|session, now| session.leased.end(now, EndCause::Closed));
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
     assert_eq!(script.told(), ["Released"]);
     assert!(!script.session.leased.lease.has_any_to_close());

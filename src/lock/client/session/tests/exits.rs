@@ -4,7 +4,7 @@ use super::*;
 use crate::limits::DEFAULT_LEASE;
 
 fn is_ready(script: &Script) -> bool {
-    !script.session.is_winding_up(script.now)
+    !script.session.leased.is_winding_up(script.now)
 }
 
 #[test]
@@ -14,7 +14,7 @@ fn a_lock_in_use_keeps_the_session_until_it_is_released() {
     assert!(is_ready(&script) && script.session.id().is_some());
     script.release(7);
     script.answer(is_release, ());
-    assert!(script.session.awaits_last_answer());
+    assert!(script.session.leased.awaits_last_answer());
     script.answer(is_close, ());
     assert!(is_ready(&script) && script.session.id().is_none());
 }
@@ -44,8 +44,8 @@ fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_o
     assert!(is_ready(&script) && script.told().is_empty() && !script.calls.iter().any(|it| is_open(&it.1)));
 
     let resume_at = script.now + Duration::from_millis(500);
-    script.session.resume_waits_at(resume_at);
-    assert_eq!(script.session.next_deadline(), resume_at);
+    script.session.leased.resume_waits_at(resume_at);
+    assert_eq!(script.session.leased.next_deadline(), resume_at);
     script.tick_at(500);
     script.answer(is_open, 2u64);
     script.answer(is_acquire, Granted { token: Token(11), cached: false });

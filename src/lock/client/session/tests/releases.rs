@@ -72,10 +72,10 @@ fn in_a_run_a_pair_is_one_message() {
 fn the_last_release_of_a_run_leaves_within_a_millisecond_and_ends_the_run() {
     let mut script = Script::in_a_run();
     script.release_async(7);
-    assert_eq!(script.session.next_deadline(), script.now + Duration::from_millis(1));
+    assert_eq!(script.session.leased.next_deadline(), script.now + Duration::from_millis(1));
     script.tick_at(1);
     script.answer(is_release, ());
-    assert_eq!(script.session.next_deadline(), Time::ZERO + Duration::from_millis(200));
+    assert_eq!(script.session.leased.next_deadline(), Time::ZERO + Duration::from_millis(200));
     script.take(7, Token(15));
     script.release_async(7);
     script.answer(is_release, ());
@@ -129,11 +129,12 @@ fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() 
     );
     for _ in 0..2 {
         assert!(
-            script.session.leased.ops.has_unconfirmed_release() && script.session.is_winding_up(script.now)
+            script.session.leased.ops.has_unconfirmed_release()
+                && script.session.leased.is_winding_up(script.now)
         );
         script.answer(is_release, ());
     }
-    assert!(!script.session.is_winding_up(script.now));
+    assert!(!script.session.leased.is_winding_up(script.now));
 }
 
 #[test]
