@@ -8,8 +8,7 @@ use std::collections::VecDeque;
 use super::errors;
 use super::grant::Grant;
 use super::holds::Holds;
-use super::leased::Leased;
-use super::op::{Done, Op, OpStage, RequestId};
+use super::op::{Acquiring, Done, Op, OpStage, RequestId};
 use super::ops::Ops;
 use super::record::LockRecord;
 use super::uses::Waiting;
@@ -22,11 +21,13 @@ pub struct Cache {
     is_on: bool,
     /// The grants that were kept, oldest first; some have gone since.
     kept: VecDeque<(Name, Token)>,
+    /// How many acquires have a place in a line.
+    in_line: usize,
 }
 
 impl Cache {
     pub fn new(is_on: bool) -> Self {
-        Self { is_on, kept: VecDeque::new() }
+        Self { is_on, kept: VecDeque::new(), in_line: 0 }
     }
 
     pub fn is_on(&self) -> bool {
@@ -44,6 +45,39 @@ impl Cache {
         } else {
             self.kept.push_back((name.clone(), token));
             self.trim(holds);
+        }
+    }
+
+    /// For a new acquire. One with terms stays out: the server cannot see a wait in a line, and so would miss a cycle.
+    #[inline(never)]
+    pub fn join_line(&mut self, holds: &mut Holds, ops: &mut Ops, id: RequestId) {
+        if let Some(Acquiring { locks, terms: None, is_try: false, .. }) =
+            ops.get(id).and_then(Op::as_acquire)
+            && let [(name, _)] = &locks[..]
+        {
+            holds.change(name, |record, _| record.line.push_back(id));
+            ops.keep_in_line(id);
+            self.in_line += 1;
+        }
+    }
+
+    pub fn has_lines(&self) -> bool {
+        self.in_line > 0
+    }
+
+    /// Moves the lines that can move. It comes after an input, so no acquire is sent that the same input fails.
+    #[inline(never)]
+    pub fn serve_lines(&mut self, holds: &mut Holds, ops: &mut Ops) {
+        loop {
+            while let Some((name, id)) = ops.next_to_leave_its_line() {
+                holds.change(&name, |record, _| {
+                    let place = record.line.iter().position(|&other| other == id);
+                    record.line.remove(place.expect("an acquire leaves its line once"));
+                });
+                self.in_line -= 1;
+            }
+            let Some(name) = holds.next_stirred() else { return };
+            serve_first(&mut holds.records().record(&name), ops);
         }
     }
 
@@ -78,33 +112,6 @@ pub fn take(
     }
     let is_refused = is_try && record.is_cached_for(*mode);
     is_refused.then(|| Err(errors::gave_up(std::slice::from_ref(lock), ErrorKind::Retry)))
-}
-
-#[inline(never)]
-pub fn join_line(holds: &mut Holds, name: &Name, id: RequestId) {
-    holds.change(name, |record, _| record.line.push_back(id));
-}
-
-/// Moves the lines that can move. It comes after an input, so no acquire is sent that the same input fails.
-#[inline]
-pub fn serve_lines(Leased { ops, holds, .. }: &mut Leased) {
-    if holds.has_stirred() || ops.has_left_lines() {
-        serve_each_line(holds, ops);
-    }
-}
-
-#[inline(never)]
-fn serve_each_line(holds: &mut Holds, ops: &mut Ops) {
-    loop {
-        while let Some((name, id)) = ops.next_to_leave_its_line() {
-            holds.change(&name, |record, _| {
-                let place = record.line.iter().position(|&other| other == id);
-                record.line.remove(place.expect("an acquire leaves its line once"));
-            });
-        }
-        let Some(name) = holds.next_stirred() else { return };
-        serve_first(&mut holds.records().record(&name), ops);
-    }
 }
 
 fn serve_first(record: &mut LockRecord, ops: &mut Ops) {

@@ -44,6 +44,8 @@ impl Binding {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CallPurpose {
     Op(RequestId),
+    /// An op that went to the lab's server.
+    Classic(RequestId),
     Cancel(RequestId),
     Lease(LeaseCall),
     #[default]

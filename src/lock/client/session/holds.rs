@@ -335,10 +335,6 @@ impl Holds {
         self.busy.pop()
     }
 
-    pub fn has_stirred(&self) -> bool {
-        !self.stirred.is_empty()
-    }
-
     pub fn next_stirred(&mut self) -> Option<Name> {
         self.stirred.pop()
     }

@@ -329,9 +329,6 @@ impl Lease {
 
     /// Closes the sessions that were to be closed by this time.
     pub fn close_ended(&mut self, now: Time, up_to: Time, calls: &mut SessionCalls) {
-        if calls.is_classic() {
-            self.ended.clear();
-        }
         while calls.term().is_some()
             && let Some(&GivenUp { id, close_at, .. }) = self.ended.front()
             && close_at <= up_to

@@ -230,15 +230,13 @@ impl Leased {
     #[cold]
     pub fn op_failed(&mut self, now: Time, id: RequestId, error: Error) {
         let Some(op) = self.ops.get(id) else { return };
-        if !self.calls.is_classic() {
-            let is_forgotten = error.kind() == ErrorKind::Forgotten;
-            if is_forgotten && !self.lease.is_open() {
-                return self.disconnect(now);
-            }
-            // What the server did is unknown, or nobody would hear that a lock is stranded.
-            if (is_forgotten && op.needs_session()) || (op.is_release() && op.recipient.is_nobody()) {
-                return self.end(now, EndCause::InDoubt(error));
-            }
+        let is_forgotten = error.kind() == ErrorKind::Forgotten;
+        if is_forgotten && !self.lease.is_open() {
+            return self.disconnect(now);
+        }
+        // What the server did is unknown, or nobody would hear that a lock is stranded.
+        if (is_forgotten && op.needs_session()) || (op.is_release() && op.recipient.is_nobody()) {
+            return self.end(now, EndCause::InDoubt(error));
         }
         self.ops.send_carried_again(now, id);
         self.ops.finish(id, Err(error));
@@ -299,14 +297,12 @@ impl Leased {
 // A change of server.
 impl Leased {
     /// Moves to a new binding. While there is one, it must be to another term: within a term, only the old RPC
-    /// client can tell how its calls ended.
+    /// client can tell how its calls ended. The search never follows a server of ours with a classic one.
     pub fn connect(&mut self, now: Time, binding: Binding) {
         assert!(self.calls.term().is_none_or(|term| Some(term) != binding.term()), "bound twice in a term");
         self.check(now).disconnect(now);
         self.calls.bind(binding);
-        if self.lease.is_open() && self.calls.is_classic() {
-            self.end(now, EndCause::Unknown(errors::unknown_session()));
-        } else if self.lease.is_open() {
+        if self.lease.is_open() {
             self.lease.reclaim(now, self.holds.claims(), &mut self.calls);
         }
         self.ops.retry_deferred();

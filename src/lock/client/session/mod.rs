@@ -143,19 +143,16 @@ impl ClientSession {
         }
         if let Some(terms) = &terms {
             terms.check(locks)?;
-            self.leased.calls.check_extended()?;
         }
+        let acquire = Acquiring { locks: copy_of(locks), terms, is_try, is_in_line: false, in_flight: None };
         if self.leased.calls.is_classic() {
-            classic::lock_id(locks, timeout != Duration::MAX || to.thread().is_none())?;
+            classic::lock_id(&acquire, timeout != Duration::MAX || to.thread().is_none())?;
         }
-        // The server cannot see a wait in a line, and so would miss a cycle through it.
-        let is_in_line = self.cache.is_on() && locks.len() == 1 && !is_try && terms.is_none();
-        let acquire = Acquiring { locks: copy_of(locks), terms, is_try, is_in_line, in_flight: None };
         let patience = if is_try { TRY_TIME } else { timeout };
         let timer = if patience == Duration::MAX { Time::NEVER } else { now + patience };
         let id = self.leased.ops.add(now, OpKind::Acquire(acquire), to, timer);
-        if is_in_line {
-            cache::join_line(&mut self.leased.holds, &locks[0].0, id);
+        if self.cache.is_on() {
+            self.cache.join_line(&mut self.leased.holds, &mut self.leased.ops, id);
         }
         Ok(id)
     }
@@ -164,7 +161,9 @@ impl ClientSession {
     #[inline]
     pub fn advance(&mut self, now: Time, out: &mut impl Outlet) {
         loop {
-            cache::serve_lines(&mut self.leased);
+            if self.cache.has_lines() {
+                self.cache.serve_lines(&mut self.leased.holds, &mut self.leased.ops);
+            }
             self.leased.end_if_done(now);
             if !self.leased.ops.has_outgoing() {
                 return self.leased.send_the_rest(now, out);
@@ -182,6 +181,9 @@ impl ClientSession {
             }
             (CallPurpose::Op(id), Ok(answer)) => self.op_answered(now, id, answer),
             (CallPurpose::Op(id), Err(error)) => leased.op_failed(now, id, error),
+            (CallPurpose::Classic(id), answer) => {
+                classic::answered(&mut leased.holds, &mut leased.ops, now, id, answer);
+            }
             (CallPurpose::Lease(call), answer) => leased.lease_answered(now, (call, sent_at), answer),
             (CallPurpose::Cancel(id), Ok(Answer { status: OK, .. })) => leased.ops.cancel_again(id),
             (CallPurpose::Cancel(id), _) if leased.ops.get(id).is_none_or(|op| !op.needs_session()) => {}
@@ -192,7 +194,7 @@ impl ClientSession {
     }
 
     fn op_answered(&mut self, now: Time, id: RequestId, Answer { status, body }: Answer<'_>) {
-        let Leased { ops, holds, lease, calls, .. } = &mut self.leased;
+        let Leased { ops, holds, lease, .. } = &mut self.leased;
         let Some(op) = ops.get(id) else { return };
         let has_moved = op.as_acquire().is_some() && words::has_moved(holds, lease, now);
         let result = match (&op.kind, status) {
@@ -200,7 +202,6 @@ impl ClientSession {
             (OpKind::Acquire(_), OK) => return self.granted(now, id, body, has_moved),
             (OpKind::Release(_) | OpKind::Amend(..), OK) => Ok(Done::Released),
             (OpKind::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
-            _ if calls.is_classic() => Err(classic::refusal(status)),
             (OpKind::Acquire(_), RETRY) => Err(op.refusal(body)),
             (OpKind::Amend(name, token, _), IOERR) => Err(holds.losses().error(name, Some(*token))),
             (OpKind::Observe(_), RETRY) => match op.cancelled {
@@ -216,15 +217,12 @@ impl ClientSession {
     #[inline]
     fn granted(&mut self, now: Time, id: RequestId, body: &[u8], has_moved: bool) {
         let stage = self.leased.stage();
-        let Leased { ops, holds, lease, calls, .. } = &mut self.leased;
+        let Leased { ops, holds, lease, .. } = &mut self.leased;
         let op = ops.get(id).expect("the op was just answered");
         let acquire = op.as_acquire().expect("only an acquire is granted");
-        let (Granted { token, cached }, offer, slots) = match calls.is_classic() {
-            true => (Granted { token: Token::NONE, cached: false }, None, None),
-            false => match acquire.decode_grant(body) {
-                Ok(grant) => grant,
-                Err(error) => return self.leased.end(now, EndCause::InDoubt(error)),
-            },
+        let (Granted { token, cached }, offer, slots) = match acquire.decode_grant(body) {
+            Ok(grant) => grant,
+            Err(error) => return self.leased.end(now, EndCause::InDoubt(error)),
         };
         if op.upgrades().is_some() {
             return amendments::upgraded(&mut self.leased, now, id, token);

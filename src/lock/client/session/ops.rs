@@ -84,14 +84,9 @@ impl Ops {
     pub fn add(&mut self, now: Time, kind: OpKind, recipient: Recipient, timer: Time) -> RequestId {
         let id = RequestId(self.new_id().0 | self.ops.vacant_key() as u64);
         assert!(place(id) == self.ops.vacant_key(), "there are more ops than a client can hold locks");
-        let stage = if matches!(&kind, OpKind::Acquire(acquire) if acquire.is_in_line) {
-            OpStage::InLine
-        } else {
-            self.outgoing.push(id);
-            OpStage::Unsent
-        };
+        self.outgoing.push(id);
         self.next_timer = self.next_timer.min(timer);
-        let op = Op { id, kind, recipient, stage, started: now, timer, cancelled: None };
+        let op = Op { id, kind, recipient, stage: OpStage::Unsent, started: now, timer, cancelled: None };
         self.unconfirmed += usize::from(is_unconfirmed(&op));
         self.ops.insert(op);
         id
@@ -128,6 +123,15 @@ impl Ops {
         ids
     }
 
+    /// The acquire that was just added is not sent until [`ask`](Self::ask).
+    pub fn keep_in_line(&mut self, id: RequestId) {
+        assert_eq!(self.outgoing.pop(), Some(id), "an acquire joined its line late");
+        let op = self.existing(id);
+        if let OpKind::Acquire(acquire) = &mut op.kind {
+            (op.stage, acquire.is_in_line) = (OpStage::InLine, true);
+        }
+    }
+
     /// Has an op sent that waited here, or that the server wants asked again.
     pub fn ask(&mut self, id: RequestId) {
         self.existing(id).stage = OpStage::Unsent;
@@ -159,7 +163,7 @@ impl Ops {
                 Some(Binding::Classic { clt, .. }) => match classic::message(op, clt) {
                     Ok(message) => {
                         op.stage = OpStage::Sent;
-                        calls.send(now, CallPurpose::Op(id), &message, out);
+                        calls.send(now, CallPurpose::Classic(id), &message, out);
                     }
                     Err(error) => self.finish(id, Err(error)),
                 },
@@ -240,10 +244,6 @@ impl Ops {
     #[inline]
     pub fn next_result(&mut self) -> Option<OpResult> {
         self.results.pop_front()
-    }
-
-    pub fn has_left_lines(&self) -> bool {
-        !self.left_lines.is_empty()
     }
 
     pub fn next_to_leave_its_line(&mut self) -> Option<(Name, RequestId)> {
