@@ -49,11 +49,9 @@ pub fn close(shared: &Arc<SharedDriver>, threads: Threads, patience: Duration) {
 fn give_up_locks(shared: &SharedDriver, patience: Duration) -> Result<()> {
     let (mut state, closer) = (shared.lock()?, ThreadId::current());
     // Flushes end before their locks go. They may still acquire meanwhile, but not wait long.
-    if state.user.session.leased.holds.flushes() {
+    if state.user.session.holds().flushes() {
         let in_use = state.drive(|session, now| {
-            for id in session.leased.ops.select(&|op| op.recipient.thread().is_some()) {
-                let _ = session.cancel(now, id);
-            }
+            session.cancel_each(now, &|op| op.recipient.thread().is_some());
             session.stop_caching()
         });
         state.user.callbacks.take_over(&in_use);

@@ -81,7 +81,7 @@ impl Driver {
 
     /// For a request that no thread waits for.
     pub fn check_room_to_start(&self) -> Result<()> {
-        if self.session.leased.ops.len() + self.results.queued() >= MAX_WAITERS_PER_CLIENT {
+        if self.session.ops().len() + self.results.queued() >= MAX_WAITERS_PER_CLIENT {
             let cause = format!("{MAX_WAITERS_PER_CLIENT} requests are waiting or uncollected, the limit");
             return Err(ErrorKind::Limit.because(cause));
         }
@@ -100,12 +100,12 @@ impl Driver {
     /// After a panic nothing renews the lease, so every lock is lost.
     pub fn fail_closed(&mut self) {
         self.session.leased.fail_closed();
-        while let Some(due) = self.session.leased.holds.next_callback() {
+        while let Some(due) = self.session.next_callback() {
             if due.callback == Callback::Loss {
                 self.callbacks.run(&DueCallback { gives_back: false, ..due });
             }
         }
-        while let Some((_, recipient, result)) = self.session.leased.ops.next_result() {
+        while let Some((_, recipient, result)) = self.session.next_result() {
             if let Recipient::Listener(listener) = recipient {
                 listener(result.map(Done::token));
             }
@@ -131,11 +131,11 @@ impl Driver {
             self.fail_refused(now);
             return false;
         }
-        while let Some(due) = self.session.leased.holds.next_callback() {
+        while let Some(due) = self.session.next_callback() {
             self.call_back(connection, due);
             has_had_input = true;
         }
-        while let Some((id, recipient, result)) = self.session.leased.ops.next_result() {
+        while let Some((id, recipient, result)) = self.session.next_result() {
             self.deliver(connection, id, recipient, result);
         }
         if has_had_input {
@@ -264,9 +264,7 @@ impl Locked<'_, Driver> {
         }
         // What can be cancelled is still waited for, since its result may be a grant. The rest carries on alone.
         let carries_on = self.drive(|session, now| match session.cancel(now, id) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                !session.leased.check(now).ops.disown(now, id).is_nobody()
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => !session.disown(now, id).is_nobody(),
             _ => false,
         });
         if carries_on {
@@ -278,7 +276,7 @@ impl Locked<'_, Driver> {
 
     /// Waits until `done`, or until the time runs out.
     pub fn await_until(&mut self, until: Time, done: &dyn Fn(&Driver) -> bool) -> Result<()> {
-        let key = WakeKey(self.drive(|session, now| session.leased.check(now).ops.new_id()).0);
+        let key = WakeKey(self.drive(|session, now| session.new_id(now)).0);
         self.user.watchers.push(key);
         while !done(&self.user) && self.connection.channel.now() < until {
             self.wait(key, Role::Listener, until)?;
@@ -291,9 +289,7 @@ impl Locked<'_, Driver> {
     pub fn stop(&mut self) {
         let Guarded { connection, user } = &mut **self;
         user.is_stopped = true;
-        for key in
-            user.session.leased.ops.iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD])
-        {
+        for key in user.session.ops().iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD]) {
             connection.wake(key);
         }
     }

@@ -9,8 +9,7 @@ use super::driver::{Driver, LEASE_THREAD, SharedDriver};
 use super::exit::EXIT_TIME;
 use super::results::Finished;
 use super::session::{
-    Asker, Callback, ClientSession, Done, LockRecords, Lookup, Recipient, Release, RequestId, Waiting,
-    amendments,
+    Asker, ClientSession, Done, LockRecords, Lookup, Recipient, Release, RequestId, Waiting, amendments,
 };
 use crate::lock::protocol::messages::{Message, NOENT, OK, decode_result};
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -139,7 +138,7 @@ impl Engine {
         }
         self.state()?.drive(|session, now| {
             let token = session.check(now, name, asker)?;
-            session.leased.calls.check_extended().map(|()| token)
+            session.leased.check_extended().map(|()| token)
         })
     }
 
@@ -155,7 +154,7 @@ impl Engine {
     pub fn downgrade(&self, name: &Name, token: Token) -> Result<()> {
         let mut state = self.state()?;
         state.drive(|session, now| amendments::check_downgrade(session, now, (name, token)))?;
-        if state.user.session.leased.holds.flushes() {
+        if state.user.session.holds().flushes() {
             close::flush(&mut state, &[(name.clone(), token)])?;
         }
         let to = this_thread();
@@ -234,7 +233,7 @@ impl Engine {
             state.drive(|session, now| session.release(now, names, Asker::here(Some(token)), to))?;
         state.user.callbacks.remove_taken_over(&mut to_flush);
         for (name, token) in to_flush {
-            state.drive(|session, _| session.leased.holds.notify(Callback::Return, name, token, true));
+            state.drive(|session, _| session.flush_and_give_back(name, token));
         }
         if let Some(id) = request {
             read_for(&mut state, id);
@@ -251,7 +250,7 @@ impl Engine {
     pub fn abandon(&self, request: RequestId, names: &[Name]) {
         // A client that has failed, or is the parent's, holds nothing for this process.
         let Ok(mut state) = self.state() else { return };
-        state.drive(|session, now| session.leased.check(now).ops.disown(now, request));
+        state.drive(|session, now| session.disown(now, request));
         if let Some(Finished { result: Ok(token), .. }) = state.user.results.take_queued(Some(request))
             && !names.is_empty()
         {
@@ -288,7 +287,7 @@ fn admit_acquire(driver: &Driver, timeout: Duration) -> Result<Duration> {
 
 /// The lease thread reads for a request that no caller waits for, and may be standing back.
 fn read_for(state: &mut Locked<'_, Driver>, id: RequestId) {
-    let is_awaited = state.user.session.leased.ops.get(id).is_some_and(|op| !op.recipient.is_nobody());
+    let is_awaited = state.user.session.ops().get(id).is_some_and(|op| !op.recipient.is_nobody());
     if is_awaited && state.user.schedule.start_reading() {
         state.connection.wake(LEASE_THREAD);
     }

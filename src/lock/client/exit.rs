@@ -90,13 +90,11 @@ fn wait(shared: &SharedDriver, until: Time) -> Result<()> {
     let mut state = shared.lock()?;
     // Likewise a signal handler's: the wait that it interrupted has the duty of reading the answer.
     let (Driver { session, results, .. }, thread) = (&state.user, ThreadId::current());
-    if results.has_one_for(thread)
-        || session.leased.ops.iter().any(|op| op.recipient.thread() == Some(thread))
-    {
+    if results.has_one_for(thread) || session.ops().iter().any(|op| op.recipient.thread() == Some(thread)) {
         return Ok(());
     }
     state.await_until(until, &|driver| {
-        let is_hopeless = has_no_server(driver) && !driver.session.leased.holds.any(Grant::is_being_flushed);
+        let is_hopeless = has_no_server(driver) && !driver.session.holds().any(Grant::is_being_flushed);
         is_hopeless || !driver.session.leased.is_winding_up(Time::now())
     })
 }

@@ -66,8 +66,8 @@ impl Client {
         );
         let mut search = ServerSearch::new(settings.endpoints.clone(), settings.timeout);
         let channel = probe::find_first(&settings, &mut search, &mut session)?;
-        let margin = session.leased.lease.margin();
-        let records = session.leased.holds.records().clone();
+        let margin = session.lease().margin();
+        let records = session.holds().records().clone();
         let shared = Arc::new(SharedDriver::new(channel, Driver::new(session, search))?);
         let lifeline = settings.transport.lifeline.clone();
         let threads = Mutex::new(Some(Threads::start(&shared, settings)?));
@@ -131,13 +131,11 @@ impl Client {
     /// there is none. Each ends with [`ErrorKind::Cancelled`], or with its grant if that came first.
     pub fn cancel(&self, name: &Name) -> Result<()> {
         self.engine.state()?.drive(|session, now| {
-            session.leased.calls.check_extended()?;
-            let mut result =
-                Err(ErrorKind::NotFound.because(format!("no acquire of this client waits for lock {name}")));
-            for id in session.leased.ops.select(&|op| op.wants(name)) {
-                result = session.cancel(now, id).or(result);
+            session.leased.check_extended()?;
+            if session.cancel_each(now, &|op| op.wants(name)) {
+                return Ok(());
             }
-            result
+            Err(ErrorKind::NotFound.because(format!("no acquire of this client waits for lock {name}")))
         })
     }
 
@@ -167,7 +165,7 @@ impl Client {
         let is_used = kind == Callback::Loss || self.caches;
         state.user.callbacks.swap(kind, &mut function, is_used)?;
         if is_used {
-            state.user.session.leased.holds.expect(kind);
+            state.user.session.expect(kind);
         }
         Ok(())
     }
@@ -175,7 +173,7 @@ impl Client {
     /// Why a grant was lost, given the name and token that the loss callback got. It sends no message.
     /// `None` if that is not known, as after a thousand later losses.
     pub fn loss_reason(&self, name: &Name, token: u64) -> Option<Loss> {
-        self.engine.state().ok()?.user.session.leased.holds.losses().find(name, Some(Token(token))).cloned()
+        self.engine.state().ok()?.user.session.holds().losses().find(name, Some(Token(token))).cloned()
     }
 
     /// A fifth of the lease.
@@ -191,16 +189,8 @@ impl Client {
     /// For `yfs lock` on one host: the session lives for as long as any process has this open.
     #[doc(hidden)]
     pub fn lifeline(&self) -> Result<Option<OwnedFd>> {
-        let (mut state, kept) = (self.engine.state()?, self.lifeline.as_deref().map(Lifeline::kept));
-        let file = state
-            .user
-            .session
-            .leased
-            .lease
-            .file()
-            .and_then(|file| file.descriptor())
-            .or(kept)
-            .map(|file| file.try_clone_to_owned());
+        let (state, kept) = (self.engine.state()?, self.lifeline.as_deref().map(Lifeline::kept));
+        let file = state.user.session.lease().descriptor().or(kept).map(|file| file.try_clone_to_owned());
         file.transpose().map_err(|cause| Error::system("make a descriptor", cause))
     }
 

@@ -23,7 +23,7 @@ pub fn status(engine: &Engine, query: &Query) -> Result<Vec<LockStatus>> {
 }
 
 pub fn stat(engine: &Engine, lid: u64) -> Result<u64> {
-    let binding = engine.state()?.user.session.leased.calls.binding();
+    let binding = engine.state()?.user.session.leased.binding();
     match binding {
         Some(Binding::Classic { clt, stat_procedure: procedure }) => {
             engine.query::<u32>(Message::ClassicStat { procedure, clt, lid }).map(u64::from)

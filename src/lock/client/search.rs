@@ -210,7 +210,7 @@ impl ServerSearch {
         self.redial.connected(now);
         self.round = Round::default();
         let same_term = self.in_use.as_ref().is_some_and(|(_, old)| old.term() == binding.term());
-        if !same_term || !session.leased.is_bound() {
+        if !same_term || session.leased.binding().is_none() {
             self.in_use = Some((server, binding));
             return ProbeVerdict::Connect(binding);
         }

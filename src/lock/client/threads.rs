@@ -68,12 +68,8 @@ fn keep_time(shared: &SharedDriver, caches: bool) -> Result<()> {
         let Driver { session, callbacks, schedule, .. } = user;
         session.leased.set_trouble(trouble);
         // Recalls and started requests have no caller to read for them.
-        let must_read = caches
-            || session
-                .leased
-                .ops
-                .iter()
-                .any(|op| matches!(op.recipient, Recipient::Queue | Recipient::Listener(_)));
+        let was_started = |to: &Recipient| matches!(to, Recipient::Queue | Recipient::Listener(_));
+        let must_read = caches || session.ops().iter().any(|op| was_started(&op.recipient));
         let (role, until) =
             schedule.next_wait(now, session.leased.next_deadline().min(callbacks.catch_up(now)), must_read);
         state.wait(LEASE_THREAD, role, until)?;
@@ -91,7 +87,7 @@ fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
             SearchStep::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
             SearchStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
-                if is_short && !session.leased.is_bound() {
+                if is_short && session.leased.binding().is_none() {
                     state.connection.channel.set_reachable(false);
                 }
                 drop(state);

@@ -73,12 +73,11 @@ impl Client {
         let inbox =
             (env.hosts[pid].local && kind != Kind::Classic && folder.is_none()).then(|| env.pools.inbox(pid));
         let mut session = ClientSession::new(now, profile, folder, inbox, options, postponed);
-        let holds = &mut session.leased.holds;
         if caches || env.chance(700) {
-            holds.expect(Callback::Loss);
+            session.expect(Callback::Loss);
         }
         if caches {
-            holds.expect(Callback::Return);
+            session.expect(Callback::Return);
         }
         Self {
             pid,
@@ -144,14 +143,14 @@ impl Client {
                 let channel = self.channel.as_mut().expect("a call is made to a server");
                 channel.begin(env, tag, procedure, &Raw(&arguments));
             }
-            if let Some(notice) = self.session.leased.holds.next_callback() {
+            if let Some(notice) = self.session.next_callback() {
                 trace!(env, "p{} {notice:?}", self.pid);
                 let DueCallback { callback, name, token, gives_back } = notice;
                 match callback {
                     Callback::Loss => self.on_loss(env, name, token, gives_back),
                     Callback::Return => self.on_return(env, name, token),
                 }
-            } else if let Some((id, _, result)) = self.session.leased.ops.next_result() {
+            } else if let Some((id, _, result)) = self.session.next_result() {
                 trace!(env, "p{} {id:?} ends with {result:?}", self.pid);
                 self.on_finished(env, id, result);
             } else {
@@ -172,7 +171,7 @@ impl Client {
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
         match self.binding {
-            Some(Binding::Classic { clt, .. }) => self.session.leased.is_bound().then_some(clt.into()),
+            Some(Binding::Classic { clt, .. }) => self.session.leased.binding().and(Some(clt.into())),
             _ => self.session.id().map(|(id, _)| id.0),
         }
     }
@@ -189,7 +188,7 @@ impl Client {
                 && self.session.id().is_some_and(|(_, until)| env.clock(self.pid) < until);
             let evicted = self.session.id().is_some_and(|(id, _)| env.oracle.is_evicted(id));
             self.session.receive(env.clock(self.pid), tag, answer);
-            let lost = self.session.leased.holds.has_loss_to_report();
+            let lost = self.session.holds().has_loss_to_report();
             let disowned = was_valid && lost && self.session.id().is_none();
             assert!(
                 !disowned || forgotten || evicted || env.plan.store == StoreKind::None,

@@ -107,13 +107,13 @@ impl Client {
     pub fn believes(&mut self, env: &Env, thread: usize, name: &Name, token: Token) -> bool {
         let now = env.clock(self.pid);
         let asker = Asker { token: Some(token), thread: ThreadId(thread as u64), is_unread: false };
-        self.session.leased.holds.records().check(name.into(), asker, |_: &mut _| now).is_some()
+        self.session.holds().records().check(name.into(), asker, |_: &mut _| now).is_some()
             || self.session.check(now, name, asker).is_ok()
     }
 
     /// `None` if the client has no such grant.
     pub fn find_grant(&self, name: &Name, token: Token) -> Option<Attachment> {
-        self.session.leased.holds.attachment(name, token)
+        self.session.holds().attachment(name, token)
     }
 
     pub fn attachment(&self, name: &Name, token: Token) -> Attachment {
@@ -203,7 +203,7 @@ impl Client {
         let flushing = |thread: &Thread| matches!(thread, Thread::Flushing(grants) if grants.contains(&(name.clone(), token)));
         env.coverage.reach_if(self.program.threads.iter().any(flushing), Path::LossDuringFlush);
         // Drift may eat half of the margin, and a pause all of it.
-        let margin = self.session.leased.lease.margin().as_micros() as Micros;
+        let margin = self.session.lease().margin().as_micros() as Micros;
         let in_time = self.kind == Kind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
         let until = if in_time { env.now + margin / 2 } else { 0 };
         for claim in &mut env.oracle.claims {
@@ -281,14 +281,14 @@ impl Client {
         let now = env.clock(self.pid);
         if let ([(name, mode)], None, true) = (&locks[..], &terms, env.chance(short_rate(env)))
             && let Some(token) =
-                self.session.leased.holds.records().take(name.into(), *mode, user, |_: &mut _| now)
+                self.session.holds().records().take(name.into(), *mode, user, |_: &mut _| now)
         {
             env.coverage.reach(if self.caches { Path::ShortAcquire } else { Path::WordTaken });
             return self.hold(env, thread, locks, token);
         }
         let to = user.map_or(Recipient::Queue, Recipient::Thread);
         let op = self.session.acquire(now, &locks, terms, timeout, to).expect("an acquire can begin");
-        env.coverage.reach_if(self.session.leased.ops.get(op).is_none(), Path::CacheHit);
+        env.coverage.reach_if(self.session.ops().get(op).is_none(), Path::CacheHit);
         if !classic && env.mishap(150) {
             self.after_a_while(env, Job::Cancel(op));
         }
@@ -330,7 +330,7 @@ impl Client {
         let (now, is_unread) = (env.clock(self.pid), env.rng.bool());
         let asker = Asker { token: Some(held.token), thread: ThreadId(thread as u64), is_unread };
         if let ([name], true) = (&names[..], env.chance(short_rate(env)))
-            && self.session.leased.holds.records().put_back(name.into(), asker, |_: &mut _| now)
+            && self.session.holds().records().put_back(name.into(), asker, |_: &mut _| now)
         {
             env.coverage.reach(if self.caches { Path::ShortRelease } else { Path::WordPutBack });
             if !self.caches {
@@ -391,10 +391,10 @@ impl Client {
             return Thread::Releasing(op);
         }
         grants.retain(|(name, token)| self.find_grant(name, *token).is_none());
-        grants.retain(|(name, _)| !self.session.leased.holds.has_idle_word(name));
+        grants.retain(|(name, _)| !self.session.holds().has_idle_word(name));
         env.coverage.reach_if(!grants.is_empty(), Path::AsyncRelease);
         if let Some((session, _)) = self.session.id().filter(|_| !env.plan.reorders) {
-            let later = self.session.leased.check(env.clock(self.pid)).ops.new_id();
+            let later = self.session.new_id(env.clock(self.pid));
             env.oracle.expect_release(session, RequestNumber(later.0), grants);
         }
         self.rest(env, thread)

@@ -139,7 +139,7 @@ fn prepare<'a>(
     from: Option<Mode>,
 ) -> Result<(&'a mut Holds, &'a mut Ops)> {
     session.check_room()?;
-    session.leased.calls.check_extended()?;
+    session.leased.check_extended()?;
     let Leased { holds, ops, .. } = session.leased.check(now);
     if ops.iter().any(|op| op.upgrades() == Some(token) && op.wants(name)) {
         return Err(ErrorKind::Conflict.because(format!("this grant of lock {name} is being upgraded")));

@@ -4,7 +4,6 @@
 
 use std::collections::VecDeque;
 
-use super::classic;
 use super::op::RequestId;
 use crate::Result;
 use crate::lock::protocol::messages::{Greeting, Message, SessionId, Term, VERSION, check_versions};
@@ -108,10 +107,6 @@ impl SessionCalls {
 
     pub fn is_classic(&self) -> bool {
         matches!(self.binding, Some(Binding::Classic { .. }))
-    }
-
-    pub fn check_extended(&self) -> Result<()> {
-        if self.is_classic() { Err(classic::unsupported()) } else { Ok(()) }
     }
 
     pub fn bind(&mut self, binding: Binding) {

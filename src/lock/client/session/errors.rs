@@ -9,11 +9,6 @@ pub fn not_held(name: &Name) -> Error {
     ErrorKind::NotHeld.because(format!("this client does not hold lock {name}"))
 }
 
-#[cold]
-pub fn lost(name: &Name) -> Error {
-    ErrorKind::Lost.because(format!("lock {name} was lost"))
-}
-
 pub fn gave_up(locks: &[(Name, Mode)], why: ErrorKind) -> Error {
     let others = if locks.len() > 1 { " and the others" } else { "" };
     let verb = if why == ErrorKind::Cancelled { "cancelled the wait for" } else { "did not obtain" };

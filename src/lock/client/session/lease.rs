@@ -12,6 +12,7 @@
 //! - Each server is told of that end until one has answered, or a successor would wait out the lease.
 
 use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -152,6 +153,10 @@ impl Lease {
 
     pub fn file(&mut self) -> Option<&mut OwnFile> {
         self.open.as_mut()?.file.as_mut()
+    }
+
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.open.as_ref()?.file.as_ref()?.descriptor()
     }
 
     pub fn caches(&self) -> bool {

@@ -11,7 +11,6 @@
 //! it is *lost*: they fail, the program is told of each lock, and the server is told only after the margin.
 
 use super::calls::{Binding, CallPurpose, LeaseCall, Outlet, SessionCalls};
-use super::errors;
 use super::grant::Grant;
 use super::holds::Holds;
 use super::lease::{EndCause, Heard, Lease};
@@ -19,17 +18,19 @@ use super::losses::Loss;
 use super::op::{Op, RequestId};
 use super::ops::Ops;
 use super::outage::Outage;
+use super::{classic, errors};
 use crate::lock::protocol::messages::Message;
 use crate::lock::protocol::session_file::Marks;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
+/// The parts are changed here, by the plain path and by amendments. Outside the session they can only be read.
 pub struct Leased {
-    pub ops: Ops,
-    pub holds: Holds,
-    pub lease: Lease,
-    pub calls: SessionCalls,
+    pub(super) ops: Ops,
+    pub(super) holds: Holds,
+    pub(super) lease: Lease,
+    pub(super) calls: SessionCalls,
     outage: Outage,
     stage: ClientStage,
 }
@@ -332,8 +333,12 @@ impl Leased {
         self.lease.forget_ended();
     }
 
-    pub fn is_bound(&self) -> bool {
-        self.calls.binding().is_some()
+    pub fn binding(&self) -> Option<Binding> {
+        self.calls.binding()
+    }
+
+    pub fn check_extended(&self) -> Result<()> {
+        if self.calls.is_classic() { Err(classic::unsupported()) } else { Ok(()) }
     }
 
     /// Whether to look for another server. A classic one has no successor, and can take only so many connections.

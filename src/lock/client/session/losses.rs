@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::errors;
 use crate::limits::MAX_REMEMBERED_LOSSES;
 use crate::lock::protocol::name::{Name, Token};
 use crate::{Error, ErrorKind};
@@ -92,7 +91,7 @@ impl Losses {
     pub fn error(&self, name: &Name, token: Option<Token>) -> Error {
         match self.find(name, token) {
             Some(loss) => ErrorKind::Lost.because(format!("lock {name} was lost: {loss}")),
-            None => errors::lost(name),
+            None => ErrorKind::Lost.because(format!("lock {name} was lost")),
         }
     }
 }

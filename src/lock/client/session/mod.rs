@@ -58,7 +58,7 @@ pub use self::leased::Leased;
 pub use self::losses::{Loss, LossCause};
 use self::op::{Acquiring, Op, OpKind, OpStage};
 pub use self::op::{Done, Recipient, RequestId};
-use self::ops::{Ops, TRY_TIME};
+use self::ops::{OpResult, Ops, TRY_TIME};
 use self::outage::Outage;
 pub use self::outage::Patience;
 pub use self::postponed::Postponed;
@@ -125,13 +125,13 @@ impl ClientSession {
         timeout: Duration,
         to: Recipient,
     ) -> Result<RequestId> {
-        self.leased.check(now);
+        let Leased { holds, lease, .. } = self.leased.check(now);
         check_names(locks.iter().map(|(name, _)| name))?;
         let is_try = timeout.is_zero();
         if let ([lock], None) = (locks, &terms) {
             let kept = match self.cache.is_on() {
-                true => cache::take(&self.leased.holds, lock, to.waiting(), is_try),
-                false => words::take(&mut self.leased, now, lock, to.waiting()).map(Ok),
+                true => cache::take(holds, lock, to.waiting(), is_try),
+                false => words::take(holds, lease, now, lock, to.waiting()).map(Ok),
             };
             if let Some(result) = kept {
                 return Ok(self.leased.ops.add_finished(to, result.map(Done::Token)));
@@ -298,6 +298,11 @@ impl ClientSession {
         Ok(self.send_release(now, free, to))
     }
 
+    /// For a grant whose callback the releasing thread does not run.
+    pub fn flush_and_give_back(&mut self, name: Name, token: Token) {
+        self.leased.holds.notify(Callback::Return, name, token, true);
+    }
+
     #[inline(always)]
     fn send_release(&mut self, now: Time, grants: Grants, to: Recipient) -> Option<RequestId> {
         if self.releases_async() && !to.is_nobody() {
@@ -322,13 +327,26 @@ impl ClientSession {
     }
 
     pub fn cancel(&mut self, now: Time, id: RequestId) -> Result<()> {
-        let Leased { ops, calls, .. } = self.leased.check(now);
-        if !ops.get(id).is_some_and(Op::can_be_cancelled) {
+        if !self.leased.check(now).ops.get(id).is_some_and(Op::can_be_cancelled) {
             return Err(ErrorKind::NotFound.because("that request is not waiting"));
         }
-        calls.check_extended()?;
-        ops.cancel(now, id, ErrorKind::Cancelled);
+        self.leased.check_extended()?;
+        self.leased.ops.cancel(now, id, ErrorKind::Cancelled);
         Ok(())
+    }
+
+    /// False if none of them was waiting.
+    pub fn cancel_each(&mut self, now: Time, matches: &dyn Fn(&Op) -> bool) -> bool {
+        let mut was_waiting = false;
+        for id in self.leased.ops.select(matches) {
+            was_waiting |= self.cancel(now, id).is_ok();
+        }
+        was_waiting
+    }
+
+    /// See [`Ops::disown`].
+    pub fn disown(&mut self, now: Time, id: RequestId) -> Recipient {
+        self.leased.check(now).ops.disown(now, id)
     }
 
     pub fn query(&mut self, now: Time, message: Message, to: Recipient) -> Result<RequestId> {
@@ -342,7 +360,7 @@ impl ClientSession {
         timeout: Duration,
         to: Recipient,
     ) -> Result<RequestId> {
-        self.leased.calls.check_extended()?;
+        self.leased.check_extended()?;
         self.ask(now, watch.next_wait(timeout)?, to)
     }
 
@@ -388,6 +406,39 @@ impl ClientSession {
     pub fn begin_exit(&mut self, now: Time) {
         self.leased.begin_exit(now);
         self.cache.stop(&mut self.leased.holds);
+    }
+}
+
+// What the driver takes out, and what it may look at.
+impl ClientSession {
+    pub fn expect(&mut self, callback: Callback) {
+        self.leased.holds.expect(callback);
+    }
+
+    #[inline]
+    pub fn next_callback(&mut self) -> Option<DueCallback> {
+        self.leased.holds.next_callback()
+    }
+
+    #[inline]
+    pub fn next_result(&mut self) -> Option<OpResult> {
+        self.leased.ops.next_result()
+    }
+
+    pub fn new_id(&mut self, now: Time) -> RequestId {
+        self.leased.check(now).ops.new_id()
+    }
+
+    pub fn ops(&self) -> &Ops {
+        &self.leased.ops
+    }
+
+    pub fn holds(&self) -> &Holds {
+        &self.leased.holds
+    }
+
+    pub fn lease(&self) -> &Lease {
+        &self.leased.lease
     }
 }
 

@@ -37,9 +37,9 @@ impl Script {
         let patience = Patience { time: Duration::MAX, waits_out_outages: true, server_leaves: false };
         let options = SessionOptions { patience, ..SessionOptions::default() };
         let mut session = ClientSession::new(Time::ZERO, profile, None, None, options, Postponed::new());
-        session.leased.holds.expect(Callback::Loss);
+        session.expect(Callback::Loss);
         if cache {
-            session.leased.holds.expect(Callback::Return);
+            session.expect(Callback::Return);
         }
         session.leased.connect(Time::ZERO, Binding::Extended { term: Term(1) });
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
@@ -60,10 +60,10 @@ impl Script {
         for (tag, procedure, arguments) in self.session.take_calls(self.now) {
             self.calls.push((tag, Message::parse(procedure, &arguments).unwrap()));
         }
-        while let Some(DueCallback { callback, name, .. }) = self.session.leased.holds.next_callback() {
+        while let Some(DueCallback { callback, name, .. }) = self.session.next_callback() {
             self.told.push(format!("{} {name}", if callback == Callback::Loss { "lost" } else { "flush" }));
         }
-        while let Some((_, _, result)) = self.session.leased.ops.next_result() {
+        while let Some((_, _, result)) = self.session.next_result() {
             self.told.push(match result {
                 Ok(Done::Token(token)) => format!("Token({token})"),
                 Ok(done) => format!("{done:?}"),
@@ -220,7 +220,7 @@ fn a_break_that_overtakes_an_upgrade_fails_it_and_frees_the_lock_after_the_callb
     script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(10)", "lost 7", "Lost"]);
     assert_eq!(
-        script.session.leased.holds.losses().find(&name, Some(Token(10))).map(Loss::cause),
+        script.session.holds().losses().find(&name, Some(Token(10))).map(Loss::cause),
         Some(LossCause::Broken)
     );
     assert!(!script.calls.iter().any(|(_, call)| is_release(call)));
@@ -253,7 +253,7 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
     script.run(|session, now| session.leased.end(now, EndCause::Closed));
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
     assert_eq!(script.told(), ["Released"]);
-    assert!(!script.session.leased.lease.has_any_to_close());
+    assert!(!script.session.lease().has_any_to_close());
 }
 
 #[test]
@@ -267,7 +267,7 @@ fn an_unanswered_close_is_sent_again_to_the_next_server() {
     assert_eq!(script.calls.last().unwrap().1, Message::Close { session: SessionId(1) });
     script.reconnect();
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
-    assert!(!script.session.leased.lease.has_any_to_close());
+    assert!(!script.session.lease().has_any_to_close());
 }
 
 #[test]

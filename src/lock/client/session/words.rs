@@ -8,7 +8,6 @@
 use super::grant::Grant;
 use super::holds::Holds;
 use super::lease::Lease;
-use super::leased::Leased;
 use super::uses::Waiting;
 use crate::limits::{MAX_WORDS_PER_SESSION, PATH_CHECK_TIME};
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -48,15 +47,16 @@ impl WordSource {
 /// An acquire that an idle word serves: the short way, with the exact time and a look at the path.
 #[inline]
 pub fn take(
-    leased: &mut Leased,
+    holds: &mut Holds,
+    lease: &Lease,
     now: Time,
-    (name, mode): &(Name, Mode),
+    lock: &(Name, Mode),
     taker: Option<Waiting>,
 ) -> Option<Token> {
-    if !leased.holds.has_words() || has_moved(&mut leased.holds, &leased.lease, now) {
+    if !holds.has_words() || has_moved(holds, lease, now) {
         return None;
     }
-    leased.holds.records().take_at(name, *mode, taker, now)
+    holds.records().take_at(&lock.0, lock.1, taker, now)
 }
 
 /// Whether the client's path has stopped leading to its folder, if it has one.

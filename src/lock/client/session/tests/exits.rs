@@ -74,10 +74,7 @@ fn a_session_that_opens_after_the_exit_hook_has_a_short_lease() {
     script.run(ClientSession::begin_exit);
     script.acquire(7).unwrap();
     let Message::Open { profile, .. } = script.answer(is_open, 1u64) else { unreachable!() };
-    assert_eq!(
-        (profile.lease, script.session.leased.lease.margin()),
-        (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5)
-    );
+    assert_eq!((profile.lease, script.session.lease().margin()), (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5));
 }
 
 #[test]

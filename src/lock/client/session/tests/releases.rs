@@ -129,8 +129,7 @@ fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() 
     );
     for _ in 0..2 {
         assert!(
-            script.session.leased.ops.has_unconfirmed_release()
-                && script.session.leased.is_winding_up(script.now)
+            script.session.ops().has_unconfirmed_release() && script.session.leased.is_winding_up(script.now)
         );
         script.answer(is_release, ());
     }

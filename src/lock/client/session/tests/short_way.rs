@@ -7,7 +7,7 @@ use super::*;
 /// Lock 7 has been taken the short way.
 fn taken() -> (Script, Arc<LockRecords>) {
     let mut script = Script::holding(true);
-    let table = script.session.leased.holds.records().clone();
+    let table = script.session.holds().records().clone();
     assert_eq!(take(&table, 0), None);
     script.release(7);
     assert_eq!(take(&table, 0), Some(Token(10)));
