@@ -243,8 +243,13 @@ fn neither_version_grants_over_the_others_holder_in_a_local_folder() {
         };
         let mut holder = yfs(first, &["lock", "a", "sh", "-c", "echo $PPID; exec sleep 200"]);
         let supervisor = Pid::from_raw(holder.first_line().unwrap().parse().unwrap());
-        yfs(second, &["lock", "-n", "-E9", "a", "true"]).exits_with(9);
-        yfs(second, &["lock", "-n", "b", "true"]).exits_with(0);
+        for (name, status) in [("a", 9), ("b", 0)] {
+            let rival = yfs(second, &["lock", "-n", "-E9", name, "true"]);
+            match second {
+                Old => _ = rival.exits_with(status),
+                New => assert!(rival.exits_with(76).stderr().contains("release 0.1; upgrade lock_server")),
+            }
+        }
 
         // The holder is stopped, so that the other version is the one to start the next server.
         let log = fs::read_to_string(folder.path().join("d/yfs.log")).unwrap();

@@ -43,6 +43,15 @@ pub fn closed() -> Error {
     ErrorKind::Cancelled.because("the client was closed")
 }
 
+#[cold]
+pub fn no_session_files() -> Error {
+    ErrorKind::Unsupported.because(concat!(
+        "this client is of release ",
+        env!("CARGO_PKG_VERSION"),
+        ", and the folder's server of release 0.1; upgrade lock_server, and then kill the one that is running",
+    ))
+}
+
 pub fn unknown_status(status: i32) -> Error {
     ErrorKind::BadReply
         .because(format!("the server answered with status {status}, which has no meaning here"))

@@ -28,7 +28,7 @@ use crate::lock::protocol::terms::Attachment;
 use crate::rpc::Decode;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Only a renewal shows that a server has gone silent, and its successor waits for every client.
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
@@ -220,11 +220,13 @@ impl Lease {
         calls: &mut SessionCalls,
     ) -> Heard {
         match (call, answer) {
-            (LeaseCall::Open, answer) => {
-                if let Err(error) = self.opened(now, sent_at, answer.and_then(result_of), calls) {
-                    return Heard::NotOpened(error);
+            (LeaseCall::Open, answer) => match self.opened(now, sent_at, answer.and_then(result_of), calls) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::NoProcedure && self.has_folder() => {
+                    return Heard::NotOpened(errors::no_session_files());
                 }
-            }
+                Err(error) => return Heard::NotOpened(error),
+            },
             (LeaseCall::Close(id), _) => self.closing.retain(|&other| other != id),
             (_, Err(error)) => return Heard::Ended(EndCause::InDoubt(error)),
             (LeaseCall::Watch, Ok(Answer { status: OK, body })) => {
