@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::sys::children::ProcessGroup;
+use crate::sys::locked;
 use crate::{ErrorKind, Result};
 
 #[derive(Default)]
@@ -30,13 +31,13 @@ impl Activity {
 
     /// Has `cancel` kill `group`.
     pub fn watch(&self, group: &Arc<ProcessGroup>) -> Result<()> {
-        *self.command.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(group);
+        *locked(&self.command) = Arc::downgrade(group);
         self.record_step()
     }
 
     pub fn cancel(&self) {
         self.cancelled.store(true, Relaxed);
-        if let Some(group) = self.command.lock().unwrap_or_else(PoisonError::into_inner).upgrade() {
+        if let Some(group) = locked(&self.command).upgrade() {
             group.kill();
         }
     }

@@ -220,7 +220,7 @@ impl Queue {
     }
 
     fn lock(&self) -> MutexGuard<'_, Backlog> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        super::locked(&self.state)
     }
 }
 

@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use slab::Slab;
@@ -48,7 +48,7 @@ impl Drop for Cover {
 }
 
 fn covered() -> MutexGuard<'static, Slab<Range<usize>>> {
-    COVERED.lock().unwrap_or_else(PoisonError::into_inner)
+    super::locked(&COVERED)
 }
 
 extern "C" fn on_bus_error(_: c_int, info: &libc::siginfo_t, _: *mut c_void) {

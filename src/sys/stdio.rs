@@ -2,7 +2,7 @@
 //! it prints would reach a server or a state file, and its `dup2` would close a descriptor of ours.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::per_process::PerProcess;
 
@@ -21,7 +21,7 @@ struct StandIns {
 
 fn stand_ins() -> MutexGuard<'static, StandIns> {
     static STAND_INS: PerProcess<Mutex<StandIns>> = PerProcess::new();
-    STAND_INS.get_or_init(Mutex::default).lock().unwrap_or_else(PoisonError::into_inner)
+    super::locked(STAND_INS.get_or_init(Mutex::default))
 }
 
 /// `None` if it is closed.

@@ -7,7 +7,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::Origin;
 
@@ -22,7 +22,7 @@ thread_local! {
 }
 
 fn lock() -> Open {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+    super::locked(&OPEN)
 }
 
 extern "C" fn before_fork() {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::fs::{CWD, Mode, OFlags};
@@ -16,7 +16,7 @@ use super::program::{self, Environment};
 use super::{address, session_files};
 use crate::lock::protocol::session_file::{ClientFolder, FileId, SharedFile};
 use crate::rpc::transport::address::{Endpoint, Options};
-use crate::sys::ReservedStdio;
+use crate::sys::{ReservedStdio, locked};
 use crate::{ErrorKind, Result};
 
 const DEFAULT_IDLE: Duration = Duration::from_secs(60);
@@ -108,7 +108,7 @@ impl Place {
     }
 
     fn folder(&self) -> MutexGuard<'_, Option<Arc<Folder>>> {
-        self.folder.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.folder)
     }
 
     /// Moves to what is at the path now. A folder that it makes is private.

@@ -13,7 +13,7 @@ mod term;
 mod work;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -162,7 +162,7 @@ impl Server {
     /// for those of a client whose certificate is no longer accepted.
     pub fn reload(&self) -> Result<()> {
         self.origin.check()?;
-        let (path, in_force) = &mut *self.access_file.lock().unwrap_or_else(PoisonError::into_inner);
+        let (path, in_force) = &mut *sys::locked(&self.access_file);
         let rules = path.as_deref().map(access::file::read_again).transpose()?;
         if let Some(tls) = &self.tls {
             tls.reload()?;

@@ -1,12 +1,12 @@
 //! Carries one term's changes from the network thread to the store's.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, Sender, bounded};
 
 use super::batch::Batch;
 use super::state::Change;
-use crate::sys::Time;
+use crate::sys::{Time, locked};
 
 /// The server's end. Dropping it ends the term.
 pub struct ChangeQueue {
@@ -36,7 +36,7 @@ pub fn new() -> (ChangeQueue, ChangeReceiver) {
 impl ChangeQueue {
     /// Never waits for the store.
     pub fn push(&self, change: Change) {
-        lock(&self.batch).push(change);
+        locked(&self.batch).push(change);
         // If there is no room, a wake-up is on its way already.
         let _ = self.wake.try_send(());
     }
@@ -52,10 +52,6 @@ impl ChangeReceiver {
     }
 
     pub fn take(&self) -> Batch {
-        std::mem::take(&mut lock(&self.batch))
+        std::mem::take(&mut locked(&self.batch))
     }
-}
-
-fn lock(batch: &Mutex<Batch>) -> MutexGuard<'_, Batch> {
-    batch.lock().unwrap_or_else(PoisonError::into_inner)
 }
