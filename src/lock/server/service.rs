@@ -1,17 +1,15 @@
 //! The lock procedures on the RPC server's network thread: what outlasts a term, and when one ends.
 
-use std::collections::VecDeque;
-
 use crossbeam::channel::{Receiver, Sender};
 
 use super::access::{Access, Rules};
 use super::manager::{Beginning, LocalFolder, Policy};
 use super::memory::Trimmer;
 use super::store::{ChangeQueue, Snapshot, StoreEvent};
-use super::term::{ActiveTerm, Refusals};
+use super::term::ActiveTerm;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId};
 use crate::lock::protocol::report::Metrics;
-use crate::rpc::server::reply_cache::Notice;
+use crate::rpc::server::reply_cache::{Notice, Refusal};
 use crate::rpc::server::service::{Context, Request, Service};
 use crate::sys::{self, Time, log_later};
 use crate::{Error, ErrorKind, Result};
@@ -26,7 +24,8 @@ pub enum Order {
 
 pub struct LockService {
     active: Option<Box<ActiveTerm>>,
-    refusals: VecDeque<Refusals>,
+    /// Of the calls that waited when the last term ended.
+    refusing: Option<Refusal>,
     serve_until: Time,
     leader: Option<String>,
     /// Why this standby could not take over.
@@ -54,7 +53,7 @@ impl LockService {
     ) -> Self {
         Self {
             active: None,
-            refusals: VecDeque::new(),
+            refusing: None,
             serve_until: Time::ZERO,
             leader: None,
             store_failure: None,
@@ -91,7 +90,8 @@ impl LockService {
         self.carry_out_effects(context);
         let Some(mut active) = self.active.take() else { return };
         self.counters = active.manager.counters();
-        self.refusals.push_back(active.end(self.refusal()));
+        active.end();
+        self.refusing = Some(context.begin_refusal(self.refusal()));
         // Freeing gigabytes would stall this thread, which does that only if it can get no other.
         match &self.stop_done {
             Some(stopper) => _ = stopper.send(active),
@@ -169,7 +169,7 @@ impl LockService {
     fn serve(
         &mut self,
         context: &mut Context,
-        Request { call, procedure, arguments, peer }: Request<'_>,
+        Request { call, ticket, procedure, arguments, peer }: Request<'_>,
     ) -> Result<()> {
         let message = Message::parse(procedure, arguments)?;
         self.access.check(&message, peer)?;
@@ -185,7 +185,7 @@ impl LockService {
         }
         let owner = self.access.as_owner(&message, peer);
         let Some(active) = self.active(context) else { return Err(self.refusal()) };
-        active.manager.handle(context.now, call, owner.as_ref().unwrap_or(peer), message);
+        active.manager.handle(context.now, call, ticket, owner.as_ref().unwrap_or(peer), message);
         Ok(())
     }
 
@@ -204,13 +204,10 @@ impl LockService {
 
     /// Returns when to go on.
     fn refuse_some_calls(&mut self, context: &mut Context) -> Time {
-        if self.refusals.front_mut().is_some_and(|oldest| !oldest.send_some(context)) {
-            self.refusals.pop_front();
-        }
-        if !self.refusals.is_empty() {
+        if self.refusing.as_mut().is_some_and(|refusal| context.refuse_some(refusal)) {
             return Time::ZERO;
         }
-        self.stop_done = None;
+        (self.refusing, self.stop_done) = (None, None);
         Time::NEVER
     }
 }
@@ -266,7 +263,7 @@ impl Service for LockService {
             bytes = active.manager.bytes();
             due = due.min(self.serve_until);
         }
-        if self.stopped || !self.refusals.is_empty() {
+        if self.stopped || self.refusing.is_some() {
             due = due.min(self.refuse_some_calls(context));
         }
         due.min(self.trimmer.update(context.now, bytes))

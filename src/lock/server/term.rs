@@ -6,17 +6,13 @@ use std::sync::Arc;
 use super::manager::{Beginning, Effect, LockManager};
 use super::processes::Processes;
 use super::store::{ChangeQueue, Date};
-use crate::Error;
 use crate::lock::protocol::messages::{SessionId, Term};
 use crate::lock::protocol::name::Token;
 use crate::lock::protocol::word::{Memory, POOL_BYTES};
-use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::server::service::Context;
 use crate::rpc::transport::lifeline;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Mapping, Time};
-
-const REFUSALS_PER_TURN: usize = 512;
 
 pub struct ActiveTerm {
     pub manager: LockManager,
@@ -62,9 +58,9 @@ impl ActiveTerm {
     }
 
     /// Lets go of the store, which may then begin another term. What is left is only to be dropped.
-    pub fn end(&mut self, error: Error) -> Refusals {
+    pub fn end(&mut self) {
         self.store = None;
-        Refusals { calls: Box::new(self.manager.resign()), error }
+        self.manager.resign();
     }
 }
 
@@ -74,22 +70,4 @@ fn send_pool(peer: &Peer) -> Option<Memory> {
     let (memory, file) = Mapping::create(POOL_BYTES).ok()?;
     lifeline::send(lifeline, file.as_fd()).ok()?;
     Some(Arc::new(memory))
-}
-
-/// The calls that waited when a term ended. A million would stall the RPC server's other work, and
-/// the next term, so they are refused in slices.
-pub struct Refusals {
-    calls: Box<dyn Iterator<Item = CallId> + Send>,
-    error: Error,
-}
-
-impl Refusals {
-    /// False once none is left.
-    pub fn send_some(&mut self, context: &mut Context) -> bool {
-        for _ in 0..REFUSALS_PER_TURN {
-            let Some(call) = self.calls.next() else { return false };
-            context.fail(call, &self.error);
-        }
-        true
-    }
 }

@@ -189,12 +189,13 @@ impl Server {
     fn end_term(&mut self, env: &mut Env) {
         trace!(env, "p{} stands down", self.pid);
         self.carry_out_effects(env);
-        if let Some(Serving { mut manager, mut unanswered, .. }) = self.serving.take() {
-            for call in manager.resign() {
-                unanswered.remove(&call);
-                let (now, refusal) = (env.clock(self.pid), ErrorKind::Standby.into());
-                self.reply_cache.fail(now, call, &refusal, &mut Sockets(env, self.pid));
-            }
+        if let Some(Serving { mut manager, unanswered, .. }) = self.serving.take() {
+            manager.resign();
+            let (now, mut refusal) =
+                (env.clock(self.pid), self.reply_cache.begin_refusal(ErrorKind::Standby.into()));
+            while self.reply_cache.refuse_some(now, &mut refusal, &mut Sockets(env, self.pid)) {}
+            let is_running = |call: &&CallId| self.reply_cache.is_running(**call);
+            let unanswered = Vec::from_iter(unanswered.keys().filter(is_running));
             assert!(unanswered.is_empty(), "calls were never answered: {unanswered:?}");
         }
         self.store.end_term(env);
@@ -244,7 +245,8 @@ impl Server {
             }
             (_, Some(serving)) => {
                 serving.unanswered.insert(call, message.clone());
-                serving.manager.handle(now, call, &self.links[&wire].peer, message);
+                let ticket = self.reply_cache.issue_ticket(call);
+                serving.manager.handle(now, call, ticket, &self.links[&wire].peer, message);
             }
             (_, None) => {
                 self.reply_cache.fail(now, call, &ErrorKind::Standby.into(), &mut Sockets(env, self.pid))
@@ -308,7 +310,7 @@ impl Server {
             self.carry_out_effects(env);
             let Some(Serving { unanswered, .. }) = &mut self.serving else { continue };
             match notice {
-                Notice::GaveUp(call) => {
+                Notice::GaveUp(call, _) => {
                     env.coverage.reach_if(unanswered.remove(&call).is_some(), Path::CallGivenUp)
                 }
                 Notice::Gone(caller) => unanswered.retain(|call, _| call.caller != caller),

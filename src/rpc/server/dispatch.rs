@@ -11,7 +11,7 @@ use super::connections::Served;
 use super::handlers::{Handlers, Thread};
 use super::procedure::Arrival;
 use super::read_queue::CLASSES;
-use super::reply_cache::{CacheLink, Notice};
+use super::reply_cache::{CacheLink, CallId, Notice};
 use super::schedule::{Job, Slice};
 use super::service::{Context, Request, Service};
 use crate::ErrorKind;
@@ -19,6 +19,7 @@ use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
 use crate::rpc::protocol::marshal::Reader;
 use crate::rpc::protocol::spare;
 use crate::rpc::protocol::wire::{self, RequestHeader};
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 
 pub struct Dispatcher {
@@ -149,7 +150,7 @@ impl Dispatcher {
         if procedure == wire::BIND {
             return self.counts.count(procedure);
         }
-        if !self.offer_to_service(Request { call, procedure, arguments, peer: &link.peer }) {
+        if !self.offer_to_service(call, procedure, arguments, &link.peer) {
             let Context { now, reply_cache, .. } = &mut self.context;
             let time_left = header.time_left().filter(|_| reply_cache.is_extended(call.caller));
             let arrival = Arrival {
@@ -167,13 +168,13 @@ impl Dispatcher {
 
     /// False if no service has the procedure.
     #[inline]
-    fn offer_to_service(&mut self, request: Request<'_>) -> bool {
-        let procedure = request.procedure;
+    fn offer_to_service(&mut self, call: CallId, procedure: u32, arguments: &[u8], peer: &Arc<Peer>) -> bool {
         let Some(service) = self.service.as_mut().filter(|service| service.serves(procedure)) else {
             return false;
         };
         self.context.complaints.procedure = procedure;
-        service.call(&mut self.context, request);
+        let ticket = self.context.reply_cache.issue_ticket(call);
+        service.call(&mut self.context, Request { call, ticket, procedure, arguments, peer });
         self.counts.count(procedure);
         true
     }
@@ -270,7 +271,7 @@ impl Dispatcher {
     pub fn pass_on_notices(&mut self) {
         while let Some(notice) = self.context.reply_cache.next_notice() {
             match notice {
-                Notice::GaveUp(_) => self.given_up = self.given_up.saturating_add(1),
+                Notice::GaveUp(..) => self.given_up = self.given_up.saturating_add(1),
                 Notice::Gone(_) => self.given_up = usize::MAX,
                 Notice::Absent(_) | Notice::Present(_) => {}
             }
@@ -323,7 +324,7 @@ impl Dispatcher {
             self.untried -= 1;
             self.early_bytes -= arrival.cost();
             let Arrival { id: call, procedure, ref arguments, ref peer, .. } = arrival;
-            if !self.offer_to_service(Request { call, procedure, arguments, peer }) {
+            if !self.offer_to_service(call, procedure, arguments, peer) {
                 self.offer_to_handler(arrival);
             }
             if slice.is_over() {

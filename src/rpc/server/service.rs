@@ -8,7 +8,7 @@ use mio::{Interest, Token};
 
 use super::complaints::Complaints;
 use super::connections::Connections;
-use super::reply_cache::{Body, CallId, Notice, ReplyCache};
+use super::reply_cache::{Body, CallId, Notice, Refusal, ReplyCache, Ticket};
 use super::schedule::Schedule;
 use crate::Error;
 use crate::limits::{CLIENT_BYTES, MAX_CLIENTS};
@@ -21,6 +21,7 @@ pub(super) const SERVICE_TOKEN_BIT: usize = 1 << (usize::BITS - 2);
 
 pub struct Request<'a> {
     pub call: CallId,
+    pub ticket: Ticket,
     pub procedure: u32,
     pub arguments: &'a [u8],
     pub peer: &'a Arc<Peer>,
@@ -79,6 +80,16 @@ impl Context {
     pub fn fail(&mut self, call: CallId, error: &Error) {
         self.complaints.note(error);
         self.reply_cache.fail(self.now, call, error, &mut self.connections);
+    }
+
+    /// For every call that the service has now. It must not answer those itself.
+    pub fn begin_refusal(&self, error: Error) -> Refusal {
+        self.reply_cache.begin_refusal(error)
+    }
+
+    /// One slice. False once no call is left.
+    pub fn refuse_some(&mut self, refusal: &mut Refusal) -> bool {
+        self.reply_cache.refuse_some(self.now, refusal, &mut self.connections)
     }
 
     pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {

@@ -12,7 +12,7 @@ use crate::lock::protocol::name::{Locks, Mode};
 use crate::lock::protocol::terms::Terms;
 use crate::lock::server::table::{TimeLimit, Waiter};
 use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::server::reply_cache::{CallId, Ticket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
@@ -62,6 +62,7 @@ impl Acquires<'_> {
     pub fn begin_classic(
         &mut self,
         call: CallId,
+        ticket: Ticket,
         peer: &Arc<Peer>,
         clt: u32,
         lid: u64,
@@ -73,6 +74,7 @@ impl Acquires<'_> {
         let outcome = self.begin(Waiter {
             owner,
             call,
+            ticket,
             request,
             locks,
             terms,

@@ -129,10 +129,6 @@ impl Leaders {
         self.watchers.len()
     }
 
-    pub fn take_calls(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        std::mem::take(&mut self.watchers).into_values().map(|watcher| watcher.call)
-    }
-
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.watchers.len() + self.groups.len() == 0

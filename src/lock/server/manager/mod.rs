@@ -50,7 +50,7 @@ use crate::lock::protocol::name::{Token, check_names};
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::session_file::{FileId, ServerFolder};
 use crate::lock::protocol::terms::Amendment;
-use crate::rpc::server::reply_cache::{CallId, Notice};
+use crate::rpc::server::reply_cache::{CallId, Notice, Ticket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -135,8 +135,8 @@ impl LockManager {
 
     /// `Hello` is the driver's to answer.
     #[inline]
-    pub fn handle(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) {
-        match self.dispatch(now, call, peer, message) {
+    pub fn handle(&mut self, now: Time, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) {
+        match self.dispatch(now, call, ticket, peer, message) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.core.effects.reply(call, NOENT, Outcome::Nothing)
@@ -163,9 +163,10 @@ impl LockManager {
                 self.leaders.note_absent(core, caller);
                 self.breaks.forget(&mut core.agenda, |call| call.caller == caller);
             }
-            Notice::GaveUp(call) => {
+            Notice::GaveUp(_, None) => {}
+            Notice::GaveUp(call, Some(ticket)) => {
                 self.breaks.forget(&mut core.agenda, |other| other == call);
-                core.give_up(now, call);
+                core.give_up(now, call.caller, ticket);
             }
         }
     }
@@ -232,19 +233,10 @@ impl LockManager {
         self.core.pins.unpin_all_unused(&mut self.core.journal);
     }
 
-    /// Ends the term. The calls that still wait must be told to look for another server, and the
-    /// manager is then only to be dropped.
-    pub fn resign(&mut self) -> impl Iterator<Item = CallId> + Send + use<> {
+    /// Ends the term. The driver refuses the calls that still wait, and the manager is only to be dropped.
+    pub fn resign(&mut self) {
         assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
         self.core.loans().stop_all();
-        let mut calls = self.core.owners.calls();
-        calls.extend(self.breaks.calls().chain(self.reports.calls()));
-        let awaiting_store = self.core.journal.take_calls().chain(self.timed.take_calls());
-        calls
-            .into_iter()
-            .chain(self.leaders.take_calls())
-            .chain(awaiting_store)
-            .chain(self.core.take_acquires())
     }
 
     pub fn metrics(&self) -> Metrics {
@@ -276,7 +268,14 @@ impl LockManager {
     }
 
     /// Without an error, the call has been answered or will be.
-    fn dispatch(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) -> Result<()> {
+    fn dispatch(
+        &mut self,
+        now: Time,
+        call: CallId,
+        ticket: Ticket,
+        peer: &Arc<Peer>,
+        message: Message,
+    ) -> Result<()> {
         let core = &mut self.core;
         if let Some(name) = message.lock_in_question() {
             core.end_loan(now, name);
@@ -289,8 +288,17 @@ impl LockManager {
                 for (name, token) in releases.iter() {
                     core.release(now, owner, name, *token);
                 }
-                let waiter =
-                    Waiter { owner, call, request, locks, terms, is_try, awaits_pins: false, since: now };
+                let waiter = Waiter {
+                    owner,
+                    call,
+                    ticket,
+                    request,
+                    locks,
+                    terms,
+                    is_try,
+                    awaits_pins: false,
+                    since: now,
+                };
                 return self.acquires(now).begin(waiter);
             }
             Message::Release { session, grants } => {
@@ -309,7 +317,7 @@ impl LockManager {
             }
             Message::ClassicAcquire { clt, lid } => {
                 let pins_names = self.policy.pins_for_classic_clients;
-                return self.acquires(now).begin_classic(call, peer, clt, lid, pins_names);
+                return self.acquires(now).begin_classic(call, ticket, peer, clt, lid, pins_names);
             }
             Message::ClassicRelease { clt, lid } => {
                 let (name, owner) =

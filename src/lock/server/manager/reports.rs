@@ -119,10 +119,6 @@ impl Reports {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    pub fn calls(&self) -> impl Iterator<Item = CallId> {
-        self.0.iter().map(|&(call, _)| call)
-    }
 }
 
 fn grant_count(core: &Core, is_classic: bool) -> Outcome {

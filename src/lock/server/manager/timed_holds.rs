@@ -280,10 +280,6 @@ impl TimedHolds {
         self.minimum_count
     }
 
-    pub fn take_calls(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        std::mem::take(&mut self.unanswered).into_values().map(|grant| grant.call)
-    }
-
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.by_grant.len() + self.minimum_count + self.bytes + self.unanswered.len() + self.inherited.len()

@@ -32,7 +32,6 @@ use self::lock::Need;
 pub use self::waiter::{Kind, Waiter, WaiterId};
 use super::work::{Budget, RoundRobin};
 use crate::lock::protocol::name::{Name, Token};
-use crate::rpc::server::reply_cache::CallId;
 use crate::{ErrorKind, Result};
 
 /// About the most memory that each takes, besides names, values and slots. A place in a queue may be
@@ -88,7 +87,6 @@ pub struct Table {
     /// The locks that have a queue.
     contended: BTreeSet<Name>,
     waiters: Slab<Box<Positioned>>,
-    arrivals: u64,
     /// Two would wait for each other, so a lock has one at the most, queued or not.
     upgraders: BTreeMap<Name, WaiterId>,
     /// The locks that may have a [`Need`].
@@ -176,8 +174,7 @@ impl Table {
 
     /// It starts suspended.
     pub fn add_waiter(&mut self, waiter: Waiter) -> WaiterId {
-        self.arrivals += 1;
-        let id = WaiterId { arrival: self.arrivals, index: self.waiters.vacant_key() };
+        let id = WaiterId { arrival: waiter.ticket, index: self.waiters.vacant_key() };
         self.totals.waiters += 1;
         self.totals.bytes += bytes_of_waiter(&waiter);
         if waiter.upgrades().is_some() {
@@ -316,11 +313,6 @@ impl Table {
         } else {
             self.locks.range((after, Unbounded)).next().map(|(name, _)| name)
         }
-    }
-
-    /// For the end of a term. The table is of no use afterwards.
-    pub fn take_calls(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        std::mem::take(&mut self.waiters).into_iter().map(|(_, it)| it.waiter.call)
     }
 
     #[cfg(test)]

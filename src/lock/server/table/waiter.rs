@@ -4,20 +4,20 @@ use super::holders::OwnerKey;
 use crate::lock::protocol::messages::RequestNumber;
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::{Slots, Terms};
-use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::server::reply_cache::{CallId, Ticket};
 use crate::sys::Time;
 
 /// Names a waiter, and orders it by arrival, which is its place in every queue. It is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaiterId {
-    pub(super) arrival: u64,
+    pub(super) arrival: Ticket,
     /// Where the table keeps it.
     pub(super) index: usize,
 }
 
 impl WaiterId {
     /// Behind all that wait, as an acquire is when it arrives.
-    pub const LAST: Self = Self { arrival: u64::MAX, index: 0 };
+    pub const LAST: Self = Self { arrival: Ticket(u64::MAX), index: 0 };
 }
 
 /// A way to hold or want a lock.
@@ -59,6 +59,7 @@ impl From<Mode> for Kind {
 pub struct Waiter {
     pub owner: OwnerKey,
     pub call: CallId,
+    pub ticket: Ticket,
     /// The client's number for it; a classic client has none.
     pub request: Option<RequestNumber>,
     pub locks: Locks,

@@ -1,6 +1,6 @@
 //! The calls of one client, in the three forms that clients number them in.
 
-use std::sync::{Arc, Weak};
+use slab::Slab;
 
 use super::ids::CallId;
 use super::record::{CallRecord, Stage};
@@ -12,8 +12,8 @@ pub enum Calls {
     Lanes(Vec<CallRecord>),
     /// A classic client's, all on lane 0.
     Window(Window),
-    /// Nothing is resent, so nothing is kept. Xids may repeat, so a count in place of the lane keeps calls apart.
-    Anonymous { count: u32, wanted: Arc<()> },
+    /// Nothing is resent, so only running calls are kept. Xids may repeat, so the index stands in for a lane.
+    Anonymous(Slab<CallRecord>),
 }
 
 impl Calls {
@@ -26,29 +26,27 @@ impl Calls {
         let window = if let Self::Window(window) = self { Some(window.calls()) } else { None };
         let lanes =
             (0..).map(Lane).zip(self.lanes()).filter(|(_, call)| !matches!(call.stage, Stage::Forgotten));
-        lanes.chain(window.into_iter().flatten().map(|call| (Lane::FIRST, call)))
+        let anonymous = if let Self::Anonymous(calls) = self { Some(calls) } else { None };
+        lanes
+            .chain(window.into_iter().flatten().map(|call| (Lane::FIRST, call)))
+            .chain(anonymous.into_iter().flatten().map(|(index, call)| (Lane(index as u32), call)))
     }
 
-    /// Something that lives for as long as this running call's reply is wanted.
-    pub fn wanted(&mut self, call: CallId) -> Weak<()> {
+    #[inline]
+    pub fn running(&mut self, call: CallId) -> Option<&mut CallRecord> {
         let record = match self {
             Self::Lanes(lanes) => lanes.get_mut(call.lane.index()),
             Self::Window(window) => window.get_mut(call.xid),
-            Self::Anonymous { wanted, .. } => return Arc::downgrade(wanted),
+            Self::Anonymous(calls) => calls.get_mut(call.lane.index()),
         };
-        match record {
-            Some(CallRecord { xid, stage: Stage::Running(wanted) }) if *xid == call.xid => {
-                Arc::downgrade(wanted.get_or_insert_default())
-            }
-            _ => Weak::new(),
-        }
+        record.filter(|record| record.xid == call.xid && record.is_running())
     }
 
     pub fn forget(&mut self, call: CallId) -> Option<CallRecord> {
         match self {
             Self::Lanes(lanes) => lanes.get_mut(call.lane.index())?.forget(call.xid),
             Self::Window(window) => window.forget(call.xid),
-            Self::Anonymous { .. } => None,
+            Self::Anonymous(_) => None,
         }
     }
 
@@ -60,7 +58,7 @@ impl Calls {
                 Some((Lane(step), lane.forget(lane.xid)?))
             }
             Self::Window(window) => Some((Lane::FIRST, window.forget(window.calls().front()?.xid)?)),
-            Self::Anonymous { .. } => None,
+            Self::Anonymous(_) => None,
         }
     }
 }

@@ -108,6 +108,14 @@ impl Clients {
         self.slots.get_mut(caller.index()).filter(|client| client.caller == caller)
     }
 
+    pub fn slot_count(&self) -> usize {
+        self.slots.capacity()
+    }
+
+    pub fn in_slot(&self, slot: usize) -> Option<&Client> {
+        self.slots.get(slot)
+    }
+
     pub fn with_nonce(&self, nonce: Nonce) -> Option<&Client> {
         self.get(*self.by_nonce.get(&nonce)?)
     }

@@ -52,6 +52,10 @@ pub struct CallId {
     pub xid: Xid,
 }
 
+/// Numbers the calls that the service is given, in order and from 1. A call's lane keeps it while the call runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
 /// News for a service that keeps calls waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -60,5 +64,6 @@ pub enum Notice {
     Present(Caller),
     /// Nobody will read the replies to any of this caller's calls.
     Gone(Caller),
-    GaveUp(CallId),
+    /// A handler's call has no ticket.
+    GaveUp(CallId, Option<Ticket>),
 }

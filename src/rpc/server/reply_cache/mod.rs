@@ -22,12 +22,13 @@ mod window;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use slab::Slab;
 use smallvec::SmallVec;
 
 use self::calls::Calls;
 use self::clients::{Client, Clients};
-pub use self::ids::{CallId, Caller, ConnectionId, Notice, Transmit};
-use self::record::{CallRecord, Verdict};
+pub use self::ids::{CallId, Caller, ConnectionId, Notice, Ticket, Transmit};
+use self::record::{CallRecord, Stage, Verdict};
 use self::retention::Retention;
 pub use self::saved::Body;
 use self::saved::SavedReply;
@@ -58,11 +59,23 @@ impl CacheLink {
     }
 }
 
+/// How many clients and calls one slice of a [`Refusal`] looks at, and how many calls it answers.
+const LOOKS_PER_SLICE: usize = 16_384;
+const REFUSALS_PER_SLICE: usize = 512;
+
+/// Fails the calls that the service had when this began. They may be a million, so it goes in slices.
+pub struct Refusal {
+    error: Error,
+    up_to: Ticket,
+    next_slot: usize,
+}
+
 pub struct ReplyCache {
     clients: Clients,
     max_clients: usize,
     retention: Retention,
     keeps_users_apart: bool,
+    last_ticket: Ticket,
     /// Retries that got a saved reply, or were recognised as still running.
     pub duplicates: u64,
 }
@@ -74,6 +87,7 @@ impl ReplyCache {
             max_clients,
             retention: Retention::new(),
             keeps_users_apart: false,
+            last_ticket: Ticket::default(),
             duplicates: 0,
         }
     }
@@ -127,7 +141,8 @@ impl ReplyCache {
             Calls::Window(window) => {
                 window.save(xid, reply, |old| self.retention.write_off(caller, Lane::FIRST, old))
             }
-            Calls::Anonymous { .. } => {
+            Calls::Anonymous(calls) => {
+                calls.try_remove(lane.index());
                 let connection = client.connection.expect("an anonymous client ends with its connection");
                 return out.transmit(connection, ReplyHeader { xid, lane: Lane::FIRST, status }, &reply.body);
             }
@@ -157,7 +172,48 @@ impl ReplyCache {
 
     /// Something that lives for as long as this running call's reply is wanted.
     pub fn wanted(&mut self, call: CallId) -> Weak<()> {
-        self.clients.get_mut(call.caller).map_or_else(Weak::new, |client| client.calls.wanted(call))
+        match self.running(call) {
+            Some(Stage::Running(wanted)) => Arc::downgrade(wanted.get_or_insert_default()),
+            _ => Weak::new(),
+        }
+    }
+
+    /// For a call that the service is about to get.
+    #[inline]
+    pub fn issue_ticket(&mut self, call: CallId) -> Ticket {
+        self.last_ticket.0 += 1;
+        let ticket = self.last_ticket;
+        if let Some(stage) = self.running(call) {
+            *stage = Stage::InService(ticket);
+        }
+        ticket
+    }
+
+    pub fn begin_refusal(&self, error: Error) -> Refusal {
+        Refusal { error, up_to: self.last_ticket, next_slot: 0 }
+    }
+
+    /// One slice. False once no call is left.
+    pub fn refuse_some(&mut self, now: Time, refusal: &mut Refusal, out: &mut impl Transmit) -> bool {
+        let (mut calls, mut looks) = (Vec::new(), 0);
+        'slice: while looks < LOOKS_PER_SLICE && refusal.next_slot < self.clients.slot_count() {
+            if let Some(client) = self.clients.in_slot(refusal.next_slot) {
+                for (lane, record) in client.calls.iter() {
+                    if calls.len() == REFUSALS_PER_SLICE {
+                        break 'slice;
+                    }
+                    if matches!(record.stage, Stage::InService(ticket) if ticket <= refusal.up_to) {
+                        calls.push(CallId { caller: client.caller, lane, xid: record.xid });
+                    }
+                    looks += 1;
+                }
+            }
+            (refusal.next_slot, looks) = (refusal.next_slot + 1, looks + 1);
+        }
+        for call in calls {
+            self.fail(now, call, &refusal.error, out);
+        }
+        refusal.next_slot < self.clients.slot_count()
     }
 
     pub fn disconnected(&mut self, now: Time, link: CacheLink) {
@@ -175,6 +231,16 @@ impl ReplyCache {
     /// Drops a slice of what nobody can still be waiting for, and returns when there is more to drop.
     pub fn sweep(&mut self, now: Time) -> Time {
         self.retention.sweep(&mut self.clients, now)
+    }
+
+    #[cfg(test)]
+    pub fn is_running(&mut self, call: CallId) -> bool {
+        self.running(call).is_some()
+    }
+
+    #[inline]
+    fn running(&mut self, call: CallId) -> Option<&mut Stage> {
+        Some(&mut self.clients.get_mut(call.caller)?.calls.running(call)?.stage)
     }
 
     /// Decides on the request of a client that is known and has the lane.
@@ -204,9 +270,8 @@ impl ReplyCache {
             }
             Calls::Window(window) => window
                 .check_and_record(xid, xid_rep, |old| self.retention.write_off(caller, Lane::FIRST, old)),
-            Calls::Anonymous { count, .. } => {
-                *count = count.wrapping_add(1);
-                return Some(CallId { lane: Lane(*count), ..call });
+            Calls::Anonymous(calls) => {
+                return Some(CallId { lane: Lane(calls.insert(CallRecord::running(xid)) as u32), ..call });
             }
         };
         match verdict {
@@ -273,7 +338,7 @@ impl ReplyCache {
         let (nonce, is_bind) = (request.clt_nonce, request.procedure == wire::BIND);
         if nonce == Nonce::NONE {
             return Ok(*link.anonymous.get_or_insert_with(|| {
-                let calls = Calls::Anonymous { count: 0, wanted: Arc::default() };
+                let calls = Calls::Anonymous(Slab::new());
                 let caller = self.clients.insert(now, nonce, told, link.peer.clone(), calls);
                 self.clients.change(caller, |client| client.connection = Some(link.id));
                 caller

@@ -12,6 +12,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::ids::Ticket;
 use super::saved::SavedReply;
 use crate::rpc::protocol::wire::Xid;
 
@@ -25,6 +26,8 @@ pub struct CallRecord {
 pub enum Stage {
     /// A handler has a weak reference to this, and so sees when nobody wants its reply any more.
     Running(Option<Arc<()>>),
+    /// Running too, but in the service.
+    InService(Ticket),
     Done(SavedReply),
     #[default]
     Forgotten,
@@ -44,13 +47,13 @@ impl CallRecord {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(self.stage, Stage::Running(_))
+        matches!(self.stage, Stage::Running(_) | Stage::InService(_))
     }
 
     /// For a copy of its request.
     pub fn verdict(&self) -> Verdict<'_> {
         match &self.stage {
-            Stage::Running(_) => Verdict::InProgress,
+            Stage::Running(_) | Stage::InService(_) => Verdict::InProgress,
             Stage::Done(reply) => Verdict::Done(reply),
             Stage::Forgotten => Verdict::Forgotten,
         }

@@ -33,8 +33,10 @@ impl Retention {
     /// For a call's record that has been dropped.
     #[inline(always)]
     pub fn write_off(&mut self, caller: Caller, lane: Lane, CallRecord { xid, stage }: CallRecord) {
+        let call = CallId { caller, lane, xid };
         match stage {
-            Stage::Running(_) => self.notices.push_back(Notice::GaveUp(CallId { caller, lane, xid })),
+            Stage::Running(_) => self.notices.push_back(Notice::GaveUp(call, None)),
+            Stage::InService(ticket) => self.notices.push_back(Notice::GaveUp(call, Some(ticket))),
             Stage::Done(reply) => self.saved.unlist(&reply),
             Stage::Forgotten => {}
         }

@@ -234,7 +234,35 @@ fn a_service_hears_of_the_calls_a_client_gave_up_before_its_return() {
     bench.disconnect(7);
     assert_eq!(bench.notices(), [Notice::Absent(waiting.caller), Notice::Gone(anonymous.caller)]);
     bench.call(Client { connection: 8, ..client }, 3).unwrap();
-    assert_eq!(bench.notices(), [Notice::GaveUp(waiting), Notice::Present(waiting.caller)]);
+    assert_eq!(bench.notices(), [Notice::GaveUp(waiting, None), Notice::Present(waiting.caller)]);
+}
+
+#[test]
+fn a_refusal_answers_in_slices_the_calls_that_the_service_had_and_no_others() {
+    let mut bench = Bench::new(9);
+    let (extended, classic) = (bench.bind(7, true).unwrap(), bench.bind(8, false).unwrap());
+    let anonymous = Client { clt_nonce: 0, ..classic };
+    let mut waiting = Vec::from_iter((0..2_000).map(|lane| bench.call_on(extended, lane, 2).unwrap()));
+    waiting.extend([classic, anonymous, anonymous].map(|client| bench.call(client, 2).unwrap()));
+    for &call in &waiting {
+        bench.reply_cache.issue_ticket(call);
+    }
+    let handled = bench.call_on(extended, 2_000, 2).unwrap();
+    let mut refusal = bench.reply_cache.begin_refusal(ErrorKind::Standby.into());
+    let later = bench.call_on(extended, 2_001, 2).unwrap();
+    let ticket = bench.reply_cache.issue_ticket(later);
+
+    let mut slices = 1;
+    while bench.reply_cache.refuse_some(bench.now, &mut refusal, &mut bench.sent) {
+        slices += 1;
+    }
+    assert_eq!((bench.sent.0.len(), slices), (waiting.len(), 4));
+    assert!(bench.sent.0.iter().all(|(_, header, _)| header.status == ErrorKind::Standby.code()));
+    bench.notices();
+    for lane in [2_000, 2_001] {
+        bench.call_on(extended, lane, 3);
+    }
+    assert_eq!(bench.notices(), [Notice::GaveUp(handled, None), Notice::GaveUp(later, Some(ticket))]);
 }
 
 #[test]
@@ -290,7 +318,7 @@ fn the_calls_of_a_client_that_stays_away_are_given_up_in_slices() {
     let [absent, present] = [7, 8].map(|nonce| bench.bind(nonce, true).unwrap());
     bench.call(present, 2).unwrap();
     let calls =
-        Vec::from_iter((0..5_000).map(|lane| Notice::GaveUp(bench.call_on(absent, lane, 2).unwrap())));
+        Vec::from_iter((0..5_000).map(|lane| Notice::GaveUp(bench.call_on(absent, lane, 2).unwrap(), None)));
     bench.disconnect(absent.connection);
     bench.notices();
     let (mut given_up, mut due) = (Vec::new(), bench.reply_cache.sweep(bench.now));

@@ -3,13 +3,13 @@
 //! A caller's going or coming is noted at once, so that no grant overlooks it. Its waiters, which
 //! may be thousands, are then visited one by one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included};
 
 use super::agenda::{Agenda, Job};
 use crate::Map;
 use crate::lock::server::table::{Waiter, WaiterId};
-use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::rpc::server::reply_cache::{Caller, Ticket};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
@@ -23,32 +23,30 @@ pub enum Standing {
 /// Kept for a caller with waiters that is absent, or whose waiters have yet to be visited.
 struct Presence {
     standing: Standing,
-    visited_up_to: WaiterId,
+    visited_up_to: Ticket,
 }
 
 #[derive(Default)]
 pub struct Callers {
-    by_call: BTreeMap<CallId, WaiterId>,
-    by_caller: BTreeSet<(Caller, WaiterId)>,
+    waiters: BTreeMap<(Caller, Ticket), WaiterId>,
     unsettled: Map<Caller, Presence>,
 }
 
 impl Callers {
-    pub fn insert(&mut self, id: WaiterId, call: CallId) {
-        self.by_call.insert(call, id);
-        self.by_caller.insert((call.caller, id));
+    pub fn insert(&mut self, id: WaiterId, waiter: &Waiter) {
+        self.waiters.insert((waiter.call.caller, waiter.ticket), id);
     }
 
-    pub fn remove(&mut self, id: WaiterId, call: CallId) {
-        self.by_caller.remove(&(call.caller, id));
-        self.by_call.remove(&call);
-        if !self.is_settled(call.caller) && !self.has_waiters(call.caller) {
-            self.unsettled.remove(&call.caller);
+    pub fn remove(&mut self, waiter: &Waiter) {
+        let caller = waiter.call.caller;
+        self.waiters.remove(&(caller, waiter.ticket));
+        if !self.is_settled(caller) && !self.has_waiters(caller) {
+            self.unsettled.remove(&caller);
         }
     }
 
-    pub fn waiter_of(&self, call: CallId) -> Option<WaiterId> {
-        self.by_call.get(&call).copied()
+    pub fn waiter(&self, caller: Caller, ticket: Ticket) -> Option<WaiterId> {
+        self.waiters.get(&(caller, ticket)).copied()
     }
 
     pub fn standing(&self, waiter: &Waiter) -> Standing {
@@ -67,7 +65,7 @@ impl Callers {
     /// For a caller that has left, come back, or gone for good.
     pub fn set_standing(&mut self, caller: Caller, standing: Standing, agenda: &mut Agenda) {
         if self.has_waiters(caller) {
-            self.unsettled.insert(caller, Presence { standing, visited_up_to: WaiterId::default() });
+            self.unsettled.insert(caller, Presence { standing, visited_up_to: Ticket(0) });
             agenda.add(Job::FollowCaller(caller));
         }
     }
@@ -75,23 +73,23 @@ impl Callers {
     /// Its next waiter whose standing may have changed, oldest first.
     pub fn visit(&mut self, caller: Caller) -> Option<WaiterId> {
         let presence = self.unsettled.get_mut(&caller)?;
-        let rest = (Excluded((caller, presence.visited_up_to)), Included((caller, WaiterId::LAST)));
-        let Some(&(_, id)) = self.by_caller.range(rest).next() else {
+        let rest = (Excluded((caller, presence.visited_up_to)), Included((caller, Ticket(u64::MAX))));
+        let Some((&(_, ticket), &id)) = self.waiters.range(rest).next() else {
             if presence.standing == Standing::Eligible {
                 self.unsettled.remove(&caller);
             }
             return None;
         };
-        presence.visited_up_to = id;
+        presence.visited_up_to = ticket;
         Some(id)
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.by_call.len() + self.by_caller.len() + self.unsettled.len() == 0
+        self.waiters.len() + self.unsettled.len() == 0
     }
 
     fn has_waiters(&self, caller: Caller) -> bool {
-        self.by_caller.range((caller, WaiterId::default())..=(caller, WaiterId::LAST)).next().is_some()
+        self.waiters.range((caller, Ticket(0))..=(caller, Ticket(u64::MAX))).next().is_some()
     }
 }

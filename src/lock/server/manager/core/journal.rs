@@ -153,17 +153,6 @@ impl Journal {
         check_limit(self.calls.len() + 1, MAX_CALLS_AWAITING_STORE, "calls waiting for the state store")
     }
 
-    /// Those that no other record has.
-    pub fn take_calls(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        std::mem::take(&mut self.calls).into_iter().filter_map(|(_, pending)| match pending {
-            Pending::Open(_, call)
-            | Pending::Close(_, call)
-            | Pending::Evict(_, call)
-            | Pending::Break(call) => Some(call),
-            Pending::Acquire(_) | Pending::Grant(..) => None,
-        })
-    }
-
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty() && self.calls.is_empty()

@@ -65,7 +65,7 @@ use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::access::Rules;
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::rpc::server::reply_cache::{CallId, Caller, Ticket};
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -314,7 +314,7 @@ impl Core {
         let id = self.table.add_waiter(waiter);
         let waiter = self.table.waiter(id).expect("it was just added");
         self.owners[waiter.owner].add_waiter(id, waiter);
-        self.callers.insert(id, waiter.call);
+        self.callers.insert(id, waiter);
         self.candidates.insert(now, id, waiter, &mut self.agenda);
         if waiter.awaits_pins {
             self.journal.hold_back(Pending::Acquire(id));
@@ -361,8 +361,8 @@ impl Core {
     }
 
     /// For a call whose answer nobody will read.
-    pub fn give_up(&mut self, now: Time, call: CallId) {
-        if let Some(id) = self.callers.waiter_of(call) {
+    pub fn give_up(&mut self, now: Time, caller: Caller, ticket: Ticket) {
+        if let Some(id) = self.callers.waiter(caller, ticket) {
             self.withdraw(now, id);
         }
     }
@@ -493,11 +493,6 @@ impl Core {
         self.allowance.check(self.bytes(), share)
     }
 
-    /// The acquires that wait, at the end of a term. The core is of no use afterwards.
-    pub fn take_acquires(&mut self) -> impl Iterator<Item = CallId> + use<> {
-        self.table.take_calls()
-    }
-
     pub fn has_locks_to_pass_on(&self) -> bool {
         self.table.has_changed_lock() || (self.table.has_ready_waiter() && self.may_grant())
     }
@@ -547,7 +542,7 @@ impl Core {
     fn remove_waiter(&mut self, id: WaiterId) -> Waiter {
         let waiter = self.table.withdraw(id);
         self.owners[waiter.owner].remove_waiter(&waiter);
-        self.callers.remove(id, waiter.call);
+        self.callers.remove(&waiter);
         self.candidates.remove(id, &waiter);
         waiter
     }

@@ -14,7 +14,7 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::session_file::Ledger;
 use crate::lock::server::table::{OwnerKey, Totals, Waiter, WaiterId};
 use crate::rpc::protocol::wire::Nonce;
-use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::rpc::server::reply_cache::Caller;
 use crate::rpc::transport::stream::Peer;
 use crate::{ErrorKind, Map, Result};
 
@@ -283,15 +283,6 @@ impl Owners {
 
     pub fn bytes(&self) -> usize {
         self.sessions.len() * SESSION_BYTES + self.classic.len() * CLASSIC_BYTES
-    }
-
-    /// The watches, closes and evictions that wait.
-    pub fn calls(&self) -> Vec<CallId> {
-        let mut calls = Vec::new();
-        for session in self.sessions.values().filter_map(|&key| self.session(key)) {
-            calls.extend(session.calls());
-        }
-        calls
     }
 
     #[cfg(test)]
