@@ -1,4 +1,4 @@
-//! C's arguments as Rust values.
+//! C's arguments as Rust values, and its outputs.
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
@@ -85,4 +85,28 @@ pub(super) fn timeout(ms: u32) -> Duration {
 pub(super) fn lend(value: &[u8], bytes: &mut MaybeUninit<*const c_char>, length: &mut MaybeUninit<usize>) {
     bytes.write(if value.is_empty() { c"".as_ptr() } else { value.as_ptr().cast() });
     length.write(value.len());
+}
+
+/// For an output that starts with its own size, so that a later release can add fields. It writes all but
+/// the size. Whoever adds a field must go on accepting the older sizes here.
+///
+/// Safety: `T` is `repr(C)` and starts with a `usize`; `out` is NULL, or has the size that it states.
+pub(super) unsafe fn fill_sized<T>(out: *mut T, name: &str, make: impl FnOnce() -> Result<T>) -> Result<()> {
+    if out.is_null() {
+        return Err(null(name));
+    }
+    // SAFETY: the caller's promise.
+    let size = unsafe { out.cast::<usize>().read() };
+    if size < size_of::<T>() {
+        return Err(
+            ErrorKind::Invalid.because(format!("set {name}->size to the struct's size; it is {size}"))
+        );
+    }
+    let value = make()?;
+    // SAFETY: it has room for a `T`, as was just checked.
+    unsafe {
+        out.write(value);
+        out.cast::<usize>().write(size);
+    }
+    Ok(())
 }

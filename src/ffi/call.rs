@@ -6,10 +6,9 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
 
-use super::arguments::{c_string, required};
+use super::arguments::{c_string, fill_sized, required};
 use super::guard::guard;
 use super::marshall::yfs_marshall;
-use super::sized::fill;
 use super::status::{YFS_BAD_ARGUMENTS, YFS_FOREVER};
 use super::unmarshall::yfs_unmarshall;
 use crate::rpc::Call;
@@ -116,7 +115,7 @@ pub unsafe extern "C" fn rpcs_call_peer(call: Option<&yfs_call>, peer: *mut yfs_
         })
     };
     // SAFETY: the header's rules.
-    guard(|| unsafe { fill(peer, "peer", read) })
+    guard(|| unsafe { fill_sized(peer, "peer", read) })
 }
 
 /// Answers a call with a status, as a yfs_handler_fn would return it, and a result, which may be NULL.

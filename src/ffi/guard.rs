@@ -5,7 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::last_error::record;
-use super::logger;
+use super::logging;
 use super::status::YFS_OK;
 use crate::sys::{NoCancel, log_later};
 use crate::{ErrorKind, Result};
@@ -59,7 +59,7 @@ fn set_up_once() {
 
 #[cold]
 fn set_up() {
-    logger::install();
+    logging::install();
     // The default hook prints, and a guest does not. Nor may this one wait for the log: it runs
     // before the unwinding that tells a holder of its loss.
     panic::set_hook(Box::new(|panic| log_later!(Error, "{panic}")));

@@ -79,3 +79,14 @@ pub(super) unsafe fn free<T: Handle>(handle: *mut T) {
         });
     }
 }
+
+/// The same, for a handle that only C refers to.
+pub(super) fn free_box<T>(handle: Option<Box<T>>, origin: impl FnOnce(&T) -> Origin) {
+    guard(|| {
+        match handle {
+            Some(handle) if !origin(&handle).is_here() => std::mem::forget(handle),
+            _ => drop(handle),
+        }
+        Ok(())
+    });
+}

@@ -5,11 +5,10 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::time::SystemTime;
 
-use super::arguments::{required, text};
+use super::arguments::{fill_sized, required, text};
 use super::guard::guard;
-use super::handle::hold;
+use super::handle::{free_box, hold};
 use super::rpcs::yfs_rpcs;
-use super::sized::fill;
 use crate::lock::{Metrics, Server};
 
 /// A lock server inside this process. It serves from its own threads.
@@ -62,15 +61,7 @@ pub unsafe extern "C" fn lock_server_attach(
 /// Stops the server and frees it. Blocks until its threads have ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn lock_server_free(server: Option<Box<yfs_lock_server>>) {
-    guard(|| {
-        // Leaked after a fork, as every handle is.
-        if server.as_ref().is_some_and(|server| server.server.origin().is_here()) {
-            drop(server);
-        } else {
-            std::mem::forget(server);
-        }
-        Ok(())
-    });
+    free_box(server, |server| server.server.origin());
 }
 
 /// The TCP port; 0 for a Unix socket, and for NULL.
@@ -165,5 +156,7 @@ pub unsafe extern "C" fn lock_server_metrics(
     metrics: *mut yfs_metrics,
 ) -> c_int {
     // SAFETY: the header's rules, and the struct starts with its size.
-    guard(|| unsafe { fill(metrics, "metrics", || Ok(required(server, "server")?.server.metrics()?.into())) })
+    guard(|| unsafe {
+        fill_sized(metrics, "metrics", || Ok(required(server, "server")?.server.metrics()?.into()))
+    })
 }

@@ -26,6 +26,4 @@ mod call;
 mod guard;
 mod handle;
 mod last_error;
-mod logger;
-mod sized;
 mod user_data;

@@ -7,12 +7,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{io, ptr};
 
-use super::arguments::{required, text, timeout};
+use super::arguments::{fill_sized, required, text, timeout};
 use super::call::{as_current, yfs_call};
 use super::guard::guard;
 use super::handle::{self, Handle, hold};
 use super::marshall::yfs_marshall;
-use super::sized::fill;
 use super::unmarshall::yfs_unmarshall;
 use super::user_data::{UserData, yfs_destroy_fn};
 use crate::rpc::Server;
@@ -249,7 +248,7 @@ pub unsafe extern "C" fn rpcs_metrics(
         })
     };
     // SAFETY: the header's rules.
-    guard(|| unsafe { fill(metrics, "metrics", read) })
+    guard(|| unsafe { fill_sized(metrics, "metrics", read) })
 }
 
 /// Gives every procedure's figures in Prometheus's text format, for you to serve or to write to a file, with the

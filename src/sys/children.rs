@@ -7,15 +7,15 @@ use std::process::{Child, Command, Stdio};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process_group, set_parent_process_death_signal};
 
+use super::thread::unblock_signals;
+
 /// A child would inherit a library thread's blocked signals, and a host's ignored SIGCHLD, with
 /// which it could not learn how its own children end.
 fn reset_signals(command: &mut Command) -> &mut Command {
-    // SAFETY: the calls are async-signal-safe, and touch only the local set.
+    // SAFETY: the calls are async-signal-safe.
     unsafe {
         command.pre_exec(|| {
-            let mut none = std::mem::zeroed();
-            libc::sigemptyset(&mut none);
-            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            unblock_signals();
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             Ok(())
         })

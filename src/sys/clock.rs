@@ -17,7 +17,10 @@ impl Time {
         if let Some(now) = SIMULATED_TIME.get() {
             return now;
         }
-        Self(read(libc::CLOCK_BOOTTIME))
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: `time` is writable, and every supported kernel has this clock.
+        unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut time) };
+        Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
     }
 
     /// For another process of this host, which reads the same clock.
@@ -73,14 +76,6 @@ fn cycles() -> Option<u64> {
     return Some(unsafe { std::arch::x86_64::_rdtsc() });
     #[cfg(not(target_arch = "x86_64"))]
     None
-}
-
-#[inline]
-fn read(clock: libc::clockid_t) -> u64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is writable, and every supported kernel has both clocks.
-    unsafe { libc::clock_gettime(clock, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Add<Duration> for Time {

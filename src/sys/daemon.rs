@@ -11,6 +11,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, setsid};
 
+use super::thread::unblock_signals;
+
 /// The command gets a session of its own, only the standard streams, the usual signal settings, and
 /// its hard limits. It must not be made the leader of a process group.
 pub fn detach(command: &mut Command) -> io::Result<&mut Command> {
@@ -20,7 +22,7 @@ pub fn detach(command: &mut Command) -> io::Result<&mut Command> {
         .collect();
     let last_signal = libc::SIGRTMAX();
     // SAFETY: the closure makes only system calls, and allocates nothing. It closes no descriptor: the
-    // exec does, when nothing is left to own them. The pointers are to a local.
+    // exec does, when nothing is left to own them.
     unsafe {
         command.pre_exec(move || {
             for &fd in &open {
@@ -31,9 +33,7 @@ pub fn detach(command: &mut Command) -> io::Result<&mut Command> {
                 let fails_a_write = signal == libc::SIGPIPE || signal == libc::SIGXFSZ;
                 libc::signal(signal, if fails_a_write { libc::SIG_IGN } else { libc::SIG_DFL });
             }
-            let mut none = std::mem::zeroed();
-            libc::sigemptyset(&mut none);
-            libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
+            unblock_signals();
             for resource in [Resource::Nofile, Resource::Fsize, Resource::Cpu, Resource::As] {
                 let maximum = getrlimit(resource).maximum;
                 let _ = setrlimit(resource, Rlimit { current: maximum, maximum });

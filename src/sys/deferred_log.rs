@@ -68,11 +68,11 @@ impl Drop for LogThread {
     }
 }
 
-fn queue() -> &'static Queue {
-    static QUEUE: PerProcess<Queue> = PerProcess::new();
+fn queue() -> &'static LogQueue {
+    static QUEUE: PerProcess<LogQueue> = PerProcess::new();
     QUEUE.get_or_init(|| {
         at_exit(flush_at_exit);
-        Queue {
+        LogQueue {
             state: Mutex::default(),
             changed: Condvar::new(),
             logger: Box::new(|line| log::log!(target: line.target, line.level, "{}", line.text)),
@@ -100,9 +100,9 @@ impl Line {
     }
 }
 
-type StartThread = dyn Fn(&'static Queue) -> io::Result<JoinHandle<()>> + Send + Sync;
+type StartThread = dyn Fn(&'static LogQueue) -> io::Result<JoinHandle<()>> + Send + Sync;
 
-struct Queue {
+struct LogQueue {
     state: Mutex<Backlog>,
     changed: Condvar,
     logger: Box<dyn Fn(Line) + Send + Sync>,
@@ -146,7 +146,7 @@ impl Backlog {
     }
 }
 
-impl Queue {
+impl LogQueue {
     fn write(&'static self, line: Line) {
         let mut state = self.lock();
         if state.bytes + line.bytes() > MAX_WAITING_LOG_BYTES {

@@ -78,9 +78,7 @@ impl Mapping {
     /// The eight bytes from `8 * index`.
     #[inline]
     pub fn word(&self, index: usize) -> &AtomicU64 {
-        assert!(index < self.size / 8);
-        // SAFETY: it is inside the mapping, which is aligned to a page and outlives the reference.
-        unsafe { AtomicU64::from_ptr(self.start.cast::<u64>().add(index)) }
+        &self.words()[index]
     }
 
     #[inline]

@@ -12,12 +12,10 @@ pub(crate) mod deferred_log;
 mod event;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod files;
-pub(crate) mod folder;
 mod fork;
 pub mod logger;
 mod mapping;
 mod memory;
-mod passing;
 mod per_process;
 #[cfg(feature = "mapreduce")]
 pub(crate) mod plugin;
@@ -40,10 +38,13 @@ pub use event::{Event, Readiness, wait_for_socket};
 pub use fork::Origin;
 pub use mapping::{Mapping, current_processor};
 pub use memory::{affordable, memory_room};
-pub use passing::{receive_with_descriptor, send_with_descriptor};
 pub use per_process::PerProcess;
-pub use process::{at_exit, host_name, peer_pid_and_uid, random_u64, return_free_memory};
-pub use socket::{has_hung_up, undelivered_bytes};
+pub use process::{
+    at_exit, host_name, is_in_group, path_of, random_u64, return_free_memory, trusts_environment, user,
+};
+pub use socket::{
+    has_hung_up, peer_pid_and_uid, receive_with_descriptor, send_with_descriptor, undelivered_bytes,
+};
 pub use spin_mutex::{SpinGuard, SpinMutex};
 pub use stdio::ReservedStdio;
 #[cfg(test)]

@@ -12,12 +12,12 @@ const VERSION: u32 = 1;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Bytes {
+struct LentBytes {
     data: *const u8,
     length: usize,
 }
 
-impl Bytes {
+impl LentBytes {
     fn lend(bytes: &[u8]) -> Self {
         Self { data: bytes.as_ptr(), length: bytes.len() }
     }
@@ -35,17 +35,17 @@ impl Bytes {
 
 #[repr(C)]
 struct PairsTable {
-    emit: unsafe extern "C" fn(*mut PairsTable, Bytes, Bytes),
+    emit: unsafe extern "C" fn(*mut PairsTable, LentBytes, LentBytes),
 }
 
 #[repr(C)]
 struct ValuesTable {
-    next: unsafe extern "C" fn(*mut ValuesTable, *mut Bytes) -> c_int,
-    emit: unsafe extern "C" fn(*mut ValuesTable, Bytes),
+    next: unsafe extern "C" fn(*mut ValuesTable, *mut LentBytes) -> c_int,
+    emit: unsafe extern "C" fn(*mut ValuesTable, LentBytes),
 }
 
-type MapFunction = unsafe extern "C" fn(*const c_char, Bytes, *mut PairsTable) -> *const c_char;
-type FoldFunction = unsafe extern "C" fn(Bytes, *mut ValuesTable) -> *const c_char;
+type MapFunction = unsafe extern "C" fn(*const c_char, LentBytes, *mut PairsTable) -> *const c_char;
+type FoldFunction = unsafe extern "C" fn(LentBytes, *mut ValuesTable) -> *const c_char;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -59,16 +59,16 @@ struct Exports {
 
 /// One call of the plugin. The plugin sees only the table, which comes first.
 #[repr(C)]
-struct Context<Table, State> {
+struct PluginCall<Table, S> {
     table: Table,
-    state: State,
+    state: S,
     failure: Option<Error>,
 }
 
-impl<Table, State> Context<Table, State> {
+impl<Table, S> PluginCall<Table, S> {
     /// After the first failure the plugin runs to its end without effect.
     #[inline(always)]
-    fn serve<T: Default>(&mut self, step: impl FnOnce(&mut State) -> Result<T>) -> T {
+    fn serve<T: Default>(&mut self, step: impl FnOnce(&mut S) -> Result<T>) -> T {
         if self.failure.is_none() {
             match catch_unwind(AssertUnwindSafe(|| step(&mut self.state))) {
                 Ok(Ok(value)) => return value,
@@ -146,21 +146,21 @@ impl Plugin {
     where
         E: FnMut(&[u8], &[u8]) -> Result<()>,
     {
-        unsafe extern "C" fn emit_pair<E>(table: *mut PairsTable, key: Bytes, value: Bytes)
+        unsafe extern "C" fn emit_pair<E>(table: *mut PairsTable, key: LentBytes, value: LentBytes)
         where
             E: FnMut(&[u8], &[u8]) -> Result<()>,
         {
             // SAFETY: the plugin hands back our context, with bytes that last for this call.
             let (context, key, value) =
-                unsafe { (&mut *table.cast::<Context<PairsTable, E>>(), key.borrow(), value.borrow()) };
+                unsafe { (&mut *table.cast::<PluginCall<PairsTable, E>>(), key.borrow(), value.borrow()) };
             context.serve(|emit| emit(key, value));
         }
 
         let table = PairsTable { emit: emit_pair::<E> };
-        let mut context = Context { table, state: emit, failure: None };
+        let mut context = PluginCall { table, state: emit, failure: None };
         // SAFETY: the arguments outlive the call, which returns null or a C string.
         unsafe {
-            let message = (self.map)(name.as_ptr(), Bytes::lend(content), (&raw mut context).cast());
+            let message = (self.map)(name.as_ptr(), LentBytes::lend(content), (&raw mut context).cast());
             context.verdict(message)
         }
     }
@@ -176,10 +176,10 @@ impl Fold<'_> {
         V: Values,
         E: FnMut(&[u8]) -> Result<()>,
     {
-        unsafe extern "C" fn next<V: Values, E>(table: *mut ValuesTable, out: *mut Bytes) -> c_int {
+        unsafe extern "C" fn next<V: Values, E>(table: *mut ValuesTable, out: *mut LentBytes) -> c_int {
             // SAFETY: the plugin hands back our context.
-            let context = unsafe { &mut *table.cast::<Context<ValuesTable, (V, E)>>() };
-            let Some(value) = context.serve(|(values, _)| Ok(values.next()?.map(Bytes::lend))) else {
+            let context = unsafe { &mut *table.cast::<PluginCall<ValuesTable, (V, E)>>() };
+            let Some(value) = context.serve(|(values, _)| Ok(values.next()?.map(LentBytes::lend))) else {
                 return 0;
             };
             // SAFETY: the header asks for a place to put the value.
@@ -187,21 +187,21 @@ impl Fold<'_> {
             1
         }
 
-        unsafe extern "C" fn emit_value<V, E>(table: *mut ValuesTable, value: Bytes)
+        unsafe extern "C" fn emit_value<V, E>(table: *mut ValuesTable, value: LentBytes)
         where
             E: FnMut(&[u8]) -> Result<()>,
         {
             // SAFETY: the plugin hands back our context, with bytes that last for this call.
             let (context, value) =
-                unsafe { (&mut *table.cast::<Context<ValuesTable, (V, E)>>(), value.borrow()) };
+                unsafe { (&mut *table.cast::<PluginCall<ValuesTable, (V, E)>>(), value.borrow()) };
             context.serve(|(_, emit)| emit(value));
         }
 
         let table = ValuesTable { next: next::<V, E>, emit: emit_value::<V, E> };
-        let mut context = Context { table, state: (values, emit), failure: None };
+        let mut context = PluginCall { table, state: (values, emit), failure: None };
         // SAFETY: the arguments outlive the call, which returns null or a C string.
         unsafe {
-            let message = (self.0)(Bytes::lend(key), (&raw mut context).cast());
+            let message = (self.0)(LentBytes::lend(key), (&raw mut context).cast());
             context.verdict(message)
         }
     }

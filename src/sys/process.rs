@@ -1,7 +1,10 @@
-//! Facts about this process and its neighbours.
+//! Facts about this process.
 
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+
+use rustix::process::{getegid, geteuid, getgroups};
 
 use super::Time;
 
@@ -19,25 +22,23 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
-/// The process at the other end of a Unix socket, if it is visible from here, and its user.
-pub fn peer_pid_and_uid(socket: BorrowedFd<'_>) -> (Option<u32>, Option<u32>) {
-    // rustix has no value for the pid 0, which a process in another namespace shows.
-    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
-    let mut length = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: `peer` is writable, and `length` is its size.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut length,
-        )
-    };
-    (
-        u32::try_from(peer.pid).ok().filter(|&pid| pid != 0),
-        Some(peer.uid).filter(|&uid| uid != libc::uid_t::MAX),
-    )
+pub fn user() -> u32 {
+    geteuid().as_raw()
+}
+
+pub fn is_in_group(group: u32) -> bool {
+    getgroups().unwrap_or_default().into_iter().chain([getegid()]).any(|own| own.as_raw() == group)
+}
+
+/// False in a set-user-id program, whose environment is a stranger's.
+pub fn trusts_environment() -> bool {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) == 0 }
+}
+
+/// A path that leads to what the descriptor has open, wherever that has gone.
+pub fn path_of(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
 }
 
 pub fn at_exit(hook: extern "C" fn()) {

@@ -1,8 +1,12 @@
 //! Keeping our descriptors above 2 in a host that has closed its standard streams. Otherwise what
 //! it prints would reach a server or a state file, and its `dup2` would close a descriptor of ours.
 
-use std::ffi::c_int;
+use std::mem;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard};
+
+use rustix::fs::{Mode, OFlags, fcntl_getfl, open};
+use rustix::stdio::{stderr, stdin, stdout};
 
 use super::per_process::PerProcess;
 
@@ -16,7 +20,7 @@ pub struct ReservedStdio(());
 #[derive(Default)]
 struct StandIns {
     users: usize,
-    is_ours: [bool; 3],
+    open: [Option<OwnedFd>; 3],
 }
 
 fn stand_ins() -> MutexGuard<'static, StandIns> {
@@ -24,25 +28,21 @@ fn stand_ins() -> MutexGuard<'static, StandIns> {
     super::locked(STAND_INS.get_or_init(Mutex::default))
 }
 
-/// `None` if it is closed.
-fn flags(fd: c_int) -> Option<c_int> {
-    // SAFETY: it only asks, and any number may be asked about.
-    Some(unsafe { libc::fcntl(fd, libc::F_GETFL) }).filter(|&flags| flags >= 0)
-}
-
 impl ReservedStdio {
     #[must_use]
     pub fn new() -> Self {
         let mut stand_ins = stand_ins();
         stand_ins.users += 1;
-        for _ in (0..3).filter(|&fd| flags(fd).is_none()) {
-            // SAFETY: the path is a C string.
-            match unsafe { libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC) } {
-                // Then the caller will get no descriptor either.
-                ..0 => break,
-                fd @ 0..3 => stand_ins.is_ours[fd as usize] = true,
-                // SAFETY: it is new, so nothing else owns it. The host has just filled the gap.
-                fd => _ = unsafe { libc::close(fd) },
+        for stream in [stdin(), stdout(), stderr()] {
+            if fcntl_getfl(stream).is_ok() {
+                continue;
+            }
+            // If this fails, the caller will get no descriptor either.
+            let Ok(stand_in) = open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { break };
+            // One above 2 is closed again, since the host has just filled the gap.
+            if let Some(place) = stand_ins.open.get_mut(stand_in.as_raw_fd() as usize) {
+                // The host has closed any earlier one, whose number is now this one's.
+                mem::forget(place.replace(stand_in));
             }
         }
         Self(())
@@ -57,11 +57,10 @@ impl Drop for ReservedStdio {
         if stand_ins.users > 0 {
             return;
         }
-        for (fd, is_ours) in (0..).zip(std::mem::take(&mut stand_ins.is_ours)) {
+        for stand_in in mem::take(&mut stand_ins.open).into_iter().flatten() {
             // The host may have put a file of its own there since.
-            if is_ours && flags(fd).is_some_and(|flags| flags & libc::O_PATH != 0) {
-                // SAFETY: it is still our stand-in, which nothing else refers to.
-                unsafe { libc::close(fd) };
+            if !fcntl_getfl(&stand_in).is_ok_and(|flags| flags.contains(OFlags::PATH)) {
+                mem::forget(stand_in);
             }
         }
     }

@@ -80,6 +80,16 @@ fn start<T: Send + 'static>(
     thread
 }
 
+/// For a child that is about to exec, since it may have been started by one of our threads.
+pub(super) fn unblock_signals() {
+    let mut none = MaybeUninit::uninit();
+    // SAFETY: both calls are async-signal-safe, and `none` is filled before it is read.
+    unsafe {
+        libc::sigemptyset(none.as_mut_ptr());
+        libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), ptr::null_mut());
+    }
+}
+
 #[cfg(test)]
 thread_local! {
     static REFUSES_THREADS: Cell<bool> = const { Cell::new(false) };

@@ -5,12 +5,12 @@ use std::mem::MaybeUninit;
 
 use super::general::read_name;
 use super::yfs_lock_client;
-use crate::ErrorKind;
 use crate::ffi::arguments::required;
 use crate::ffi::guard::guard;
 use crate::ffi::handle::hold;
 use crate::ffi::user_data::{UserData, yfs_destroy_fn};
-use crate::lock::LossCause;
+use crate::lock::{LossCause, Name, Token};
+use crate::{ErrorKind, Result};
 
 /// Why a lock was lost: an operator broke it, the server no longer has the client's session, or the
 /// client could not renew its lease. More causes may be added.
@@ -32,6 +32,14 @@ pub type yfs_loss_fn =
 pub type yfs_return_fn =
     Option<unsafe extern "C" fn(user: *mut c_void, name: *const c_char, length: usize, token: u64)>;
 
+fn closure(callback: yfs_loss_fn, user: UserData) -> Result<impl Fn(&Name, Token) + Send + Sync> {
+    let callback = required(callback, "callback")?;
+    Ok(move |name: &Name, token| {
+        // SAFETY: the header's rules; the name outlives the call.
+        unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len(), token) }
+    })
+}
+
 /// Sets the callback for lost locks, in place of any earlier one.
 /// It reserves a thread for it, or gives YFS_SYSTEM.
 #[unsafe(no_mangle)]
@@ -44,11 +52,7 @@ pub unsafe extern "C" fn lock_client_on_loss(
     guard(|| {
         // SAFETY: the header's rules.
         let (user, handle) = unsafe { (UserData::new(user, destroy), hold(client)?) };
-        let callback = required(callback, "callback")?;
-        handle.client.on_loss(move |name, token| {
-            // SAFETY: the header's rules; the name outlives the call.
-            unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len(), token) }
-        })
+        handle.client.on_loss(closure(callback, user)?)
     })
 }
 
@@ -104,10 +108,6 @@ pub unsafe extern "C" fn lock_client_on_return(
     guard(|| {
         // SAFETY: the header's rules.
         let (user, handle) = unsafe { (UserData::new(user, destroy), hold(client)?) };
-        let callback = required(callback, "callback")?;
-        handle.client.on_return(move |name, token| {
-            // SAFETY: the header's rules; the name outlives the call.
-            unsafe { callback(user.get(), name.as_bytes().as_ptr().cast(), name.as_bytes().len(), token) }
-        })
+        handle.client.on_return(closure(callback, user)?)
     })
 }

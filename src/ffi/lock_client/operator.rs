@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use super::general::{YFS_EXCLUSIVE, YFS_SHARED, read_name};
 use super::yfs_lock_client;
-use crate::ffi::arguments::required;
+use crate::ffi::arguments::{fill_sized, required};
 use crate::ffi::guard::guard;
-use crate::ffi::handle::{Handle, hold};
-use crate::ffi::sized::fill;
+use crate::ffi::handle::{Handle, free_box, hold};
 use crate::lock::{AwaitedClient, LockStatus, Mode, Party, PartyKind, Query};
 use crate::{ErrorKind, Result};
 
@@ -236,21 +235,13 @@ pub unsafe extern "C" fn lock_client_status(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn yfs_status_next(status: Option<&mut yfs_status>, row: *mut yfs_status_row) -> c_int {
     // SAFETY: the header's rules, and the struct starts with its size.
-    guard(|| unsafe { fill(row, "row", || required(status, "status")?.next_row()) })
+    guard(|| unsafe { fill_sized(row, "row", || required(status, "status")?.next_row()) })
 }
 
 /// It and its client may be freed in either order.
 #[unsafe(no_mangle)]
 pub extern "C" fn yfs_status_free(status: Option<Box<yfs_status>>) {
-    guard(|| {
-        // Leaked after a fork, as every handle is.
-        if status.as_ref().is_some_and(|status| status.handle.origin().is_here()) {
-            drop(status);
-        } else {
-            std::mem::forget(status);
-        }
-        Ok(())
-    });
+    free_box(status, |status| status.handle.origin());
 }
 
 /// Takes a lock from its holders, or gives YFS_NOENT if it has none. Blocks until those with a lease

@@ -5,8 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{self, PathBuf};
 
 use crate::rpc::transport::address::{self, Options};
-use crate::sys::folder as sys;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, sys};
 
 /// `None` for another kind of address. It takes the option `dir`.
 pub fn folder_of(endpoints: &str, options: &mut Options) -> Result<Option<PathBuf>> {

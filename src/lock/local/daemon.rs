@@ -16,7 +16,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use super::folder::{Folder, SOCKET, failure, failure_of, refusal};
-use super::rights::Rights;
+use super::rights::FolderRights;
 use super::{program, session_files};
 use crate::limits::PATH_CHECK_TIME;
 use crate::lock::server::Server;
@@ -73,7 +73,7 @@ struct Daemon {
     server: Server,
     folder: Arc<Folder>,
     /// The folder's, and the socket's inode, as they were at the start.
-    rights: Rights,
+    rights: FolderRights,
     socket: u64,
     log: File,
     idle: Duration,
@@ -93,7 +93,7 @@ impl Daemon {
             return Ok(None);
         }
         let fail = |cause| failure(folder.path(), cause);
-        let rights = Rights::of(folder.file()).map_err(fail)?;
+        let rights = FolderRights::of(folder.file()).map_err(fail)?;
         rustix::process::umask(Mode::from_raw_mode(!rights.mode_of_files() & 0o777));
         let _ = fs::remove_file(folder.entry(SOCKET));
         hide_from_git(&folder);
@@ -170,7 +170,7 @@ impl Daemon {
         if STATE.iter().any(|name| self.folder.entry(name).try_exists().is_ok_and(|exists| !exists)) {
             return Some("its state was removed");
         }
-        let rights = Rights::of(self.folder.file()).ok().filter(|now| *now != self.rights)?;
+        let rights = FolderRights::of(self.folder.file()).ok().filter(|now| *now != self.rights)?;
         share_files(&self.folder, &rights);
         Some("the folder's permissions have changed")
     }
@@ -210,7 +210,7 @@ fn hide_from_git(folder: &Folder) {
 }
 
 /// Only a file's owner can do this, and one that another user made has been shared already.
-fn share_files(folder: &Folder, rights: &Rights) {
+fn share_files(folder: &Folder, rights: &FolderRights) {
     let names = folder.names().unwrap_or_default();
     let is_our_gitignore = |name: &str| {
         let text = || io::read_to_string(folder.open_file(name, OFlags::RDONLY)?.take(1_024));

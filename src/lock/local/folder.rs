@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
@@ -13,9 +13,8 @@ use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::file_system;
-use super::rights::Rights;
-use crate::sys::folder as sys;
-use crate::{Error, ErrorKind, Result};
+use super::rights::FolderRights;
+use crate::{Error, ErrorKind, Result, sys};
 
 pub const SOCKET: &str = "yfs.sock";
 
@@ -39,7 +38,8 @@ impl Folder {
         if let Some(cause) = file_system::why_refused(&file).map_err(fail)? {
             return Err(refusal(ErrorKind::Unsupported, shown, cause));
         }
-        if let Some(cause) = Rights::of(&file).map_err(fail)?.why_foreign(sys::user(), sys::is_in_group) {
+        if let Some(cause) = FolderRights::of(&file).map_err(fail)?.why_foreign(sys::user(), sys::is_in_group)
+        {
             return Err(refusal(ErrorKind::Denied, shown, cause));
         }
         accessat(&file, ".", Access::WRITE_OK | Access::EXEC_OK, AtFlags::EACCESS)
@@ -55,7 +55,7 @@ impl Folder {
     }
 
     pub fn path_now(&self) -> Result<PathBuf> {
-        fs::read_link(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+        fs::read_link(sys::path_of(&self.file))
             .map_err(|cause| refusal(ErrorKind::System, &self.path, format_args!("it needs /proc: {cause}")))
     }
 
@@ -65,7 +65,7 @@ impl Folder {
 
     /// A short path to a file in this very folder, wherever that has gone.
     pub fn entry(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.file.as_raw_fd()).into()
+        sys::path_of(&self.file).join(name)
     }
 
     /// It follows no link and waits at no pipe, which another user of the folder could have made.

@@ -20,7 +20,7 @@ use once_cell::race::OnceBox;
 
 use super::folder::refusal;
 use crate::rpc::protocol::wire::printable;
-use crate::sys::{daemon, folder as sys};
+use crate::sys::{self, daemon};
 use crate::{Error, ErrorKind, Result};
 
 /// The first argument of a program that is to call [`serve`](super::serve) with the others.
@@ -131,7 +131,7 @@ fn run(mut command: Command, timeout: Duration) -> io::Result<Vec<u8>> {
     // It fails if the host reaps every child, or ignores them.
     let mut reap = move || drop(child.wait());
     if serves && stays_our_child {
-        let _ = crate::sys::spawn("yfs-reaper", reap);
+        let _ = sys::spawn("yfs-reaper", reap);
     } else {
         reap();
     }

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 
 use rustix::fs::{XattrFlags, fgetxattr, fgetxattr_query, removexattr, setxattr};
 use rustix::io::Errno;
+
+use crate::sys;
 
 const ACL: &str = "system.posix_acl_access";
 const ACL_VERSION: u32 = 2;
@@ -23,7 +24,7 @@ const READ_AND_WRITE: u16 = 6;
 
 /// A folder's.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Rights {
+pub struct FolderRights {
     owner: u32,
     group: u32,
     mode: u32,
@@ -31,7 +32,7 @@ pub struct Rights {
     listed: Vec<(u16, u32, bool)>,
 }
 
-impl Rights {
+impl FolderRights {
     pub fn of(folder: &File) -> io::Result<Self> {
         let facts = folder.metadata()?;
         let mut acl = match fgetxattr_query(folder, ACL) {
@@ -92,7 +93,7 @@ impl Rights {
 
     /// For a file of the caller's, which may be open as a mere path.
     pub fn give_to(&self, file: &File) -> io::Result<()> {
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let path = sys::path_of(file);
         // The folder's owner need not be in its group.
         let _ = chown(&path, None, Some(self.group));
         if !self.listed.is_empty() {
@@ -145,7 +146,7 @@ mod tests {
             (0o770, stranger, ours, vec![(USER, us, true), reads], true),
             (0o770, stranger, theirs, vec![(GROUP, ours, true)], true),
         ] {
-            let rights = Rights { owner, group, mode, listed };
+            let rights = FolderRights { owner, group, mode, listed };
             assert_eq!(rights.why_foreign(us, |group| group == ours).is_none(), is_taken, "{rights:?}");
         }
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::fs::{AtFlags, OFlags, renameat, unlinkat};
 
 use super::folder::{Folder, failure, failure_of};
-use super::rights::Rights;
+use super::rights::FolderRights;
 use crate::Result;
 use crate::lock::protocol::session_file::{FileId, Found, Ledger, ServerFolder, SharedFile};
 use crate::lock::protocol::word::Memory;
@@ -116,7 +116,7 @@ pub fn create(folder: &Arc<Folder>) -> Result<(FileId, Box<dyn SharedFile>)> {
         let lock = draft.lock.insert(UnforkedFile::new(|| folder.open_file(&draft.name, OFlags::RDONLY))?);
         folder.own_files.fetch_add(1, Ordering::Relaxed);
         lock.try_lock()?;
-        Rights::of(folder.file())?.give_to(&draft.file)?;
+        FolderRights::of(folder.file())?.give_to(&draft.file)?;
         renameat(folder.file(), &draft.name, folder.file(), name(PREFIX, id))?;
         draft.name = name(PREFIX, id);
         Ok(draft)

@@ -2,9 +2,9 @@
 
 use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{self, Path, PathBuf};
+use std::path::{self, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use super::program::{self, Environment};
 use super::{address, session_files};
 use crate::lock::protocol::session_file::{ClientFolder, FileId, SharedFile};
 use crate::rpc::transport::address::{Endpoint, Options};
-use crate::sys::{ReservedStdio, locked};
+use crate::sys::{ReservedStdio, locked, path_of};
 use crate::{ErrorKind, Result};
 
 const DEFAULT_IDLE: Duration = Duration::from_secs(60);
@@ -24,7 +24,7 @@ const DEFAULT_IDLE: Duration = Duration::from_secs(60);
 const MIN_IDLE: Duration = Duration::from_millis(100);
 
 pub struct Starter {
-    place: Arc<Place>,
+    place: Arc<FolderPath>,
     idle: Duration,
     creates: bool,
     environment: Environment,
@@ -33,7 +33,7 @@ pub struct Starter {
 }
 
 /// A client's path, and the folder that it led to.
-struct Place {
+struct FolderPath {
     path: PathBuf,
     /// The working directory, for a relative path. It may move, and the host may leave it.
     base: Option<OwnedFd>,
@@ -49,7 +49,7 @@ impl Starter {
             humantime::parse_duration(value).ok().filter(|&idle| idle >= MIN_IDLE)
         })?;
         Ok(Some(Self {
-            place: Arc::new(Place::new(path)?),
+            place: Arc::new(FolderPath::new(path)?),
             idle: idle.unwrap_or(DEFAULT_IDLE),
             creates: options.switch("create")?.unwrap_or(true),
             environment: Environment::read(),
@@ -96,7 +96,7 @@ impl Starter {
     }
 }
 
-impl Place {
+impl FolderPath {
     fn new(path: PathBuf) -> Result<Self> {
         let mut base = None;
         if path.is_relative() {
@@ -115,7 +115,7 @@ impl Place {
     fn open(&self, creates: bool) -> Result<Arc<Folder>> {
         let shown = &path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
         let path = match &self.base {
-            Some(base) => Path::new(&format!("/proc/self/fd/{}", base.as_raw_fd())).join(&self.path),
+            Some(base) => path_of(base).join(&self.path),
             None => self.path.clone(),
         };
         let open = || rustix::fs::open(&path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
@@ -138,7 +138,7 @@ impl Place {
     }
 }
 
-impl ClientFolder for Place {
+impl ClientFolder for FolderPath {
     fn create(&self) -> Result<(FileId, Box<dyn SharedFile>)> {
         session_files::create(self.folder().as_ref().expect("a server was found in the folder"))
     }

@@ -5,7 +5,6 @@ pub mod host;
 use std::ffi::OsString;
 use std::fs::File;
 use std::net::ToSocketAddrs;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +14,7 @@ use std::{env, fmt, io};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use socket2::SockAddr;
 
-use crate::sys::ReservedStdio;
+use crate::sys::{ReservedStdio, path_of};
 use crate::{Error, ErrorKind, Result};
 
 const ONE_SERVER: &str = "it is a list, which only a lock client takes";
@@ -128,7 +127,7 @@ impl SocketPath {
         let _stdio = ReservedStdio::new();
         let directory = File::options().read(true).custom_flags(libc::O_PATH).open(".");
         let directory = directory.map_err(|cause| Error::system("open the working directory", cause))?;
-        let here = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
+        let here = path_of(&directory);
         if here.exists() && fits(&here.join(given)) {
             return Ok(Self { path: here.join(given), _directory: Some(directory) });
         }

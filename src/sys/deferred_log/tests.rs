@@ -6,10 +6,10 @@ use super::*;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A queue whose logger blocks once `room` lines are unread, and a switch that makes thread starts fail.
-fn rig(room: usize) -> (&'static Queue, Receiver<String>, &'static AtomicBool) {
+fn rig(room: usize) -> (&'static LogQueue, Receiver<String>, &'static AtomicBool) {
     let (logged, lines) = sync_channel(room);
     let no_threads: &AtomicBool = Box::leak(Box::default());
-    let queue = Queue {
+    let queue = LogQueue {
         state: Mutex::default(),
         changed: Condvar::new(),
         logger: Box::new(move |line| {

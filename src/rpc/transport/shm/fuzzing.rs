@@ -4,20 +4,20 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
-use super::ring::{End, HEADER_BYTES, Memory, Rings};
+use super::ring::{HEADER_BYTES, RingEnd, RingMemory, Rings};
 
 const CAPACITY: usize = 200;
 const SIZE: usize = HEADER_BYTES + 2 * CAPACITY;
 
 /// One end's access to the memory, which fails if a copy leaves the ring that it is meant for.
-struct Fenced<'a>(&'a RefCell<[u8; SIZE]>, End);
+struct Fenced<'a>(&'a RefCell<[u8; SIZE]>, RingEnd);
 
 fn assert_inside(ring: usize, offset: usize, length: usize) {
     let start = HEADER_BYTES + ring * CAPACITY;
     assert!(start <= offset && offset + length <= start + CAPACITY, "{length} bytes at {offset}");
 }
 
-impl Memory for Fenced<'_> {
+impl RingMemory for Fenced<'_> {
     fn size(&self) -> usize {
         SIZE
     }
@@ -60,7 +60,7 @@ pub fn ring_seeds() -> Vec<Vec<u8>> {
 /// False if an end refused the memory, or the last step is not whole.
 pub fn check_rings(input: &[u8]) -> bool {
     let memory = RefCell::new([0; SIZE]);
-    let ends = [End::Client, End::Server].map(|end| Rings::new(Fenced(&memory, end), end));
+    let ends = [RingEnd::Client, RingEnd::Server].map(|end| Rings::new(Fenced(&memory, end), end));
     let mut unread = [VecDeque::<u8>::new(), VecDeque::new()];
     let (mut intact, mut refused) = (true, false);
     let (steps, rest) = input.as_chunks::<3>();

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use socket2::Socket;
 
-use self::ring::{End, Hint, Moved, Rings};
+use self::ring::{Hint, Moved, RingEnd, Rings};
 use super::lifeline::{Lifeline, PassedLifeline, is_lifeline};
 use super::socket::{closed, send, zero_if_not_now};
 use super::spin::Outlook;
@@ -220,7 +220,7 @@ impl Shm {
         let _stdio = sys::ReservedStdio::new();
         let sent = Mapping::create(size).and_then(|(memory, file)| {
             let count = sys::send_with_descriptor(socket.as_fd(), bytes, file.as_fd())?;
-            self.rings.get_or_init(|| Rings::new(memory, End::Server));
+            self.rings.get_or_init(|| Rings::new(memory, RingEnd::Server));
             Ok(count)
         });
         sent.map_err(stay_on_socket).ok()
@@ -266,7 +266,9 @@ impl Shm {
         let size = self.expected_bytes.swap(0, Relaxed);
         if let Some(file) = passed.map(File::from) {
             match Mapping::of(&file, size) {
-                Ok(memory) => self.switch_sending(self.rings.get_or_init(|| Rings::new(memory, End::Client))),
+                Ok(memory) => {
+                    self.switch_sending(self.rings.get_or_init(|| Rings::new(memory, RingEnd::Client)))
+                }
                 Err(cause) => stay_on_socket(cause),
             }
         }

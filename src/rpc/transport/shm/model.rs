@@ -8,7 +8,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::sync::atomic::{AtomicU64, fence};
 
-use super::ring::{End, HEADER_BYTES, Memory, Moved, Rings};
+use super::ring::{HEADER_BYTES, Moved, RingEnd, RingMemory, Rings};
 
 struct World {
     words: Vec<AtomicU64>,
@@ -18,7 +18,7 @@ struct World {
     has_fences: bool,
 }
 
-impl Memory for Arc<World> {
+impl RingMemory for Arc<World> {
     fn size(&self) -> usize {
         HEADER_BYTES + self.bytes.len()
     }
@@ -55,7 +55,7 @@ impl Memory for Arc<World> {
 }
 
 impl World {
-    fn ring_for(&self, peer: End, moved: Moved) -> usize {
+    fn ring_for(&self, peer: RingEnd, moved: Moved) -> usize {
         if moved.wake_peer {
             self.doorbells[peer as usize].notify();
         }
@@ -77,30 +77,30 @@ fn check(capacity: usize, messages: &'static [&'static [u8]], piece: usize, has_
         });
         let theirs = world.clone();
         loom::thread::spawn(move || {
-            let rings = Rings::new(theirs.clone(), End::Client);
+            let rings = Rings::new(theirs.clone(), RingEnd::Client);
             for mut rest in messages.iter().copied() {
                 loop {
-                    rest = &rest[theirs.ring_for(End::Server, rings.write(rest).unwrap())..];
+                    rest = &rest[theirs.ring_for(RingEnd::Server, rings.write(rest).unwrap())..];
                     if rest.is_empty() {
                         break;
                     }
                     rings.ask_for_room();
                     if !rings.has_room() {
-                        theirs.doorbells[End::Client as usize].wait();
+                        theirs.doorbells[RingEnd::Client as usize].wait();
                     }
                 }
             }
         });
         let (rings, expected, mut received) =
-            (Rings::new(world.clone(), End::Server), messages.concat(), vec![]);
+            (Rings::new(world.clone(), RingEnd::Server), messages.concat(), vec![]);
         while received.len() < expected.len() {
             rings.ask_for_bytes();
             if !rings.has_unread() {
-                world.doorbells[End::Server as usize].wait();
+                world.doorbells[RingEnd::Server as usize].wait();
             }
             rings.stop_asking_for_bytes();
             let mut buffer = vec![0; piece];
-            let count = world.ring_for(End::Client, rings.read(&mut buffer).unwrap());
+            let count = world.ring_for(RingEnd::Client, rings.read(&mut buffer).unwrap());
             received.extend_from_slice(&buffer[..count]);
         }
         assert_eq!(received, expected);

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use crate::sys::Mapping;
 
 /// What the rings need of their memory. The model checker has its own.
-pub trait Memory {
+pub trait RingMemory {
     fn size(&self) -> usize;
     fn load(&self, word: usize, order: Ordering) -> u64;
     fn store(&self, word: usize, value: u64, order: Ordering);
@@ -44,7 +44,7 @@ const PIECE_BYTES: usize = 16 << 10;
 
 /// Which ring an end writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
+pub enum RingEnd {
     Client = 0,
     Server = 1,
 }
@@ -68,7 +68,7 @@ pub struct Moved {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Place {
+struct RingOffsets {
     words: usize,
     bytes: usize,
 }
@@ -78,8 +78,8 @@ struct Place {
 pub struct Rings<M> {
     memory: M,
     capacity: usize,
-    outgoing: Place,
-    incoming: Place,
+    outgoing: RingOffsets,
+    incoming: RingOffsets,
     // Counts of bytes since the start. They are atomic only so that two threads can share `self`.
     written: AtomicU64,
     /// What the peer was last seen to have read.
@@ -89,11 +89,11 @@ pub struct Rings<M> {
     reported: AtomicU64,
 }
 
-impl<M: Memory> Rings<M> {
-    pub fn new(memory: M, end: End) -> Self {
+impl<M: RingMemory> Rings<M> {
+    pub fn new(memory: M, end: RingEnd) -> Self {
         let capacity = (memory.size() - HEADER_BYTES) / 2;
         let place =
-            |ring: usize| Place { words: ring * WORDS_PER_RING, bytes: HEADER_BYTES + ring * capacity };
+            |ring: usize| RingOffsets { words: ring * WORDS_PER_RING, bytes: HEADER_BYTES + ring * capacity };
         let (outgoing, incoming) = (place(end as usize), place(1 - end as usize));
         let [written, freed, read, reported] = [0; 4].map(AtomicU64::new);
         Self { memory, capacity, outgoing, incoming, written, freed, read, reported }
@@ -249,7 +249,7 @@ pub fn garbled() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the connection's shared memory was overwritten")
 }
 
-impl Memory for Mapping {
+impl RingMemory for Mapping {
     fn size(&self) -> usize {
         self.size()
     }

@@ -39,7 +39,7 @@ fn client_of_a_mock() -> (Party, Socket, File) {
     let ([client, server], (_, file)) = (pair(), Mapping::create(SIZE).unwrap());
     sys::send_with_descriptor(server.socket.as_fd(), b"a", file.as_fd()).unwrap();
     let file = File::from(file);
-    Rings::new(Mapping::of(&file, SIZE).unwrap(), End::Server).announce_switch(1);
+    Rings::new(Mapping::of(&file, SIZE).unwrap(), RingEnd::Server).announce_switch(1);
     assert_eq!(client.receive(9).unwrap(), b"a");
     assert!(client.shm.receives_on_ring());
     (client, server.socket, file)
@@ -120,7 +120,7 @@ fn a_client_stays_on_the_socket_if_the_memory_could_shrink_or_has_another_size()
 #[test]
 fn what_came_before_the_end_is_read_and_a_peer_that_writes_on_is_cut_off() {
     let (client, server, file) = client_of_a_mock();
-    let rings = Rings::new(Mapping::of(&file, SIZE).unwrap(), End::Server);
+    let rings = Rings::new(Mapping::of(&file, SIZE).unwrap(), RingEnd::Server);
     drop(server);
     let mut total = 0;
     for _ in 0..SIZE {
