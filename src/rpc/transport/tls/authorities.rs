@@ -22,14 +22,14 @@ use webpki::{BorrowedCertRevocationList, CertRevocationList, RawPublicKeyEntity}
 type List = CertificateRevocationListDer<'static>;
 
 /// Authorities of which no two have the same name.
-struct Group {
+struct AuthorityGroup {
     roots: RootCertStore,
     lists: Vec<List>,
     /// The issuer and distribution point of each list.
     scopes: Vec<Vec<u8>>,
 }
 
-impl Group {
+impl AuthorityGroup {
     fn authority_named(&self, name: &[u8]) -> Option<&TrustAnchor<'static>> {
         self.roots.roots.iter().find(|authority| *authority.subject == *name)
     }
@@ -62,7 +62,7 @@ impl Authorities {
             give_to_its_signer(list, &mut groups, &algorithms)?;
         }
         let (mut for_servers, mut for_clients) = (Vec::new(), Vec::new());
-        for Group { roots, lists, .. } in groups {
+        for AuthorityGroup { roots, lists, .. } in groups {
             let roots = Arc::new(roots);
             let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
             let servers = servers.with_crls(lists.clone()).allow_unknown_revocation_status();
@@ -75,14 +75,14 @@ impl Authorities {
     }
 }
 
-fn separate_namesakes(roots: RootCertStore) -> Vec<Group> {
-    let mut groups: Vec<Group> = Vec::new();
+fn separate_namesakes(roots: RootCertStore) -> Vec<AuthorityGroup> {
+    let mut groups: Vec<AuthorityGroup> = Vec::new();
     for authority in roots.roots {
         match groups.iter_mut().find(|group| group.authority_named(&authority.subject).is_none()) {
             Some(group) => group.roots.roots.push(authority),
             None => {
                 let roots = RootCertStore { roots: vec![authority] };
-                groups.push(Group { roots, lists: Vec::new(), scopes: Vec::new() });
+                groups.push(AuthorityGroup { roots, lists: Vec::new(), scopes: Vec::new() });
             }
         }
     }
@@ -92,7 +92,7 @@ fn separate_namesakes(roots: RootCertStore) -> Vec<Group> {
 /// A group with no authority of the issuer's name gets the list too: it may be an intermediate's.
 fn give_to_its_signer(
     list: &List,
-    groups: &mut [Group],
+    groups: &mut [AuthorityGroup],
     algorithms: &WebPkiSupportedAlgorithms,
 ) -> Result<(), String> {
     let parsed = BorrowedCertRevocationList::from_der(list)

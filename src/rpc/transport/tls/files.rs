@@ -4,22 +4,24 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use rustls::RootCertStore;
+use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::version::TLS13;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use webpki::{EndEntityCert, KeyUsage};
 
 use super::authorities::Authorities;
 use super::refusal::KEY_KINDS;
-use super::stack::with_ample_stack;
+use super::with_ample_stack;
 use crate::limits::{MAX_CERTIFICATE_CHAIN_BYTES, MAX_PEM_FILE_BYTES};
 use crate::rpc::transport::setting_file;
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone, Debug)]
-pub struct Files {
+#[derive(Debug)]
+pub struct TlsFiles {
     pub certificate: PathBuf,
     pub key: PathBuf,
     pub authorities: PathBuf,
@@ -29,14 +31,14 @@ pub struct Files {
 /// What one end shows, and whom it trusts.
 #[derive(Debug)]
 pub struct Contents {
-    pub provider: Arc<CryptoProvider>,
-    pub own: Arc<SingleCertAndKey>,
+    pub client: Arc<ClientConfig>,
+    pub server: Arc<ServerConfig>,
     /// When the first certificate of its own chain expires.
     pub expires: Option<SystemTime>,
     pub authorities: Arc<Authorities>,
 }
 
-impl Files {
+impl TlsFiles {
     pub fn read(&self) -> Result<Contents> {
         with_ample_stack(|| self.parse())
     }
@@ -79,7 +81,31 @@ impl Files {
         };
         let trusted = Authorities::new(roots, &lists, &provider)
             .map_err(|cause| unusable(revocations.as_ref().unwrap_or(authorities), cause))?;
-        Ok(Contents { provider, own: Arc::new(own.into()), expires, authorities: Arc::new(trusted) })
+        Contents::new(provider, Arc::new(own.into()), Arc::new(trusted), expires)
+            .map_err(|cause| ErrorKind::Internal.because(format!("cannot set up TLS: {cause}")))
+    }
+}
+
+impl Contents {
+    fn new(
+        provider: Arc<CryptoProvider>,
+        own: Arc<SingleCertAndKey>,
+        authorities: Arc<Authorities>,
+        expires: Option<SystemTime>,
+    ) -> Result<Self, rustls::Error> {
+        let mut client = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&TLS13])?
+            .dangerous()
+            .with_custom_certificate_verifier(authorities.clone())
+            .with_client_cert_resolver(own.clone());
+        let mut server = ServerConfig::builder_with_provider(provider)
+            .with_protocol_versions(&[&TLS13])?
+            .with_client_cert_verifier(authorities.clone())
+            .with_cert_resolver(own);
+        // A resumed connection would skip the check of the certificate's dates.
+        client.resumption = Resumption::disabled();
+        server.send_tls13_tickets = 0;
+        Ok(Self { client: Arc::new(client), server: Arc::new(server), expires, authorities })
     }
 }
 
@@ -109,8 +135,4 @@ pub fn read_pem<T: PemObject>(path: &Path, kind: &str) -> Result<(String, Vec<T>
 
 fn unusable(path: &Path, cause: impl std::fmt::Display) -> Error {
     ErrorKind::Invalid.because(format!("cannot use {path:?} for TLS: {cause}"))
-}
-
-pub fn cannot_configure(cause: impl std::fmt::Display) -> Error {
-    ErrorKind::Internal.because(format!("cannot set up TLS: {cause}"))
 }

@@ -1,34 +1,31 @@
 //! Mutual TLS 1.3: the options, and the two ends that are made from them.
 
-mod acceptor;
 mod authorities;
-mod connector;
 mod files;
 mod refusal;
 mod session;
-mod stack;
 mod trust;
 
+use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustls::pki_types::ServerName;
+use rustls::{ClientConnection, ServerConnection};
 
-pub use self::acceptor::Acceptor;
-pub use self::connector::Connector;
-use self::connector::LatestContents;
-use self::files::Files;
+use self::files::TlsFiles;
 #[cfg(feature = "etcd")]
 pub use self::files::read_pem;
 pub use self::refusal::BUSY_ALERT;
 pub use self::session::TlsSession;
+use self::trust::{Recheck, Trust};
 use super::address::{Endpoint, Options};
 use crate::{ErrorKind, Result};
 
 /// What one end shows, and whom it trusts. Its clones share what they read.
 #[derive(Clone, Debug)]
 pub struct Credentials {
-    latest: Arc<LatestContents>,
+    trust: Arc<Trust>,
     server_name: Option<ServerName<'static>>,
 }
 
@@ -40,8 +37,8 @@ impl Credentials {
         })?;
         match paths {
             [Some(certificate), Some(key), Some(authorities), revocations] => {
-                let latest = LatestContents::read(Files { certificate, key, authorities, revocations })?;
-                Ok(Some(Self { latest: Arc::new(latest), server_name }))
+                let trust = Trust::read(TlsFiles { certificate, key, authorities, revocations })?;
+                Ok(Some(Self { trust, server_name }))
             }
             [None, None, None, None] if server_name.is_none() => Ok(None),
             _ => Err(ErrorKind::Invalid.because("TLS needs all three of tls_cert, tls_key and tls_ca")),
@@ -57,13 +54,56 @@ impl Credentials {
             ErrorKind::Invalid
                 .because(format!("TLS to {endpoint} needs tls_name, the name in its certificate"))
         })?;
-        Ok(Connector::new(self.latest.clone(), server_name, patience))
+        Ok(Connector { trust: self.trust.clone(), server_name, patience })
     }
 
     pub fn acceptor(&self) -> Result<Acceptor> {
         if self.server_name.is_some() {
             return Err(ErrorKind::Invalid.because("option \"tls_name\" is for clients"));
         }
-        Acceptor::new(self.latest.files().clone(), &self.latest.get())
+        Ok(Acceptor(self.trust.clone()))
     }
+}
+
+/// A client's end.
+pub struct Connector {
+    trust: Arc<Trust>,
+    server_name: ServerName<'static>,
+    patience: Duration,
+}
+
+impl Connector {
+    pub fn session(&self) -> io::Result<TlsSession> {
+        self.trust.refresh(self.patience);
+        with_ample_stack(|| {
+            let connection =
+                ClientConnection::new(self.trust.contents().client.clone(), self.server_name.clone());
+            Ok(TlsSession::new(connection.map_err(io::Error::other)?.into(), None))
+        })
+    }
+}
+
+/// A server's end.
+#[derive(Clone)]
+pub struct Acceptor(Arc<Trust>);
+
+impl Acceptor {
+    pub fn session(&self) -> io::Result<TlsSession> {
+        let recheck = Recheck::begin(&self.0);
+        let connection = ServerConnection::new(self.0.contents().server.clone()).map_err(io::Error::other)?;
+        Ok(TlsSession::new(connection.into(), Some(recheck)))
+    }
+
+    pub fn reload(&self) -> Result<()> {
+        self.0.reload()
+    }
+
+    pub fn expires(&self) -> Option<SystemTime> {
+        self.0.contents().expires
+    }
+}
+
+/// Key and handshake code needs more than the 32 KiB stacks that lab programs call from.
+fn with_ample_stack<T>(work: impl FnOnce() -> T) -> T {
+    stacker::maybe_grow(256 << 10, 512 << 10, work)
 }

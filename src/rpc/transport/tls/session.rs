@@ -6,8 +6,8 @@ use rustls::{Connection, Side};
 use socket2::Socket;
 
 use super::refusal::explain;
-use super::stack::with_ample_stack;
-use super::trust::Admission;
+use super::trust::Recheck;
+use super::with_ample_stack;
 use crate::rpc::protocol::marshal::Reader;
 use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
 use crate::rpc::transport::socket::{closed, zero_if_not_now};
@@ -24,17 +24,17 @@ pub struct TlsSession {
     /// A client has spoken TLS to this server.
     greeted: bool,
     /// On a server.
-    admission: Option<Admission>,
+    recheck: Option<Recheck>,
 }
 
 impl TlsSession {
-    pub(super) fn new(connection: Connection, admission: Option<Admission>) -> Self {
-        Self { connection: Box::new(connection), owes_a_byte: false, greeted: false, admission }
+    pub(super) fn new(connection: Connection, recheck: Option<Recheck>) -> Self {
+        Self { connection: Box::new(connection), owes_a_byte: false, greeted: false, recheck }
     }
 
     /// As `Stream::send`. The bytes that it did not take must come first in the next call.
     pub fn send(&mut self, socket: &Socket, bytes: &[u8]) -> io::Result<usize> {
-        self.check_admission()?;
+        self.check_after_reload()?;
         if !self.flush(socket)? {
             return Ok(0);
         }
@@ -57,15 +57,15 @@ impl TlsSession {
     pub fn receive(&mut self, socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.decrypt(socket, buffer)?;
         // Afterwards, since a request may come with the end of a handshake that a reload crossed.
-        self.check_admission()?;
+        self.check_after_reload()?;
         Ok(count)
     }
 
     /// The failure is not a refusal: the client may have a new certificate, and dials again with that.
-    fn check_admission(&mut self) -> io::Result<()> {
+    fn check_after_reload(&mut self) -> io::Result<()> {
         let chain = self.connection.peer_certificates().filter(|_| !self.connection.is_handshaking());
-        let (Some(admission), Some(chain)) = (&mut self.admission, chain) else { return Ok(()) };
-        let Err(error) = admission.check(chain) else { return Ok(()) };
+        let (Some(recheck), Some(chain)) = (&mut self.recheck, chain) else { return Ok(()) };
+        let Err(error) = recheck.check(chain) else { return Ok(()) };
         let (who, why) =
             (self.identity().and_then(Result::ok).unwrap_or_default(), explain(Side::Server, &error));
         log_later!(Warn, "closed a connection of {who:?} after a reload: {why}");
@@ -79,7 +79,7 @@ impl TlsSession {
         {
             return zero_if_not_now(error);
         }
-        let mut wire = Wire { socket, drained: false };
+        let mut wire = TlsSocket { socket, drained: false };
         let mut count = 0;
         loop {
             let ended = match self.connection.reader().read(&mut buffer[count..]) {
@@ -124,7 +124,7 @@ impl TlsSession {
 
     /// Takes a client's first bytes. A plain client would not understand an alert, so it gets frames.
     fn expect_hello(&mut self, socket: &Socket) -> io::Result<()> {
-        let (mut wire, mut first) = (Wire { socket, drained: false }, [0; 64]);
+        let (mut wire, mut first) = (TlsSocket { socket, drained: false }, [0; 64]);
         let count = wire.read(&mut first)?;
         if *first[..count].first().ok_or_else(closed)? == wire::TLS_HANDSHAKE {
             self.greeted = true;
@@ -170,7 +170,11 @@ impl TlsSession {
     /// False if the socket would not take everything.
     pub fn flush(&mut self, socket: &Socket) -> io::Result<bool> {
         while self.connection.wants_write() {
-            if self.connection.write_tls(&mut Wire { socket, drained: false }).or_else(zero_if_not_now)? == 0
+            if self
+                .connection
+                .write_tls(&mut TlsSocket { socket, drained: false })
+                .or_else(zero_if_not_now)?
+                == 0
             {
                 return Ok(false);
             }
@@ -180,13 +184,13 @@ impl TlsSession {
 }
 
 /// The socket as rustls sees it.
-struct Wire<'a> {
+struct TlsSocket<'a> {
     socket: &'a Socket,
     /// The last read was short, so another would be a wasted system call.
     drained: bool,
 }
 
-impl Read for Wire<'_> {
+impl Read for TlsSocket<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.socket.read(buffer)?;
         self.drained = count < buffer.len();
@@ -194,7 +198,7 @@ impl Read for Wire<'_> {
     }
 }
 
-impl Write for Wire<'_> {
+impl Write for TlsSocket<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }

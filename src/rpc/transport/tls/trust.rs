@@ -1,72 +1,86 @@
-//! Whom a server accepts, as of its last reload.
+//! What the files held when they were last good. They are not while a renewal is half written, nor after
+//! the host has given up the right to read its key.
+//!
+//! A server reads them again when told to. A client does so for each connection, so renewing them is enough.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::Duration;
 
-use rustls::ServerConfig;
+use crossbeam::channel::bounded;
 use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::version::TLS13;
 
-use super::authorities::Authorities;
-use super::files::{Contents, cannot_configure};
+use super::files::{Contents, TlsFiles};
 use crate::Result;
-use crate::sys::locked;
-
-#[derive(Clone, Debug)]
-pub struct Configuration {
-    pub server: Arc<ServerConfig>,
-    pub expires: Option<SystemTime>,
-    authorities: Arc<Authorities>,
-}
-
-impl Configuration {
-    pub fn new(contents: &Contents) -> Result<Self> {
-        let Contents { provider, own, expires, authorities } = contents;
-        let mut server = ServerConfig::builder_with_provider(provider.clone())
-            .with_protocol_versions(&[&TLS13])
-            .map_err(cannot_configure)?
-            .with_client_cert_verifier(authorities.clone())
-            .with_cert_resolver(own.clone());
-        // A resumed connection would skip the check of the certificate's dates.
-        server.send_tls13_tickets = 0;
-        Ok(Self { server: Arc::new(server), expires: *expires, authorities: authorities.clone() })
-    }
-}
+use crate::sys::{self, locked, log_later};
 
 #[derive(Debug)]
 pub struct Trust {
-    current: Mutex<Configuration>,
+    /// Locked through a reload, so that older contents never follow newer ones.
+    files: Mutex<TlsFiles>,
+    contents: Mutex<Arc<Contents>>,
     reloads: AtomicU64,
+    is_refreshing: AtomicBool,
+    is_failing: AtomicBool,
 }
 
 impl Trust {
-    pub fn new(configuration: Configuration) -> Self {
-        Self { current: Mutex::new(configuration), reloads: 0.into() }
+    pub fn read(files: TlsFiles) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            contents: Mutex::new(Arc::new(files.read()?)),
+            files: Mutex::new(files),
+            reloads: 0.into(),
+            is_refreshing: false.into(),
+            is_failing: false.into(),
+        }))
     }
 
-    pub fn current(&self) -> Configuration {
-        locked(&self.current).clone()
+    pub fn contents(&self) -> Arc<Contents> {
+        locked(&self.contents).clone()
     }
 
-    pub fn replace(&self, mut configuration: Configuration) {
-        // Swapped, so that the old one is freed after the lock.
-        std::mem::swap(&mut *locked(&self.current), &mut configuration);
+    pub fn reload(&self) -> Result<()> {
+        let files = locked(&self.files);
+        let contents = Arc::new(files.read_again()?);
+        // The old ones are freed after the lock.
+        let _old = std::mem::replace(&mut *locked(&self.contents), contents);
         self.reloads.fetch_add(1, Ordering::Release);
+        Ok(())
+    }
+
+    /// A client's reload. The caller holds its mutex, so a file system that hangs must keep another thread.
+    pub fn refresh(self: &Arc<Self>, patience: Duration) {
+        if self.is_refreshing.swap(true, Ordering::Acquire) {
+            return;
+        }
+        let (trust, (reading, done)) = (self.clone(), bounded::<()>(0));
+        let read = move || {
+            let outcome = trust.reload();
+            let was_failing = trust.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
+            if let (Err(error), false) = (outcome, was_failing) {
+                log_later!(Warn, "{error}; going on with what was read before");
+            }
+            trust.is_refreshing.store(false, Ordering::Release);
+            drop(reading);
+        };
+        match sys::spawn("yfs-tls-files", read) {
+            Ok(_) => _ = done.recv_timeout(patience),
+            Err(_) => self.is_refreshing.store(false, Ordering::Release),
+        }
     }
 }
 
-/// One connection's standing. Each checks itself when next used, so a reload is no long job.
+/// A server's check of one connection, made again at its next use after a reload. So a reload is no long job.
 #[derive(Debug)]
-pub struct Admission {
+pub struct Recheck {
     trust: Arc<Trust>,
     reloads: u64,
     opened: UnixTime,
 }
 
-impl Admission {
-    /// Call it before taking the configuration, so that no reload falls between the two.
+impl Recheck {
+    /// Call it before taking the contents, so that no reload falls between the two.
     pub fn begin(trust: &Arc<Trust>) -> Self {
         Self { trust: trust.clone(), reloads: trust.reloads.load(Ordering::Acquire), opened: UnixTime::now() }
     }
@@ -76,7 +90,7 @@ impl Admission {
         let reloads = self.trust.reloads.load(Ordering::Acquire);
         if reloads != self.reloads {
             let (own, intermediates) = chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
-            self.trust.current().authorities.verify_client_cert(own, intermediates, self.opened)?;
+            self.trust.contents().authorities.verify_client_cert(own, intermediates, self.opened)?;
             self.reloads = reloads;
         }
         Ok(())
