@@ -72,7 +72,7 @@ pub unsafe extern "C" fn lock_client_loss_reason(
     guard(|| {
         // SAFETY: the header's rules.
         let (handle, name) = unsafe { (hold(client)?, read_name(name, length)?) };
-        handle.client.engine().origin().check()?;
+        handle.client.origin().check()?;
         let loss = handle.client.loss_reason(&name, token);
         let loss =
             loss.ok_or_else(|| ErrorKind::NotFound.because(format!("no loss of lock {name} is known")))?;

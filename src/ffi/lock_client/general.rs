@@ -92,17 +92,12 @@ pub unsafe extern "C" fn lock_client_acquire_all(
             client,
             |handle| {
                 let (name, mode) = only_lock(locks, count)?;
-                granted.set(handle.client.engine().take(name, mode, gets_token)?);
+                granted.set(handle.client.take(name, mode, gets_token)?);
                 Some(())
             },
             |handle| {
                 let locks = read_locks(locks, count, |name, mode| (name, mode))?;
-                granted.set(handle.client.engine().acquire_the_long_way(
-                    &locks,
-                    None,
-                    timeout(ms),
-                    gets_token,
-                )?);
+                granted.set(handle.client.acquire_the_long_way(&locks, None, timeout(ms), gets_token)?);
                 Ok(())
             },
         )
@@ -152,12 +147,8 @@ unsafe fn release(
     unsafe {
         call_with_shortcut(
             client,
-            |handle| {
-                handle.client.engine().put_back(only_lock(locks, count)?.0, token, is_unread).then_some(())
-            },
-            |handle| {
-                handle.client.engine().release_the_long_way(&read_locks(locks, count, |name, _| name)?, token)
-            },
+            |handle| handle.client.put_one_back(only_lock(locks, count)?.0, token, is_unread).then_some(()),
+            |handle| handle.client.release_the_long_way(&read_locks(locks, count, |name, _| name)?, token),
         )
     }
 }

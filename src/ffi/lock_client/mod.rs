@@ -33,7 +33,7 @@ impl Handle for yfs_lock_client {
     const NAME: &str = "client";
 
     fn origin(&self) -> Origin {
-        self.client.engine().origin()
+        self.client.origin()
     }
 
     fn close(self: &Arc<Self>) {
@@ -84,10 +84,10 @@ pub unsafe extern "C" fn lock_client_acquire_timeout(
     unsafe {
         call_with_shortcut(
             client,
-            move |handle| handle.client.engine().take(lid, Mode::Exclusive, false),
+            move |handle| handle.client.take(lid, Mode::Exclusive, false),
             move |handle| {
                 let locks = [(Name::from(lid), Mode::Exclusive)];
-                handle.client.engine().acquire_the_long_way(&locks, None, timeout(ms), false)
+                handle.client.acquire_the_long_way(&locks, None, timeout(ms), false)
             },
         )
     }
@@ -101,8 +101,8 @@ pub unsafe extern "C" fn lock_client_release(client: *mut yfs_lock_client, lid: 
     unsafe {
         call_with_shortcut(
             client,
-            move |handle| handle.client.engine().put_back(lid, None, false).then_some(()),
-            move |handle| handle.client.engine().release_the_long_way(&[Name::from(lid)], None),
+            move |handle| handle.client.put_one_back(lid, None, false).then_some(()),
+            move |handle| handle.client.release_the_long_way(&[Name::from(lid)], None),
         )
     }
 }

@@ -1,13 +1,17 @@
 //! Joins a client's parts under one mutex, and carries out the session's outputs on whichever
 //! thread produced them. Nothing here blocks, runs the program's code, or writes to the log.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::callbacks::{Callbacks, Holder};
+use super::callbacks::{CallbackFn, Callbacks};
 use super::results::ResultQueue;
 use super::schedule::LeaseSchedule;
 use super::search::ServerSearch;
-use super::session::{Asker, Callback, ClientSession, Done, DueCallback, Recipient, RequestId, Tag, errors};
+use super::session::{
+    Asker, CallTag, Callback, ClientSession, Done, DueCallback, EndCause, Op, Recipient, RequestId, errors,
+};
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::Encode;
@@ -16,8 +20,11 @@ use crate::rpc::client::shared_connection::{
     Connection, Guarded, Locked, Receiver, Role, SharedConnection, WakeKey,
 };
 use crate::rpc::protocol::wire::Answer;
-use crate::sys::Time;
+use crate::sys::{ThreadId, Time, log_later};
 use crate::{Error, ErrorKind, Result};
+
+/// How long closing waits for the server to confirm; past it, the lease frees the locks.
+pub const CLOSE_TIME: Duration = Duration::from_secs(2);
 
 /// Above every request's id, so a caller that waits is asked to read before the lease thread is.
 pub const LEASE_THREAD: WakeKey = WakeKey(u64::MAX);
@@ -27,7 +34,9 @@ pub const SEARCH_THREAD: WakeKey = WakeKey(u64::MAX - 1);
 pub type SharedDriver = SharedConnection<Driver>;
 
 /// See [`Client::set_wait_hook`](super::Client::set_wait_hook).
-pub type WaitHook = fn() -> Option<Duration>;
+type WaitHook = fn() -> Option<Duration>;
+
+type LockFn = dyn Fn(&Name, u64) + Send + Sync;
 
 pub struct Driver {
     pub session: ClientSession,
@@ -36,26 +45,36 @@ pub struct Driver {
     pub callbacks: Callbacks,
     pub schedule: LeaseSchedule,
     /// With how long a wait lasts before its first call.
-    pub wait_hook: Option<(Duration, WaitHook)>,
+    wait_hook: Option<(Duration, WaitHook)>,
     /// Threads in `await_until`, which look again after every change.
     watchers: Vec<WakeKey>,
+    /// The program's threads that are inside the return callback, once for each call.
+    flushing: Vec<ThreadId>,
+    /// Of any blocking acquire.
+    longest_wait: Duration,
     /// Calls that the channel would not begin, until the session has finished advancing.
-    refused: Vec<(Tag, Error)>,
+    refused: Vec<(CallTag, Error)>,
     /// The client's threads are to end, and no answer will be read.
     is_stopped: bool,
 }
 
 impl Receiver for Driver {
-    type Purpose = Tag;
+    type Purpose = CallTag;
 
     #[inline]
-    fn receive(&mut self, connection: &mut Connection<Tag>, _: Ticket, tag: Tag, answer: Result<Answer<'_>>) {
+    fn receive(
+        &mut self,
+        connection: &mut Connection<CallTag>,
+        _: Ticket,
+        tag: CallTag,
+        answer: Result<Answer<'_>>,
+    ) {
         self.session.receive(connection.channel.now(), tag, answer);
         self.pump(connection);
     }
 
     #[cold]
-    fn connection_down(&mut self, connection: &mut Connection<Tag>) {
+    fn connection_down(&mut self, connection: &mut Connection<CallTag>) {
         self.follow_connection(connection);
     }
 }
@@ -70,6 +89,8 @@ impl Driver {
             schedule: LeaseSchedule::default(),
             wait_hook: None,
             watchers: Vec::new(),
+            flushing: Vec::new(),
+            longest_wait: Duration::MAX,
             refused: Vec::new(),
             is_stopped: false,
         }
@@ -79,8 +100,21 @@ impl Driver {
         self.is_stopped
     }
 
+    pub fn set_wait_hook(&mut self, first: Duration, hook: WaitHook) {
+        self.wait_hook = Some((first, hook));
+    }
+
+    /// For one that its thread waits for. Returns how long it may.
+    #[inline]
+    pub fn admit_acquire(&self, timeout: Duration) -> Result<Duration> {
+        crate::fault::Site::Acquire.pass();
+        self.callbacks.check_room()?;
+        Ok(timeout.min(self.longest_wait))
+    }
+
     /// For a request that no thread waits for.
     pub fn check_room_to_start(&self) -> Result<()> {
+        self.session.server().check_extended()?;
         if self.session.ops().len() + self.results.queued() >= MAX_WAITERS_PER_CLIENT {
             let cause = format!("{MAX_WAITERS_PER_CLIENT} requests are waiting or uncollected, the limit");
             return Err(ErrorKind::Limit.because(cause));
@@ -90,7 +124,7 @@ impl Driver {
 
     /// What the search has found, or else the connection.
     #[cold]
-    pub fn cause_of_silence(&self, connection: &Connection<Tag>) -> Error {
+    pub fn cause_of_silence(&self, connection: &Connection<CallTag>) -> Error {
         let channel = &connection.channel;
         self.search.failure().cloned().unwrap_or_else(|| {
             ErrorKind::Timeout.because(format!("{}: {}", channel.endpoint(), channel.cause_of_silence()))
@@ -99,7 +133,7 @@ impl Driver {
 
     /// After a panic nothing renews the lease, so every lock is lost.
     pub fn fail_closed(&mut self) {
-        self.session.leased.fail_closed();
+        self.session.end(Time::now(), EndCause::Panicked);
         while let Some(due) = self.session.next_callback() {
             if due.callback == Callback::Loss {
                 self.callbacks.run(&DueCallback { gives_back: false, ..due });
@@ -114,13 +148,13 @@ impl Driver {
     }
 
     #[inline]
-    fn pump(&mut self, connection: &mut Connection<Tag>) {
+    fn pump(&mut self, connection: &mut Connection<CallTag>) {
         while !self.carry_out(connection) {}
     }
 
     /// False if that gave the session another input. Inside its loop, it would set up every rare case first.
     #[inline(never)]
-    fn carry_out(&mut self, connection: &mut Connection<Tag>) -> bool {
+    fn carry_out(&mut self, connection: &mut Connection<CallTag>) -> bool {
         let (now, mut has_had_input) = (connection.channel.now(), false);
         self.session.advance(now, &mut |tag, procedure, arguments: &dyn Encode| {
             if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
@@ -157,12 +191,12 @@ impl Driver {
 
     /// Sees to it that the lease thread is there when it is needed.
     #[inline(always)]
-    fn follow_connection(&mut self, connection: &mut Connection<Tag>) {
-        self.session.leased.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
+    fn follow_connection(&mut self, connection: &mut Connection<CallTag>) {
+        self.session.set_down_since(connection.channel.trouble().map(|trouble| trouble.since));
         if connection.channel.needs_reader() && self.schedule.stop_standing_back() {
             connection.wake(LEASE_THREAD);
         }
-        if self.schedule.bring_forward(self.session.leased.next_deadline()) {
+        if self.schedule.bring_forward(self.session.next_deadline()) {
             connection.wake(LEASE_THREAD);
         }
     }
@@ -170,7 +204,7 @@ impl Driver {
     #[inline]
     fn deliver(
         &mut self,
-        connection: &mut Connection<Tag>,
+        connection: &mut Connection<CallTag>,
         id: RequestId,
         to: Recipient,
         mut result: Result<Done>,
@@ -190,35 +224,55 @@ impl Driver {
     }
 
     #[cold]
-    fn add_cause_of_silence(&self, connection: &Connection<Tag>, error: &mut Error) {
+    fn add_cause_of_silence(&self, connection: &Connection<CallTag>, error: &mut Error) {
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable) {
             *error = error.kind().because(format!("{error}: {}", self.cause_of_silence(connection)));
         }
     }
 
     #[inline(never)]
-    fn call_back(&mut self, connection: &mut Connection<Tag>, due: DueCallback) {
+    fn call_back(&mut self, connection: &mut Connection<CallTag>, due: DueCallback) {
+        let kind = due.callback;
         if !self.callbacks.run(&due) && due.gives_back {
             let _ =
                 self.session.give_back(connection.channel.now(), &[(due.name, due.token)], Recipient::Nobody);
         }
-        if self.callbacks.is_short_of_threads() {
+        if self.callbacks.pool(kind).is_short_of_threads() {
             connection.wake(LEASE_THREAD);
         }
     }
 }
 
-impl Holder for SharedDriver {
-    fn holds(&self, name: &Name, token: Token) -> bool {
-        let asker = Asker::here(Some(token));
-        self.lock().is_ok_and(|mut state| state.drive(|session, now| session.check(now, name, asker)).is_ok())
-    }
-
-    fn give_back(&self, name: Name, token: Token) {
-        if let Ok(mut state) = self.lock() {
-            let _ = state.drive(|session, now| session.give_back(now, &[(name, token)], Recipient::Nobody));
+pub fn set_callback(shared: &Arc<SharedDriver>, kind: Callback, run: Box<LockFn>) -> Result<()> {
+    let client = Arc::downgrade(shared);
+    let function: CallbackFn = Arc::new(move |DueCallback { callback, name, token, gives_back }| {
+        // A flush that waited its turn must not start once its lock is lost.
+        let is_due = *callback == Callback::Loss
+            || drive_if_alive(&client, &|session, now| {
+                session.check(now, name, Asker::here(Some(*token))).is_ok()
+            });
+        if is_due && catch_unwind(AssertUnwindSafe(|| run(name, token.0))).is_err() {
+            log_later!(Error, "a callback for lock {name} panicked");
         }
+        if *gives_back {
+            let grant = [(name.clone(), *token)];
+            drive_if_alive(&client, &|session, now| {
+                session.give_back(now, &grant, Recipient::Nobody).is_ok()
+            });
+        }
+    });
+    let mut state = shared.lock()?;
+    if kind == Callback::Loss || state.user.session.lease().caches() {
+        state.user.callbacks.pool(kind).reserve_thread()?;
+        state.user.session.expect(kind);
     }
+    let _replaced = state.user.callbacks.set(kind, function);
+    drop(state);
+    Ok(())
+}
+
+fn drive_if_alive(client: &Weak<SharedDriver>, input: &dyn Fn(&mut ClientSession, Time) -> bool) -> bool {
+    client.upgrade().is_some_and(|shared| shared.lock().is_ok_and(|mut state| state.drive(input)))
 }
 
 impl Locked<'_, Driver> {
@@ -274,9 +328,66 @@ impl Locked<'_, Driver> {
         }
     }
 
+    /// The lease thread reads for a request that no caller waits for, and may be standing back.
+    pub fn read_for(&mut self, id: RequestId) {
+        let is_awaited = self.user.session.ops().get(id).is_some_and(|op| !op.recipient.is_nobody());
+        if is_awaited && self.user.schedule.start_reading() {
+            self.connection.wake(LEASE_THREAD);
+        }
+    }
+
+    /// False if none of them was waiting.
+    pub fn cancel_each(&mut self, matches: &dyn Fn(&Op) -> bool) -> bool {
+        self.drive(|session, now| {
+            let mut was_waiting = false;
+            for id in session.ops().select(matches) {
+                was_waiting |= session.cancel(now, id).is_ok();
+            }
+            was_waiting
+        })
+    }
+
+    /// Runs the return callback on this thread, without the client's mutex.
+    pub fn flush(&mut self, grants: &[(Name, Token)]) -> Result<()> {
+        let Some(function) = self.user.callbacks.function(Callback::Return) else { return Ok(()) };
+        let thread = ThreadId::current();
+        self.user.flushing.push(thread);
+        self.unlocked(move || {
+            for (name, token) in grants.iter().cloned() {
+                function(&DueCallback { callback: Callback::Return, name, token, gives_back: false });
+            }
+        })?;
+        let index = self.user.flushing.iter().position(|&other| other == thread);
+        self.user.flushing.swap_remove(index.expect("a flush ends on the thread that began it"));
+        // A close may be waiting for this.
+        self.drive(|_, _| ());
+        Ok(())
+    }
+
+    /// Gives up everything in the right order: flushes first, then the locks go, then the threads.
+    pub fn close(&mut self, patience: Duration) -> Result<()> {
+        if self.user.session.holds().flushes() {
+            // A flush may still acquire, but it may want a lock that only the close will free.
+            self.user.longest_wait = CLOSE_TIME;
+            self.cancel_each(&|op| op.recipient.thread().is_some());
+            let in_use = self.drive(|session, now| {
+                session.wind_down(now, Time::NEVER);
+                session.take_over()
+            });
+            self.flush(&in_use)?;
+            let (pool, closer) = (self.user.callbacks.pool(Callback::Return).clone(), ThreadId::current());
+            self.unlocked(|| pool.stop(Duration::MAX))?;
+            self.await_until(Time::NEVER, &|driver| driver.flushing.iter().all(|&thread| thread == closer))?;
+        }
+        self.drive(|session, now| session.end(now, EndCause::Closed));
+        self.await_until(Time::now() + patience, &|driver| !driver.session.is_winding_down(Time::now()))?;
+        self.stop();
+        Ok(())
+    }
+
     /// Waits until `done`, or until the time runs out.
     pub fn await_until(&mut self, until: Time, done: &dyn Fn(&Driver) -> bool) -> Result<()> {
-        let key = WakeKey(self.drive(|session, now| session.new_id(now)).0);
+        let key = WakeKey(self.user.session.new_id().0);
         self.user.watchers.push(key);
         while !done(&self.user) && self.connection.channel.now() < until {
             self.wait(key, Role::Listener, until)?;

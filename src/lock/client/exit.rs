@@ -19,14 +19,14 @@ const NAP: Duration = Duration::from_micros(50);
 
 /// The clients of this process, and not of its parent.
 #[derive(Default)]
-struct Registry {
+struct ExitList {
     clients: Vec<(Weak<SharedDriver>, Arc<LockRecords>)>,
     /// The hook is registered, and has yet to run.
     hooked: bool,
 }
 
-fn registry() -> MutexGuard<'static, Registry> {
-    static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
+fn registry() -> MutexGuard<'static, ExitList> {
+    static REGISTRY: PerProcess<Mutex<ExitList>> = PerProcess::new();
     locked(REGISTRY.get_or_init(Mutex::default))
 }
 
@@ -49,7 +49,7 @@ extern "C" fn on_exit() {
     let _ = std::panic::catch_unwind(|| {
         let _no_cancel = sys::NoCancel::enter();
         let until = Time::now() + EXIT_TIME;
-        let Registry { clients, .. } = std::mem::take(&mut *registry());
+        let ExitList { clients, .. } = std::mem::take(&mut *registry());
         // All begin before any is waited for, so that a silent server costs the others nothing.
         let (mut begun, mut busy) = (Vec::new(), Vec::new());
         busy.extend(clients.into_iter().filter_map(|(client, records)| Some((client.upgrade()?, records))));
@@ -65,7 +65,7 @@ extern "C" fn on_exit() {
                 if !(records.is_each_unlocked(&pause) && shared.is_unlocked()) {
                     pause();
                     busy.push((shared, records));
-                } else if begin(&shared).is_ok() {
+                } else if wind_down(&shared, Time::NEVER).is_ok() {
                     begun.push(shared);
                 }
             }
@@ -74,15 +74,13 @@ extern "C" fn on_exit() {
             let _ = wait(shared, until);
         }
         for shared in &begun {
-            if let Ok(mut state) = shared.lock() {
-                state.drive(|session, now| session.leased.resume_waits_at(now + RESUME_TIME));
-            }
+            let _ = wind_down(shared, Time::now() + RESUME_TIME);
         }
     });
 }
 
-fn begin(shared: &SharedDriver) -> Result<()> {
-    shared.lock()?.drive(|session, now| session.begin_exit(now));
+fn wind_down(shared: &SharedDriver, resume_at: Time) -> Result<()> {
+    shared.lock()?.drive(|session, now| session.wind_down(now, resume_at));
     Ok(())
 }
 
@@ -95,7 +93,7 @@ fn wait(shared: &SharedDriver, until: Time) -> Result<()> {
     }
     state.await_until(until, &|driver| {
         let is_hopeless = has_no_server(driver) && !driver.session.holds().any(Grant::is_being_flushed);
-        is_hopeless || !driver.session.leased.is_winding_up(Time::now())
+        is_hopeless || !driver.session.is_winding_down(Time::now())
     })
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::session::Tag;
+use super::session::CallTag;
 use super::settings::ClientSettings;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{self, Greeting, Message, decode_result};
@@ -29,27 +29,27 @@ impl Health {
     /// Asks the one server in a client's address, and no other that it may name. It opens no
     /// session, and needs no right. For `local:DIR` it starts the server, as any client would.
     pub fn of(address: &str) -> Result<Self> {
-        let settings = ClientSettings::parse(address)?;
-        let [server] = &settings.endpoints[..] else {
+        let mut settings = ClientSettings::parse(address)?;
+        let [server] = &settings.endpoints.clone()[..] else {
             return Err(ErrorKind::Invalid.because("ask each server for its health apart"));
         };
-        let timeout = settings.options.patience.time;
-        let server =
-            settings.starter.as_ref().map_or_else(|| Ok(server.clone()), |local| local.start(timeout))?;
-        let mut channel = Channel::probe(settings.hosts.get(&server)?, &settings.transport)?;
+        let timeout = settings.session.patience.time;
+        let mut channel = Channel::probe(settings.host(server, timeout)?, &settings.transport)?;
         match channel.bind_alone(timeout).and_then(|()| condition(&mut channel, timeout)) {
             Ok(condition) => Ok(Self::Active(condition)),
             Err(error) if error.kind() == ErrorKind::Standby => Ok(Self::Standby(error.to_string())),
             Err(error) if error.kind() == ErrorKind::Limit => Ok(Self::Full),
-            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error
-                .kind()
-                .because(format!("no lock server at {server} ({})", channel.brief_cause_of_silence()))),
+            Err(error) if error.kind() == ErrorKind::Unreachable => Err(error.kind().because(format!(
+                "no lock server at {} ({})",
+                channel.endpoint(),
+                channel.brief_cause_of_silence()
+            ))),
             Err(error) => Err(error),
         }
     }
 }
 
-fn condition(channel: &mut Channel<Tag>, timeout: Duration) -> Result<Condition> {
+fn condition(channel: &mut Channel<CallTag>, timeout: Duration) -> Result<Condition> {
     // A classic server would abort on a procedure that it does not know.
     if !channel.calls().is_extended() {
         return Ok(Condition::default());
@@ -59,7 +59,7 @@ fn condition(channel: &mut Channel<Tag>, timeout: Duration) -> Result<Condition>
     ask(channel, &Message::Condition, timeout)
 }
 
-fn ask<T: Decode>(channel: &mut Channel<Tag>, message: &Message, timeout: Duration) -> Result<T> {
+fn ask<T: Decode>(channel: &mut Channel<CallTag>, message: &Message, timeout: Duration) -> Result<T> {
     decode_result(&channel.call_alone(message.procedure(), message, timeout)?.value)
 }
 

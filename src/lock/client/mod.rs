@@ -20,20 +20,16 @@ mod probe;
 
 mod threads;
 
-mod close;
-
-mod engine;
-
-mod futures;
-mod operator;
-
 // What the program sees.
-mod guard;
 mod health;
 mod request;
 
 mod handle;
 
+mod operator;
+mod started;
+
+mod guard;
 pub use self::guard::{AsyncGuard, Guard};
 pub use self::handle::Client;
 pub use self::health::Health;

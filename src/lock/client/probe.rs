@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
-use super::session::{Binding, ClientSession, Tag};
+use super::session::{Binding, CallTag, ClientSession};
 use super::settings::ClientSettings;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
 use crate::rpc::client::channel::Channel;
@@ -18,13 +18,14 @@ const LOOKUP_TIME: Duration = Duration::from_millis(250);
 
 /// Waits for a first server, and connects the session to it.
 pub fn find_first(
-    settings: &ClientSettings,
+    settings: &mut ClientSettings,
     search: &mut ServerSearch,
     session: &mut ClientSession,
-) -> Result<Channel<Tag>> {
+) -> Result<Channel<CallTag>> {
     loop {
-        let (found, channel) = match search.poll(Time::now(), session) {
-            SearchStep::Probe { server, timeout } => probe(settings, &server, timeout),
+        let mut channel = None;
+        let found = match search.poll(Time::now(), session) {
+            SearchStep::Probe { server, timeout } => probe(settings, &server, timeout, &mut channel),
             SearchStep::Wait(until) => {
                 std::thread::sleep(until - Time::now());
                 continue;
@@ -33,7 +34,7 @@ pub fn find_first(
         };
         match search.probed(Time::now(), session, found) {
             ProbeVerdict::Connect(binding) => {
-                session.leased.connect(Time::now(), binding);
+                session.connect(Time::now(), binding);
                 return Ok(channel.expect("a server that answered has a channel"));
             }
             ProbeVerdict::GiveUp(error) => return Err(error),
@@ -42,36 +43,25 @@ pub fn find_first(
     }
 }
 
-/// There is a channel if an active server was found.
+/// If the server is the active one, its channel is left in `adopted`.
 pub fn probe(
-    settings: &ClientSettings,
+    settings: &mut ClientSettings,
     server: &Endpoint,
     timeout: Duration,
-) -> (Result<ProbeResult>, Option<Channel<Tag>>) {
-    let server = &match settings.starter.as_ref().map(|starter| starter.start(timeout)) {
-        Some(Ok(started)) => started,
-        Some(Err(error)) => return (Err(error), None),
-        None => server.clone(),
-    };
-    let until = Time::now() + timeout;
-    let channel = settings.hosts.get(server).and_then(|host| match await_address(&host, until)? {
-        true => Channel::probe(host, &settings.transport).map(Some),
-        false => Ok(None),
-    });
-    let mut channel = match channel {
-        Ok(Some(channel)) => channel,
-        Ok(None) => {
-            let cause = format!("cannot reach {server} ({NO_LOOKUP_ANSWER})");
-            return (Ok(ProbeResult::Unresolved(ErrorKind::Unreachable.because(cause))), None);
-        }
-        Err(error) => return (Err(error), None),
-    };
-    let found = greet(&mut channel, settings, server, until - Time::now());
-    if matches!(found, Ok(ProbeResult::Active(_))) {
-        channel.adopt();
-        return (found, Some(channel));
+    adopted: &mut Option<Channel<CallTag>>,
+) -> Result<ProbeResult> {
+    let host = settings.host(server, timeout)?;
+    let (server, until) = (host.endpoint(), Time::now() + timeout);
+    if !await_address(&host, until)? {
+        let cause = format!("cannot reach {server} ({NO_LOOKUP_ANSWER})");
+        return Ok(ProbeResult::Unresolved(ErrorKind::Unreachable.because(cause)));
     }
-    (found, None)
+    let mut channel = Channel::probe(host.clone(), &settings.transport)?;
+    let found = greet(&mut channel, settings, server, until - Time::now())?;
+    if let ProbeResult::Active(_) = found {
+        adopted.insert(channel).adopt();
+    }
+    Ok(found)
 }
 
 /// False if a first lookup is still under way.
@@ -88,7 +78,7 @@ fn await_address(host: &Arc<Host>, until: Time) -> Result<bool> {
 }
 
 fn greet(
-    channel: &mut Channel<Tag>,
+    channel: &mut Channel<CallTag>,
     settings: &ClientSettings,
     server: &Endpoint,
     timeout: Duration,
@@ -133,7 +123,7 @@ fn greet(
 
 /// One that knows of no active server may be cut off from etcd, and only its refusals say so.
 fn explain_lone_standby(
-    channel: &mut Channel<Tag>,
+    channel: &mut Channel<CallTag>,
     server: &Endpoint,
     greeting: &Greeting,
     timeout: Duration,

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::session::{Binding, ClientSession};
-use crate::lock::protocol::messages::Greeting;
+use crate::lock::protocol::messages::{Greeting, VERSION, check_versions};
 use crate::rpc::client::redial::{Pace, Redial};
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
@@ -60,8 +60,9 @@ pub enum ProbeResult {
 
 impl ProbeResult {
     pub fn greeted(greeting: &Greeting) -> Result<Self> {
-        Ok(match Binding::greeted(greeting)? {
-            Some(binding) => Self::Active(binding),
+        check_versions(VERSION, greeting.version)?;
+        Ok(match greeting.term {
+            Some(term) => Self::Active(Binding::Extended { term }),
             None => Self::Standby(greeting.leader.as_ref().and_then(|leader| Endpoint::parse(leader).ok())),
         })
     }
@@ -117,7 +118,7 @@ impl ServerSearch {
     }
 
     pub fn is_wanted(&self, now: Time, session: &ClientSession) -> bool {
-        self.in_use.is_none() || session.leased.wants_server(now)
+        self.in_use.is_none() || session.wants_server(now)
     }
 
     pub fn is_probing(&self) -> bool {
@@ -210,11 +211,11 @@ impl ServerSearch {
         self.redial.connected(now);
         self.round = Round::default();
         let same_term = self.in_use.as_ref().is_some_and(|(_, old)| old.term() == binding.term());
-        if !same_term || session.leased.binding().is_none() {
+        if !same_term || session.server().binding().is_none() {
             self.in_use = Some((server, binding));
             return ProbeVerdict::Connect(binding);
         }
-        if !session.leased.wants_server(now) {
+        if !session.wants_server(now) {
             return ProbeVerdict::Discard;
         }
         self.in_use = Some((server, binding));

@@ -1,18 +1,15 @@
 //! A lock client's address string.
 
-mod hosts;
-
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::hosts::Hosts;
 use super::search::DEFAULT_TIMEOUT;
 use super::session::{Patience, SessionOptions};
 use crate::limits::{DEFAULT_LEASE, MAX_LABEL_BYTES, MAX_LEASE, MAX_SERVERS, MIN_LEASE};
 use crate::lock::local::Starter;
 use crate::lock::protocol::messages::{Profile, STAT};
-use crate::lock::protocol::session_file::ClientFolder;
-use crate::rpc::transport::address::{self, Endpoint};
+use crate::rpc::transport::address::host::Host;
+use crate::rpc::transport::address::{self, Endpoint, Options};
 use crate::rpc::transport::lifeline::Lifeline;
 use crate::rpc::transport::stream::Transport;
 use crate::{Error, ErrorKind, Result, sys};
@@ -21,13 +18,12 @@ pub struct ClientSettings {
     pub endpoints: Vec<Endpoint>,
     /// For `local:DIR`.
     pub starter: Option<Starter>,
-    /// Where its sessions have their files, if they do.
-    pub folder: Option<Arc<dyn ClientFolder>>,
-    pub hosts: Hosts,
+    /// Those of `endpoints`, and then, oldest first, those that a standby has named or that were started. They outlast
+    /// each probe, so a search needs no lookup. One that cannot be used fails only its own probes.
+    hosts: Vec<(Endpoint, Result<Arc<Host>>)>,
     pub transport: Transport,
-    pub profile: Profile,
     pub timeout: Option<Duration>,
-    pub options: SessionOptions,
+    pub session: SessionOptions,
     /// An option was given that a classic server cannot honour.
     pub needs_extensions: bool,
     pub stat_procedure: u32,
@@ -52,16 +48,8 @@ impl ClientSettings {
                 .map(Some),
         })?;
         let cache = options.switch("cache")?.unwrap_or(false);
-        let releases_async = options.parsed("release", "wait or async", |value| match value {
-            "wait" => Some(false),
-            "async" => Some(true),
-            _ => None,
-        })?;
-        let deadlock = options.parsed("deadlock", "wait or fail", |value| match value {
-            "wait" => Some(false),
-            "fail" => Some(true),
-            _ => None,
-        })?;
+        let releases_async = is_not_wait(&mut options, "release", "async")?;
+        let fails_on_deadlock = is_not_wait(&mut options, "deadlock", "fail")?;
         let label = options.bytes("label").unwrap_or_default();
         if label.len() > MAX_LABEL_BYTES {
             return Err(
@@ -86,34 +74,57 @@ impl ClientSettings {
                 Lifeline::new().map_err(|cause| Error::system("make a pair of sockets", cause))?,
             ));
         }
+        // Every name is looked up from now, all at once.
+        let listed = endpoints.iter().filter(|_| starter.is_none());
         Ok(Self {
-            hosts: Hosts::new(if starter.is_some() { &[] } else { &endpoints }),
-            options: SessionOptions {
+            hosts: listed.map(|endpoint| (endpoint.clone(), Host::new(endpoint.clone()))).collect(),
+            session: SessionOptions {
+                profile: Profile {
+                    // A file shows that its client lives.
+                    lease: lease.unwrap_or(if has_file { None } else { Some(DEFAULT_LEASE) }),
+                    cache,
+                    pid: pid.unwrap_or_else(std::process::id),
+                    host: sys::host_name().into(),
+                    label,
+                },
+                folder: starter.as_ref().filter(|_| has_file).map(Starter::folder),
                 patience: Patience {
                     time: timeout.unwrap_or(DEFAULT_TIMEOUT),
                     waits_out_outages: timeout.is_none(),
                     server_leaves: starter.is_some(),
                 },
-                releases_async: releases_async.unwrap_or(false),
-                fails_on_deadlock: deadlock.unwrap_or(false),
+                releases_async,
+                fails_on_deadlock,
             },
             endpoints,
-            folder: starter.as_ref().filter(|_| has_file).map(Starter::folder),
             starter,
             timeout,
             transport,
-            profile: Profile {
-                // A file shows that its client lives.
-                lease: lease.unwrap_or(if has_file { None } else { Some(DEFAULT_LEASE) }),
-                cache,
-                pid: pid.unwrap_or_else(std::process::id),
-                host: sys::host_name().into(),
-                label,
-            },
-            needs_extensions: cache || deadlock == Some(true) || lease.flatten().is_some(),
+            needs_extensions: cache || fails_on_deadlock || lease.flatten().is_some(),
             stat_procedure: stat_procedure.unwrap_or(STAT),
         })
     }
+
+    /// Where to dial this server. For `local:DIR` it starts one first, if need be.
+    pub fn host(&mut self, server: &Endpoint, timeout: Duration) -> Result<Arc<Host>> {
+        let server =
+            self.starter.as_ref().map_or_else(|| Ok(server.clone()), |starter| starter.start(timeout))?;
+        if let Some((_, host)) = self.hosts.iter().find(|(known, _)| *known == server) {
+            return host.clone();
+        }
+        if self.hosts.len() == self.endpoints.len() + MAX_SERVERS {
+            drop(self.hosts.remove(self.endpoints.len()));
+        }
+        let host = Host::new(server.clone())?;
+        self.hosts.push((server, Ok(host.clone())));
+        Ok(host)
+    }
+}
+
+/// Whether an option that is `wait` by default has its one other value.
+fn is_not_wait(options: &mut Options, name: &'static str, other: &str) -> Result<bool> {
+    let is_other = |value: &str| (value == "wait" || value == other).then_some(value == other);
+    Ok(options.parsed(name, &format!("wait or {other}"), is_other)? == Some(true))
 }
 
 #[cfg(test)]

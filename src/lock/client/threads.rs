@@ -8,34 +8,35 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, SharedDriver};
 use super::probe::probe;
 use super::search::{ProbeResult, ProbeVerdict, SearchStep};
-use super::session::{EndCause, Recipient, Tag};
+use super::session::{CallTag, EndCause, Recipient};
 use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
 use crate::rpc::client::shared_connection::{Guarded, Locked, Role};
 use crate::sys::{self, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
-pub struct Threads {
+pub struct ClientThreads {
     lease: JoinHandle<()>,
     search: JoinHandle<Result<()>>,
 }
 
-impl Threads {
-    pub fn start(shared: &Arc<SharedDriver>, settings: ClientSettings) -> Result<Self> {
+impl ClientThreads {
+    pub fn start(shared: &Arc<SharedDriver>, mut settings: ClientSettings) -> Result<Self> {
         let no_thread = |cause| Error::system("start a thread", cause);
-        let (for_lease, for_search, caches) = (shared.clone(), shared.clone(), settings.profile.cache);
+        let (for_lease, for_search) = (shared.clone(), shared.clone());
         let lease = sys::spawn("yfs-lease", move || {
             // An error is a panic on another of the client's threads.
-            if !matches!(catch_unwind(AssertUnwindSafe(|| keep_time(&for_lease, caches))), Ok(Ok(()))) {
+            if !matches!(catch_unwind(AssertUnwindSafe(|| keep_time(&for_lease))), Ok(Ok(()))) {
                 for_lease.salvage(Driver::fail_closed);
             }
         });
         let lease = lease.map_err(no_thread)?;
-        match sys::spawn("yfs-search", move || search(&for_search, &settings)) {
+        match sys::spawn("yfs-search", move || search(&for_search, &mut settings)) {
             Ok(search) => Ok(Self { lease, search }),
             Err(cause) => {
                 shared.lock()?.stop();
@@ -45,16 +46,20 @@ impl Threads {
         }
     }
 
-    /// For a client that has stopped or failed. A probe can take long, so it is left to end by itself.
-    pub fn finish(self, shared: &SharedDriver) {
+    /// For a client that has stopped or failed: waits for these, and for its callbacks. A probe can take long, so it is left to end by itself.
+    pub fn join(self, shared: &SharedDriver) {
         let _ = self.lease.join();
         if !shared.salvage(|driver| driver.search.is_probing()) {
             let _ = self.search.join();
         }
+        let (_functions, pools) = shared.salvage(|driver| driver.callbacks.take_all());
+        for pool in pools {
+            pool.stop(Duration::MAX);
+        }
     }
 }
 
-fn keep_time(shared: &SharedDriver, caches: bool) -> Result<()> {
+fn keep_time(shared: &SharedDriver) -> Result<()> {
     let mut state = shared.lock()?;
     while !state.user.is_stopped() {
         crate::fault::Site::LeaseThread.pass();
@@ -66,18 +71,18 @@ fn keep_time(shared: &SharedDriver, caches: bool) -> Result<()> {
             trouble = Some(user.cause_of_silence(connection));
         }
         let Driver { session, callbacks, schedule, .. } = user;
-        session.leased.set_trouble(trouble);
+        session.set_trouble(trouble);
         // Recalls and started requests have no caller to read for them.
         let was_started = |to: &Recipient| matches!(to, Recipient::Queue | Recipient::Listener(_));
-        let must_read = caches || session.ops().iter().any(|op| was_started(&op.recipient));
+        let must_read = session.lease().caches() || session.ops().iter().any(|op| was_started(&op.recipient));
         let (role, until) =
-            schedule.next_wait(now, session.leased.next_deadline().min(callbacks.catch_up(now)), must_read);
+            schedule.next_wait(now, session.next_deadline().min(callbacks.catch_up(now)), must_read);
         state.wait(LEASE_THREAD, role, until)?;
     }
     Ok(())
 }
 
-fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
+fn search(shared: &SharedDriver, settings: &mut ClientSettings) -> Result<()> {
     let mut state = shared.lock()?;
     let mut is_short = false;
     while !state.user.is_stopped() {
@@ -87,12 +92,14 @@ fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
             SearchStep::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
             SearchStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
-                if is_short && session.leased.binding().is_none() {
+                if is_short && session.server().binding().is_none() {
                     state.connection.channel.set_reachable(false);
                 }
                 drop(state);
-                let (found, channel) = catch_unwind(AssertUnwindSafe(|| probe(settings, &server, timeout)))
-                    .unwrap_or_else(|_| (Err(ErrorKind::Internal.into()), None));
+                let mut channel = None;
+                let found =
+                    catch_unwind(AssertUnwindSafe(|| probe(settings, &server, timeout, &mut channel)))
+                        .unwrap_or_else(|_| Err(ErrorKind::Internal.into()));
                 is_short = found.as_ref().is_err_and(|error| error.kind() == ErrorKind::System);
                 state = shared.lock()?;
                 if !state.user.is_stopped() {
@@ -104,12 +111,12 @@ fn search(shared: &SharedDriver, settings: &ClientSettings) -> Result<()> {
     Ok(())
 }
 
-fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel: Option<Channel<Tag>>) {
+fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel: Option<Channel<CallTag>>) {
     // The folder of `local:DIR` is gone.
     if let Err(error) = &found
         && error.kind() == ErrorKind::Lost
     {
-        state.user.session.leased.leave_server(Time::now(), EndCause::Unknown(error.clone()));
+        state.user.session.end(Time::now(), EndCause::FolderGone(Some(error.clone())));
         state.connection.channel.fail_all(error);
     }
     let (now, Driver { search, session, .. }) = (Time::now(), &mut state.user);
@@ -118,7 +125,7 @@ fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel
             let channel = channel.expect("a server that answered has a channel");
             log_later!(Info, "now using the lock server at {}", channel.endpoint());
             state.connection.replace_channel(channel);
-            state.user.session.leased.connect(now, binding);
+            state.user.session.connect(now, binding);
         }
         ProbeVerdict::Redial => {
             state.connection.channel.redial_as(channel.expect("a server that answered has a channel"));

@@ -5,7 +5,7 @@ use super::env::Env;
 use super::event::{Address, Frame, Pid, Wire};
 use super::sockets;
 use crate::Result;
-use crate::lock::client::session::Tag;
+use crate::lock::client::session::CallTag;
 use crate::rpc::Encode;
 use crate::rpc::client::calls::{Calls, Ticket};
 use crate::rpc::client::redial::Redial;
@@ -14,7 +14,7 @@ use crate::sys::Time;
 
 pub struct Channel {
     /// Each with the oracle's serial number.
-    pub calls: Calls<(Tag, usize)>,
+    pub calls: Calls<(CallTag, usize)>,
     address: Address,
     /// Its nonce, which is also the lab's `clt`.
     pub nonce: u32,
@@ -39,7 +39,7 @@ impl Channel {
         }
     }
 
-    pub fn begin(&mut self, env: &mut Env, tag: Tag, procedure: u32, arguments: &impl Encode) {
+    pub fn begin(&mut self, env: &mut Env, tag: CallTag, procedure: u32, arguments: &impl Encode) {
         let (now, serial) = (env.clock(self.pid), env.oracle.new_call());
         let ticket = self.calls.begin(now, (tag, serial), procedure, arguments, Time::NEVER);
         match self.wire {
@@ -82,7 +82,7 @@ impl Channel {
         }
     }
 
-    pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<(Tag, Result<Answer<'a>>)> {
+    pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<(CallTag, Result<Answer<'a>>)> {
         let (header, body) = wire::split_frame::<ReplyHeader>(frame);
         self.redial.reset();
         self.xid = header.xid;
@@ -91,7 +91,7 @@ impl Channel {
     }
 
     /// False if the call has ended already.
-    pub fn abandon(&mut self, tag: Tag) -> bool {
+    pub fn abandon(&mut self, tag: CallTag) -> bool {
         let Some(ticket) = self.calls.tickets(&|call| call.purpose.0 == tag).pop() else { return false };
         self.calls.finish(ticket);
         true

@@ -12,7 +12,7 @@ use super::plan::StoreKind;
 use super::program_state::Program;
 use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use crate::lock::client::session::{
-    Binding, Callback, ClientSession, DueCallback, Patience, Postponed, SessionOptions, Tag,
+    Binding, CallTag, Callback, ClientSession, DueCallback, Patience, Postponed, SessionOptions,
 };
 use crate::lock::protocol::messages::{self, Message, Profile, STAT};
 use crate::rpc::protocol::marshal::Raw;
@@ -64,15 +64,18 @@ impl Client {
         }
         let fails_on_deadlock =
             kind != Kind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));
+        let has_files = folder.is_some();
         let options = SessionOptions {
+            profile,
+            folder,
             patience: Patience { time: patience, waits_out_outages: env.rng.bool(), server_leaves: false },
             releases_async: env.rng.bool(),
             fails_on_deadlock,
         };
         let (now, postponed) = (env.clock(pid), Postponed::slowed_to(Duration::from_micros(env.plan.pace)));
         let inbox =
-            (env.hosts[pid].local && kind != Kind::Classic && folder.is_none()).then(|| env.pools.inbox(pid));
-        let mut session = ClientSession::new(now, profile, folder, inbox, options, postponed);
+            (env.hosts[pid].local && kind != Kind::Classic && !has_files).then(|| env.pools.inbox(pid));
+        let mut session = ClientSession::new(now, options, inbox, postponed);
         if caches || env.chance(700) {
             session.expect(Callback::Loss);
         }
@@ -108,7 +111,7 @@ impl Client {
             Event::Alarm => {
                 self.session.tick(now);
                 self.pump(env);
-                self.session.leased.set_trouble(
+                self.session.set_trouble(
                     self.search.is_wanted(now, &self.session).then(|| ErrorKind::Timeout.into()),
                 );
             }
@@ -124,7 +127,7 @@ impl Client {
         if !env.hosts[self.pid].alive {
             return;
         }
-        let mut due = self.advance_search(env).min(self.session.leased.next_deadline());
+        let mut due = self.advance_search(env).min(self.session.next_deadline());
         for channel in self.channel.iter_mut().chain(&mut self.probe) {
             due = due.min(channel.advance(env));
         }
@@ -150,18 +153,20 @@ impl Client {
                     Callback::Loss => self.on_loss(env, name, token, gives_back),
                     Callback::Return => self.on_return(env, name, token),
                 }
-            } else if let Some((id, _, result)) = self.session.next_result() {
+            } else if let Some((id, recipient, result)) = self.session.next_result() {
                 trace!(env, "p{} {id:?} ends with {result:?}", self.pid);
-                self.on_finished(env, id, result);
+                if !recipient.is_nobody() {
+                    self.on_finished(env, id, result);
+                }
             } else {
                 break;
             }
         }
-        self.session.leased.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
+        self.session.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
     }
 
     /// The lab's client times out in silence, and so may strand a lock.
-    pub fn give_up(&mut self, env: &mut Env, tag: Tag) {
+    pub fn give_up(&mut self, env: &mut Env, tag: CallTag) {
         if self.channel.as_mut().is_some_and(|channel| channel.abandon(tag)) {
             self.program.careless = true;
             self.session.receive(env.clock(self.pid), tag, Err(ErrorKind::Timeout.into()));
@@ -171,7 +176,7 @@ impl Client {
     /// The number by which a server's status lists what this client answers for.
     pub fn party(&self) -> Option<u64> {
         match self.binding {
-            Some(Binding::Classic { clt, .. }) => self.session.leased.binding().and(Some(clt.into())),
+            Some(Binding::Classic { clt, .. }) => self.session.server().binding().and(Some(clt.into())),
             _ => self.session.id().map(|(id, _)| id.0),
         }
     }
@@ -222,7 +227,7 @@ impl Client {
                 let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
                 let mut probe = Channel::new(env, self.pid, address);
                 let offer = if self.kind == Kind::Classic { 0 } else { probe.calls.bind_argument() };
-                probe.begin(env, Tag::default(), wire::BIND, &offer);
+                probe.begin(env, CallTag::default(), wire::BIND, &offer);
                 (self.probe, self.probe_until) = (Some(probe), now + timeout);
                 self.probe_until
             }
@@ -238,7 +243,7 @@ impl Client {
                 probe.calls.bound(answer).expect("it is bind's result");
                 if probe.calls.is_extended() {
                     let hello = Message::Hello { version: messages::VERSION };
-                    return probe.begin(env, Tag::default(), messages::HELLO, &hello);
+                    return probe.begin(env, CallTag::default(), messages::HELLO, &hello);
                 }
                 Ok(ProbeResult::Active(Binding::Classic { clt: probe.nonce, stat_procedure: STAT }))
             }
@@ -257,7 +262,7 @@ impl Client {
                 if self.binding.replace(binding).is_none() {
                     self.start_threads(env);
                 }
-                self.session.leased.connect(now, binding);
+                self.session.connect(now, binding);
             }
             ProbeVerdict::Redial => {
                 env.coverage.reach(Path::SilentConnectionCut);

@@ -1,7 +1,7 @@
 //! What can happen to a simulated process.
 
+use crate::lock::client::session::CallTag;
 use crate::lock::client::session::RequestId;
-use crate::lock::client::session::Tag;
 use crate::lock::protocol::messages::Term;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::store::Change;
@@ -45,7 +45,7 @@ pub enum Job {
     /// A thread's rest, work or flush is over.
     Resume(usize),
     Cancel(RequestId),
-    GiveUp(Tag),
+    GiveUp(CallTag),
     CallbackReturns {
         name: Name,
         token: Token,

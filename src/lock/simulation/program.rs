@@ -10,14 +10,11 @@ use super::oracle::Claim;
 use super::program_state::{Program, Thread, Use};
 use super::promises::Share;
 use super::sockets;
-use crate::lock::client::session::{
-    Asker, Done, EndCause, Recipient, Release, RequestId, Waiting, amendments,
-};
-use crate::lock::protocol::messages::{Message, OK, RequestNumber, SessionId};
+use crate::lock::client::session::{Asker, Done, EndCause, Recipient, Releasing, RequestId, Waiting};
+use crate::lock::protocol::messages::{Message, RequestNumber, SessionId, decode_result};
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::Attachment;
-use crate::rpc::protocol::wire::Answer;
-use crate::sys::ThreadId;
+use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 
 /// For a try to reach the server, and then a cancel, on a slow clock.
@@ -89,7 +86,7 @@ impl Client {
             Job::StopClosing => sockets::end_process(env, self.pid),
             Job::BeginExit => {
                 let had_session = self.session.id().is_some();
-                self.session.begin_exit(now);
+                self.session.wind_down(now, Time::NEVER);
                 self.pump(env);
                 env.coverage.reach_if(had_session && self.session.id().is_none(), Path::ExitEndedSession);
                 self.after_a_while(env, Job::FinishExit);
@@ -98,7 +95,7 @@ impl Client {
             // A later exit handler may wait for the threads, which must then still get their locks.
             Job::FinishExit => {
                 env.coverage.reach(Path::LivedOnAfterExit);
-                self.session.leased.resume_waits_at(now);
+                self.session.wind_down(now, now);
             }
         }
     }
@@ -148,7 +145,7 @@ impl Client {
                     env.coverage.reach_if(cancelled, Path::GrantBeatCancel);
                     if cancelled && !self.caches && env.rng.bool() {
                         let names = Vec::from_iter(locks.into_iter().map(|(name, _)| name));
-                        let _ = amendments::decline(&mut self.session, env.clock(self.pid), &names, token);
+                        let _ = self.session.decline(env.clock(self.pid), &names, token);
                         self.rest(env, thread)
                     } else {
                         self.hold(env, thread, locks, token)
@@ -184,8 +181,8 @@ impl Client {
                     self.after_a_while(env, Job::Resume(thread));
                     Thread::Resting
                 }
-                (Thread::Breaking(_, Some(name)), Ok(Done::Answer { status: OK, body })) => {
-                    let below = Some(Answer { status: OK, body: &body }.decode().expect("it is a token"));
+                (Thread::Breaking(_, Some(name)), Ok(Done::Answer(body))) => {
+                    let below = Some(decode_result(&body).expect("it is a token"));
                     let asked = self.session.query(
                         env.clock(self.pid),
                         Message::Break { name, below },
@@ -223,14 +220,14 @@ impl Client {
     pub fn advance_close(&mut self, env: &mut Env) {
         if self.program.closing && !self.program.closed {
             let now = env.clock(self.pid);
-            self.session.stop_caching();
+            self.session.wind_down(now, Time::NEVER);
             self.pump(env);
             if self.program.callbacks > 0
                 || self.program.threads.iter().any(|it| matches!(it, Thread::Flushing(_)))
             {
                 return;
             }
-            let in_use: Vec<_> = self.session.stop_caching().into_iter().map(|(name, _)| name).collect();
+            let in_use: Vec<_> = self.session.take_over().into_iter().map(|(name, _)| name).collect();
             env.oracle.claims.retain(|claim| claim.pid != self.pid || !in_use.contains(&claim.name));
             let unflushed =
                 env.oracle.claims.iter().find(|claim| claim.pid == self.pid && claim.until == Micros::MAX);
@@ -239,12 +236,12 @@ impl Client {
             env.coverage.reach_if(!in_use.is_empty(), Path::ClosedWhileBusy);
             trace!(env, "p{} closes", self.pid);
             self.program.closed = true;
-            self.session.leased.end(now, EndCause::Closed);
+            self.session.end(now, EndCause::Closed);
             self.pump(env);
             env.schedule(CLOSE_TIME, self.pid, Event::Job(Job::StopClosing));
         }
         if self.program.closed
-            && !self.session.leased.is_winding_up(env.clock(self.pid))
+            && !self.session.is_winding_down(env.clock(self.pid))
             && env.hosts[self.pid].alive
         {
             let waiting = self.program.threads.iter().filter_map(Thread::op).next();
@@ -353,7 +350,7 @@ impl Client {
         let all_held = names.iter().all(|name| self.believes(env, thread, name, held.token));
         let grants = self.still_held(names.iter().map(|name| (name.clone(), held.token)).collect());
         let released = self.session.release(now, &names, asker, Recipient::Thread(waiting(thread)));
-        let Release { request, to_flush, loss } = released.expect("what was acquired can be released");
+        let Releasing { request, to_flush, loss } = released.expect("what was acquired can be released");
         assert_eq!(loss.is_none(), all_held, "a release and the token check disagree about a loss");
         if !to_flush.is_empty() {
             env.coverage.reach(Path::FlushOnRelease);
@@ -394,7 +391,7 @@ impl Client {
         grants.retain(|(name, _)| !self.session.holds().has_idle_word(name));
         env.coverage.reach_if(!grants.is_empty(), Path::AsyncRelease);
         if let Some((session, _)) = self.session.id().filter(|_| !env.plan.reorders) {
-            let later = self.session.new_id(env.clock(self.pid));
+            let later = self.session.new_id();
             env.oracle.expect_release(session, RequestNumber(later.0), grants);
         }
         self.rest(env, thread)

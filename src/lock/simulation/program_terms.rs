@@ -7,7 +7,7 @@ use super::coverage::Path;
 use super::env::Env;
 use super::event::{Job, MS};
 use super::program_state::{Thread, Use};
-use crate::lock::client::session::{Done, Recipient, Watch, amendments};
+use crate::lock::client::session::{Done, Recipient, Watch};
 use crate::lock::protocol::name::{Locks, Mode};
 use crate::lock::protocol::terms::{Slots, Terms};
 use crate::{ErrorKind, Result};
@@ -59,9 +59,10 @@ impl Client {
         trace!(env, "p{} thread {thread} amends {held:?}", self.pid);
         let asked = if env.chance(300) {
             let value = value_of(self.attachment(&name, token).edition + 1);
-            amendments::set_value(&mut self.session, now, (&name, token), &value, Recipient::Queue)
+            self.session.amend(now, (&name, token), &|grant| grant.set_value(&value), Recipient::Queue)
         } else if mode == Mode::Exclusive {
-            let asked = amendments::downgrade(&mut self.session, now, (&name, token), Recipient::Queue);
+            let asked =
+                self.session.amend(now, (&name, token), &|grant| grant.downgrade(&name), Recipient::Queue);
             if asked.is_ok() {
                 env.coverage.reach(Path::Downgraded);
                 env.oracle.downgrade_claim(self.pid, &name, token);
@@ -70,13 +71,8 @@ impl Client {
             asked
         } else {
             let timeouts = [Duration::ZERO, Duration::from_micros(env.plan.pace), Duration::MAX];
-            let asked = amendments::upgrade(
-                &mut self.session,
-                now,
-                (&name, token),
-                timeouts[env.rng.usize(..3)],
-                Recipient::Queue,
-            );
+            let asked =
+                self.session.upgrade(now, (&name, token), timeouts[env.rng.usize(..3)], Recipient::Queue);
             if asked.is_ok() && env.chance(200) {
                 env.coverage.reach(Path::ReleasedWhileUpgrading);
                 return Err(held);

@@ -1,6 +1,6 @@
 use super::*;
 use crate::lock::client::session::{Postponed, Recipient, SessionOptions};
-use crate::lock::protocol::messages::{Message, Profile, Term};
+use crate::lock::protocol::messages::{Message, Term};
 
 const MS: Duration = Duration::from_millis(1);
 
@@ -16,14 +16,7 @@ impl Script {
         let search = ServerSearch::new((1..=servers).map(server).collect(), None);
         Self {
             search,
-            session: ClientSession::new(
-                Time::ZERO,
-                Profile::default(),
-                None,
-                None,
-                SessionOptions::default(),
-                Postponed::new(),
-            ),
+            session: ClientSession::new(Time::ZERO, SessionOptions::default(), None, Postponed::new()),
             now: Time::ZERO,
         }
     }
@@ -49,7 +42,7 @@ impl Script {
         assert!(matches!(&step, SearchStep::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
         let verdict = self.search.probed(self.now, &self.session, found);
         if let ProbeVerdict::Connect(binding) = verdict {
-            self.session.leased.connect(self.now, binding);
+            self.session.connect(self.now, binding);
             self.session.take_calls(self.now);
         }
         verdict

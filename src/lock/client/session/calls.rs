@@ -1,12 +1,14 @@
-//! The server that a session is bound to, and the calls that it has yet to answer.
+//! The server that a session is bound to, and how long it has left calls unanswered.
 //!
-//! A call has no record here: its [`Tag`] travels with it through the RPC client, and comes back with the reply.
+//! A call has no record here: its [`CallTag`] travels with it through the RPC client, and comes back with the reply.
 
 use std::collections::VecDeque;
 
+use super::errors;
+use super::lease::LeaseCall;
 use super::op::RequestId;
 use crate::Result;
-use crate::lock::protocol::messages::{Greeting, Message, SessionId, Term, VERSION, check_versions};
+use crate::lock::protocol::messages::{Message, Term};
 use crate::rpc::Encode;
 use crate::sys::Time;
 
@@ -24,12 +26,6 @@ pub enum Binding {
 }
 
 impl Binding {
-    /// `None` for a standby.
-    pub fn greeted(greeting: &Greeting) -> Result<Option<Self>> {
-        check_versions(VERSION, greeting.version)?;
-        Ok(greeting.term.map(|term| Self::Extended { term }))
-    }
-
     /// A classic server has none.
     pub fn term(self) -> Option<Term> {
         match self {
@@ -51,49 +47,32 @@ pub enum CallPurpose {
     Ignore,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LeaseCall {
-    Open,
-    Reclaim,
-    Renew,
-    Watch,
-    Close(SessionId),
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tag {
-    number: u64,
-    purpose: CallPurpose,
+pub struct CallTag {
+    pub purpose: CallPurpose,
+    /// For a *prompt* call, which a healthy server answers at once; else `NEVER`.
+    pub made_at: Time,
+    epoch: u32,
 }
 
 /// Makes a call to the bound server, given its procedure and arguments.
-pub trait Outlet: FnMut(Tag, u32, &dyn Encode) {}
+pub trait Outlet: FnMut(CallTag, u32, &dyn Encode) {}
 
-impl<F: FnMut(Tag, u32, &dyn Encode)> Outlet for F {}
+impl<F: FnMut(CallTag, u32, &dyn Encode)> Outlet for F {}
 
-pub struct SessionCalls {
+pub struct BoundServer {
     binding: Option<Binding>,
     /// Since when there has been no binding, or its connection has been down; else `NEVER`.
     down_since: Time,
-    last_number: u64,
-    /// The answers to these are ignored.
-    forgotten_up_to: u64,
-    /// The unanswered calls that a healthy server answers at once, with when each was made.
-    prompt: VecDeque<(u64, Time)>,
-    /// Those that an input has made, until the session advances.
-    queued: Vec<(Tag, Message)>,
+    /// The answers to calls of an earlier one are ignored.
+    epoch: u32,
+    /// When each unanswered prompt call was made.
+    prompt: VecDeque<Time>,
 }
 
-impl SessionCalls {
+impl BoundServer {
     pub fn new(now: Time) -> Self {
-        Self {
-            binding: None,
-            down_since: now,
-            last_number: 0,
-            forgotten_up_to: 0,
-            prompt: VecDeque::new(),
-            queued: Vec::new(),
-        }
+        Self { binding: None, down_since: now, epoch: 0, prompt: VecDeque::new() }
     }
 
     pub fn binding(&self) -> Option<Binding> {
@@ -109,16 +88,15 @@ impl SessionCalls {
         matches!(self.binding, Some(Binding::Classic { .. }))
     }
 
-    pub fn bind(&mut self, binding: Binding) {
-        let is_clear = self.binding.is_none() && self.forgotten_up_to == self.last_number;
-        assert!(is_clear, "a call outlived its server");
-        (self.binding, self.down_since) = (Some(binding), Time::NEVER);
+    pub fn check_extended(&self) -> Result<()> {
+        if self.is_classic() { Err(errors::unsupported()) } else { Ok(()) }
     }
 
-    pub fn unbind(&mut self, now: Time) -> Option<Binding> {
-        let binding = self.binding.take()?;
-        self.down_since = now;
-        Some(binding)
+    pub fn set_binding(&mut self, now: Time, binding: Option<Binding>) {
+        self.forget_calls();
+        if self.binding.is_some() || binding.is_some() {
+            (self.binding, self.down_since) = (binding, if binding.is_some() { Time::NEVER } else { now });
+        }
     }
 
     pub fn set_down_since(&mut self, since: Option<Time>) {
@@ -127,63 +105,39 @@ impl SessionCalls {
         }
     }
 
-    /// For a call that is made at once, when none is queued.
     #[inline]
-    pub fn begin(&mut self, now: Time, purpose: CallPurpose, is_prompt: bool) -> Tag {
+    pub fn begin_call(&mut self, now: Time, purpose: CallPurpose, is_prompt: bool) -> CallTag {
         assert!(self.binding.is_some(), "a call was made with no server");
-        self.last_number += 1;
         if is_prompt {
-            self.prompt.push_back((self.last_number, now));
+            self.prompt.push_back(now);
         }
-        Tag { number: self.last_number, purpose }
+        CallTag { purpose, made_at: if is_prompt { now } else { Time::NEVER }, epoch: self.epoch }
     }
 
     #[inline(never)]
     pub fn send(&mut self, now: Time, purpose: CallPurpose, message: &Message, out: &mut impl Outlet) {
-        out(self.begin(now, purpose, message.is_prompt()), message.procedure(), message);
+        out(self.begin_call(now, purpose, message.is_prompt()), message.procedure(), message);
     }
 
-    #[inline(never)]
-    pub fn queue(&mut self, now: Time, purpose: CallPurpose, message: Message) {
-        let tag = self.begin(now, purpose, message.is_prompt());
-        self.queued.push((tag, message));
-    }
-
+    /// False if the call was forgotten.
     #[inline]
-    pub fn send_queued(&mut self, out: &mut impl Outlet) {
-        if !self.queued.is_empty() {
-            self.send_each_queued(out);
+    pub fn end_call(&mut self, tag: CallTag) -> bool {
+        if tag.epoch != self.epoch {
+            return false;
         }
+        if self.prompt.front() == Some(&tag.made_at) {
+            self.prompt.pop_front();
+        } else if tag.made_at != Time::NEVER
+            && let Some(index) = self.prompt.iter().position(|&made_at| made_at == tag.made_at)
+        {
+            self.prompt.remove(index);
+        }
+        true
     }
 
-    #[cold]
-    fn send_each_queued(&mut self, out: &mut impl Outlet) {
-        for (tag, message) in self.queued.drain(..) {
-            out(tag, message.procedure(), &message);
-        }
-    }
-
-    /// Ends a call, unless it was forgotten. The time is when it was made, if it is a prompt one.
-    #[inline]
-    pub fn finish(&mut self, Tag { number, purpose }: Tag) -> Option<(CallPurpose, Time)> {
-        if number <= self.forgotten_up_to {
-            return None;
-        }
-        let prompt = match self.prompt.front() {
-            None => None,
-            Some(&(oldest, _)) if oldest == number => self.prompt.pop_front(),
-            Some(_) => {
-                let index = self.prompt.binary_search_by_key(&number, |&(number, _)| number);
-                index.ok().and_then(|index| self.prompt.remove(index))
-            }
-        };
-        Some((purpose, prompt.map_or(Time::ZERO, |(_, made_at)| made_at)))
-    }
-
-    pub fn forget_all(&mut self) {
-        self.forgotten_up_to = self.last_number;
+    pub fn forget_calls(&mut self) {
+        self.epoch = self.epoch.wrapping_add(1);
         self.prompt.clear();
-        self.queued.clear();
     }
 
     /// No prompt call is in flight.
@@ -197,6 +151,6 @@ impl SessionCalls {
 
     /// When the oldest prompt call that is in flight was made; else `NEVER`.
     pub fn silent_since(&self) -> Time {
-        self.prompt.front().map_or(Time::NEVER, |&(_, made_at)| made_at)
+        self.prompt.front().copied().unwrap_or(Time::NEVER)
     }
 }

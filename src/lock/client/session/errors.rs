@@ -1,8 +1,10 @@
 //! The wording of a session's errors.
 
 use crate::limits::MAX_WAITERS_PER_CLIENT;
+use crate::lock::protocol::messages::{OK, decode_result};
 use crate::lock::protocol::name::{Mode, Name};
-use crate::{Error, ErrorKind};
+use crate::rpc::protocol::wire::{Answer, printable};
+use crate::{Error, ErrorKind, Result};
 
 #[cold]
 pub fn not_held(name: &Name) -> Error {
@@ -13,6 +15,17 @@ pub fn gave_up(locks: &[(Name, Mode)], why: ErrorKind) -> Error {
     let others = if locks.len() > 1 { " and the others" } else { "" };
     let verb = if why == ErrorKind::Cancelled { "cancelled the wait for" } else { "did not obtain" };
     why.because(format!("{verb} lock {}{others}", locks[0].0))
+}
+
+/// For an acquire that was answered with RETRY, perhaps after it was `cancelled`.
+pub fn refusal(locks: &[(Name, Mode)], cancelled: Option<ErrorKind>, body: &[u8]) -> Error {
+    let gave_up = gave_up(locks, cancelled.unwrap_or(ErrorKind::Retry));
+    match decode_result::<Option<String>>(body) {
+        _ if gave_up.kind() != ErrorKind::Retry => gave_up,
+        Ok(None) => gave_up,
+        Ok(Some(outage)) => in_outage(&gave_up, &printable(outage.as_bytes())),
+        Err(error) => error,
+    }
 }
 
 pub fn in_outage(gave_up: &Error, outage: &str) -> Error {
@@ -50,6 +63,27 @@ pub fn no_session_files() -> Error {
         env!("CARGO_PKG_VERSION"),
         ", and the folder's server of release 0.1; upgrade lock_server, and then kill the one that is running",
     ))
+}
+
+#[cold]
+pub fn unsupported() -> Error {
+    ErrorKind::Unsupported.because(
+        "this is a classic lab server, which supports only a waiting acquire, release and stat of one \
+         numbered lock",
+    )
+}
+
+pub fn classic_restart() -> Error {
+    ErrorKind::ServerRestarted.because("the lock server has restarted, and has forgotten its locks")
+}
+
+/// For an answer whose status is the lab's. Returns its result.
+pub fn check_status(Answer { status, body }: Answer<'_>) -> Result<&[u8]> {
+    if status == OK {
+        return Ok(body);
+    }
+    let kind = ErrorKind::from_code(status).unwrap_or(ErrorKind::Rpc);
+    Err(kind.because(format!("the server answered with status {status}")))
 }
 
 pub fn unknown_status(status: i32) -> Error {

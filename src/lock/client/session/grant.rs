@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 use super::uses::{Asker, GrantUse, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::terms::Attachment;
+use crate::lock::protocol::terms::{Amendment, Attachment, check_value};
 use crate::lock::protocol::word::SharedWord;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
@@ -38,11 +38,13 @@ pub enum GrantState {
 
 /// What a grant has if it is not a plain one.
 #[derive(Default)]
-pub struct Extras {
-    pub attachment: Attachment,
-    pub has_time_limit: bool,
+struct GrantExtras {
+    attachment: Attachment,
+    has_time_limit: bool,
     /// It was upgraded on its way back, and this token must go back with it.
-    pub successor: Option<Token>,
+    successor: Option<Token>,
+    /// A close may be flushing it, so no release gives it back.
+    is_taken_over: bool,
 }
 
 /// What a release leaves to do.
@@ -65,14 +67,18 @@ pub struct Grant {
     state: GrantState,
     uses: SmallVec<[GrantUse; 1]>,
     word: Option<Box<SharedWord>>,
-    extras: Option<Box<Extras>>,
+    extras: Option<Box<GrantExtras>>,
 }
 
 impl Grant {
     #[inline]
-    pub fn new(token: Token, mode: Mode, taker: Option<Waiting>, extras: Option<Box<Extras>>) -> Self {
+    pub fn new(token: Token, mode: Mode, taker: Option<Waiting>) -> Self {
         let uses = SmallVec::from_buf([GrantUse::new(taker)]);
-        Self { token, mode, used_as: mode, state: GrantState::Wanted, uses, word: None, extras }
+        Self { token, mode, used_as: mode, state: GrantState::Wanted, uses, word: None, extras: None }
+    }
+
+    pub fn attach(&mut self, attachment: Attachment, has_time_limit: bool) {
+        self.extras = Some(Box::new(GrantExtras { attachment, has_time_limit, ..GrantExtras::default() }));
     }
 
     /// For a new grant that the server lets the client keep: by this word, or else in its cache.
@@ -214,24 +220,59 @@ impl Grant {
         Err(kind.because(format!("lock {name} cannot be converted: {reason}")))
     }
 
-    pub fn convert(&mut self, mode: Mode, token: Token) {
+    /// No other thread may join it from the cache, so it is kept no longer.
+    pub fn begin_conversion(&mut self, name: &Name, from: Mode) -> Result<()> {
+        self.check_convertible(name, from)?;
+        self.recall();
+        Ok(())
+    }
+
+    pub fn downgrade(&mut self, name: &Name) -> Result<Amendment> {
+        self.begin_conversion(name, Mode::Exclusive)?;
+        (self.mode, self.used_as) = (Mode::Shared, Mode::Shared);
+        Ok(Amendment::Downgrade)
+    }
+
+    /// The server has granted that. False if the program has let go of it meanwhile.
+    pub fn upgrade(&mut self, new: Token) -> bool {
+        if !self.is_in_use() {
+            // Its flush counts on the hold, which now has the new token.
+            self.extras().successor = Some(new);
+            return false;
+        }
         assert!(
             self.state == GrantState::Wanted && self.uses.len() == 1,
             "a grant was converted under others"
         );
-        let old = std::mem::replace(&mut self.token, token);
-        if token != old {
-            self.extras().attachment.note_upgrade_from(old);
+        let old = std::mem::replace(&mut self.token, new);
+        self.extras().attachment.note_upgrade_from(old);
+        (self.mode, self.used_as) = (Mode::Exclusive, Mode::Exclusive);
+        true
+    }
+
+    pub fn set_value(&mut self, value: &[u8]) -> Result<Amendment> {
+        check_value(value)?;
+        self.recall();
+        let attachment = &mut self.extras().attachment;
+        (attachment.edition, attachment.value) = (attachment.edition + 1, value.into());
+        Ok(Amendment::Value { edition: attachment.edition, value: value.into() })
+    }
+
+    pub fn take_over(&mut self) {
+        self.extras().is_taken_over = true;
+    }
+
+    /// For one that is on its way back, and whose callback has run. Returns the tokens that the server is to have.
+    pub fn give_back(&mut self) -> [Option<Token>; 2] {
+        if self.is_being_flushed() && self.extras.as_ref().is_some_and(|extras| extras.is_taken_over) {
+            return [None, None];
         }
-        (self.mode, self.used_as) = (mode, mode);
+        self.lose(GrantState::Lost, &|_| false);
+        [Some(self.token), self.extras.take().and_then(|extras| extras.successor)]
     }
 
-    pub fn extras(&mut self) -> &mut Extras {
+    fn extras(&mut self) -> &mut GrantExtras {
         self.extras.get_or_insert_default()
-    }
-
-    pub fn take_successor(&mut self) -> Option<Token> {
-        self.extras.take()?.successor
     }
 
     pub fn token(&self) -> Token {

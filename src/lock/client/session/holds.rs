@@ -7,14 +7,16 @@ use std::sync::Arc;
 
 use super::errors;
 use super::grant::{Grant, GrantState, Released};
-use super::lease::Unreclaimed;
+use super::lease::{Lease, Unreclaimed};
 use super::losses::{Loss, Losses};
+use super::op::RequestId;
 use super::ops::Ops;
 use super::record::LockRecord;
 use super::records::LockRecords;
-use super::uses::{Asker, HandsOver};
+use super::uses::Asker;
+use crate::limits::PATH_CHECK_TIME;
 use crate::lock::protocol::messages::{Recall, Recalls};
-use crate::lock::protocol::name::{Name, Token, check_names};
+use crate::lock::protocol::name::{Grants, Name, Token, check_names};
 use crate::lock::protocol::session_file::Listed;
 use crate::rpc::protocol::wire::printable;
 use crate::sys::{ThreadId, Time};
@@ -38,7 +40,7 @@ pub struct DueCallback {
 
 pub struct Holds {
     records: Arc<LockRecords>,
-    /// Of the grants that are not lost.
+    /// Of the grants that are not lost. An idle word counts, until the words are called in.
     count: usize,
     has_words: bool,
     has_loss_callback: bool,
@@ -50,8 +52,8 @@ pub struct Holds {
     due: VecDeque<DueCallback>,
     /// Recalled grants that are in use. The server is to be told, so that a try need not wait.
     busy: Vec<(Name, Token)>,
-    /// Locks that have a line, and have changed.
-    stirred: Vec<Name>,
+    /// Acquires that are first in the line for a lock that has changed.
+    stirred: Vec<RequestId>,
 }
 
 impl Holds {
@@ -93,7 +95,6 @@ impl Holds {
         self.count
     }
 
-    /// An idle word counts, until the words are called in.
     pub fn is_empty(&self) -> bool {
         self.count == 0
     }
@@ -102,34 +103,16 @@ impl Holds {
         !self.is_empty() && self.records.any(&|record| record.grants().any(matches))
     }
 
-    pub fn in_use(&self) -> Vec<(Name, Token)> {
-        let mut in_use = Vec::new();
-        self.records.change_all(&mut |name, record| {
-            for grant in record.grants().filter(|grant| grant.is_in_use()) {
-                in_use.push((name.clone(), grant.token()));
-            }
-        });
-        in_use
-    }
-
-    pub fn claims(&self) -> Unreclaimed {
-        let mut claims = Unreclaimed::default();
-        self.records.change_all(&mut |name, record| {
-            for grant in record.grants() {
-                claims.push((name.clone(), grant.mode(), grant.token()), grant.attachment());
-            }
-        });
-        claims
-    }
-
+    /// Every change that could move a line, or add or end a grant, goes through this or `change_all`.
     #[inline(always)]
-    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut LockRecord, &HandsOver) -> R) -> R {
-        let record = &mut *self.records.record(name);
-        let result = change(record, self.records.hands_over());
-        if !record.line.is_empty() {
-            self.stirred.push(name.clone());
-        }
-        result
+    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut LockRecord) -> R) -> R {
+        self.records.change(name, |record| track(record, &mut self.count, &mut self.stirred, change))
+    }
+
+    fn change_all(&mut self, change: &mut dyn FnMut(&Name, &mut LockRecord)) {
+        self.records.change_all(&mut |name, record| {
+            track(record, &mut self.count, &mut self.stirred, |record| change(name, record));
+        });
     }
 
     /// `None` if the server has no such grant.
@@ -139,49 +122,46 @@ impl Holds {
         token: Token,
         change: impl FnOnce(&mut Grant) -> R,
     ) -> Option<R> {
-        self.change(name, |record, _| record.grant(token).map(change))
+        self.change(name, |record| record.grant(token).map(change))
+    }
+
+    /// Likewise, for a grant that the program must be using.
+    pub fn in_use<R>(
+        &mut self,
+        name: &Name,
+        token: Token,
+        step: impl FnOnce(&mut Grant) -> Result<R>,
+    ) -> Result<R> {
+        self.check(name, Asker::here(Some(token)))?;
+        let result =
+            self.change(name, |record| record.grant(token).filter(|grant| grant.is_in_use()).map(step));
+        result.unwrap_or_else(|| Err(errors::not_held(name)))
     }
 
     #[inline]
     pub fn add(&mut self, name: &Name, grant: Grant) {
         self.has_words |= grant.word().is_some();
-        self.count = self.count + 1 - self.change(name, |record, _| record.add(grant));
-    }
-
-    pub fn has_words(&self) -> bool {
-        self.has_words
-    }
-
-    /// From here on no lock is taken or released by its word, so what the client holds stays as it is.
-    pub fn call_in_words(&mut self) {
-        if std::mem::take(&mut self.has_words) {
-            self.records.change_all(&mut |_, record| self.count -= record.call_in_words());
-        }
-    }
-
-    pub fn drop_ended_words(&mut self) {
-        self.records
-            .change_all(&mut |_, record| self.count -= record.drop_idle_words(|word| !word.is_untouched()));
+        self.change(name, |record| record.add(grant));
     }
 
     /// `None` if the asker has no use of the lock.
     #[inline(always)]
     pub fn release(&mut self, name: &Name, asker: Asker, flushes: bool) -> Option<Released> {
-        let released = self.change(name, |record, hands_over| record.release(asker, flushes, hands_over))?;
-        match released {
-            Released::Free(_) => self.count -= 1,
-            Released::Lost(token) if !self.has_loss_callback => self.end_margin_if_unused(name, token),
-            _ => {}
+        let (records, count, stirred) = (&self.records, &mut self.count, &mut self.stirred);
+        let release = |record: &mut LockRecord| record.release(asker, flushes, records.hands_over());
+        let released = records.change(name, |record| track(record, count, stirred, release))?;
+        if let Released::Lost(token) = released
+            && !self.has_loss_callback
+        {
+            self.end_margin_if_unused(name, token);
         }
         Some(released)
     }
 
     #[cold]
     fn end_margin_if_unused(&mut self, name: &Name, token: Token) {
-        if self
-            .change_grant(name, token, |grant| grant.state() == GrantState::Broken && grant.uses().is_empty())
-            == Some(true)
-        {
+        let is_unused = |grant: &mut Grant| grant.state() == GrantState::Broken && grant.uses().is_empty();
+        if self.change_grant(name, token, is_unused) == Some(true) {
             self.breaking.push_front((Time::ZERO, name.clone(), token));
         }
     }
@@ -189,7 +169,7 @@ impl Holds {
     /// Before a release of several locks, which changes nothing if it fails.
     pub fn check_all_held(&self, names: &[Name], asker: Asker) -> Result<()> {
         check_names(names.iter())?;
-        let is_held = |name: &Name| self.records.record(name).has_use(asker);
+        let is_held = |name: &Name| self.records.change(name, |record| record.has_use(asker));
         // A token that fits one of them names a grant, whose other locks must not be stranded.
         if asker.token.is_some() && names.iter().any(is_held) {
             return Ok(());
@@ -199,18 +179,71 @@ impl Holds {
 
     /// The token check.
     pub fn check(&self, name: &Name, asker: Asker) -> Result<Token> {
-        let found = self.records.record(name).check(asker, self.records.hands_over());
+        let found = self.records.change(name, |record| record.check(asker, self.records.hands_over()));
         found.map_err(|kind| match kind {
             ErrorKind::Lost => self.losses.error(name, asker.token),
             _ => errors::not_held(name),
         })
     }
 
-    /// See [`LockRecord::give_back`].
-    pub fn give_back(&mut self, name: &Name, token: Token) -> Option<Option<Token>> {
-        let successor = self.change(name, |record, _| record.give_back(token))?;
-        self.count -= 1;
-        Some(successor)
+    /// For grants whose callback has run. Returns those that are now free; an error if all were lost meanwhile.
+    pub fn give_back(&mut self, now: Time, grants: &[(Name, Token)], ops: &mut Ops) -> Result<Grants> {
+        let (mut free, mut are_all_lost) = (Grants::new(), true);
+        for (name, token) in grants {
+            let Some(tokens) = self.change(name, |record| record.give_back(*token)) else { continue };
+            let [own, successor] = tokens.map(|token| Some((name.clone(), token?)));
+            free.extend(own);
+            ops.release(now, successor.into_iter().collect());
+            are_all_lost = false;
+        }
+        if are_all_lost { Err(self.losses.error(&grants[0].0, Some(grants[0].1))) } else { Ok(free) }
+    }
+
+    /// For a close, which flushes the grants that are in use. Returns them; only the session's end frees them now.
+    pub fn take_over(&mut self) -> Vec<(Name, Token)> {
+        let mut in_use = Vec::new();
+        self.change_all(&mut |name, record| {
+            record.take_over(&mut |token| in_use.push((name.clone(), token)))
+        });
+        in_use
+    }
+
+    pub fn claims(&mut self) -> Unreclaimed {
+        let mut claims = Unreclaimed::default();
+        self.change_all(&mut |name, record| {
+            for grant in record.grants() {
+                let claim = (name.clone(), grant.mode(), grant.token());
+                match grant.attachment() {
+                    Some(attachment) => claims.attached.push((claim, attachment.clone())),
+                    None => claims.plain.push(claim),
+                }
+            }
+        });
+        claims
+    }
+
+    /// From here on no lock is taken or released by its word, so what the client holds stays as it is.
+    pub fn call_in_words(&mut self) {
+        if std::mem::take(&mut self.has_words) {
+            self.change_all(&mut |_, record| record.call_in_words());
+        }
+    }
+
+    pub fn drop_ended_words(&mut self) {
+        self.change_all(&mut |_, record| record.drop_idle_words(|word| !word.is_untouched()));
+    }
+
+    /// Whether the client's path has stopped leading to its folder, if it has one. One look serves for a moment.
+    #[inline]
+    pub fn look_at_path(&mut self, now: Time, lease: &Lease) -> bool {
+        let Some(folder) = lease.folder().filter(|_| now >= self.records.takes_until()) else { return false };
+        let has_moved = folder.has_moved();
+        if has_moved {
+            self.call_in_words();
+        } else {
+            self.records.set_takes_until(now + PATH_CHECK_TIME);
+        }
+        has_moved
     }
 
     /// The grant goes back as soon as it is not in use. False if there is no such grant.
@@ -226,7 +259,7 @@ impl Holds {
 
     /// The server renews nothing until a broken grant is back, so it goes back by `margin_ends` even if the
     /// program hangs. False if there is no such grant.
-    pub fn break_grant(&mut self, name: &Name, token: Token, margin_ends: Time) -> bool {
+    fn break_grant(&mut self, name: &Name, token: Token, margin_ends: Time) -> bool {
         let has_callback = self.has_loss_callback;
         let Some((before, has_uses)) = self.change_grant(name, token, |grant| {
             let before = grant.state();
@@ -259,63 +292,52 @@ impl Holds {
         ops: &mut Ops,
     ) {
         let mut breakers = breakers.into_iter();
-        for Recall { name, token, broken } in grants {
-            let is_known = if broken {
+        for recall @ Recall { name, token, broken } in &grants {
+            let is_known = if *broken {
                 let loss = Loss::broken(&printable(breakers.next().unwrap_or_default().as_bytes()));
-                self.losses.add(Some(name.clone()), token..=token, loss);
-                self.break_grant(&name, token, margin_ends)
+                self.losses.add(Some(name.clone()), *token..=*token, loss);
+                self.break_grant(name, *token, margin_ends)
             } else {
-                self.recall(&name, token)
+                self.recall(name, *token)
             };
             if !is_known {
-                ops.note_early_recall(&Recall { name, token, broken });
+                ops.note_early_recall(recall);
             }
         }
     }
 
-    /// For the grants that a session's file marks as taken.
-    pub fn follow_marks(&mut self, taken: Vec<Listed>, margin_ends: Time, ops: &mut Ops) {
-        let mut grants = Vec::new();
+    /// The breaks that a session's file shows by marking these grants as taken.
+    pub fn breaks_in(&self, taken: Vec<Listed>) -> Recalls {
+        let mut breaks = Recalls::default();
         for listed in taken {
             // The reply to its upgrade may still be on its way.
-            let mut tokens: Vec<_> = self.records.record(&listed.name).grants().map(Grant::token).collect();
+            let mut tokens =
+                self.records.change(&listed.name, |record| Vec::from_iter(record.grants().map(Grant::token)));
             tokens.retain(|&token| token < listed.token && listed.began_as(token));
-            tokens.push(listed.token);
-            grants.extend(tokens.into_iter().map(|token| Recall {
-                name: listed.name.clone(),
-                token,
-                broken: true,
-            }));
-        }
-        self.follow_recalls(Recalls { grants, breakers: Vec::new() }, margin_ends, ops);
-    }
-
-    /// The session is gone. `told` are the threads that will hear of it as their waits fail.
-    pub fn lose_all(&mut self, loss: Loss, told: &[ThreadId]) {
-        let lost = self.drop_all(told);
-        let tokens = lost.iter().map(|&(_, token)| token);
-        if let (Some(lowest), Some(highest)) = (tokens.clone().min(), tokens.max()) {
-            self.losses.add(None, lowest..=highest, loss);
-        }
-        for (name, token) in lost {
-            self.notify(Callback::Loss, name, token, false);
-        }
-    }
-
-    /// Like `lose_all`, with no callbacks. Returns the grants that would have had one.
-    pub fn drop_all(&mut self, told: &[ThreadId]) -> Vec<(Name, Token)> {
-        let is_told =
-            |thread: Option<_>| self.has_loss_callback || thread.is_some_and(|it| told.contains(&it));
-        let mut lost = Vec::new();
-        self.records.change_all(&mut |name, record| {
-            record.lose_all(&is_told, |token| lost.push((name.clone(), token)));
-            if !record.line.is_empty() {
-                self.stirred.push(name.clone());
+            for token in tokens.into_iter().chain([listed.token]) {
+                breaks.grants.push(Recall { name: listed.name.clone(), token, broken: true });
             }
+        }
+        breaks
+    }
+
+    /// The session is gone. Returns the grants that the program has yet to hear of, and tells it if that is a loss.
+    /// `told` are the threads that will hear of it as their waits fail.
+    pub fn end_all(&mut self, loss: Option<Loss>, told: &[ThreadId]) -> Vec<(Name, Token)> {
+        let (has_callback, mut ended) = (self.has_loss_callback, Vec::new());
+        let is_told = |thread: Option<_>| has_callback || thread.is_some_and(|it| told.contains(&it));
+        self.change_all(&mut |name, record| {
+            record.lose_all(&is_told, |token| ended.push((name.clone(), token)))
         });
-        (self.count, self.has_words) = (0, false);
         self.breaking.clear();
-        lost
+        let tokens = ended.iter().map(|&(_, token)| token);
+        if let (Some(loss), Some(lowest), Some(highest)) = (loss, tokens.clone().min(), tokens.max()) {
+            self.losses.add(None, lowest..=highest, loss);
+            for (name, token) in &ended {
+                self.notify(Callback::Loss, name.clone(), *token, false);
+            }
+        }
+        ended
     }
 
     pub fn notify(&mut self, callback: Callback, name: Name, token: Token, gives_back: bool) {
@@ -327,15 +349,12 @@ impl Holds {
         self.due.pop_front()
     }
 
-    pub fn has_busy(&self) -> bool {
-        !self.busy.is_empty()
-    }
-
+    #[inline]
     pub fn next_busy(&mut self) -> Option<(Name, Token)> {
         self.busy.pop()
     }
 
-    pub fn next_stirred(&mut self) -> Option<Name> {
+    pub fn next_stirred(&mut self) -> Option<RequestId> {
         self.stirred.pop()
     }
 
@@ -344,36 +363,55 @@ impl Holds {
         self.breaking.front().map_or(Time::NEVER, |(at, ..)| *at)
     }
 
-    pub fn next_overdue_break(&mut self, now: Time) -> Option<(Name, Token)> {
-        if self.next_deadline() > now {
-            return None;
+    /// Gives back the broken grants whose margin is over.
+    pub fn tick(&mut self, now: Time, ops: &mut Ops) {
+        while self.next_deadline() <= now
+            && let Some((_, name, token)) = self.breaking.pop_front()
+        {
+            let free = self.give_back(now, &[(name, token)], ops);
+            ops.release(now, free.unwrap_or_default());
         }
-        self.breaking.pop_front().map(|(_, name, token)| (name, token))
     }
+}
 
+#[inline(always)]
+fn track<R>(
+    record: &mut LockRecord,
+    count: &mut usize,
+    stirred: &mut Vec<RequestId>,
+    change: impl FnOnce(&mut LockRecord) -> R,
+) -> R {
+    *count -= record.count();
+    let result = change(record);
+    *count += record.count();
+    if let Some(first) = record.first_in_line() {
+        stirred.push(first);
+    }
+    result
+}
+
+#[cfg(test)]
+impl Holds {
     /// `None` if the server has no such grant.
-    #[cfg(test)]
     pub fn attachment(&self, name: &Name, token: Token) -> Option<crate::lock::protocol::terms::Attachment> {
-        Some(self.records.record(name).grant(token)?.attachment().cloned().unwrap_or_default())
+        self.records
+            .change(name, |record| Some(record.grant(token)?.attachment().cloned().unwrap_or_default()))
     }
 
-    #[cfg(test)]
     pub fn has_idle_word(&self, name: &Name) -> bool {
-        self.records.record(name).every_grant().iter().any(Grant::is_idle_word)
+        self.records.change(name, |record| record.every_grant().iter().any(Grant::is_idle_word))
     }
 
-    #[cfg(test)]
     pub fn has_loss_to_report(&self) -> bool {
         self.due.iter().any(|notice| notice.callback == Callback::Loss)
     }
 
     /// It remembers nothing but idle cached locks.
-    #[cfg(test)]
     pub fn is_at_rest(&self) -> bool {
         let (mut count, mut is_idle) = (0, true);
         self.records.change_all(&mut |_, record| {
             count += record.every_grant().len();
-            is_idle &= record.line.is_empty();
+            is_idle &= record.first_in_line().is_none();
             is_idle &= record.every_grant().iter().all(|grant| grant.state() == GrantState::Idle);
         });
         count == self.count && is_idle

@@ -1,14 +1,12 @@
 //! Waiting for a lock's leader to change. It needs no session, and is asked again of each new server.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use super::errors;
-use super::op::{Done, OpKind};
-use super::ops::TRY_TIME;
 use crate::lock::protocol::leader::{Leader, Seen, Sighting};
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, decode_result};
 use crate::lock::protocol::name::{Name, Token};
+use crate::rpc::protocol::wire::Answer;
 use crate::sys::locked;
 use crate::{Error, ErrorKind, Result};
 
@@ -42,8 +40,7 @@ impl Watch {
         self.leader.clone()
     }
 
-    /// The next wait, and its timeout.
-    pub(super) fn next_wait(&self, timeout: Duration) -> Result<(OpKind, Duration)> {
+    pub(super) fn next_wait(&self) -> Result<LeaderWait> {
         self.name.check()?;
         // Two waits could end out of order.
         if Arc::strong_count(&self.inbox) > 1 {
@@ -52,11 +49,7 @@ impl Watch {
             );
         }
         self.take_news();
-        let observe = Observe { name: self.name.clone(), seen: self.seen, inbox: self.inbox.clone() };
-        Ok((
-            OpKind::Observe(Box::new(observe)),
-            if self.seen.is_some() { timeout } else { timeout.max(TRY_TIME) },
-        ))
+        Ok(LeaderWait { name: self.name.clone(), seen: self.seen, inbox: self.inbox.clone() })
     }
 
     fn take_news(&self) -> Option<Option<Sighting>> {
@@ -70,13 +63,13 @@ impl Watch {
 }
 
 /// One wait of a [`Watch`].
-pub struct Observe {
+pub struct LeaderWait {
     name: Name,
     seen: Option<Seen>,
     inbox: NewsSlot,
 }
 
-impl Observe {
+impl LeaderWait {
     pub fn message(&self, request: RequestNumber) -> Message {
         Message::Observe { request, name: self.name.clone(), seen: self.seen }
     }
@@ -87,14 +80,14 @@ impl Observe {
     }
 
     /// Leaves the news for the watch, and returns the leader's token, or 0.
-    pub fn answered(&self, status: i32, body: &[u8]) -> Result<Done> {
+    pub fn answered(&self, Answer { status, body }: Answer<'_>) -> Result<Token> {
         if status != OK {
             return Err(errors::unknown_status(status));
         }
         let leader: Option<Sighting> = decode_result(body)?;
         let token = leader.as_ref().map_or(Token::NONE, |leader| leader.stamp.0);
         *locked(&self.inbox) = Some(leader);
-        Ok(Done::Token(token))
+        Ok(token)
     }
 
     /// The watch is then free to wait again.

@@ -12,20 +12,18 @@
 //! - Each server is told of that end until one has answered, or a successor would wait out the lease.
 
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calls::{CallPurpose, LeaseCall, SessionCalls};
 use super::errors;
 use crate::limits::{DEFAULT_LEASE, MAX_ATTACHMENTS_PER_MESSAGE, MAX_NAMES_PER_MESSAGE};
 use crate::lock::protocol::messages::{
-    Message, NOENT, OK, Profile, RETRY, Recalls, SessionId, decode_result,
+    Message, NOENT, OK, Profile, RETRY, Recalls, SessionId, Term, decode_result,
 };
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::session_file::{ClientFolder, OwnFile};
+use crate::lock::protocol::session_file::{ClientFolder, Marks, OwnFile};
 use crate::lock::protocol::terms::Attachment;
-use crate::rpc::Decode;
+use crate::lock::protocol::word::{Offer, SharedWord, WordInbox};
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
@@ -35,16 +33,17 @@ const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Lease {
     profile: Profile,
+    margin: Duration,
     /// On `local:`, where each session has a file.
     folder: Option<Arc<dyn ClientFolder>>,
-    margin: Duration,
+    /// On `unix:`, where the words come from.
+    inbox: Option<WordInbox>,
     /// With the file of the session that is to come.
     opening: Option<Option<OwnFile>>,
     open: Option<OpenSession>,
-    /// Sessions that were given up and have yet to be closed, earliest first.
-    ended: VecDeque<GivenUp>,
-    /// Those that the bound server has been asked to close.
-    closing: Vec<SessionId>,
+    ended: Vec<EndedSession>,
+    /// The calls that have yet to be made.
+    due: VecDeque<(LeaseCall, Message)>,
 }
 
 struct OpenSession {
@@ -54,25 +53,28 @@ struct OpenSession {
     renew_at: Time,
     /// The bound server knows the session.
     is_attached: bool,
-    /// What remains to be reclaimed; `None` once the last part is sent.
-    claims: Option<Unreclaimed>,
+    /// The parts of its reclaim that have yet to be sent, the next at the end.
+    reclaims: Vec<Message>,
     last_used: Time,
     file: Option<OwnFile>,
 }
 
-struct GivenUp {
+/// One that has yet to be closed.
+struct EndedSession {
     id: SessionId,
-    close_at: Time,
+    /// `None` once the bound server has been asked to.
+    close_at: Option<Time>,
     /// Letting go of it frees the locks too.
-    _file: Option<OwnFile>,
+    file: Option<OwnFile>,
 }
 
-/// What an answer to one of the lease's calls means for the rest of the session.
-pub enum Heard {
-    Nothing,
-    Recalls(Recalls),
-    NotOpened(Error),
-    Ended(EndCause),
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeaseCall {
+    Open,
+    Reclaim,
+    Renew,
+    Watch,
+    Close(SessionId),
 }
 
 /// Why a session ends.
@@ -86,29 +88,43 @@ pub enum EndCause {
     /// An answer leaves it unknown what the server did.
     InDoubt(Error),
     RunOut,
+    /// After a panic nothing renews the lease.
+    Panicked,
+    /// The client's path leads to another folder. If it leads to none, what it holds is lost, for this reason.
+    FolderGone(Option<Error>),
 }
 
 impl EndCause {
-    /// For a status that the call should not have had. An unknown one may mean a grant.
+    /// For an answer that the call should not have had. An unknown status may mean a grant.
     #[cold]
-    pub fn of_status(status: i32) -> Self {
-        match status {
-            NOENT => Self::Unknown(errors::unknown_session()),
-            _ => Self::InDoubt(errors::unknown_status(status)),
+    pub fn of(answer: Result<Answer<'_>>) -> Self {
+        match answer {
+            Ok(Answer { status: NOENT, .. }) => Self::Unknown(errors::unknown_session()),
+            Ok(Answer { status, .. }) => Self::InDoubt(errors::unknown_status(status)),
+            Err(error) => Self::InDoubt(error),
         }
     }
 }
 
+/// The holds that a session carries into a new term.
+#[derive(Default)]
+pub struct Unreclaimed {
+    pub plain: Vec<(Name, Mode, Token)>,
+    pub attached: Vec<((Name, Mode, Token), Attachment)>,
+}
+
 impl Lease {
-    pub fn new(profile: Profile, folder: Option<Arc<dyn ClientFolder>>) -> Self {
+    pub fn new(profile: Profile, folder: Option<Arc<dyn ClientFolder>>, inbox: Option<WordInbox>) -> Self {
+        let margin = margin_of(&profile);
         Self {
-            margin: margin_of(&profile),
             profile,
+            margin,
             folder,
+            inbox,
             opening: None,
             open: None,
-            ended: VecDeque::new(),
-            closing: Vec::new(),
+            ended: Vec::new(),
+            due: VecDeque::new(),
         }
     }
 
@@ -117,7 +133,6 @@ impl Lease {
         self.margin
     }
 
-    #[cfg(test)]
     pub fn id(&self) -> Option<SessionId> {
         self.open.as_ref().map(|open| open.id)
     }
@@ -131,6 +146,11 @@ impl Lease {
         self.open.is_some()
     }
 
+    /// Whether a session is open, or has yet to be closed.
+    pub fn needs_server(&self) -> bool {
+        self.is_open() || !self.ended.is_empty()
+    }
+
     /// `NEVER` unless silence from the server will end a session.
     pub fn valid_until(&self) -> Time {
         self.open.as_ref().map_or(Time::NEVER, |open| open.valid_until)
@@ -141,50 +161,100 @@ impl Lease {
         self.open.as_ref().map_or(Time::NEVER, |open| open.valid_until.min(open.renew_at))
     }
 
-    /// When the server may be told of the next session that was given up; else `NEVER`.
+    /// When the server may be told of the next session that has ended; else `NEVER`.
+    #[inline]
     pub fn next_close(&self) -> Time {
-        self.ended.front().map_or(Time::NEVER, |ended| ended.close_at)
+        self.ended.iter().filter_map(|ended| ended.close_at).fold(Time::NEVER, Time::min)
     }
 
-    /// Whether any session that was given up has yet to be closed.
-    pub fn has_any_to_close(&self) -> bool {
-        !self.ended.is_empty() || !self.closing.is_empty()
+    pub fn file(&self) -> Option<&OwnFile> {
+        self.open.as_ref()?.file.as_ref()
     }
 
-    pub fn file(&mut self) -> Option<&mut OwnFile> {
-        self.open.as_mut()?.file.as_mut()
+    /// For a session that has a file.
+    pub fn read_marks(&mut self) -> Marks {
+        self.current().file.as_mut().expect("marks are in a file").read_marks()
     }
 
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.open.as_ref()?.file.as_ref()?.descriptor()
+    pub fn word(&mut self, offer: Offer, token: Token) -> Option<SharedWord> {
+        match &mut self.current().file {
+            Some(file) => file.word(offer, token),
+            None => self.inbox.as_mut()?.word(offer, token),
+        }
     }
 
     pub fn caches(&self) -> bool {
         self.profile.cache
     }
 
-    pub fn has_folder(&self) -> bool {
-        self.folder.is_some()
+    pub fn folder(&self) -> Option<&dyn ClientFolder> {
+        self.folder.as_deref()
     }
 
-    pub fn folder_has_moved(&self) -> bool {
-        self.folder.as_ref().is_some_and(|folder| folder.has_moved())
+    #[inline]
+    pub fn has_call(&self, now: Time) -> bool {
+        !self.due.is_empty() || self.next_close() <= now
     }
 
-    /// Asks for a session, unless there is one, or one is coming, or no server can give one.
-    pub fn open(&mut self, now: Time, is_exiting: bool, calls: &mut SessionCalls) -> Result<()> {
-        let Some(term) = calls.term().filter(|_| !self.is_open() && self.opening.is_none()) else {
+    #[cold]
+    pub fn next_call(&mut self, now: Time) -> (LeaseCall, Message) {
+        if let Some(ended) = self.ended.iter_mut().find(|ended| ended.close_at.is_some_and(|at| at <= now)) {
+            (ended.close_at, ended.file) = (None, None);
+            return (LeaseCall::Close(ended.id), Message::Close { session: ended.id });
+        }
+        self.due.pop_front().expect("a call is due")
+    }
+
+    /// Asks for a session, unless there is one, or one is coming.
+    pub fn open(&mut self, term: Term, is_running: bool) -> Result<()> {
+        if self.is_open() || self.opening.is_some() {
             return Ok(());
-        };
-        let (file, new_file) = self.folder.as_ref().map(|folder| folder.create()).transpose()?.unzip();
+        }
+        let (file, new_file) = self.folder().map(ClientFolder::create).transpose()?.unzip();
         self.opening = Some(new_file.map(OwnFile::new));
-        if is_exiting {
+        if !is_running {
             // The exit hook will not run again, so nothing may close this session.
             self.profile.lease = self.profile.lease.min(Some(DEFAULT_LEASE));
             self.margin = margin_of(&self.profile);
         }
-        let profile = Box::new(self.profile.clone());
-        calls.queue(now, CallPurpose::Lease(LeaseCall::Open), Message::Open { term, profile, file });
+        self.due.push_back((
+            LeaseCall::Open,
+            Message::Open { term, profile: Box::new(self.profile.clone()), file },
+        ));
+        Ok(())
+    }
+
+    /// Validity counts from `sent_at`, the first send: a replayed reply may be older than it looks.
+    pub fn opened(&mut self, now: Time, sent_at: Time, answer: Result<Answer<'_>>) -> Result<()> {
+        let mut file = self.opening.take().expect("a session was opened unasked");
+        let id = match answer {
+            Ok(Answer { status: OK, body }) => decode_result(body)?,
+            Ok(Answer { status, .. }) => return Err(errors::unknown_status(status)),
+            Err(error) if error.kind() == ErrorKind::NoProcedure && file.is_some() => {
+                return Err(errors::no_session_files());
+            }
+            Err(error) => return Err(error),
+        };
+        if let Some(file) = &mut file {
+            file.map().map_err(|cause| Error::system("map this client's file in the local folder", cause))?;
+        }
+        let (valid_until, renew_at) = (self.validity(sent_at), sent_at + self.renewal_interval());
+        // An open that took most of a lease is of no use, and is made again.
+        if valid_until <= now + self.margin {
+            self.ended.push(EndedSession { id, close_at: Some(now), file });
+            return Ok(());
+        }
+        let reclaims = Vec::new();
+        self.open = Some(OpenSession {
+            id,
+            valid_until,
+            renew_at,
+            is_attached: true,
+            reclaims,
+            last_used: now,
+            file,
+        });
+        self.watch();
         Ok(())
     }
 
@@ -201,38 +271,29 @@ impl Lease {
         self.open.as_ref().is_some_and(|open| open.renew_at <= now && now - open.last_used >= length)
     }
 
-    pub fn renew_if_due(&mut self, now: Time, calls: &mut SessionCalls) {
+    pub fn renew_if_due(&mut self, now: Time) {
         if let Some(open) = &mut self.open
             && open.renew_at <= now
         {
             assert!(open.is_attached, "a session was renewed before it was reclaimed");
             open.renew_at = Time::NEVER;
-            calls.queue(now, CallPurpose::Lease(LeaseCall::Renew), Message::Renew { session: open.id });
+            self.due.push_back((LeaseCall::Renew, Message::Renew { session: open.id }));
         }
     }
 
-    /// Validity counts from `sent_at`, the first send: a replayed reply may be older than it looks.
+    /// For any call but the open. A watch brings recalls.
     pub fn answered(
         &mut self,
         now: Time,
-        (call, sent_at): (LeaseCall, Time),
+        call: LeaseCall,
+        sent_at: Time,
         answer: Result<Answer<'_>>,
-        calls: &mut SessionCalls,
-    ) -> Heard {
+    ) -> Result<Option<Recalls>, EndCause> {
         match (call, answer) {
-            (LeaseCall::Open, answer) => match self.opened(now, sent_at, answer.and_then(result_of), calls) {
-                Ok(()) => {}
-                Err(error) if error.kind() == ErrorKind::NoProcedure && self.has_folder() => {
-                    return Heard::NotOpened(errors::no_session_files());
-                }
-                Err(error) => return Heard::NotOpened(error),
-            },
-            (LeaseCall::Close(id), _) => self.closing.retain(|&other| other != id),
-            (_, Err(error)) => return Heard::Ended(EndCause::InDoubt(error)),
+            (LeaseCall::Close(id), _) => self.ended.retain(|ended| ended.id != id),
             (LeaseCall::Watch, Ok(Answer { status: OK, body })) => {
-                self.watch(now, calls);
-                let in_doubt = |error| Heard::Ended(EndCause::InDoubt(error));
-                return decode_result(body).map_or_else(in_doubt, Heard::Recalls);
+                self.watch();
+                return decode_result(body).map(Some).map_err(EndCause::InDoubt);
             }
             (LeaseCall::Renew, Ok(Answer { status: OK, .. })) => {
                 self.extend(sent_at);
@@ -246,42 +307,11 @@ impl Lease {
                 if decode_result(body) == Ok(true) {
                     self.extend(sent_at);
                 }
-                self.continue_reclaim(now, calls);
+                self.continue_reclaim(now);
             }
-            (_, Ok(Answer { status, .. })) => return Heard::Ended(EndCause::of_status(status)),
+            (_, answer) => return Err(EndCause::of(answer)),
         }
-        Heard::Nothing
-    }
-
-    fn opened(
-        &mut self,
-        now: Time,
-        sent_at: Time,
-        id: Result<SessionId>,
-        calls: &mut SessionCalls,
-    ) -> Result<()> {
-        let mut file = self.opening.take().expect("a session was opened unasked");
-        let id = id?;
-        if let Some(file) = &mut file {
-            file.map().map_err(|cause| Error::system("map this client's file in the local folder", cause))?;
-        }
-        let (valid_until, renew_at) = (self.validity(sent_at), sent_at + self.renewal_interval());
-        // An open that took most of a lease is of no use, and is made again.
-        if valid_until <= now + self.margin {
-            self.ended.push_front(GivenUp { id, close_at: now, _file: file });
-            return Ok(());
-        }
-        self.open = Some(OpenSession {
-            id,
-            valid_until,
-            renew_at,
-            is_attached: true,
-            claims: None,
-            last_used: now,
-            file,
-        });
-        self.watch(now, calls);
-        Ok(())
+        Ok(None)
     }
 
     fn extend(&mut self, sent_at: Time) {
@@ -290,72 +320,66 @@ impl Lease {
         self.current().valid_until = valid_until;
     }
 
-    fn watch(&mut self, now: Time, calls: &mut SessionCalls) {
-        calls.queue(now, CallPurpose::Lease(LeaseCall::Watch), Message::Watch { session: self.current().id });
+    fn watch(&mut self) {
+        let session = self.current().id;
+        self.due.push_back((LeaseCall::Watch, Message::Watch { session }));
     }
 
-    /// The server is gone, and its calls with it.
-    pub fn detach(&mut self, calls: &mut SessionCalls) {
-        self.forget_calls(calls);
+    /// Carries the open session into a new term, a message at a time.
+    pub fn reclaim(&mut self, now: Time, term: Term, Unreclaimed { mut plain, mut attached }: Unreclaimed) {
+        let open = self.current();
+        assert!(!open.is_attached, "a session was reclaimed twice in a term");
+        open.reclaims.clear();
+        while open.reclaims.is_empty() || !plain.is_empty() || !attached.is_empty() {
+            let (claims, attachments) = if plain.is_empty() {
+                attached.drain(attached.len().saturating_sub(MAX_ATTACHMENTS_PER_MESSAGE)..).unzip()
+            } else {
+                (plain.split_off(plain.len().saturating_sub(MAX_NAMES_PER_MESSAGE)), Vec::new())
+            };
+            let last = open.reclaims.is_empty();
+            open.reclaims.push(Message::Reclaim { term, session: open.id, claims, attachments, last });
+        }
+        self.continue_reclaim(now);
+    }
+
+    fn continue_reclaim(&mut self, now: Time) {
+        let open = self.current();
+        if let Some(part) = open.reclaims.pop() {
+            return self.due.push_back((LeaseCall::Reclaim, part));
+        }
+        (open.is_attached, open.renew_at) = (true, now);
+        self.watch();
+    }
+
+    /// Its calls are forgotten, so each server that comes next must be told everything again.
+    pub fn detach(&mut self) {
+        self.due.clear();
         self.opening = None;
         if let Some(open) = &mut self.open {
             (open.is_attached, open.renew_at) = (false, Time::NEVER);
         }
-    }
-
-    /// Carries the open session into the term of an extended server.
-    pub fn reclaim(&mut self, now: Time, claims: Unreclaimed, calls: &mut SessionCalls) {
-        assert!(!self.current().is_attached, "a session was reclaimed twice in a term");
-        self.current().claims = Some(claims);
-        self.continue_reclaim(now, calls);
-    }
-
-    fn continue_reclaim(&mut self, now: Time, calls: &mut SessionCalls) {
-        let (open, term) = (self.current(), calls.term().expect("only an extended server takes claims"));
-        let Some(mut rest) = open.claims.take() else {
-            (open.is_attached, open.renew_at) = (true, now);
-            return self.watch(now, calls);
-        };
-        let (claims, attachments) = rest.take_part();
-        let last = rest.plain.is_empty() && rest.attached.is_empty();
-        if !last {
-            open.claims = Some(rest);
+        for ended in &mut self.ended {
+            ended.close_at.get_or_insert(Time::ZERO);
         }
-        let message = Message::Reclaim { term, session: open.id, claims, attachments, last };
-        calls.queue(now, CallPurpose::Lease(LeaseCall::Reclaim), message);
     }
 
-    /// Gives up the session, if there is one. The server frees its locks when it is told, at `close_at`.
-    pub fn end(&mut self, close_at: Time, calls: &mut SessionCalls) -> Option<SessionId> {
-        let OpenSession { id, file, .. } = self.open.take()?;
-        let place = self.ended.partition_point(|ended| ended.close_at <= close_at);
-        self.ended.insert(place, GivenUp { id, close_at, _file: file });
-        self.forget_calls(calls);
-        Some(id)
+    /// Gives up the open session. The server frees its locks when it is told, at `close_at`.
+    pub fn end(&mut self, close_at: Time) {
+        let OpenSession { id, file, .. } = self.open.take().expect("a session ends once");
+        self.ended.push(EndedSession { id, close_at: Some(close_at), file });
+        self.detach();
     }
 
-    /// Closes the sessions that were to be closed by this time.
-    pub fn close_ended(&mut self, now: Time, up_to: Time, calls: &mut SessionCalls) {
-        while calls.term().is_some()
-            && let Some(&GivenUp { id, close_at, .. }) = self.ended.front()
-            && close_at <= up_to
-        {
-            self.ended.pop_front();
-            self.closing.push(id);
-            calls.queue(now, CallPurpose::Lease(LeaseCall::Close(id)), Message::Close { session: id });
+    /// For a program that is done with its lost locks.
+    pub fn waive_margins(&mut self) {
+        for close_at in self.ended.iter_mut().filter_map(|ended| ended.close_at.as_mut()) {
+            *close_at = Time::ZERO;
         }
     }
 
     /// There is no server left that knows them.
     pub fn forget_ended(&mut self) {
         self.ended.clear();
-    }
-
-    fn forget_calls(&mut self, calls: &mut SessionCalls) {
-        calls.forget_all();
-        for id in self.closing.drain(..) {
-            self.ended.push_front(GivenUp { id, close_at: Time::ZERO, _file: None });
-        }
     }
 
     fn current(&mut self) -> &mut OpenSession {
@@ -373,34 +397,4 @@ impl Lease {
 
 fn margin_of(profile: &Profile) -> Duration {
     profile.lease.unwrap_or(DEFAULT_LEASE) / 5
-}
-
-fn result_of<T: Decode>(answer: Answer<'_>) -> Result<T> {
-    if answer.status == OK { decode_result(answer.body) } else { Err(errors::unknown_status(answer.status)) }
-}
-
-type ClaimedHold = (Name, Mode, Token);
-
-/// The holds that a session carries into a new term, a message at a time.
-#[derive(Default)]
-pub struct Unreclaimed {
-    plain: Vec<ClaimedHold>,
-    attached: Vec<(ClaimedHold, Attachment)>,
-}
-
-impl Unreclaimed {
-    pub fn push(&mut self, claim: ClaimedHold, attachment: Option<&Attachment>) {
-        match attachment {
-            Some(attachment) => self.attached.push((claim, attachment.clone())),
-            None => self.plain.push(claim),
-        }
-    }
-
-    fn take_part(&mut self) -> (Vec<ClaimedHold>, Vec<Attachment>) {
-        if self.attached.is_empty() {
-            let rest = self.plain.len().saturating_sub(MAX_NAMES_PER_MESSAGE);
-            return (self.plain.split_off(rest), Vec::new());
-        }
-        self.attached.drain(self.attached.len().saturating_sub(MAX_ATTACHMENTS_PER_MESSAGE)..).unzip()
-    }
 }

@@ -6,36 +6,33 @@
 //!     release  --->  the use ends; if the grant is not kept, an op  --- advance --->  its call
 //! ```
 //!
-//! This file is that plain path, and [`leased`] is the lease's. The invariants of both are at the top of that one.
+//! This file is that plain path. It joins the [`Ops`] that are under way, the [`Holds`] that they bring, and the
+//! [`Leaseholder`] on whose session both depend. What the client believes it holds is never more than the server
+//! has for it.
 
 // The parts, each above those that use it.
-mod classic;
 pub mod errors;
+mod leaders;
 mod losses;
-mod op;
 mod postponed;
 mod uses;
 
 mod grant;
-mod record;
-mod records;
+mod lease;
+mod op;
 
 mod calls;
-mod lease;
-mod requests;
+mod record;
+mod records;
 
 mod ops;
 
 mod holds;
-mod outage;
 
-mod leased;
-
-// What the plain path calls.
-pub mod amendments;
-mod cache;
-mod leaders;
-mod words;
+mod amendments;
+mod classic;
+mod kept;
+mod leaseholder;
 
 #[cfg(test)]
 mod tests;
@@ -43,40 +40,45 @@ mod tests;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::cache::Cache;
-pub use self::calls::{Binding, Tag};
-use self::calls::{CallPurpose, Outlet};
+use self::amendments::GrantRef;
+use self::calls::Outlet;
+pub use self::calls::{Binding, BoundServer, CallTag};
 pub use self::grant::Grant;
 use self::grant::Released;
 use self::holds::Holds;
 pub use self::holds::{Callback, DueCallback};
+use self::kept::KeptGrants;
 pub use self::leaders::Watch;
 pub use self::lease::EndCause;
 use self::lease::Lease;
-use self::leased::ClientStage;
-pub use self::leased::Leased;
+pub use self::leaseholder::Patience;
+use self::leaseholder::{ClientStage, Leaseholder};
 pub use self::losses::{Loss, LossCause};
-use self::op::{Acquiring, Op, OpKind, OpStage};
+use self::op::{Acquiring, OpKind};
 pub use self::op::{Done, Recipient, RequestId};
-use self::ops::{OpResult, Ops, TRY_TIME};
-use self::outage::Outage;
-pub use self::outage::Patience;
+pub use self::ops::Op;
+use self::ops::{OpResult, Ops};
 pub use self::postponed::Postponed;
 pub use self::records::{LockRecords, Lookup};
 pub use self::uses::{Asker, Waiting};
-use self::words::WordSource;
 use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::{Granted, IOERR, Message, OK, Profile, RETRY};
 use crate::lock::protocol::name::{Grants, Mode, Name, Token, check_names, copy_of};
 use crate::lock::protocol::session_file::ClientFolder;
-use crate::lock::protocol::terms::Terms;
+use crate::lock::protocol::terms::{Amendment, Slot, Terms};
 use crate::lock::protocol::word::WordInbox;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone, Copy, Default)]
+/// How long a try waits for a session to open, or for a cached lock to come back.
+const TRY_TIME: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Default)]
 pub struct SessionOptions {
+    pub profile: Profile,
+    /// Where its sessions have their files, if they do.
+    pub folder: Option<Arc<dyn ClientFolder>>,
     pub patience: Patience,
     pub releases_async: bool,
     /// The program acts as one owner: it releases nothing while any of its acquires waits.
@@ -84,38 +86,34 @@ pub struct SessionOptions {
 }
 
 pub struct ClientSession {
-    pub leased: Leased,
-    cache: Cache,
-    words: WordSource,
-    options: SessionOptions,
+    ops: Ops,
+    holds: Holds,
+    holder: Leaseholder,
+    kept: KeptGrants,
+    releases_async: bool,
+    fails_on_deadlock: bool,
 }
 
 /// What is left of a release once the program's use has ended.
 #[derive(Default)]
-pub struct Release {
+pub struct Releasing {
     /// To wait for.
     pub request: Option<RequestId>,
-    /// To pass to the return callback, and then to [`ClientSession::give_back`].
+    /// For the waiting thread to pass to the return callback, and then to [`ClientSession::give_back`].
     pub to_flush: Grants,
     pub loss: Option<Error>,
 }
 
 impl ClientSession {
-    pub fn new(
-        now: Time,
-        profile: Profile,
-        folder: Option<Arc<dyn ClientFolder>>,
-        inbox: Option<WordInbox>,
-        options: SessionOptions,
-        postponed: Postponed,
-    ) -> Self {
+    pub fn new(now: Time, options: SessionOptions, inbox: Option<WordInbox>, postponed: Postponed) -> Self {
+        let SessionOptions { profile, folder, patience, releases_async, fails_on_deadlock } = options;
         let holds = Holds::new(profile.cache || folder.is_some() || inbox.is_some());
-        let (cache, outage) = (Cache::new(profile.cache), Outage::new(now, options.patience));
-        let leased = Leased::new(now, Ops::new(postponed), holds, Lease::new(profile, folder), outage);
-        Self { leased, cache, words: WordSource::new(inbox), options }
+        let kept = KeptGrants::new(profile.cache);
+        let holder = Leaseholder::new(now, Lease::new(profile, folder, inbox), patience);
+        Self { ops: Ops::new(postponed), holds, holder, kept, releases_async, fails_on_deadlock }
     }
 
-    /// A timeout of zero tries, and `Duration::MAX` waits for ever. With terms it always goes to the server.
+    /// A timeout of zero tries, and `Duration::MAX` waits for ever.
     #[inline]
     pub fn acquire(
         &mut self,
@@ -125,34 +123,21 @@ impl ClientSession {
         timeout: Duration,
         to: Recipient,
     ) -> Result<RequestId> {
-        let Leased { holds, lease, .. } = self.leased.check(now);
         check_names(locks.iter().map(|(name, _)| name))?;
-        let is_try = timeout.is_zero();
-        if let ([lock], None) = (locks, &terms) {
-            let kept = match self.cache.is_on() {
-                true => cache::take(holds, lock, to.waiting(), is_try),
-                false => words::take(holds, lease, now, lock, to.waiting()).map(Ok),
-            };
-            if let Some(result) = kept {
-                return Ok(self.leased.ops.add_finished(to, result.map(Done::Token)));
-            }
-        }
-        self.check_room()?;
-        if self.options.fails_on_deadlock {
+        self.admit(now)?;
+        if self.fails_on_deadlock {
             terms.get_or_insert_default().fails_on_deadlock = true;
         }
         if let Some(terms) = &terms {
             terms.check(locks)?;
         }
-        let acquire = Acquiring { locks: copy_of(locks), terms, is_try, is_in_line: false, in_flight: None };
-        if self.leased.calls.is_classic() {
-            classic::lock_id(&acquire, timeout != Duration::MAX || to.thread().is_none())?;
-        }
-        let patience = if is_try { TRY_TIME } else { timeout };
+        let patience = if timeout.is_zero() { TRY_TIME } else { timeout };
         let timer = if patience == Duration::MAX { Time::NEVER } else { now + patience };
-        let id = self.leased.ops.add(now, OpKind::Acquire(acquire), to, timer);
-        if self.cache.is_on() {
-            self.cache.join_line(&mut self.leased.holds, &mut self.leased.ops, id);
+        let acquire = Acquiring::new(copy_of(locks), terms, timeout.is_zero());
+        let id = self.ops.add(now, OpKind::Acquire(acquire), to, timer);
+        if self.holds.records().keeps_locks() {
+            self.holds.look_at_path(now, self.holder.lease());
+            self.kept.serve(now, id, &mut self.ops, &self.holds);
         }
         Ok(id)
     }
@@ -161,119 +146,110 @@ impl ClientSession {
     #[inline]
     pub fn advance(&mut self, now: Time, out: &mut impl Outlet) {
         loop {
-            if self.cache.has_lines() {
-                self.cache.serve_lines(&mut self.leased.holds, &mut self.leased.ops);
+            if self.kept.has_lines() {
+                self.kept.serve_lines(now, &mut self.ops, &mut self.holds);
             }
-            self.leased.end_if_done(now);
-            if !self.leased.ops.has_outgoing() {
-                return self.leased.send_the_rest(now, out);
+            if self.holder.send(now, &mut self.ops, &mut self.holds, out) {
+                return;
             }
-            self.leased.send_ops(now, out);
         }
     }
 
-    pub fn receive(&mut self, now: Time, tag: Tag, answer: Result<Answer<'_>>) {
-        let leased = self.leased.check(now);
-        let Some((purpose, sent_at)) = leased.calls.finish(tag) else { return };
-        match (purpose, answer) {
-            (_, Err(error)) if matches!(error.kind(), ErrorKind::ServerRestarted | ErrorKind::Standby) => {
-                leased.disconnect(now);
-            }
-            (CallPurpose::Op(id), Ok(answer)) => self.op_answered(now, id, answer),
-            (CallPurpose::Op(id), Err(error)) => leased.op_failed(now, id, error),
-            (CallPurpose::Classic(id), answer) => {
-                classic::answered(&mut leased.holds, &mut leased.ops, now, id, answer);
-            }
-            (CallPurpose::Lease(call), answer) => leased.lease_answered(now, (call, sent_at), answer),
-            (CallPurpose::Cancel(id), Ok(Answer { status: OK, .. })) => leased.ops.cancel_again(id),
-            (CallPurpose::Cancel(id), _) if leased.ops.get(id).is_none_or(|op| !op.needs_session()) => {}
-            (CallPurpose::Cancel(_), Ok(answer)) => leased.end(now, EndCause::of_status(answer.status)),
-            (CallPurpose::Cancel(_), Err(error)) => leased.end(now, EndCause::InDoubt(error)),
-            (CallPurpose::Ignore, _) => {}
-        }
-    }
-
-    fn op_answered(&mut self, now: Time, id: RequestId, Answer { status, body }: Answer<'_>) {
-        let Leased { ops, holds, lease, .. } = &mut self.leased;
-        let Some(op) = ops.get(id) else { return };
-        let has_moved = op.as_acquire().is_some() && words::has_moved(holds, lease, now);
-        let result = match (&op.kind, status) {
-            _ if has_moved && holds.is_empty() => return self.leased.leave_server(now, EndCause::Unused),
-            (OpKind::Acquire(_), OK) => return self.granted(now, id, body, has_moved),
-            (OpKind::Release(_) | OpKind::Amend(..), OK) => Ok(Done::Released),
-            (OpKind::Query(_), _) => Ok(Done::Answer { status, body: body.into() }),
-            (OpKind::Acquire(_), RETRY) => Err(op.refusal(body)),
-            (OpKind::Amend(name, token, _), IOERR) => Err(holds.losses().error(name, Some(*token))),
-            (OpKind::Observe(_), RETRY) => match op.cancelled {
-                Some(why) => Err(op.gave_up(why)),
-                None => return ops.ask(id),
-            },
-            (OpKind::Observe(observe), _) => observe.answered(status, body),
-            _ => return self.leased.end(now, EndCause::of_status(status)),
+    pub fn receive(&mut self, now: Time, tag: CallTag, answer: Result<Answer<'_>>) {
+        self.check_lease(now);
+        let Some((id, answer)) = self.holder.receive(now, tag, answer, &mut self.ops, &mut self.holds) else {
+            return;
         };
-        ops.finish(id, result);
+        let Some(op) = self.ops.get(id) else { return };
+        let has_moved = op.kind.as_acquire().is_some() && self.holds.look_at_path(now, self.holder.lease());
+        let result = match (&op.kind, answer.status) {
+            _ if has_moved && self.holds.is_empty() => return self.end(now, EndCause::FolderGone(None)),
+            (OpKind::Acquire(_), OK) => return self.granted(now, id, answer.body, has_moved),
+            (OpKind::Release(_) | OpKind::Amend(..), OK) => Ok(Done::Released),
+            (OpKind::Query(_), _) => errors::check_status(answer).map(|body| Done::Answer(body.into())),
+            (OpKind::Acquire(acquire), RETRY) => {
+                Err(errors::refusal(acquire.locks(), op.cancelled, answer.body))
+            }
+            (OpKind::Amend(name, token, _), IOERR) => Err(self.holds.losses().error(name, Some(*token))),
+            (OpKind::Observe(wait), RETRY) => match op.cancelled {
+                Some(why) => Err(wait.gave_up(why)),
+                None => return self.ops.ask(id),
+            },
+            (OpKind::Observe(wait), _) => wait.answered(answer).map(Done::Token),
+            _ => return self.end(now, EndCause::of(Ok(answer))),
+        };
+        self.ops.finish(id, result);
     }
 
     #[inline]
     fn granted(&mut self, now: Time, id: RequestId, body: &[u8], has_moved: bool) {
-        let stage = self.leased.stage();
-        let Leased { ops, holds, lease, .. } = &mut self.leased;
-        let op = ops.get(id).expect("the op was just answered");
-        let acquire = op.as_acquire().expect("only an acquire is granted");
+        let Self { ops, holds, holder, kept, .. } = self;
+        let (op, acquire) = ops.acquire(id);
         let (Granted { token, cached }, offer, slots) = match acquire.decode_grant(body) {
             Ok(grant) => grant,
-            Err(error) => return self.leased.end(now, EndCause::InDoubt(error)),
+            Err(error) => return self.end(now, EndCause::InDoubt(error)),
         };
-        if op.upgrades().is_some() {
-            return amendments::upgraded(&mut self.leased, now, id, token);
+        if op.kind.upgrades().is_some() {
+            return amendments::upgraded(holds, ops, now, id, token, now + holder.lease().margin());
         }
         // This process was stopped when its turn came, so others may have gone first.
-        if lease.file().is_some_and(|file| !file.accept(token)) {
-            let gave_up = op.cancelled.map(|why| op.gave_up(why));
-            return ops.decline_grant(now, id, token, gave_up);
+        if holder.lease().file().is_some_and(|file| !file.accept(token)) {
+            return ops.decline_grant(now, id, token, op.cancelled.map(|why| op.kind.gave_up(why)));
         }
         let broken = acquire.recalls_of(token).find(|recall| recall.broken);
         if broken.is_some() || has_moved || op.recipient.is_nobody() {
             let error = broken.map_or_else(errors::moved, |it| holds.losses().error(&it.name, Some(token)));
             return ops.decline_grant(now, id, token, Some(error));
         }
-        for (index, (name, mode)) in acquire.locks.iter().enumerate() {
-            let mut grant = Grant::new(token, *mode, op.recipient.waiting(), acquire.extras(index, &slots));
-            if let (Some(offer), ClientStage::Running) = (offer, stage) {
-                self.words.accept(holds, lease, offer, &mut grant);
+        for (index, (name, _)) in acquire.locks().iter().enumerate() {
+            let grant = acquire.grant(index, token, op.recipient.waiting(), &slots);
+            match offer.and_then(|offer| holder.word(offer, token)) {
+                None if !cached => holds.add(name, grant),
+                word => kept.add(holds, name, grant, word),
             }
-            if cached {
-                let is_recalled = acquire.recalls_of(token).any(|recall| recall.name == *name);
-                self.cache.add(holds, name, grant, is_recalled);
-            } else {
-                holds.add(name, grant);
-            }
+        }
+        for recall in acquire.recalls_of(token) {
+            holds.recall(&recall.name, token);
         }
         ops.finish(id, Ok(Done::Token(token)));
     }
 
     /// Ends the program's use of these locks. If any is not held, nothing changes.
     #[inline]
-    pub fn release(&mut self, now: Time, names: &[Name], asker: Asker, to: Recipient) -> Result<Release> {
-        let holds = &mut self.leased.check(now).holds;
+    pub fn release(
+        &mut self,
+        now: Time,
+        names: &[Name],
+        asker: Asker,
+        mut to: Recipient,
+    ) -> Result<Releasing> {
+        self.check_lease(now);
+        let holds = &mut self.holds;
         if names.len() != 1 {
             holds.check_all_held(names, asker)?;
         }
-        let (mut release, mut free) = (Release::default(), Grants::new());
+        let (mut rest, mut free) = (Releasing::default(), Grants::new());
         for name in names {
             match holds.release(name, asker, holds.flushes()) {
                 Some(Released::Free(token)) => free.push((name.clone(), token)),
-                Some(Released::NeedsFlush(token)) => release.to_flush.push((name.clone(), token)),
                 Some(Released::Stays) => {}
-                Some(Released::Lost(token)) => release.loss = Some(holds.losses().error(name, Some(token))),
+                Some(Released::NeedsFlush(token)) if to.thread().is_some() => {
+                    rest.to_flush.push((name.clone(), token))
+                }
+                Some(Released::NeedsFlush(token)) => {
+                    holds.notify(Callback::Return, name.clone(), token, true)
+                }
+                Some(Released::Lost(token)) => rest.loss = Some(holds.losses().error(name, Some(token))),
                 None if names.len() == 1 => return Err(errors::not_held(name)),
-                None => release.loss = Some(holds.losses().error(name, asker.token)),
+                None => rest.loss = Some(holds.losses().error(name, asker.token)),
             }
         }
-        if !free.is_empty() {
-            release.request = self.send_release(now, free, to);
+        if rest.loss.is_some() && to.thread().is_none() {
+            // The loss is its result.
+            to = Recipient::Nobody;
         }
-        Ok(release)
+        rest.request = self.send_release(now, free, to);
+        Ok(rest)
     }
 
     /// For grants whose callback has run; there is at least one. An error if all were lost meanwhile.
@@ -283,74 +259,85 @@ impl ClientSession {
         grants: &[(Name, Token)],
         to: Recipient,
     ) -> Result<Option<RequestId>> {
-        let Leased { ops, holds, .. } = self.leased.check(now);
-        let mut free = Grants::new();
-        for (name, token) in grants {
-            let Some(successor) = holds.give_back(name, *token) else { continue };
-            free.push((name.clone(), *token));
-            if let Some(successor) = successor {
-                ops.release(now, [(name.clone(), successor)].into());
-            }
-        }
-        if free.is_empty() {
-            return Err(holds.losses().error(&grants[0].0, Some(grants[0].1)));
-        }
+        self.check_lease(now);
+        let free = self.holds.give_back(now, grants, &mut self.ops)?;
         Ok(self.send_release(now, free, to))
-    }
-
-    /// For a grant whose callback the releasing thread does not run.
-    pub fn flush_and_give_back(&mut self, name: Name, token: Token) {
-        self.leased.holds.notify(Callback::Return, name, token, true);
     }
 
     #[inline(always)]
     fn send_release(&mut self, now: Time, grants: Grants, to: Recipient) -> Option<RequestId> {
-        if self.releases_async() && !to.is_nobody() {
-            self.leased.ops.release_async(now, grants, self.leased.lease.attached_id().is_some());
+        if grants.is_empty() {
             return None;
         }
-        Some(self.leased.ops.add(now, OpKind::Release(grants), to, Time::NEVER))
+        if self.releases_async() && !to.is_nobody() {
+            self.ops.release_async(now, grants, self.holder.lease().attached_id().is_some());
+            return None;
+        }
+        Some(self.ops.add(now, OpKind::Release(grants), to, Time::NEVER))
     }
 
-    /// Nothing would see a release through once the process is exiting, and only a classic server's answer
-    /// shows that it has not restarted.
+    /// Nothing would see a release through once the process is exiting. With no session, only the answer shows
+    /// that the server has not restarted.
     fn releases_async(&self) -> bool {
-        self.options.releases_async
-            && self.leased.stage() == ClientStage::Running
-            && !self.leased.calls.is_classic()
-            && self.leased.ops.has_room_for_async_release()
+        self.releases_async
+            && self.holder.stage() == ClientStage::Running
+            && self.lease().is_open()
+            && self.ops.has_room_for_async_release()
     }
 
     /// The token check.
     pub fn check(&mut self, now: Time, name: &Name, asker: Asker) -> Result<Token> {
-        self.leased.check(now).holds.check(name, asker)
+        self.check_lease(now);
+        self.holds.check(name, asker)
     }
 
+    pub fn tick(&mut self, now: Time) {
+        self.check_lease(now);
+        let Self { ops, holds, holder, .. } = self;
+        holder.renew_if_due(now, ops, holds);
+        holds.tick(now, ops);
+        let has_server = holder.server().binding().is_some();
+        ops.tick(now, &|op| if op.is_in_line() { !kept::is_granted_here(op, holds) } else { has_server });
+        holder.review_waits(now, ops, holds);
+    }
+
+    /// Before a new request.
+    #[inline]
+    fn admit(&mut self, now: Time) -> Result<()> {
+        self.check_lease(now);
+        match self.ops.len() {
+            _ if self.holder.stage() == ClientStage::Closed => Err(errors::closed()),
+            MAX_WAITERS_PER_CLIENT.. => Err(errors::too_many_requests()),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn check_lease(&mut self, now: Time) {
+        self.holder.check(now, &mut self.ops, &mut self.holds);
+    }
+}
+
+// The program's other requests.
+impl ClientSession {
     pub fn cancel(&mut self, now: Time, id: RequestId) -> Result<()> {
-        if !self.leased.check(now).ops.get(id).is_some_and(Op::can_be_cancelled) {
+        self.check_lease(now);
+        if !self.ops.get(id).is_some_and(Op::can_be_cancelled) {
             return Err(ErrorKind::NotFound.because("that request is not waiting"));
         }
-        self.leased.check_extended()?;
-        self.leased.ops.cancel(now, id, ErrorKind::Cancelled);
+        self.server().check_extended()?;
+        self.ops.cancel(now, id, ErrorKind::Cancelled);
         Ok(())
-    }
-
-    /// False if none of them was waiting.
-    pub fn cancel_each(&mut self, now: Time, matches: &dyn Fn(&Op) -> bool) -> bool {
-        let mut was_waiting = false;
-        for id in self.leased.ops.select(matches) {
-            was_waiting |= self.cancel(now, id).is_ok();
-        }
-        was_waiting
     }
 
     /// See [`Ops::disown`].
     pub fn disown(&mut self, now: Time, id: RequestId) -> Recipient {
-        self.leased.check(now).ops.disown(now, id)
+        self.check_lease(now);
+        self.ops.disown(now, id)
     }
 
     pub fn query(&mut self, now: Time, message: Message, to: Recipient) -> Result<RequestId> {
-        self.ask(now, (OpKind::Query(Box::new(message)), Duration::MAX), to)
+        self.ask(now, OpKind::Query(Box::new(message)), Duration::MAX, to)
     }
 
     pub fn observe(
@@ -360,109 +347,163 @@ impl ClientSession {
         timeout: Duration,
         to: Recipient,
     ) -> Result<RequestId> {
-        self.leased.check_extended()?;
-        self.ask(now, watch.next_wait(timeout)?, to)
+        let wait = watch.next_wait()?;
+        let timeout = if wait.outlasts_outages() { timeout } else { timeout.max(TRY_TIME) };
+        self.ask(now, OpKind::Observe(Box::new(wait)), timeout, to)
     }
 
     /// For what needs no session.
-    fn ask(&mut self, now: Time, (kind, timeout): (OpKind, Duration), to: Recipient) -> Result<RequestId> {
-        self.check_room()?;
-        self.leased.ops.send_postponed(now, Time::NEVER);
-        self.leased.expect_server(now);
-        Ok(self.leased.ops.add(now, kind, to, now + timeout))
+    fn ask(&mut self, now: Time, kind: OpKind, timeout: Duration, to: Recipient) -> Result<RequestId> {
+        self.admit(now)?;
+        self.ops.send_postponed(now);
+        self.holder.expect_server(now);
+        Ok(self.ops.add(now, kind, to, now + timeout))
     }
 
-    #[inline]
-    fn check_room(&self) -> Result<()> {
-        match self.leased.ops.len() {
-            _ if self.leased.stage() == ClientStage::Closed => Err(errors::closed()),
-            MAX_WAITERS_PER_CLIENT.. => Err(errors::too_many_requests()),
-            _ => Ok(()),
-        }
+    pub fn slots(&mut self, now: Time, (name, token): GrantRef<'_>) -> Result<Vec<Slot>> {
+        self.check_lease(now);
+        self.holds.in_use(name, token, |grant| {
+            Ok(grant.attachment().map(|it| it.slots.clone()).unwrap_or_default())
+        })
     }
 
-    pub fn tick(&mut self, now: Time) {
-        self.leased.check(now).ops.send_postponed(now, now);
-        self.leased.renew_if_due(now);
-        while let Some(grant) = self.leased.holds.next_overdue_break(now) {
-            let _ = self.give_back(now, &[grant], Recipient::Nobody);
-        }
-        let Leased { ops, holds, calls, .. } = &mut self.leased;
-        for id in ops.take_timed_out(now) {
-            match ops.get(id).expect("a timer ends with its op").stage {
-                OpStage::InLine => cache::time_out(holds, ops, now, id),
-                _ => ops.time_out(now, id, calls.binding().is_some()),
-            }
-        }
-        self.leased.review_waits(now);
+    /// Changes a grant that is in use. See [`amendments`] for the order in which a conversion does.
+    pub fn change_grant<R>(
+        &mut self,
+        now: Time,
+        grant: GrantRef<'_>,
+        change: impl FnOnce(&mut Grant) -> Result<R>,
+    ) -> Result<R> {
+        self.admit(now)?;
+        self.server().check_extended()?;
+        amendments::check_not_upgrading(&self.ops, grant)?;
+        self.holds.in_use(grant.0, grant.1, change)
     }
 
-    /// Sends back every cached lock that is idle, and caches no more. Returns the grants that are in use.
-    pub fn stop_caching(&mut self) -> Vec<(Name, Token)> {
-        self.cache.stop(&mut self.leased.holds);
-        self.leased.holds.in_use()
+    /// Likewise, and tells the server.
+    pub fn amend(
+        &mut self,
+        now: Time,
+        (name, token): GrantRef<'_>,
+        change: &dyn Fn(&mut Grant) -> Result<Amendment>,
+        to: Recipient,
+    ) -> Result<RequestId> {
+        let amendment = Box::new(self.change_grant(now, (name, token), change)?);
+        Ok(self.ops.add(now, OpKind::Amend(name.clone(), token, amendment), to, Time::NEVER))
     }
 
-    pub fn begin_exit(&mut self, now: Time) {
-        self.leased.begin_exit(now);
-        self.cache.stop(&mut self.leased.holds);
+    pub fn upgrade(
+        &mut self,
+        now: Time,
+        (name, token): GrantRef<'_>,
+        timeout: Duration,
+        to: Recipient,
+    ) -> Result<RequestId> {
+        self.change_grant(now, (name, token), |grant| grant.begin_conversion(name, Mode::Shared))?;
+        let terms = Terms { upgrades: Some(token), ..Terms::default() };
+        self.acquire(now, &[(name.clone(), Mode::Exclusive)], Some(Box::new(terms)), timeout, to)
+    }
+
+    pub fn decline(&mut self, now: Time, names: &[Name], token: Token) -> Result<()> {
+        self.check_lease(now);
+        amendments::decline(&mut self.holds, &mut self.ops, now, names, token)
     }
 }
 
-// What the driver takes out, and what it may look at.
+// The way down.
 impl ClientSession {
+    /// For an exit, and before the flushes of a close. Nothing is kept or postponed from here on, and the session ends
+    /// whenever it holds nothing. The present waits ask again at `resume_at`, if the client lives until then.
+    pub fn wind_down(&mut self, now: Time, resume_at: Time) {
+        self.check_lease(now);
+        self.holder.wind_down();
+        self.kept.stop(&mut self.holds);
+        self.ops.wind_down(now, resume_at);
+    }
+
+    /// See [`Holds::take_over`].
+    pub fn take_over(&mut self) -> Vec<(Name, Token)> {
+        self.holds.take_over()
+    }
+
+    pub fn end(&mut self, now: Time, cause: EndCause) {
+        self.holder.end(now, cause, &mut self.ops, &mut self.holds);
+    }
+
+    /// Whether the server has yet to confirm something that was given up.
+    pub fn is_winding_down(&self, now: Time) -> bool {
+        self.ops.has_unconfirmed_release()
+            || self.holds.any(Grant::is_being_flushed)
+            || (self.holds.is_empty() && self.lease().is_open())
+            || self.is_closing()
+            // A lost session is not closed early: the program's margin holds through an exit too.
+            || self.lease().next_close() <= now
+    }
+
+    #[inline]
+    pub fn is_closing(&self) -> bool {
+        self.holder.is_closing()
+    }
+}
+
+// What the driver puts in and takes out, and what it may look at.
+impl ClientSession {
+    pub fn connect(&mut self, now: Time, binding: Binding) {
+        self.check_lease(now);
+        self.holder.set_server(now, Some(binding), &mut self.ops, &mut self.holds);
+    }
+
+    #[inline]
+    pub fn set_down_since(&mut self, since: Option<Time>) {
+        self.holder.set_down_since(since, &mut self.holds);
+    }
+
+    pub fn set_trouble(&mut self, trouble: Option<Error>) {
+        self.holder.set_trouble(trouble);
+    }
+
+    /// Whether to look for another server. A classic one has no successor, and can take only so many connections.
+    pub fn wants_server(&self, now: Time) -> bool {
+        !self.server().is_classic() && self.holder.overdue_at(&self.ops) <= now
+    }
+
+    /// When to call [`Self::tick`].
+    #[inline(always)]
+    pub fn next_deadline(&self) -> Time {
+        self.holder.next_deadline(&self.ops).min(self.ops.next_deadline()).min(self.holds.next_deadline())
+    }
+
     pub fn expect(&mut self, callback: Callback) {
-        self.leased.holds.expect(callback);
+        self.holds.expect(callback);
     }
 
     #[inline]
     pub fn next_callback(&mut self) -> Option<DueCallback> {
-        self.leased.holds.next_callback()
+        self.holds.next_callback()
     }
 
     #[inline]
     pub fn next_result(&mut self) -> Option<OpResult> {
-        self.leased.ops.next_result()
+        self.ops.next_result()
     }
 
-    pub fn new_id(&mut self, now: Time) -> RequestId {
-        self.leased.check(now).ops.new_id()
+    pub fn new_id(&mut self) -> RequestId {
+        self.ops.new_id()
     }
 
     pub fn ops(&self) -> &Ops {
-        &self.leased.ops
+        &self.ops
     }
 
     pub fn holds(&self) -> &Holds {
-        &self.leased.holds
+        &self.holds
     }
 
     pub fn lease(&self) -> &Lease {
-        &self.leased.lease
-    }
-}
-
-#[cfg(test)]
-impl ClientSession {
-    /// It remembers nothing but idle cached locks.
-    pub fn is_at_rest(&self) -> bool {
-        let Leased { ops, holds, .. } = &self.leased;
-        ops.is_empty() && !ops.has_unconfirmed_release() && holds.is_at_rest()
+        self.holder.lease()
     }
 
-    /// That of the open session, and until when it is valid.
-    pub fn id(&self) -> Option<(crate::lock::protocol::messages::SessionId, Time)> {
-        Some((self.leased.lease.id()?, self.leased.lease.valid_until()))
-    }
-
-    /// Advances, and returns each call with its procedure and arguments.
-    pub fn take_calls(&mut self, now: Time) -> Vec<(Tag, u32, Vec<u8>)> {
-        let mut calls = Vec::new();
-        self.advance(now, &mut |tag, procedure, arguments: &dyn crate::rpc::Encode| {
-            let mut bytes = Vec::new();
-            arguments.encode(&mut bytes);
-            calls.push((tag, procedure, bytes));
-        });
-        calls
+    pub fn server(&self) -> &BoundServer {
+        self.holder.server()
     }
 }

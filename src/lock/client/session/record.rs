@@ -20,13 +20,37 @@ pub struct LockRecord {
     /// Oldest first.
     grants: SmallVec<[Grant; 1]>,
     /// With caching, the acquires that wait for this lock alone. Only the first asks the server.
-    pub line: VecDeque<RequestId>,
+    line: VecDeque<RequestId>,
 }
 
 impl LockRecord {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.grants.is_empty() && self.line.is_empty()
+    }
+
+    /// How many of its grants are not lost.
+    #[inline]
+    pub fn count(&self) -> usize {
+        match &self.grants[..] {
+            [] => 0,
+            [grant] => usize::from(grant.state() != GrantState::Lost),
+            grants => grants.iter().filter(|grant| grant.state() != GrantState::Lost).count(),
+        }
+    }
+
+    #[inline]
+    pub fn first_in_line(&self) -> Option<RequestId> {
+        self.line.front().copied()
+    }
+
+    pub fn join_line(&mut self, id: RequestId) {
+        self.line.push_back(id);
+    }
+
+    pub fn leave_line(&mut self, id: RequestId) {
+        let place = self.line.iter().position(|&other| other == id);
+        self.line.remove(place.expect("an acquire leaves its line once"));
     }
 
     /// Those that the server has too.
@@ -48,31 +72,28 @@ impl LockRecord {
         self.grants.iter().any(|grant| grant.is_cached_for(mode))
     }
 
-    /// It replaces any idle words. Returns how many.
+    /// It replaces any idle words.
     #[inline]
-    pub fn add(&mut self, grant: Grant) -> usize {
+    pub fn add(&mut self, grant: Grant) {
         if self.grants.is_empty() {
             self.grants = SmallVec::from_buf([grant]);
-            return 0;
+            return;
         }
         self.move_on(grant.uses()[0].thread());
-        let dropped = self.drop_idle_words(|_| true);
+        self.drop_idle_words(|_| true);
         self.grants.push(grant);
-        dropped
     }
 
-    /// Returns how many.
-    pub fn drop_idle_words(&mut self, matches: fn(&SharedWord) -> bool) -> usize {
-        self.drop_grants(&|grant| grant.is_idle_word() && grant.word().is_some_and(matches))
+    pub fn drop_idle_words(&mut self, matches: fn(&SharedWord) -> bool) {
+        self.drop_grants(&|grant| grant.is_idle_word() && grant.word().is_some_and(matches));
     }
 
-    /// Drops the idle ones, and returns how many. Those that are held become ordinary grants.
-    pub fn call_in_words(&mut self) -> usize {
-        let dropped = self.drop_idle_words(|_| true);
+    /// Drops the idle ones. Those that are held become ordinary grants.
+    pub fn call_in_words(&mut self) {
+        self.drop_idle_words(|_| true);
         for grant in self.grants.iter_mut().filter(|grant| grant.word().is_some()) {
             grant.recall();
         }
-        dropped
     }
 
     /// See [`Grant::take`].
@@ -174,13 +195,19 @@ impl LockRecord {
         best.map(|(_, found)| found)
     }
 
-    /// Takes a grant that is on its way back out of the record, except for its uses. Returns its successor, if any.
-    pub fn give_back(&mut self, token: Token) -> Option<Option<Token>> {
-        let grant = self.grant(token).filter(|grant| grant.is_on_its_way_back())?;
-        grant.lose(GrantState::Lost, &|_| false);
-        let successor = grant.take_successor();
+    /// See [`Grant::give_back`]. `None` if no such grant is on its way back.
+    pub fn give_back(&mut self, token: Token) -> Option<[Option<Token>; 2]> {
+        let tokens = self.grant(token).filter(|grant| grant.is_on_its_way_back())?.give_back();
         self.drop_settled_losses();
-        Some(successor)
+        Some(tokens)
+    }
+
+    /// Calls `report` with each grant that is in use.
+    pub fn take_over(&mut self, report: &mut dyn FnMut(Token)) {
+        for grant in self.grants.iter_mut().filter(|grant| grant.is_in_use()) {
+            grant.take_over();
+            report(grant.token());
+        }
     }
 
     /// Calls `report` with each grant that the program has yet to hear of. One that is being flushed is among
@@ -199,12 +226,9 @@ impl LockRecord {
         self.drop_grants(&|grant| grant.state() == GrantState::Lost && grant.uses().is_empty());
     }
 
-    /// Returns how many.
     #[cold]
-    fn drop_grants(&mut self, matches: &dyn Fn(&Grant) -> bool) -> usize {
-        let before = self.grants.len();
+    fn drop_grants(&mut self, matches: &dyn Fn(&Grant) -> bool) {
         self.grants.retain(|grant| !matches(grant));
-        before - self.grants.len()
     }
 
     #[cfg(test)]

@@ -5,7 +5,6 @@
 //! sends nothing and wakes nobody: whatever it cannot serve, it leaves unchanged for the session.
 
 use std::hash::{BuildHasher, Hasher};
-use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -14,10 +13,11 @@ use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
 use super::grant::GrantState;
+use super::lease::Lease;
 use super::record::LockRecord;
 use super::uses::{Asker, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token, id_named};
-use crate::lock::protocol::session_file::MarksWatch;
+use crate::lock::protocol::session_file::{MarksWatch, OwnFile};
 use crate::sys::{CycleClock, SpinGuard, SpinMutex, Time};
 
 /// For a client that keeps locks. Any other has one.
@@ -114,7 +114,7 @@ impl Shard {
             return None;
         }
         let record = &mut self.rows.get_bucket_mut(self.last)?.record;
-        if !record.line.is_empty() || self.marks.as_ref().is_some_and(MarksWatch::has_new_marks) {
+        if record.first_in_line().is_some() || self.marks.as_ref().is_some_and(MarksWatch::has_new_marks) {
             return None;
         }
         Some((record, &mut self.clock))
@@ -226,7 +226,7 @@ impl LockRecords {
 
     /// For a word that is about to be taken. `None` if a look at the folder's path must come first.
     #[inline]
-    fn word_time(&self, now: Time) -> Option<Time> {
+    pub(super) fn word_time(&self, now: Time) -> Option<Time> {
         // Threads write to no common memory while it is set.
         if !self.was_used.load(Relaxed) {
             self.was_used.store(true, Relaxed);
@@ -295,24 +295,19 @@ impl LockRecords {
 // For the session.
 impl LockRecords {
     /// A lock that has no record gets an empty one. No other record may be used meanwhile.
+    #[inline(always)]
+    pub(super) fn change<R>(&self, name: &Name, change: impl FnOnce(&mut LockRecord) -> R) -> R {
+        let shard = &mut *self.select(name);
+        change(&mut shard.rows.get_bucket_mut(shard.last).expect("the row was selected").record)
+    }
+
     #[inline(never)]
-    pub(super) fn record(&self, name: &Name) -> LockedRecord<'_> {
+    fn select(&self, name: &Name) -> SpinGuard<'_, Shard> {
         let mut shard = if let [only] = &*self.shards { only.lock() } else { self.shard(name.into()) };
         if shard.rows.get_bucket(shard.last).is_none_or(|row| row.name != *name) {
             shard.select_or_add(name);
         }
-        LockedRecord(shard)
-    }
-
-    #[inline(never)]
-    pub(super) fn take_at(
-        &self,
-        name: &Name,
-        mode: Mode,
-        taker: Option<Waiting>,
-        now: Time,
-    ) -> Option<Token> {
-        self.take(name.into(), mode, taker, |_: &mut _| now)
+        shard
     }
 
     pub(super) fn change_all(&self, change: &mut dyn FnMut(&Name, &mut LockRecord)) {
@@ -328,8 +323,16 @@ impl LockRecords {
         self.shards.iter().any(|shard| shard.lock().rows.iter().any(|row| matches(&row.record)))
     }
 
-    pub(super) fn set_valid_until(&self, time: Time) {
-        self.valid_until.store(time.as_nanos(), Relaxed);
+    /// Tells the short way how long it may go on.
+    pub(super) fn follow(&self, lease: &Lease) {
+        self.valid_until.store(lease.valid_until().as_nanos(), Relaxed);
+        self.set_takes_until(if lease.folder().is_some() { Time::ZERO } else { Time::NEVER });
+        // It locks every shard, which a renewal over a network has no need to wait for.
+        if lease.caches() && lease.folder().is_some() {
+            for shard in &self.shards {
+                shard.lock().marks = lease.file().map(OwnFile::watch_marks);
+            }
+        }
     }
 
     #[inline]
@@ -341,35 +344,11 @@ impl LockRecords {
         self.takes_until.store(time.as_nanos(), Relaxed);
     }
 
-    pub(super) fn watch_marks(&self, marks: Option<&MarksWatch>) {
-        for shard in &self.shards {
-            shard.lock().marks = marks.cloned();
-        }
-    }
-
     pub(super) fn hands_over(&self) -> &HandsOver {
         &self.hands_over
     }
 
     pub(super) fn take_was_used(&self) -> bool {
         self.was_used.swap(false, Relaxed)
-    }
-}
-
-/// The last record of a shard.
-pub struct LockedRecord<'a>(SpinGuard<'a, Shard>);
-
-impl Deref for LockedRecord<'_> {
-    type Target = LockRecord;
-
-    fn deref(&self) -> &LockRecord {
-        &self.0.rows.get_bucket(self.0.last).expect("the row was selected").record
-    }
-}
-
-impl DerefMut for LockedRecord<'_> {
-    fn deref_mut(&mut self) -> &mut LockRecord {
-        let last = self.0.last;
-        &mut self.0.rows.get_bucket_mut(last).expect("the row was selected").record
     }
 }

@@ -17,12 +17,36 @@ const OWN: Asker = Asker { token: None, thread: THREAD, is_unread: false };
 const WAITING: Waiting = Waiting { thread: THREAD, gets_token: true };
 const CALLER: Recipient = Recipient::Thread(WAITING);
 
+// What the tests and the simulation look at.
+impl ClientSession {
+    /// It remembers nothing but idle cached locks.
+    pub fn is_at_rest(&self) -> bool {
+        self.ops.is_empty() && !self.ops.has_unconfirmed_release() && self.holds.is_at_rest()
+    }
+
+    /// That of the open session, and until when it is valid.
+    pub fn id(&self) -> Option<(SessionId, Time)> {
+        Some((self.lease().id()?, self.lease().valid_until()))
+    }
+
+    /// Advances, and returns each call with its procedure and arguments.
+    pub fn take_calls(&mut self, now: Time) -> Vec<(CallTag, u32, Vec<u8>)> {
+        let mut calls = Vec::new();
+        self.advance(now, &mut |tag, procedure, arguments: &dyn Encode| {
+            let mut bytes = Vec::new();
+            arguments.encode(&mut bytes);
+            calls.push((tag, procedure, bytes));
+        });
+        calls
+    }
+}
+
 /// A session with a lease of a second, whose server is played by the test.
 struct Script {
     session: ClientSession,
     now: Time,
     /// Calls that are not yet answered.
-    calls: Vec<(Tag, Message)>,
+    calls: Vec<(CallTag, Message)>,
     /// What the program was told.
     told: Vec<String>,
 }
@@ -33,21 +57,29 @@ impl Script {
     }
 
     fn with_lease(lease: Duration, cache: bool) -> Self {
+        Self::with_patience(lease, Duration::MAX, cache)
+    }
+
+    fn with_patience(lease: Duration, patience: Duration, cache: bool) -> Self {
         let profile = Profile { lease: Some(lease), cache, ..Profile::default() };
-        let patience = Patience { time: Duration::MAX, waits_out_outages: true, server_leaves: false };
-        let options = SessionOptions { patience, ..SessionOptions::default() };
-        let mut session = ClientSession::new(Time::ZERO, profile, None, None, options, Postponed::new());
+        let patience = Patience { time: patience, waits_out_outages: true, server_leaves: false };
+        let options = SessionOptions { profile, patience, ..SessionOptions::default() };
+        let mut session = ClientSession::new(Time::ZERO, options, None, Postponed::new());
         session.expect(Callback::Loss);
         if cache {
             session.expect(Callback::Return);
         }
-        session.leased.connect(Time::ZERO, Binding::Extended { term: Term(1) });
+        session.connect(Time::ZERO, Binding::Extended { term: Term(1) });
         Self { session, now: Time::ZERO, calls: Vec::new(), told: Vec::new() }
     }
 
-    /// ClientSession 1 has lock 7 in use, under token 10.
     fn holding(cache: bool) -> Self {
-        let mut script = Self::new(cache);
+        Self::new(cache).hold()
+    }
+
+    /// Session 1 has lock 7 in use, under token 10.
+    fn hold(self) -> Self {
+        let (cache, mut script) = (self.session.lease().caches(), self);
         script.acquire(7).unwrap();
         script.answer(is_open, 1u64);
         script.answer(is_acquire, Granted { token: Token(10), cached: cache });
@@ -63,8 +95,9 @@ impl Script {
         while let Some(DueCallback { callback, name, .. }) = self.session.next_callback() {
             self.told.push(format!("{} {name}", if callback == Callback::Loss { "lost" } else { "flush" }));
         }
-        while let Some((_, _, result)) = self.session.next_result() {
+        while let Some((_, recipient, result)) = self.session.next_result() {
             self.told.push(match result {
+                _ if recipient.is_nobody() => continue,
                 Ok(Done::Token(token)) => format!("Token({token})"),
                 Ok(done) => format!("{done:?}"),
                 Err(error) if error.is_outage() => error.to_string(),
@@ -114,9 +147,13 @@ impl Script {
         self.answer(|call| matches!(call, Message::Watch { .. }), Recalls { grants, breakers });
     }
 
+    fn begin_exit(&mut self) {
+        self.run(|session, now| session.wind_down(now, Time::NEVER));
+    }
+
     fn reconnect(&mut self) {
         self.calls.clear();
-        self.run(|session, now| session.leased.connect(now, Binding::Extended { term: Term(2) }));
+        self.run(|session, now| session.connect(now, Binding::Extended { term: Term(2) }));
     }
 
     fn told(&mut self) -> Vec<String> {
@@ -213,9 +250,7 @@ fn a_break_that_overtakes_an_upgrade_fails_it_and_frees_the_lock_after_the_callb
     script.run(|session, now| session.acquire(now, &shared, None, Duration::MAX, CALLER)).unwrap();
     script.answer(is_open, 1u64);
     script.answer(is_acquire, Granted { token: Token(10), cached: false });
-    script
-        .run(|session, now| amendments::upgrade(session, now, (&name, Token(10)), Duration::MAX, CALLER))
-        .unwrap();
+    script.run(|session, now| session.upgrade(now, (&name, Token(10)), Duration::MAX, CALLER)).unwrap();
     script.recall(Token(11), true);
     script.answer(is_acquire, Granted { token: Token(11), cached: false });
     assert_eq!(script.told(), ["Token(10)", "lost 7", "Lost"]);
@@ -250,10 +285,10 @@ fn closing_completes_a_release_in_flight_and_opens_no_session_for_it() {
     let mut script = Script::holding(false);
     script.release(7);
     script.reconnect();
-    script.run(|session, now| session.leased.end(now, EndCause::Closed));
+    script.run(|session, now| session.end(now, EndCause::Closed));
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
     assert_eq!(script.told(), ["Released"]);
-    assert!(!script.session.lease().has_any_to_close());
+    assert!(!script.session.lease().needs_server());
 }
 
 #[test]
@@ -267,7 +302,7 @@ fn an_unanswered_close_is_sent_again_to_the_next_server() {
     assert_eq!(script.calls.last().unwrap().1, Message::Close { session: SessionId(1) });
     script.reconnect();
     script.answer(|call| matches!(call, Message::Close { session: SessionId(1) }), ());
-    assert!(!script.session.lease().has_any_to_close());
+    assert!(!script.session.lease().needs_server());
 }
 
 #[test]

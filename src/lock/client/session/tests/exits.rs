@@ -4,17 +4,17 @@ use super::*;
 use crate::limits::DEFAULT_LEASE;
 
 fn is_ready(script: &Script) -> bool {
-    !script.session.leased.is_winding_up(script.now)
+    !script.session.is_winding_down(script.now)
 }
 
 #[test]
 fn a_lock_in_use_keeps_the_session_until_it_is_released() {
     let mut script = Script::holding(false);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     assert!(is_ready(&script) && script.session.id().is_some());
     script.release(7);
     script.answer(is_release, ());
-    assert!(script.session.leased.awaits_last_answer());
+    assert!(script.session.is_closing());
     script.answer(is_close, ());
     assert!(is_ready(&script) && script.session.id().is_none());
 }
@@ -23,7 +23,7 @@ fn a_lock_in_use_keeps_the_session_until_it_is_released() {
 fn an_idle_cached_lock_is_flushed_and_given_back_before_the_session_ends() {
     let mut script = Script::holding(true);
     script.release(7);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     assert_eq!(script.told(), ["flush 7"]);
     assert!(!is_ready(&script));
     script.run(|session, now| session.give_back(now, &[(7.into(), Token(10))], Recipient::Nobody)).unwrap();
@@ -38,14 +38,14 @@ fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_o
     let mut script = Script::new(false);
     script.acquire(7).unwrap();
     script.answer(is_open, 1u64);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     script.answer(is_acquire, Granted { token: Token(10), cached: false });
     script.answer(is_close, ());
     assert!(is_ready(&script) && script.told().is_empty() && !script.calls.iter().any(|it| is_open(&it.1)));
 
     let resume_at = script.now + Duration::from_millis(500);
-    script.session.leased.resume_waits_at(resume_at);
-    assert_eq!(script.session.leased.next_deadline(), resume_at);
+    script.session.wind_down(script.now, resume_at);
+    assert_eq!(script.session.next_deadline(), resume_at);
     script.tick_at(500);
     script.answer(is_open, 2u64);
     script.answer(is_acquire, Granted { token: Token(11), cached: false });
@@ -56,7 +56,7 @@ fn a_wait_neither_keeps_the_session_nor_fails_and_resumes_if_the_process_lives_o
 fn an_exit_does_not_cut_short_the_margin_of_a_lost_lock() {
     let mut script = Script::holding(false);
     script.tick_at(800);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     assert!(is_ready(&script) && !script.calls.iter().any(|it| is_close(&it.1)));
 }
 
@@ -64,14 +64,14 @@ fn an_exit_does_not_cut_short_the_margin_of_a_lost_lock() {
 fn a_failure_reports_a_loss_that_was_still_on_its_way_out() {
     let mut script = Script::holding(false);
     script.session.tick(Time::ZERO + Duration::from_secs(1));
-    script.run(|session, _| session.leased.fail_closed());
+    script.run(|session, _| session.end(Time::ZERO, EndCause::Panicked));
     assert_eq!(script.told(), ["lost 7"]);
 }
 
 #[test]
 fn a_session_that_opens_after_the_exit_hook_has_a_short_lease() {
     let mut script = Script::with_lease(Duration::from_secs(3600), false);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     script.acquire(7).unwrap();
     let Message::Open { profile, .. } = script.answer(is_open, 1u64) else { unreachable!() };
     assert_eq!((profile.lease, script.session.lease().margin()), (Some(DEFAULT_LEASE), DEFAULT_LEASE / 5));

@@ -2,15 +2,17 @@
 
 use super::*;
 
+fn impatient(cache: bool) -> Script {
+    Script::with_patience(Duration::from_secs(1), Duration::from_secs(2), cache)
+}
+
 /// Lock 8 is waited for until the lease has run out, and for a while after the client's patience has too.
 fn wait_through(mut script: Script, timeout: Duration, trouble: ErrorKind) -> Script {
-    let patience = Patience { time: Duration::from_secs(2), ..script.session.options.patience };
-    script.session.leased.set_outage(Outage::new(Time::ZERO, patience));
     script.acquire_within(8, timeout).unwrap();
     if script.session.id().is_none() {
         script.answer(is_open, 1u64);
     }
-    script.session.leased.set_trouble(Some(trouble.into()));
+    script.session.set_trouble(Some(trouble.into()));
     for millis in [200, 800, 5_000] {
         script.tick_at(millis);
     }
@@ -19,9 +21,9 @@ fn wait_through(mut script: Script, timeout: Duration, trouble: ErrorKind) -> Sc
 
 #[test]
 fn a_waiter_that_holds_nothing_asks_again_in_a_new_session() {
-    let mut idle_in_cache = Script::holding(true);
+    let mut idle_in_cache = impatient(true).hold();
     idle_in_cache.release(7);
-    for (script, told) in [(Script::new(false), &[][..]), (idle_in_cache, &["lost 7"])] {
+    for (script, told) in [(impatient(false), &[][..]), (idle_in_cache, &["lost 7"])] {
         let mut script = wait_through(script, Duration::MAX, ErrorKind::Unreachable);
         script.answer(is_acquire, Granted { token: Token(11), cached: false });
         assert_eq!(script.told(), told);
@@ -35,7 +37,7 @@ fn a_waiter_that_holds_nothing_asks_again_in_a_new_session() {
 #[test]
 fn a_waiter_fails_if_it_holds_a_lock_or_has_a_timeout_or_is_refused() {
     let told = |script, timeout, trouble| wait_through(script, timeout, trouble).told();
-    assert_eq!(told(Script::holding(false), Duration::MAX, ErrorKind::Unreachable), ["lost 7", "Lost"]);
-    assert_eq!(told(Script::new(false), Duration::from_secs(60), ErrorKind::Unreachable), ["Lost"]);
-    assert_eq!(told(Script::new(false), Duration::MAX, ErrorKind::Denied), ["Lost"]);
+    assert_eq!(told(impatient(false).hold(), Duration::MAX, ErrorKind::Unreachable), ["lost 7", "Lost"]);
+    assert_eq!(told(impatient(false), Duration::from_secs(60), ErrorKind::Unreachable), ["Lost"]);
+    assert_eq!(told(impatient(false), Duration::MAX, ErrorKind::Denied), ["Lost"]);
 }

@@ -5,7 +5,7 @@ use crate::limits::{MAX_LOCKS_PER_CALL, MAX_UNCONFIRMED_RELEASES};
 
 impl Script {
     fn release_async(&mut self, id: u64) {
-        self.session.options.releases_async = true;
+        self.session.releases_async = true;
         let release = self.run(|session, now| session.release(now, &[id.into()], OWN, CALLER)).unwrap();
         assert_eq!(release.request, None);
     }
@@ -72,10 +72,10 @@ fn in_a_run_a_pair_is_one_message() {
 fn the_last_release_of_a_run_leaves_within_a_millisecond_and_ends_the_run() {
     let mut script = Script::in_a_run();
     script.release_async(7);
-    assert_eq!(script.session.leased.next_deadline(), script.now + Duration::from_millis(1));
+    assert_eq!(script.session.next_deadline(), script.now + Duration::from_millis(1));
     script.tick_at(1);
     script.answer(is_release, ());
-    assert_eq!(script.session.leased.next_deadline(), Time::ZERO + Duration::from_millis(200));
+    assert_eq!(script.session.next_deadline(), Time::ZERO + Duration::from_millis(200));
     script.take(7, Token(15));
     script.release_async(7);
     script.answer(is_release, ());
@@ -121,19 +121,17 @@ fn an_exit_waits_for_what_is_postponed_and_for_what_a_waiting_acquire_carried() 
     script.release_async(7);
     script.acquire(1).unwrap();
     script.release_async(8);
-    script.run(ClientSession::begin_exit);
+    script.begin_exit();
     assert!(!script.session.releases_async());
     assert_eq!(
         script.releases(),
         [("acquire", vec![Token(14)]), ("release", vec![Token(14)]), ("release", vec![Token(15)])]
     );
     for _ in 0..2 {
-        assert!(
-            script.session.ops().has_unconfirmed_release() && script.session.leased.is_winding_up(script.now)
-        );
+        assert!(script.session.ops().has_unconfirmed_release() && script.session.is_winding_down(script.now));
         script.answer(is_release, ());
     }
-    assert!(!script.session.leased.is_winding_up(script.now));
+    assert!(!script.session.is_winding_down(script.now));
 }
 
 #[test]
@@ -152,7 +150,7 @@ fn postponed_and_unconfirmed_releases_have_limits() {
     for id in 2..MAX_UNCONFIRMED_RELEASES as u64 {
         script.take(1000 + id, Token(1000 + id));
         script.release_async(1000 + id);
-        script.run(|session, now| session.leased.ops.send_postponed(now, Time::NEVER));
+        script.run(|session, now| session.ops.send_postponed(now));
     }
     assert!(!script.session.releases_async());
     script.answer(is_release, ());
