@@ -34,7 +34,7 @@ mod sys;
 pub use error::{Error, ErrorKind, Result};
 /// For this package's programs; no part of the library's interface.
 #[doc(hidden)]
-pub use sys::logger;
+pub use sys::{logger, receive_with_descriptor, send_with_descriptor};
 
 /// A fixed seed keeps the state machines deterministic, which the simulation needs.
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;

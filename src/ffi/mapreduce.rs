@@ -8,7 +8,7 @@ use super::arguments::{array, c_string};
 use super::guard::guard;
 use crate::Result;
 use crate::mapreduce::Progress;
-use crate::mapreduce::settings::Settings;
+use crate::mapreduce::flags::RunFlags;
 
 /// How far a MapReduce job has come. Later versions may add fields at the end.
 #[repr(C)]
@@ -57,7 +57,8 @@ pub unsafe extern "C" fn yfs_mr_run(
             if go_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         let inputs = inputs.into_iter().map(Into::into).collect();
-        let totals = Settings::parse(&settings)?.run(inputs, observe)?;
+        let (flags, yfs) = RunFlags::from_settings(&settings)?;
+        let totals = flags.run(&yfs, inputs, observe)?;
         let _ = observe(&totals);
         Ok(())
     })

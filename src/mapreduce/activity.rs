@@ -29,10 +29,12 @@ impl Activity {
         self.steps.load(Relaxed)
     }
 
-    /// Has `cancel` kill `group`.
-    pub fn watch(&self, group: &Arc<ProcessGroup>) -> Result<()> {
+    /// Has `cancel` kill `group`, even if it came first.
+    pub fn watch(&self, group: &Arc<ProcessGroup>) {
         *locked(&self.command) = Arc::downgrade(group);
-        self.record_step()
+        if self.cancelled.load(Relaxed) {
+            group.kill();
+        }
     }
 
     pub fn cancel(&self) {

@@ -9,3 +9,7 @@ use crate::Error;
 pub fn cannot(action: &str, path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::system(format_args!("{action} {path:?}"), cause)
 }
+
+pub fn no_thread(cause: io::Error) -> Error {
+    Error::system("start a thread", cause)
+}

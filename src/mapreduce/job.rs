@@ -17,7 +17,7 @@ use super::program::Program;
 use super::shuffle::order::ValueOrder;
 use crate::{Error, ErrorKind, Result};
 
-const DEFAULT_SPLIT_SIZE: u64 = 32 << 20;
+pub(super) const DEFAULT_SPLIT_SIZE: u64 = 32 << 20;
 
 pub(super) const OUTPUT_PREFIX: &str = "mr-out-";
 

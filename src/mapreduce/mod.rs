@@ -21,6 +21,9 @@ mod coordinator;
 mod counters;
 mod encoding;
 mod errors;
+// For the `yfs` program of the same version; not part of the API.
+#[doc(hidden)]
+pub mod flags;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzzing;
 mod input;
@@ -28,9 +31,6 @@ mod job;
 mod limits;
 mod pipeline;
 mod program;
-// For the `yfs` program of the same version; not part of the API.
-#[doc(hidden)]
-pub mod settings;
 mod shell;
 mod shuffle;
 mod spark;

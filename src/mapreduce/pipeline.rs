@@ -42,7 +42,7 @@ pub fn with_checked_stages(script: &OsStr) -> Result<OsString> {
         return Err(ErrorKind::Limit.because(reason));
     };
     let mut insertions = Vec::new();
-    for Stage { text, is_last } in stages {
+    for PipelineStage { text, is_last } in stages {
         insertions.push((text.start, BEFORE_STAGE));
         insertions.push((text.end, if is_last { " ) )" } else { " ) ) | yfs_relay" }));
     }
@@ -57,14 +57,14 @@ pub fn with_checked_stages(script: &OsStr) -> Result<OsString> {
     Ok(OsString::from_vec(checked))
 }
 
-struct Stage {
+struct PipelineStage {
     text: Range<usize>,
     is_last: bool,
 }
 
 /// The stages whose status the script never sees: all but the last, and that too if the next command
 /// simply follows. None if the script is nested too deep.
-fn stages(script: &[u8]) -> Option<Vec<Stage>> {
+fn stages(script: &[u8]) -> Option<Vec<PipelineStage>> {
     let mut scanner = Scanner {
         script,
         at: 0,
@@ -85,7 +85,7 @@ struct Scanner<'a> {
     is_too_deep: bool,
     /// The last lines of the here-documents that start after the next newline.
     document_ends: Vec<Vec<u8>>,
-    stages: Vec<Stage>,
+    stages: Vec<PipelineStage>,
 }
 
 impl<'a> Scanner<'a> {
@@ -132,7 +132,7 @@ impl<'a> Scanner<'a> {
                 (b"" | b")" | b";;" | b";&", _) | (b"}" | b"fi" | b"done" | b"esac", true) => return token,
                 (b"\n", _) if command.is_none() => {}
                 (b"|", _) => {
-                    self.stages.extend(command.take().map(|text| Stage { text, is_last: false }));
+                    self.stages.extend(command.take().map(|text| PipelineStage { text, is_last: false }));
                     (takes_keyword, in_pipeline) = (true, true);
                 }
                 (b"!", true) => {}
@@ -143,7 +143,7 @@ impl<'a> Scanner<'a> {
                     (takes_keyword, in_pipeline) = (true, false);
                 }
                 _ => {
-                    self.stages.extend(last_stage.take().map(|text| Stage { text, is_last: true }));
+                    self.stages.extend(last_stage.take().map(|text| PipelineStage { text, is_last: true }));
                     takes_keyword = (takes_keyword || token.starts_with(b"(")) && self.compound(token);
                     command = Some(command.map_or(start, |text| text.start)..self.at);
                 }
@@ -329,9 +329,9 @@ mod tests {
             script in r#"([a|;&(){}<>'"`$#\\ \n]| \| |if |fi|case | in |esac|for |done){0,24}"#,
         ) {
             let found = stages(script.as_bytes()).unwrap();
-            for (number, Stage { text: later, .. }) in found.iter().enumerate() {
+            for (number, PipelineStage { text: later, .. }) in found.iter().enumerate() {
                 prop_assert!(later.start < later.end && later.end <= script.len());
-                for Stage { text: earlier, .. } in &found[..number] {
+                for PipelineStage { text: earlier, .. } in &found[..number] {
                     let holds = |a: &Range<usize>, b: &Range<usize>| a.start <= b.start && b.end <= a.end;
                     let is_apart = earlier.end <= later.start || later.end <= earlier.start;
                     prop_assert!(is_apart || holds(later, earlier) || holds(earlier, later));

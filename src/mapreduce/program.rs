@@ -109,9 +109,9 @@ impl Program {
     pub(super) fn load(&self) -> Result<App> {
         Ok(match self.clone() {
             Self::Plugin(path) => App::Plugin(Plugin::load(&path)?),
-            Self::Commands { map, reduce } => App::Commands(Commands { map, combine: None, reduce }),
+            Self::Commands { map, reduce } => App::Commands(Scripts { map, combine: None, reduce }),
             Self::CombinedCommands { map, combine, reduce } => {
-                App::Commands(Commands { map, combine: Some(combine), reduce: Some(reduce) })
+                App::Commands(Scripts { map, combine: Some(combine), reduce: Some(reduce) })
             }
         })
     }
@@ -142,45 +142,43 @@ fn expand_start(path: &Path, shell: &Shell) -> PathBuf {
 
 /// What a mapper is given at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reading {
+pub(super) enum InputUnit {
     WholeText,
     Lines,
     WholeBytes,
 }
 
+impl InputUnit {
+    pub fn of(plugin: &Plugin) -> Result<Self> {
+        let number = plugin.input();
+        let unit = [Self::WholeText, Self::Lines, Self::WholeBytes].get(number as usize).copied();
+        let reason = || format!("the plugin asks for an unknown kind of input, {number}");
+        unit.ok_or_else(|| ErrorKind::Invalid.because(reason()))
+    }
+}
+
 /// A program that is ready to be called.
 pub(super) enum App {
     Plugin(Plugin),
-    Commands(Commands),
+    Commands(Scripts),
 }
 
-pub(super) struct Commands {
+pub(super) struct Scripts {
     pub map: OsString,
     pub combine: Option<OsString>,
     pub reduce: Option<OsString>,
 }
 
 impl App {
-    pub fn reading(&self) -> Result<Reading> {
-        let Self::Plugin(plugin) = self else {
-            return Ok(Reading::Lines);
-        };
-        match plugin.input() {
-            0 => Ok(Reading::WholeText),
-            1 => Ok(Reading::Lines),
-            2 => Ok(Reading::WholeBytes),
-            other => {
-                Err(ErrorKind::Invalid
-                    .because(format!("the plugin asks for an unknown kind of input, {other}")))
-            }
-        }
+    pub fn unit(&self) -> Result<InputUnit> {
+        if let Self::Plugin(plugin) = self { InputUnit::of(plugin) } else { Ok(InputUnit::Lines) }
     }
 
     pub fn check_reduces(&self, reduces: u32) -> Result<()> {
         match self {
             Self::Plugin(plugin) if reduces > 0 && plugin.reducer().is_none() => Err(no_reducer()),
-            Self::Commands(Commands { reduce: None, .. }) if reduces > 0 => Err(no_reducer()),
-            Self::Commands(Commands { reduce: Some(_), .. }) if reduces == 0 => {
+            Self::Commands(Scripts { reduce: None, .. }) if reduces > 0 => Err(no_reducer()),
+            Self::Commands(Scripts { reduce: Some(_), .. }) if reduces == 0 => {
                 Err(ErrorKind::Invalid.because("with --reduces 0 the reduce command would not run"))
             }
             _ => Ok(()),

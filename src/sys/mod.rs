@@ -49,5 +49,7 @@ pub use spin_mutex::{SpinGuard, SpinMutex};
 pub use stdio::ReservedStdio;
 #[cfg(test)]
 pub use thread::refuse_threads;
+#[cfg(feature = "mapreduce")]
+pub use thread::spawn_scoped;
 pub use thread::{NoCancel, ThreadId, cpu_is_rationed, default_stack_bytes, locked, spawn, spawn_with_stack};
 pub use unforked::UnforkedFile;

@@ -23,7 +23,7 @@ pub fn spawn<T: Send + 'static>(
     name: &str,
     body: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    start(Builder::new().name(name.into()), body)
+    start(|| Builder::new().name(name.into()).spawn(body))
 }
 
 /// The same, for a thread that runs users' code.
@@ -32,7 +32,17 @@ pub fn spawn_with_stack(
     bytes: usize,
     body: impl FnOnce() + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
-    start(Builder::new().name(name.into()).stack_size(bytes), body)
+    start(|| Builder::new().name(name.into()).stack_size(bytes).spawn(body))
+}
+
+/// The same, for a thread that borrows.
+#[cfg(feature = "mapreduce")]
+pub fn spawn_scoped<'scope, T: Send + 'scope>(
+    scope: &'scope std::thread::Scope<'scope, '_>,
+    name: &str,
+    body: impl FnOnce() -> T + Send + 'scope,
+) -> io::Result<std::thread::ScopedJoinHandle<'scope, T>> {
+    start(|| Builder::new().name(name.into()).spawn_scoped(scope, body))
 }
 
 /// What the host's own threads get, which follows `ulimit -s`; but no less than Rust's get.
@@ -56,10 +66,7 @@ pub fn cpu_is_rationed() -> bool {
         && rustix::thread::sched_getaffinity(None).is_ok_and(|processors| processors.count() > 1)
 }
 
-fn start<T: Send + 'static>(
-    builder: Builder,
-    body: impl FnOnce() -> T + Send + 'static,
-) -> io::Result<JoinHandle<T>> {
+fn start<T>(spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     #[cfg(test)]
     if REFUSES_THREADS.get() {
         return Err(io::Error::from_raw_os_error(libc::EAGAIN));
@@ -74,7 +81,7 @@ fn start<T: Send + 'static>(
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = builder.spawn(body);
+    let thread = spawn();
     // SAFETY: the call above filled `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     thread

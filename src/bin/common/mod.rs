@@ -5,14 +5,15 @@ pub mod manual;
 use std::process::exit;
 use std::{io, thread};
 
-use clap::Parser;
+use clap::{ArgMatches, Parser};
 
 /// `EX_USAGE`, as flock(1) has it.
 pub const USAGE_STATUS: u8 = 64;
 
 /// Parses the command line, or exits with the help or the reason.
-pub fn parse_arguments<T: Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| {
+pub fn parse_arguments<T: Parser>() -> (T, ArgMatches) {
+    let parsed = T::command().try_get_matches().and_then(|given| Ok((T::from_arg_matches(&given)?, given)));
+    parsed.unwrap_or_else(|error| {
         let _ = error.print();
         exit(if error.use_stderr() { USAGE_STATUS.into() } else { 0 })
     })

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{CommandFactory, Parser};
+use clap::{ArgMatches, CommandFactory, Id, Parser};
 use log::LevelFilter;
 use nix::sys::signal::{SigSet, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -43,8 +43,10 @@ Exit status:
 /// Prints one line saying where it listens, then serves until SIGINT or SIGTERM.
 /// SIGHUP reloads the certificates and the access file. The log goes to standard error.
 #[derive(Parser)]
+// `full_address` makes each flag the option of its name, so a new option needs only a field here.
+#[group(skip)]
 #[command(name = "lock_server", version, after_help = AFTER_HELP)]
-struct Arguments {
+struct ServerArguments {
     /// [HOST:]PORT or unix:PATH. A bare port means loopback, and port 0 a free one
     #[arg(required_unless_present = "write_manuals")]
     address: Option<String>,
@@ -57,8 +59,8 @@ struct Arguments {
     state: Option<PathBuf>,
 
     /// Keep no state: after a restart, grant at once even the locks that clients still hold
-    #[arg(long, conflicts_with_all = ["state", "etcd"])]
-    no_state: bool,
+    #[arg(long, conflicts_with_all = ["state", "etcd"], num_args = 0, default_missing_value = "on")]
+    no_state: Option<String>,
 
     /// Keep state in etcd, and stand by for the other servers that do
     #[arg(long, value_name = "URL[,URL...]", help_heading = FAILOVER)]
@@ -150,47 +152,27 @@ fn level_parser() -> impl TypedValueParser<Value = LevelFilter> {
         .try_map(|level| level.parse().map_err(|error| format!("{error}")))
 }
 
-impl Arguments {
-    /// The address with the flags as its options. A new flag needs a field and a row here.
-    fn full_address(&self) -> String {
-        let flags = [
-            ("state", self.state.as_ref().map(|path| path.as_os_str())),
-            ("no_state", self.no_state.then_some("on".as_ref())),
-            ("tls_cert", self.tls_cert.as_ref().map(|path| path.as_os_str())),
-            ("tls_key", self.tls_key.as_ref().map(|path| path.as_os_str())),
-            ("tls_ca", self.tls_ca.as_ref().map(|path| path.as_os_str())),
-            ("tls_crl", self.tls_crl.as_ref().map(|path| path.as_os_str())),
-            ("socket_mode", self.socket_mode.as_deref()),
-            ("access", self.access.as_ref().map(|path| path.as_os_str())),
-            ("breakers", self.breakers.as_ref().map(|names| names.as_ref())),
-            ("max_lease", self.max_lease.as_deref()),
-            ("etcd", self.etcd.as_deref()),
-            ("advertise", self.advertise.as_deref()),
-            ("etcd_prefix", self.etcd_prefix.as_deref()),
-            ("etcd_ca", self.etcd_ca.as_ref().map(|path| path.as_os_str())),
-            ("etcd_cert", self.etcd_cert.as_ref().map(|path| path.as_os_str())),
-            ("etcd_key", self.etcd_key.as_ref().map(|path| path.as_os_str())),
-            ("etcd_user", self.etcd_user.as_deref()),
-            ("etcd_password_file", self.etcd_password_file.as_ref().map(|path| path.as_os_str())),
-        ];
-        let mut address = self.address.clone().unwrap_or_default();
-        for (option, value) in flags {
-            if let Some(value) = value {
+/// The address, with every flag that is not this program's own as an option.
+fn full_address(matches: &ArgMatches) -> String {
+    let mut address = matches.get_one::<String>("address").cloned().unwrap_or_default();
+    for option in matches.ids().map(Id::as_str) {
+        if !["address", "metrics", "log_level"].contains(&option) {
+            for value in matches.get_raw(option).into_iter().flatten() {
                 Options::append(&mut address, option, value.as_bytes());
             }
         }
-        address
     }
+    address
 }
 
 fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == local::FLAG) {
         return local::serve(&Vec::from_iter(std::env::args_os().skip(2))).into();
     }
-    let arguments: Arguments = common::parse_arguments();
+    let (arguments, matches) = common::parse_arguments::<ServerArguments>();
     let outcome = match &arguments.write_manuals {
-        Some(share) => common::manual::write_all(Arguments::command(), share).map_err(Into::into),
-        None => serve(&arguments),
+        Some(share) => common::manual::write_all(ServerArguments::command(), share).map_err(Into::into),
+        None => serve(&arguments, &full_address(&matches)),
     };
     log::logger().flush();
     match outcome {
@@ -205,7 +187,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+fn serve(arguments: &ServerArguments, address: &str) -> Result<(), Box<dyn Error>> {
     // A log file at its size limit would kill the server, and a terminal with `tostop` suspend it.
     SigSet::from_iter([Signal::SIGXFSZ, Signal::SIGTTOU]).thread_block()?;
     let made_room = descriptors::make_room();
@@ -218,11 +200,10 @@ fn serve(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     // First, so that a mistake here does not cost the clients a restart of the store.
     let metrics_listener = arguments.metrics.as_deref().map(http::listen).transpose()?;
 
-    let address = arguments.full_address();
     // A reload must not kill a server that is starting, but the other two must end one that hangs.
     let unwatched = |cause| format!("cannot watch for signals: {cause}");
     let mut signals = Signals::new([SIGHUP]).map_err(unwatched)?;
-    let server = Arc::new(Server::listen(&address)?);
+    let server = Arc::new(Server::listen(address)?);
     signals.add_signal(SIGINT).and_then(|()| signals.add_signal(SIGTERM)).map_err(unwatched)?;
     if let Some(listener) = metrics_listener {
         log::info!("metrics at http://{}/metrics", listener.local_addr()?);

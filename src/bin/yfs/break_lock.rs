@@ -7,8 +7,8 @@ use clap::Args;
 use yfs::ErrorKind;
 use yfs::lock::Client;
 
-use crate::connection::{self, ServerFlag};
-use crate::failure::{Failure, Status, say};
+use crate::connection;
+use crate::failure::{Failure, OTHER_STATUSES, Status, say};
 use crate::text;
 
 const AFTER_HELP: &str = "\
@@ -19,15 +19,11 @@ Examples:
 
 Exit status:
   0   the lock's holders no longer have it
-  1   nobody held it
-  64  bad arguments
-  68  the server could not be reached
-  76  the server refused
-  77  permission denied";
+  1   nobody held it";
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+#[command(after_help = [AFTER_HELP, OTHER_STATUSES].concat())]
+pub struct BreakArguments {
     /// The lock
     name: OsString,
 
@@ -42,15 +38,12 @@ pub struct Arguments {
     /// on beside the next one until its lease runs out.
     #[arg(long)]
     force: bool,
-
-    #[command(flatten)]
-    server: ServerFlag,
 }
 
-impl Arguments {
-    pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
+impl BreakArguments {
+    pub fn run(&self, address: &str) -> Result<(), Failure> {
         let name = text::lock_name(&self.name)?;
-        let client = Client::connect(&self.server.existing_address(outer)?)?;
+        let client = Client::connect(address)?;
         let holders = connection::held_by(&client, &name)?;
         let condition = connection::condition(&client)?;
         if condition != Default::default() {

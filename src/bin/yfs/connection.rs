@@ -23,11 +23,19 @@ pub struct ServerFlag {
     server: Option<String>,
 }
 
-impl ServerFlag {
-    /// `outer` is the same flag, given before the subcommand.
-    pub fn address(&self, outer: &Self) -> Result<String, Failure> {
-        match (self.server.as_ref().or(outer.server.as_ref()), env::var(VARIABLE)) {
-            (Some(address), _) => Ok(address.clone()),
+// A subcommand's arguments, and the flag, which may also come before the subcommand.
+#[derive(Args)]
+pub struct WithServer<T: Args> {
+    #[command(flatten)]
+    pub arguments: T,
+    #[command(flatten)]
+    server: ServerFlag,
+}
+
+impl<T: Args> WithServer<T> {
+    pub fn address(&self, outer: ServerFlag) -> Result<String, Failure> {
+        match (self.server.server.clone().or(outer.server), env::var(VARIABLE)) {
+            (Some(address), _) => Ok(address),
             (None, Err(VarError::NotPresent)) => Ok(DEFAULT.into()),
             (None, Ok(address)) if !address.is_empty() => Ok(address),
             // Falling back to the default would take a lock that nobody else looks at.
@@ -37,7 +45,7 @@ impl ServerFlag {
     }
 
     /// For a command that takes no lock. A new `local:` folder would show a slip of the pen as an idle server.
-    pub fn existing_address(&self, outer: &Self) -> Result<String, Failure> {
+    pub fn existing_address(&self, outer: ServerFlag) -> Result<String, Failure> {
         let mut address = self.address(outer)?;
         if local::is_local(&address) && !Options::of(&address)?.has("create") {
             Options::append(&mut address, "create", b"off");

@@ -6,8 +6,7 @@ use clap::Args;
 use yfs::ErrorKind;
 use yfs::lock::Client;
 
-use crate::connection::ServerFlag;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, OTHER_STATUSES, Status};
 use crate::text;
 
 const AFTER_HELP: &str = "\
@@ -17,27 +16,20 @@ Examples:
 
 Exit status:
   0   its session has ended
-  1   it has no session
-  64  bad arguments
-  68  the server could not be reached
-  76  the server refused
-  77  permission denied";
+  1   it has no session";
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+#[command(after_help = [AFTER_HELP, OTHER_STATUSES].concat())]
+pub struct EvictArguments {
     /// The client's id, as `yfs status --clients` shows it
     #[arg(value_parser = text::parse_client_id)]
     client: u64,
-
-    #[command(flatten)]
-    server: ServerFlag,
 }
 
-impl Arguments {
-    pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
+impl EvictArguments {
+    pub fn run(&self, address: &str) -> Result<(), Failure> {
         let id = text::client_id(self.client);
-        match Client::connect(&self.server.existing_address(outer)?)?.evict(self.client) {
+        match Client::connect(address)?.evict(self.client) {
             Ok(()) => {
                 let _ = writeln!(io::stdout(), "evicted client {id}");
                 Ok(())

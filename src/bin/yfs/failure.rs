@@ -7,6 +7,13 @@ use yfs::ErrorKind;
 
 use crate::common::USAGE_STATUS;
 
+/// Ends the help of each command that only asks the server something.
+pub const OTHER_STATUSES: &str = "
+  64  bad arguments
+  68  the server could not be reached
+  76  the server refused
+  77  permission denied";
+
 /// From `sysexits.h`, where flock(1) takes its own.
 #[derive(Clone, Copy, Debug)]
 #[repr(u8)]

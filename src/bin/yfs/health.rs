@@ -5,8 +5,7 @@ use std::io::{self, Write};
 use clap::Args;
 use yfs::lock::Health;
 
-use crate::connection::ServerFlag;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, OTHER_STATUSES, Status};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -15,28 +14,20 @@ Examples:
 
 Exit status:
   0   it is healthy, or with --ready, ready
-  1   with --ready, it is a standby
-  64  bad arguments
-  68  the server could not be reached
-  76  the server refused
-  77  permission denied";
+  1   with --ready, it is a standby";
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+#[command(after_help = [AFTER_HELP, OTHER_STATUSES].concat())]
+pub struct HealthArguments {
     /// Fail unless clients should be sent to it, that is, on a standby
     #[arg(long)]
     ready: bool,
-
-    #[command(flatten)]
-    server: ServerFlag,
 }
 
-impl Arguments {
+impl HealthArguments {
     /// Returns the exit status.
-    pub fn run(&self, outer: &ServerFlag) -> Result<u8, Failure> {
-        let address = self.server.existing_address(outer)?;
-        let (servers, options) = address.split_once('?').unwrap_or((&address, ""));
+    pub fn run(&self, address: &str) -> Result<u8, Failure> {
+        let (servers, options) = address.split_once('?').unwrap_or((address, ""));
         let mut best = u8::MAX;
         // A folder's name may have commas.
         for server in servers.splitn(if servers.starts_with("local:") { 1 } else { usize::MAX }, ',') {

@@ -7,8 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use yfs::lock::{Client, Watch};
 
-use crate::connection::ServerFlag;
-use crate::failure::{Failure, Status};
+use crate::failure::{Failure, OTHER_STATUSES, Status};
 use crate::text;
 
 const AFTER_HELP: &str = "\
@@ -19,31 +18,24 @@ Examples:
 
 Exit status:
   0   the value was printed
-  1   nobody holds the lock
-  64  bad arguments
-  68  the server could not be reached
-  76  the server refused
-  77  permission denied";
+  1   nobody holds the lock";
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+#[command(after_help = [AFTER_HELP, OTHER_STATUSES].concat())]
+pub struct LeaderArguments {
     /// The lock's name
     name: OsString,
 
     /// Print a line now and at each change, an empty one for no holder, until interrupted
     #[arg(long)]
     watch: bool,
-
-    #[command(flatten)]
-    server: ServerFlag,
 }
 
-impl Arguments {
+impl LeaderArguments {
     /// Returns the exit status.
-    pub fn run(&self, outer: &ServerFlag) -> Result<u8, Failure> {
+    pub fn run(&self, address: &str) -> Result<u8, Failure> {
         let mut watch = Watch::new(text::lock_name(&self.name)?);
-        let client = Client::connect(&self.server.existing_address(outer)?)?;
+        let client = Client::connect(address)?;
         loop {
             let value = match client.next_leader(&mut watch, Duration::MAX)? {
                 Some(leader) => leader.value,

@@ -20,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use self::connection::ServerFlag;
+use self::connection::{ServerFlag, WithServer};
 use self::failure::{Failure, Status};
 
 // With the unwinder linked in, each `yfs lock` has one shared library fewer to load.
@@ -39,40 +39,40 @@ Examples:
 /// Locks and MapReduce from the shell
 #[derive(Parser)]
 #[command(name = "yfs", version, after_help = AFTER_HELP)]
-struct Arguments {
+struct YfsArguments {
     #[command(flatten)]
     server: ServerFlag,
 
     #[command(subcommand)]
-    command: Command,
+    command: YfsCommand,
 }
 
 // Only the subcommand that runs has its flags built, which a short job would notice.
 #[derive(Subcommand)]
 #[command(defer = true)]
-enum Command {
+enum YfsCommand {
     /// Run a command while holding a lock
     ///
     /// Like flock(1), across machines. The lock is held until the command and every process that it
     /// started have ended. If the lock is lost or yfs is killed, they are all stopped first.
     ///
     /// NAME is not a file: unlike with flock(1), L and ./L are two different locks.
-    Lock(lock::Arguments),
+    Lock(WithServer<lock::LockArguments>),
     /// Print the value that a lock's holder has attached
     ///
     /// Of several holders it is the oldest. A recovering server is waited for until it knows.
-    Leader(leader::Arguments),
+    Leader(WithServer<leader::LeaderArguments>),
     /// Show who holds locks and who waits for them
     ///
     /// Prints a row for each holder and each waiter, in the order of the locks' names, and points
     /// out clients that wait for each other in a cycle. It also says when the server is recovering
     /// from a restart, and for whom it waits, and when its store is failing.
-    Status(status::Arguments),
+    Status(WithServer<status::StatusArguments>),
     /// Take a stuck lock away from its holders
     ///
     /// The holder is told first, and has until its lease ends to let go, or 3 seconds without one. A
     /// classic client is not waited for: make sure that it is dead. The lock then goes to the next in line.
-    Break(break_lock::Arguments),
+    Break(WithServer<break_lock::BreakArguments>),
     /// End the session of a client that is known to be dead
     ///
     /// Its locks pass on without waiting for its lease, a recovering server stops waiting for it,
@@ -82,35 +82,35 @@ enum Command {
     /// loss first, and that a restart takes no lock from a holder. If the client is alive, it may
     /// work on beside the next holder until its lease runs out. Only a resource that checks fencing
     /// tokens is safe from that.
-    Evict(evict::Arguments),
+    Evict(WithServer<evict::EvictArguments>),
     /// Say whether a server is healthy, or ready for clients
     ///
     /// Prints its state: ok, recovering, store failing, standby or full. In each it is healthy, since
     /// a restart would not help. Of several servers it asks each, and succeeds if one does.
-    Health(health::Arguments),
+    Health(WithServer<health::HealthArguments>),
     /// Run MapReduce jobs
     #[command(subcommand)]
-    Mr(mr::Command),
+    Mr(mr::MapReduceCommand),
     /// For `make install`: write the man pages and completions under this directory
     #[command(hide = true)]
     WriteManuals { share: PathBuf },
 }
 
 fn main() -> ExitCode {
-    ExitCode::from(run(common::parse_arguments()).unwrap_or_else(Failure::report))
+    ExitCode::from(run(common::parse_arguments().0).unwrap_or_else(Failure::report))
 }
 
 /// Returns the exit status.
-fn run(Arguments { server, command }: Arguments) -> Result<u8, Failure> {
+fn run(YfsArguments { server, command }: YfsArguments) -> Result<u8, Failure> {
     match command {
-        Command::Lock(arguments) => return arguments.run(&server),
-        Command::Leader(arguments) => return arguments.run(&server),
-        Command::Status(arguments) => arguments.run(&server)?,
-        Command::Break(arguments) => arguments.run(&server)?,
-        Command::Evict(arguments) => arguments.run(&server)?,
-        Command::Health(arguments) => return arguments.run(&server),
-        Command::Mr(command) => command.run().map_err(|error| Status::General.because(error))?,
-        Command::WriteManuals { share } => common::manual::write_all(Arguments::command(), &share)?,
+        YfsCommand::Lock(given) => return given.arguments.run(given.address(server)?),
+        YfsCommand::Leader(given) => return given.arguments.run(&given.existing_address(server)?),
+        YfsCommand::Status(given) => given.arguments.run(&given.existing_address(server)?)?,
+        YfsCommand::Break(given) => given.arguments.run(&given.existing_address(server)?)?,
+        YfsCommand::Evict(given) => given.arguments.run(&given.existing_address(server)?)?,
+        YfsCommand::Health(given) => return given.arguments.run(&given.existing_address(server)?),
+        YfsCommand::Mr(command) => command.run().map_err(|error| Status::General.because(error))?,
+        YfsCommand::WriteManuals { share } => common::manual::write_all(YfsArguments::command(), &share)?,
     }
     Ok(0)
 }

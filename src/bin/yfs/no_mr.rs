@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum MapReduceCommand {
     #[command(external_subcommand)]
     Any(#[expect(dead_code, reason = "clap needs a place for the words")] Vec<OsString>),
 }
 
-impl Command {
+impl MapReduceCommand {
     pub fn run(self) -> Result<(), &'static str> {
         Err("`yfs mr` needs the Cargo feature `mapreduce`, which this build lacks")
     }

@@ -9,11 +9,11 @@ use sha2::{Digest, Sha256};
 
 use crate::mapreduce::encoding::BYTES;
 use crate::mapreduce::input::split::Split;
-use crate::mapreduce::input::survey::Input;
+use crate::mapreduce::input::survey::SurveyedSplit;
 use crate::mapreduce::input::text::read_split;
 use crate::mapreduce::job::Job;
 use crate::mapreduce::pipeline::has_pipeline;
-use crate::mapreduce::program::{Program, Reading};
+use crate::mapreduce::program::{InputUnit, Program};
 use crate::mapreduce::shell::Shell;
 use crate::rpc::Encode;
 
@@ -23,7 +23,7 @@ pub struct Manifest<'a> {
     pub job: &'a Job,
     pub program_digest: &'a [u8],
     pub shell: &'a Shell,
-    pub inputs: &'a [Input],
+    pub inputs: &'a [SurveyedSplit],
     pub maps: &'a [Range<usize>],
 }
 
@@ -35,13 +35,13 @@ impl Manifest<'_> {
     }
 
     /// Whether `earlier` is what an earlier version wrote for this job, whose tasks gave what they would today.
-    pub fn continues_released(&self, earlier: &str, reading: Reading) -> bool {
+    pub fn continues_released(&self, earlier: &str, unit: InputUnit) -> bool {
         // Without pipefail, which was the default, a finished task may hide a failed stage.
         let is_lenient = !self.shell.pipefail || !self.job.program.scripts().into_iter().any(has_pipeline);
         let is_same_job = (self.shell.pipefail && self.version_2(true) == earlier)
             || (is_lenient && self.version_2(false) == earlier)
             || (is_lenient && self.version_1().as_deref() == Some(earlier));
-        is_same_job && (reading == Reading::WholeBytes || self.reads_as_released())
+        is_same_job && (unit == InputUnit::WholeBytes || self.reads_as_released())
     }
 
     fn version_2(&self, pipefail: bool) -> String {
@@ -63,7 +63,7 @@ impl Manifest<'_> {
         let writes_alike = job.sort_values.is_none() && !job.tab_output && self.maps.len() == inputs.len();
         let mut hash = Sha256::new_with_prefix(self.program_digest);
         hash.update(job.reduces.to_le_bytes());
-        for Input { split, stamp, .. } in inputs {
+        for SurveyedSplit { split, stamp, .. } in inputs {
             let Split { name, path, compressed, start, end, size, modified, .. } = split;
             add(&mut hash, (name, path, compressed, start, end, size, modified));
             hash.update(stamp);
@@ -79,9 +79,9 @@ impl Manifest<'_> {
         if needs_ascii && !program.texts(self.shell).all(|text| text.is_ascii()) {
             return false;
         }
-        self.inputs.iter().all(|Input { split, .. }| {
+        self.inputs.iter().all(|SurveyedSplit { split, .. }| {
             let mut is_ascii = true;
-            let read = read_split(split, Reading::Lines, |lines| {
+            let read = read_split(split, InputUnit::Lines, |lines| {
                 is_ascii &= lines.is_ascii();
                 Ok(())
             });

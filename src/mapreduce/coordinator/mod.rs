@@ -16,11 +16,11 @@ use crossbeam::channel::{Receiver, bounded};
 
 use self::plan::Plan;
 use self::pool::WorkerPool;
-use self::scheduler::{Decision, Effect, Scheduler};
+use self::scheduler::{Decision, Scheduler, SchedulerEffect};
 use crate::mapreduce::job::{Job, Progress, check_range};
 use crate::mapreduce::limits::{EXIT_TICK, MAX_EXIT_WAIT, MAX_HEARTBEAT, MAX_WORKERS, TICK};
 use crate::mapreduce::worker::messages::{
-    Assignment, Order, Poll, Report, VERSION, WorkerId, other_version, procedure,
+    Assignment, AttemptId, VERSION, WorkerId, WorkerOrder, WorkerPoll, WorkerReport, other_version, procedure,
 };
 use crate::rpc::{Call, Server};
 use crate::{Error, ErrorKind, Result, sys};
@@ -89,7 +89,7 @@ impl Coordinator {
             calls,
             server,
             // Random, so that workers left from an earlier run write to other files.
-            scheduler: Scheduler::new(job, &finished, progress, sys::random_u64()),
+            scheduler: Scheduler::new(job, &finished, progress, AttemptId { number: sys::random_u64() }),
             last_refusal: None,
             plan,
             heartbeat: (shortest_timeout / 5).min(MAX_HEARTBEAT),
@@ -106,7 +106,7 @@ impl Coordinator {
     /// Runs the job to its end, and tells the workers to exit. `observe` is as for [`Job::run`].
     pub fn run(mut self, observe: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
         let outcome = self.complete(observe);
-        self.stop_workers(&Order::Exit { failure: outcome.as_ref().err().map(ToString::to_string) });
+        self.stop_workers(&WorkerOrder::Exit { failure: outcome.as_ref().err().map(ToString::to_string) });
         outcome
     }
 
@@ -122,8 +122,8 @@ impl Coordinator {
                     self.scheduler.hear(self.now, worker);
                 }
             }
-            if let Some((call, Poll { worker, report, .. })) = self.next_call() {
-                let leaving = report == Report::Leaving;
+            if let Some((call, WorkerPoll { worker, report, .. })) = self.next_call() {
+                let leaving = report == WorkerReport::Leaving;
                 let decision = self.scheduler.handle_report(self.now, worker, report);
                 let applied = self.apply_effects();
                 if leaving || (decision != Decision::Wait && applied.is_ok()) {
@@ -145,7 +145,7 @@ impl Coordinator {
     }
 
     /// Waits, until the next tick, for a call from a worker that may take part.
-    fn next_call(&mut self) -> Option<(Call, Poll)> {
+    fn next_call(&mut self) -> Option<(Call, WorkerPoll)> {
         let (version, call) = self.calls.recv_deadline(self.last_tick + TICK).ok()?;
         match self.admit(version, &call) {
             Ok(poll) if poll.joining => {
@@ -163,11 +163,11 @@ impl Coordinator {
         None
     }
 
-    fn admit(&mut self, version: u32, call: &Call) -> Result<Poll> {
+    fn admit(&mut self, version: u32, call: &Call) -> Result<WorkerPoll> {
         if version != VERSION {
             return Err(other_version(version, VERSION));
         }
-        let poll: Poll = call.decode()?;
+        let poll: WorkerPoll = call.decode()?;
         let is_full = self.scheduler.workers().len() >= MAX_WORKERS as usize;
         let refusal = if poll.program_digest != self.plan.program_digest(poll.joining) {
             "this worker's plugin or commands differ from the coordinator's"
@@ -206,41 +206,36 @@ impl Coordinator {
     }
 
     fn apply_effects(&mut self) -> Result<()> {
-        // A failed attempt is discarded just before its task is retried or given up.
-        let mut failed = 0;
         while let Some(effect) = self.scheduler.poll_effect() {
             match effect {
-                Effect::Accept { task, attempt } => self.plan.accept(task, attempt)?,
-                Effect::Discard(attempt) => {
-                    self.plan.discard(attempt);
-                    failed = attempt;
-                }
-                Effect::Replace(worker) => {
+                SchedulerEffect::Accept { task, attempt } => self.plan.accept(task, attempt)?,
+                SchedulerEffect::Discard(attempt) => self.plan.discard(attempt),
+                SchedulerEffect::Replace(worker) => {
                     if let Some(pool) = &mut self.pool {
                         pool.remove(worker, "never called");
                     }
                 }
-                Effect::Retry { task, reason } => {
-                    log::warn!("retrying {}: {reason}", self.plan.describe(task, failed));
+                SchedulerEffect::Retry { task, attempt, reason } => {
+                    log::warn!("retrying {}: {reason}", self.plan.describe(task, attempt));
                 }
-                Effect::Fail { task, failures, reason } => {
-                    return Err(self.plan.failure(task, failed, failures, &reason));
+                SchedulerEffect::Fail { task, attempt, failures, reason } => {
+                    return Err(self.plan.failure(task, attempt, failures, &reason));
                 }
             }
         }
         Ok(())
     }
 
-    fn order(&self, decision: Decision) -> Order {
+    fn order(&self, decision: Decision) -> WorkerOrder {
         match decision {
-            Decision::Run { task, attempt } => Order::Run(Box::new(Assignment {
+            Decision::Run { task, attempt } => WorkerOrder::Run(Box::new(Assignment {
                 attempt,
                 task: self.plan.task(task, attempt),
                 heartbeat: self.heartbeat,
                 stop_timeout: self.plan.job().worker_timeout,
             })),
-            Decision::Continue | Decision::Wait => Order::Continue,
-            Decision::Abandon => Order::Abandon,
+            Decision::Continue | Decision::Wait => WorkerOrder::Continue,
+            Decision::Abandon => WorkerOrder::Abandon,
         }
     }
 
@@ -256,7 +251,7 @@ impl Coordinator {
     }
 
     /// Stays until each worker has acknowledged the end, since the order to exit can be lost.
-    fn stop_workers(&mut self, exit: &Order) {
+    fn stop_workers(&mut self, exit: &WorkerOrder) {
         for (_, call) in std::mem::take(&mut self.waiting).into_values() {
             call.reply(0, exit);
         }
@@ -271,9 +266,9 @@ impl Coordinator {
                 self.tick();
                 continue;
             }
-            if let Some((call, Poll { worker, report, .. })) = self.next_call() {
+            if let Some((call, WorkerPoll { worker, report, .. })) = self.next_call() {
                 match report {
-                    Report::Leaving => self.scheduler.remove_worker(worker, String::new()),
+                    WorkerReport::Leaving => self.scheduler.remove_worker(worker, String::new()),
                     _ => self.scheduler.hear(self.now, worker),
                 }
                 call.reply(0, exit);

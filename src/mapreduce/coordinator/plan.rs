@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use super::manifest::Manifest;
-use super::workspace::{Destination, Workspace};
+use super::workspace::{Workspace, destination};
 use crate::mapreduce::activity::Activity;
 use crate::mapreduce::counters::Counters;
 use crate::mapreduce::encoding::Encoding;
@@ -13,13 +13,14 @@ use crate::mapreduce::errors::cannot;
 use crate::mapreduce::input::find::find_files;
 use crate::mapreduce::input::pack::{packed, unpacked};
 use crate::mapreduce::input::split::Split;
-use crate::mapreduce::input::survey::{Input, survey};
+use crate::mapreduce::input::survey::{SurveyedSplit, survey};
 use crate::mapreduce::job::{Job, OUTPUT_PREFIX, Progress};
 use crate::mapreduce::limits::{MIN_PACKED_TASKS, TASKS_WORTH_PACKING};
-use crate::mapreduce::program::{App, INPUT_VARIABLES, Reading};
+use crate::mapreduce::program::{App, INPUT_VARIABLES, InputUnit};
 use crate::mapreduce::shell::Shell;
+use crate::mapreduce::worker::messages::AttemptId;
 use crate::mapreduce::worker::notes::{Bookmark, counters_file};
-use crate::mapreduce::worker::task::Task;
+use crate::mapreduce::worker::task::TaskSpec;
 use crate::{Error, ErrorKind, Result};
 
 pub struct Plan {
@@ -35,7 +36,7 @@ pub struct Plan {
     maps: Vec<Range<usize>>,
 }
 
-fn map_tasks(job: &Job, shell: &Shell, inputs: &[Input]) -> Vec<Range<usize>> {
+fn map_tasks(job: &Job, shell: &Shell, inputs: &[SurveyedSplit]) -> Vec<Range<usize>> {
     match job.pack {
         Some(true) => packed(inputs, job.split_size, 1),
         None if packs_unasked(job) => packed(inputs, job.split_size, MIN_PACKED_TASKS),
@@ -57,12 +58,12 @@ fn packs_unasked(job: &Job) -> bool {
 }
 
 /// The map tasks of the run that wrote the manifest `earlier`, if its finished tasks can be reused.
-fn resumed_tasks(earlier: &str, planned: Manifest, reading: Reading) -> Option<Vec<Range<usize>>> {
+fn resumed_tasks(earlier: &str, planned: Manifest, unit: InputUnit) -> Option<Vec<Range<usize>>> {
     // Version 1 packed no files, and a job keeps the tasks that it started with.
     let one_each = packs_unasked(planned.job).then(|| unpacked(planned.inputs));
     [planned.maps.to_vec()].into_iter().chain(one_each).find(|maps| {
         let manifest = Manifest { maps, ..planned };
-        manifest.line() == earlier || manifest.continues_released(earlier, reading)
+        manifest.line() == earlier || manifest.continues_released(earlier, unit)
     })
 }
 
@@ -70,12 +71,12 @@ impl Plan {
     /// Refuses whatever can be refused before any work.
     pub fn new(job: &Job) -> Result<Self> {
         job.check()?;
-        let destination = Destination::new(&job.output, job.overwrite)?;
+        let destination = destination(&job.output, job.overwrite)?;
         let app = job.program.load()?;
         app.check_reduces(job.reduces)?;
-        let reading = app.reading()?;
+        let unit = app.unit()?;
         let encoding = Encoding::named(job.encoding.as_deref())?;
-        if reading == Reading::WholeBytes && job.encoding.is_some() && encoding != Encoding::Bytes {
+        if unit == InputUnit::WholeBytes && job.encoding.is_some() && encoding != Encoding::Bytes {
             return Err(
                 ErrorKind::Invalid.because("the plugin takes files as stored, so --encoding cannot apply")
             );
@@ -87,14 +88,14 @@ impl Plan {
         }
         let (program_digest, joining_digest) = (job.program.digest(Some(&shell))?, job.program.digest(None)?);
         let files = find_files(job)?;
-        let workspace = Workspace::lock(destination)?;
-        let inputs = survey(job, files, reading, &workspace.pipes())?;
+        let workspace = Workspace::lock(destination, job.overwrite)?;
+        let inputs = survey(job, files, unit, &workspace.pipes())?;
 
         let maps = map_tasks(job, &shell, &inputs);
         let planned =
             Manifest { job, program_digest: &program_digest, shell: &shell, inputs: &inputs, maps: &maps };
         let earlier = workspace.manifest().filter(|_| job.resume);
-        let resumed = earlier.as_ref().and_then(|earlier| resumed_tasks(earlier, planned, reading));
+        let resumed = earlier.as_ref().and_then(|earlier| resumed_tasks(earlier, planned, unit));
         if earlier.is_some() && resumed.is_none() {
             log::warn!("the inputs, program, settings or defaults have changed, so no task is reused");
         }
@@ -120,7 +121,7 @@ impl Plan {
         }
         for task in self.maps()..self.tasks() {
             let output = self.accepted(task);
-            if output.exists() && self.task(task, 0).is_spare(&Activity::default())? {
+            if output.exists() && self.task(task, AttemptId::default()).is_spare(&Activity::default())? {
                 fs::File::create(&output)
                     .and_then(|file| file.sync_all())
                     .map_err(cannot("write", &output))?;
@@ -173,15 +174,14 @@ impl Plan {
         self.maps.get(task).map_or(&[], |splits| &self.splits[splits.clone()])
     }
 
-    pub fn task(&self, task: usize, attempt: u64) -> Task {
-        Task {
+    pub fn task(&self, task: usize, attempt: AttemptId) -> TaskSpec {
+        TaskSpec {
             number: self.number(task) as u32,
             splits: self.splits(task).to_vec(),
             maps: self.maps() as u32,
             reduces: self.job.reduces,
             memory: self.job.memory,
             csv: self.job.csv,
-            header: self.job.header,
             sort_values: self.job.sort_values,
             tab_output: self.job.tab_output,
             shell: self.shell.clone(),
@@ -193,7 +193,7 @@ impl Plan {
     }
 
     /// Of several files, names the one at which `attempt` ended, if that is known.
-    pub fn describe(&self, task: usize, attempt: u64) -> String {
+    pub fn describe(&self, task: usize, attempt: AttemptId) -> String {
         match self.splits(task) {
             [] => format!("reduce {}", self.number(task)),
             [split] => format!("map {task} ({split})"),
@@ -206,13 +206,13 @@ impl Plan {
         }
     }
 
-    pub fn failure(&self, task: usize, attempt: u64, attempts: u32, reason: &str) -> Error {
+    pub fn failure(&self, task: usize, attempt: AttemptId, attempts: u32, reason: &str) -> Error {
         let times = if attempts > 1 { format!(" {attempts} times") } else { String::new() };
         ErrorKind::JobFailed.because(format!("{} failed{times}: {reason}", self.describe(task, attempt)))
     }
 
-    fn attempt_file(&self, attempt: u64) -> PathBuf {
-        self.workspace.attempts().join(attempt.to_string())
+    fn attempt_file(&self, attempt: AttemptId) -> PathBuf {
+        self.workspace.attempts().join(attempt.number.to_string())
     }
 
     fn accepted(&self, task: usize) -> PathBuf {
@@ -222,14 +222,14 @@ impl Plan {
         self.workspace.output().join(format!("{OUTPUT_PREFIX}{}", self.number(task)))
     }
 
-    pub fn accept(&self, task: usize, attempt: u64) -> Result<()> {
+    pub fn accept(&self, task: usize, attempt: AttemptId) -> Result<()> {
         // First, so that a finished task has its counters after any crash.
         self.accept_counters(task, attempt)?;
         let file = self.attempt_file(attempt);
         fs::rename(&file, self.accepted(task)).map_err(cannot("accept", &file))
     }
 
-    pub fn accept_counters(&self, task: usize, attempt: u64) -> Result<()> {
+    pub fn accept_counters(&self, task: usize, attempt: AttemptId) -> Result<()> {
         let file = counters_file(&self.attempt_file(attempt));
         let accepted = self.workspace.counters().join(task.to_string());
         // A run that crashed between its two renames has left another attempt's.
@@ -250,7 +250,7 @@ impl Plan {
     }
 
     /// Frees a dead attempt's space early. What this misses goes with the work folder.
-    pub fn discard(&self, attempt: u64) {
+    pub fn discard(&self, attempt: AttemptId) {
         let _ = fs::remove_file(self.attempt_file(attempt));
     }
 }

@@ -55,8 +55,8 @@ impl WorkerPool {
             let reason = format!("no worker can start: the last one {}", self.last_ending);
             return Err(ErrorKind::JobFailed.because(reason));
         }
-        let id = sys::random_u64();
-        let process = self.command.env(WORKER_ID_VARIABLE, id.to_string()).spawn();
+        let id = WorkerId { number: sys::random_u64() };
+        let process = self.command.env(WORKER_ID_VARIABLE, id.number.to_string()).spawn();
         let process = process.map_err(cannot("run", self.command.get_program().as_ref()))?;
         self.workers.insert(id, WorkerProcess { process, has_called: false });
         Ok(Some(id))

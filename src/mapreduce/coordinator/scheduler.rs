@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::mapreduce::job::{Job, Progress};
-use crate::mapreduce::worker::messages::{AttemptId, Report, WorkerId};
+use crate::mapreduce::worker::messages::{AttemptId, WorkerId, WorkerReport};
 
 #[cfg(test)]
 mod simulation;
@@ -21,25 +21,15 @@ pub enum Decision {
     Wait,
 }
 
-/// What the driver must do, in order, before it passes on any later decision.
+/// What the driver must do, in order, before it passes on any later decision. A worker that is
+/// silent or stuck is best replaced.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Effect {
-    Accept {
-        task: usize,
-        attempt: AttemptId,
-    },
+pub enum SchedulerEffect {
+    Accept { task: usize, attempt: AttemptId },
     Discard(AttemptId),
-    /// The worker is silent or stuck, and is best replaced.
     Replace(WorkerId),
-    Retry {
-        task: usize,
-        reason: String,
-    },
-    Fail {
-        task: usize,
-        failures: u32,
-        reason: String,
-    },
+    Retry { task: usize, attempt: AttemptId, reason: String },
+    Fail { task: usize, attempt: AttemptId, failures: u32, reason: String },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,7 +65,7 @@ pub struct Scheduler {
     workers: BTreeMap<WorkerId, Worker>,
     next_attempt: AttemptId,
     progress: Progress,
-    effects: VecDeque<Effect>,
+    effects: VecDeque<SchedulerEffect>,
 }
 
 impl Scheduler {
@@ -112,7 +102,7 @@ impl Scheduler {
         self.workers.keys().copied()
     }
 
-    pub fn poll_effect(&mut self) -> Option<Effect> {
+    pub fn poll_effect(&mut self) -> Option<SchedulerEffect> {
         self.effects.pop_front()
     }
 
@@ -122,33 +112,33 @@ impl Scheduler {
         self.workers.entry(worker).or_insert(joining).heard_at = now;
     }
 
-    pub fn handle_report(&mut self, now: Duration, worker: WorkerId, report: Report) -> Decision {
+    pub fn handle_report(&mut self, now: Duration, worker: WorkerId, report: WorkerReport) -> Decision {
         self.hear(now, worker);
         let current = self.workers.get_mut(&worker).and_then(|worker| worker.attempt.as_mut());
         match (report, current) {
-            (Report::Running { attempt, progress }, Some(current)) if current.id == attempt => {
+            (WorkerReport::Running { attempt, progress }, Some(current)) if current.id == attempt => {
                 if progress != current.progress {
                     (current.progress, current.progressed_at) = (progress, now);
                 }
                 return Decision::Continue;
             }
-            (Report::Running { .. }, _) => return Decision::Abandon,
-            (Report::Finished { attempt, records }, Some(current)) if current.id == attempt => {
+            (WorkerReport::Running { .. }, _) => return Decision::Abandon,
+            (WorkerReport::Finished { attempt, records }, Some(current)) if current.id == attempt => {
                 let task = current.task;
                 self.finish(task, attempt, records);
             }
-            (Report::Failed { attempt, reason, fatal }, Some(current)) if current.id == attempt => {
+            (WorkerReport::Failed { attempt, reason, fatal }, Some(current)) if current.id == attempt => {
                 self.fail_attempt(worker, reason, fatal);
             }
-            (Report::Leaving, _) => {
+            (WorkerReport::Leaving, _) => {
                 self.remove_worker(worker, "its worker left".into());
                 return Decision::Wait;
             }
             // These come again when a reply is lost; an accepted file has left its old name.
-            (Report::Finished { attempt, .. } | Report::Failed { attempt, .. }, _) => {
-                self.effects.push_back(Effect::Discard(attempt));
+            (WorkerReport::Finished { attempt, .. } | WorkerReport::Failed { attempt, .. }, _) => {
+                self.effects.push_back(SchedulerEffect::Discard(attempt));
             }
-            (Report::Idle, _) => {}
+            (WorkerReport::Idle, _) => {}
         }
         self.assign(now, worker)
     }
@@ -175,7 +165,7 @@ impl Scheduler {
         state.started = true;
         state.running += 1;
         let attempt = self.next_attempt;
-        self.next_attempt = attempt.wrapping_add(1);
+        self.next_attempt.number = attempt.number.wrapping_add(1);
         let worker = self.workers.get_mut(&id).expect("it was found above");
         worker.attempt = Some(Attempt { id: attempt, task, progress: 0, progressed_at: now });
         Decision::Run { task, attempt }
@@ -204,12 +194,12 @@ impl Scheduler {
             self.maps_left -= 1;
         }
         self.progress.count_finished(task, records);
-        self.effects.push_back(Effect::Accept { task, attempt });
+        self.effects.push_back(SchedulerEffect::Accept { task, attempt });
         for worker in self.workers.values_mut() {
             let Some(ended) = worker.attempt.take_if(|other| other.task == task) else { continue };
             self.tasks[task].running -= 1;
             if ended.id != attempt {
-                self.effects.push_back(Effect::Discard(ended.id));
+                self.effects.push_back(SchedulerEffect::Discard(ended.id));
             }
         }
         assert_eq!(self.tasks[task].running, 0, "an attempt at a finished task has no worker");
@@ -220,21 +210,21 @@ impl Scheduler {
 
     fn fail_attempt(&mut self, worker: WorkerId, reason: String, fatal: bool) {
         let Some(worker) = self.workers.get_mut(&worker) else { return };
-        let Some(Attempt { id, task, .. }) = worker.attempt.take() else { return };
-        self.effects.push_back(Effect::Discard(id));
+        let Some(Attempt { id: attempt, task, .. }) = worker.attempt.take() else { return };
+        self.effects.push_back(SchedulerEffect::Discard(attempt));
         let state = &mut self.tasks[task];
         assert!(!state.finished && state.running > 0, "an attempt outlived its task");
         state.running -= 1;
         state.failures += 1;
         if fatal || state.failures >= self.max_failures {
-            self.effects.push_back(Effect::Fail { task, failures: state.failures, reason });
+            self.effects.push_back(SchedulerEffect::Fail { task, attempt, failures: state.failures, reason });
             return;
         }
         if state.running == 0 {
             // At the front, so that a task that can never succeed ends the job soon.
             self.queue.push_front(task);
         }
-        self.effects.push_back(Effect::Retry { task, reason });
+        self.effects.push_back(SchedulerEffect::Retry { task, attempt, reason });
     }
 
     /// Forgets a worker. Its attempt, if any, has failed for `reason`.
@@ -257,7 +247,7 @@ impl Scheduler {
             Some((id, format!("{what} for {} ({flag})", humantime::format_duration(limit))))
         };
         for (worker, reason) in Vec::from_iter(self.workers.iter().filter_map(overdue)) {
-            self.effects.push_back(Effect::Replace(worker));
+            self.effects.push_back(SchedulerEffect::Replace(worker));
             self.remove_worker(worker, reason);
         }
     }

@@ -1,11 +1,11 @@
 //! Runs a job in the calling thread, where a debugger can follow it.
 
 use std::ops::ControlFlow;
-use std::sync::Arc;
 
 use super::plan::Plan;
+use crate::mapreduce::activity::Activity;
 use crate::mapreduce::job::{Job, Progress};
-use crate::mapreduce::worker::run::run_task;
+use crate::mapreduce::worker::messages::AttemptId;
 use crate::{Result, sys};
 
 impl Job {
@@ -15,8 +15,8 @@ impl Job {
         let (finished, mut progress) = plan.starting_point();
         for task in (0..plan.tasks()).filter(|&task| !finished[task]) {
             progress.show(&mut observe)?;
-            let attempt = sys::random_u64();
-            let records = run_task(&plan.task(task, attempt), plan.app(), &Arc::default());
+            let attempt = AttemptId { number: sys::random_u64() };
+            let records = plan.task(task, attempt).run(plan.app(), &Activity::default());
             let records = records.map_err(|error| plan.failure(task, attempt, 1, &error.to_string()))?;
             plan.accept(task, attempt)?;
             progress.count_finished(task, records);

@@ -16,68 +16,57 @@
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::mapreduce::errors::cannot;
-use crate::mapreduce::job::OUTPUT_PREFIX;
+use crate::mapreduce::job::output_number;
 use crate::{ErrorKind, Result, sys};
 
-/// Where the output goes.
-pub struct Destination {
-    path: PathBuf,
-    overwrite: bool,
+/// The whole path of an output that may be written.
+pub fn destination(output: &Path, overwrite: bool) -> Result<PathBuf> {
+    // Resolving links puts the work folder on the output's own file system.
+    let path = output.canonicalize().or_else(|_| std::path::absolute(output));
+    let path: PathBuf = path.map_err(cannot("write", output))?.components().collect();
+    if path.file_name().is_none() {
+        return Err(ErrorKind::Invalid.because(format!("the output {output:?} needs a name of its own")));
+    }
+    is_occupied(&path, overwrite)?;
+    Ok(path)
 }
 
-impl Destination {
-    pub fn new(output: &Path, overwrite: bool) -> Result<Self> {
-        // Resolving links puts the work folder on the output's own file system.
-        let path = output.canonicalize().or_else(|_| std::path::absolute(output));
-        let path: PathBuf = path.map_err(cannot("write", output))?.components().collect();
-        if path.file_name().is_none() {
-            return Err(ErrorKind::Invalid.because(format!("the output {output:?} needs a name of its own")));
-        }
-        let destination = Self { path, overwrite };
-        destination.is_occupied()?;
-        Ok(destination)
+/// Whether there is an old output to replace. Anything else in the way is an error.
+fn is_occupied(path: &Path, overwrite: bool) -> Result<bool> {
+    let refuse = |reason| Err(ErrorKind::Invalid.because(format!("the output {path:?} {reason}")));
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        found => found.map_err(cannot("write", path))?,
+    };
+    if !overwrite {
+        return refuse("exists already; --overwrite replaces it".to_owned());
     }
-
-    /// Whether there is an old output to replace. Anything else in the way is an error.
-    fn is_occupied(&self) -> Result<bool> {
-        let path = &self.path;
-        let refuse = |reason| Err(ErrorKind::Invalid.because(format!("the output {path:?} {reason}")));
-        match path.symlink_metadata() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-            found => found.map_err(cannot("write", path))?,
-        };
-        if !self.overwrite {
-            return refuse("exists already; --overwrite replaces it".to_owned());
+    for entry in fs::read_dir(path).map_err(cannot("replace", path))? {
+        let entry = entry.map_err(cannot("replace", path))?;
+        let name = entry.file_name();
+        if output_number(&name).is_none() || entry.path().is_dir() {
+            return refuse(format!("holds {name:?}, which no job wrote, so it is not replaced"));
         }
-        for entry in fs::read_dir(path).map_err(cannot("replace", path))? {
-            let entry = entry.map_err(cannot("replace", path))?;
-            let name = entry.file_name();
-            let number = name.as_bytes().strip_prefix(OUTPUT_PREFIX.as_bytes());
-            if !number.is_some_and(|n| n.iter().all(u8::is_ascii_digit)) || entry.path().is_dir() {
-                return refuse(format!("holds {name:?}, which no job wrote, so it is not replaced"));
-            }
-        }
-        Ok(true)
     }
+    Ok(true)
 }
 
 pub struct Workspace {
     root: PathBuf,
-    destination: Destination,
+    destination: PathBuf,
+    overwrite: bool,
     _lock: File,
 }
 
 impl Workspace {
-    pub fn lock(destination: Destination) -> Result<Self> {
-        let name = destination.path.file_name().unwrap_or_default();
-        let name = OsString::from_iter([".".as_ref(), name, ".yfs-mr".as_ref()]);
-        let root = destination.path.with_file_name(name);
-        Ok(Self { _lock: lock(&root, &destination.path)?, root, destination })
+    pub fn lock(destination: PathBuf, overwrite: bool) -> Result<Self> {
+        let name = destination.file_name().unwrap_or_default();
+        let root = destination.with_file_name(OsString::from_iter([".".as_ref(), name, ".yfs-mr".as_ref()]));
+        Ok(Self { _lock: lock(&root, &destination)?, root, destination, overwrite })
     }
 
     /// That of an earlier run.
@@ -141,9 +130,9 @@ impl Workspace {
 
     /// Makes the output appear, all at once.
     pub fn publish(&self) -> Result<()> {
-        let target = &self.destination.path;
+        let target = &self.destination;
         let sync = |folder: &Path| File::open(folder)?.sync_all();
-        let occupied = self.destination.is_occupied()?;
+        let occupied = is_occupied(target, self.overwrite)?;
         sync(&self.output()).map_err(cannot("publish", target))?;
         let moved = if occupied { self.replace(target) } else { fs::rename(self.output(), target) };
         moved.map_err(cannot("publish", target))?;

@@ -15,7 +15,7 @@ use super::text::{BYTE_ORDER_MARK, read_split};
 use crate::Result;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_DOUBTFUL_BYTES, MAX_HEADER_BYTES};
-use crate::mapreduce::program::Reading;
+use crate::mapreduce::program::InputUnit;
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 
@@ -140,24 +140,20 @@ pub fn first_records(text: &[u8], count: usize) -> Vec<Vec<&[u8]>> {
     records
 }
 
-fn long_header() -> io::Error {
-    io::Error::other(format!("its CSV header does not end within {MAX_HEADER_BYTES} bytes"))
-}
-
 fn long_record() -> io::Error {
     io::Error::other(format!("a CSV record is over {MAX_CONTENT_BYTES} bytes; a quote may be left open"))
 }
 
 /// Starts with the dialects that the first record suggests. That may be a title, and the first
 /// quote may come late, so any record can add others.
-struct Records {
+struct RecordEnds {
     parsers: Vec<Parser>,
     /// The lines since the last record ended, as far as they fit.
     record: Vec<u8>,
     record_bytes: usize,
 }
 
-impl Records {
+impl RecordEnds {
     fn like(head: &[u8]) -> Self {
         let dialects = likely_separators(head).into_iter().map(Dialect::plain);
         Self { parsers: dialects.map(Parser::new).collect(), record: Vec::new(), record_bytes: 0 }
@@ -218,90 +214,69 @@ impl Records {
     }
 }
 
-/// A plain file that is to be cut between records.
-pub struct Table<'a> {
-    pub file: &'a File,
-    pub size: u64,
-    pub ends: LineEnds,
-    /// Its start, as clean text.
-    pub head: &'a [u8],
-}
-
-impl Table<'_> {
-    /// Gives the length in which `header` is stored, and where each piece of at least `piece` bytes starts.
-    pub fn find_cuts(&self, header: &[u8], piece: u64) -> io::Result<(u64, Vec<u64>)> {
-        let mut stored = BufReader::with_capacity(BLOCK_BYTES, self.file);
-        stored.rewind()?;
-        let mut header_bytes = 0;
-        for _ in 0..count_lines(header) {
-            header_bytes += self.ends.read_line(&mut stored, |_| {})?;
-        }
-        let (mut records, mut line) = (Records::like(self.head), Vec::new());
-        let (mut starts, mut place, mut next_cut) = (vec![0], header_bytes, piece);
-        while next_cut < self.size {
-            line.clear();
-            let length = self.ends.read_line(&mut stored, |part| {
-                if line.len() < MAX_CONTENT_BYTES {
-                    line.extend_from_slice(part);
-                }
-            })?;
-            if length == 0 {
-                break;
-            }
-            if line.len() >= MAX_CONTENT_BYTES {
-                return Err(long_record());
-            }
-            // A mark would hide a quote that opens the first field.
-            let text = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| place == 0).unwrap_or(&line);
-            place += length;
-            if records.end_with(text) && (next_cut..self.size).contains(&place) {
-                starts.push(place);
-                next_cut = place + piece;
-            }
-        }
-        Ok((header_bytes, starts))
+/// For a plain file that starts with the clean text `head`: gives the length in which its header is
+/// stored, and where each piece of at least `piece` bytes starts.
+pub fn find_cuts(whole: &Split, file: &File, head: &[u8], piece: u64) -> io::Result<(u64, Vec<u64>)> {
+    let (ends, mut stored) =
+        (LineEnds::new(whole.ends_at_returns), BufReader::with_capacity(BLOCK_BYTES, file));
+    stored.rewind()?;
+    let mut header_bytes = 0;
+    for _ in 0..count_lines(&head[..whole.clean_header as usize]) {
+        header_bytes += ends.read_line(&mut stored, |_| {})?;
     }
+    let (mut records, mut line) = (RecordEnds::like(head), Vec::new());
+    let (mut starts, mut place, mut next_cut) = (vec![0], header_bytes, piece);
+    while next_cut < whole.size {
+        line.clear();
+        let length = ends.read_line(&mut stored, |part| {
+            if line.len() < MAX_CONTENT_BYTES {
+                line.extend_from_slice(part);
+            }
+        })?;
+        if length == 0 {
+            break;
+        }
+        if line.len() >= MAX_CONTENT_BYTES {
+            return Err(long_record());
+        }
+        // A mark would hide a quote that opens the first field.
+        let text = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| place == 0).unwrap_or(&line);
+        place += length;
+        if records.end_with(text) && (next_cut..whole.size).contains(&place) {
+            starts.push(place);
+            next_cut = place + piece;
+        }
+    }
+    Ok((header_bytes, starts))
 }
 
-/// Passes `take` the header followed by some whole records, and the header's length, until none are left.
-pub fn read_records(
-    split: &Split,
-    has_header: bool,
-    mut take: impl FnMut(&[u8], usize) -> Result<()>,
-) -> Result<()> {
-    let unreadable = cannot("read", &split.name);
-    let (mut text, mut records) = (Vec::new(), None);
-    let (mut header, mut scanned, mut has_taken) = (0, 0, false);
-    read_split(split, Reading::Lines, |lines| {
+/// Passes `take` the header followed by some whole records, until none are left.
+pub fn read_records(split: &Split, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let header = split.clean_header as usize;
+    let (mut text, mut records, mut scanned, mut has_taken) = (Vec::new(), None, header, false);
+    read_split(split, InputUnit::Lines, |lines| {
         text.extend_from_slice(lines);
         if text.len() > MAX_CONTENT_BYTES {
-            return Err(unreadable(long_record()));
+            return Err(cannot("read", &split.name)(long_record()));
         }
-        if has_header && header == 0 {
-            header = match header_length(&text) {
-                Some(length) => length,
-                None if text.len() < MAX_HEADER_BYTES => return Ok(()),
-                None => return Err(unreadable(long_header())),
-            };
-            scanned = header;
-        }
-        let records = records.get_or_insert_with(|| Records::like(&text));
+        let Some(unscanned) = text.get(scanned..) else { return Ok(()) };
+        let records = records.get_or_insert_with(|| RecordEnds::like(&text));
         let mut ready = header;
-        for line in text[scanned..].split_inclusive(|&byte| byte == b'\n') {
+        for line in unscanned.split_inclusive(|&byte| byte == b'\n') {
             scanned += line.len();
             if records.end_with(line) {
                 ready = scanned;
             }
         }
         if ready > header {
-            take(&text[..ready], header)?;
+            take(&text[..ready])?;
             text.drain(header..ready);
             (scanned, has_taken) = (text.len(), true);
         }
         Ok(())
     })?;
     if text.len() > header || !(has_taken || text.is_empty()) {
-        take(&text, header)?;
+        take(&text)?;
     }
     Ok(())
 }
@@ -337,15 +312,15 @@ mod tests {
 
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, stored).unwrap();
-            let splits = splits_of(file.path(), Reading::Lines, |job| {
+            let splits = splits_of(file.path(), InputUnit::Lines, |job| {
                 (job.csv, job.header, job.split_size) = (true, has_header, split_size);
                 job.trust_header = has_header;
             });
             let mut expected = rows.iter();
             for split in splits {
-                read_records(&split, has_header, |piece, length| {
-                    assert_eq!(&piece[..length], header.as_bytes());
-                    let mut rest = &piece[length..];
+                read_records(&split, |piece| {
+                    let (first, mut rest) = piece.split_at(split.clean_header as usize);
+                    assert_eq!(first, header.as_bytes());
                     while !rest.is_empty() {
                         rest = rest.strip_prefix(expected.next().unwrap().as_bytes()).unwrap();
                     }
@@ -359,7 +334,7 @@ mod tests {
 
     /// Whether a record ends with each line of `text`, in a file that starts with `head`.
     fn ends(head: &str, text: &str) -> Vec<bool> {
-        let mut records = Records::like(head.as_bytes());
+        let mut records = RecordEnds::like(head.as_bytes());
         text.split_inclusive('\n').map(|line| records.end_with(line.as_bytes())).collect()
     }
 

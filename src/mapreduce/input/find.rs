@@ -12,7 +12,7 @@ use walkdir::os::unix::FileTypeExt;
 use walkdir::{DirEntry, WalkDir};
 
 use super::hadoop::{self, Signs};
-use super::notice::Notice;
+use super::notice::OneWarning;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::job::{Job, output_number};
 use crate::mapreduce::limits::MAX_SPLITS;
@@ -20,14 +20,14 @@ use crate::{ErrorKind, Result};
 
 pub const STANDARD_INPUT: &str = "-";
 
-pub struct Found {
+pub struct FoundFile {
     /// As the user typed it.
     pub name: PathBuf,
     /// Without links. A pipe has none.
     pub path: Option<PathBuf>,
 }
 
-pub fn find_files(job: &Job) -> Result<Vec<Found>> {
+pub fn find_files(job: &Job) -> Result<Vec<FoundFile>> {
     let pattern = |text: &String| {
         Pattern::new(text)
             .map_err(|cause| ErrorKind::Invalid.because(format!("include cannot be {text:?}: {cause}")))
@@ -47,7 +47,7 @@ pub fn find_files(job: &Job) -> Result<Vec<Found>> {
             finder.walk(input)?;
         } else if !has_standard_input {
             has_standard_input = true;
-            finder.found.push(Some(Found { name: input.into(), path: None }));
+            finder.found.push(Some(FoundFile { name: input.into(), path: None }));
         }
     }
     finder.skipped.log();
@@ -77,15 +77,15 @@ struct Finder {
     include: Vec<Pattern>,
     output: Option<PathBuf>,
     /// None where a more direct name of the same file came later.
-    found: Vec<Option<Found>>,
+    found: Vec<Option<FoundFile>>,
     /// By device and inode.
     chosen: HashMap<(u64, u64), Chosen>,
     /// The last file's folder: as named, absolute, and without links. Most files share it.
     folder: Option<[PathBuf; 3]>,
     /// Of each folder that has a name which Hadoop or Spark would skip.
     signs: HashMap<PathBuf, Signs>,
-    skipped: Notice,
-    hard_links: Notice,
+    skipped: OneWarning,
+    hard_links: OneWarning,
 }
 
 impl Finder {
@@ -193,7 +193,7 @@ impl Finder {
             *other = None;
         }
         self.chosen.insert(identity, Chosen { place: self.found.len(), directness });
-        self.found.push(Some(Found { name: name.to_owned(), path }));
+        self.found.push(Some(FoundFile { name: name.to_owned(), path }));
         Ok(())
     }
 

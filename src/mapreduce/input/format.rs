@@ -24,7 +24,7 @@ const DOUBTFUL_EXTENSIONS: &str = "br bz2 db gz lz4 pdf seq sz tar tgz txz xz z 
 const TABLE_SIGNATURES: [(&[u8], &str); 4] =
     [(b"PAR1", "parquet"), (b"ORC", "orc"), (b"Obj\x01", "avro"), (b"SEQ\x06", "SequenceFile")];
 
-pub struct Format {
+pub struct FileFormat {
     pub compressed: bool,
     pub encoding: Encoding,
     /// Whether a CR alone ends a line.
@@ -34,7 +34,7 @@ pub struct Format {
     is_all: bool,
 }
 
-impl Format {
+impl FileFormat {
     pub fn as_stored() -> Self {
         Self {
             compressed: false,

@@ -1,12 +1,12 @@
 //! A warning that is given once, however many files deserve it.
 
 #[derive(Default)]
-pub struct Notice {
+pub struct OneWarning {
     first: String,
     count: u64,
 }
 
-impl Notice {
+impl OneWarning {
     pub fn add(&mut self, text: String) {
         if self.count == 0 {
             self.first = text;

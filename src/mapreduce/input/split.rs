@@ -24,6 +24,8 @@ wire_struct! {
         pub ends_at_returns: bool,
         /// So many bytes from the file's start are read first.
         pub header: u64,
+        /// The length of the header as a mapper gets it.
+        pub clean_header: u64,
         /// A table whose first record may be no header, and so is never repeated.
         pub header_in_doubt: bool,
         pub start: u64,

@@ -6,18 +6,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::csv;
-use super::find::Found;
-use super::format::{Format, extension};
+use super::find::FoundFile;
+use super::format::{FileFormat, extension};
 use super::header::starts_with_header;
-use super::lines::LineEnds;
-use super::notice::Notice;
+use super::notice::OneWarning;
 use super::pipe::copy_pipe;
 use super::split::{Split, modified};
 use crate::mapreduce::encoding::Encoding;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::job::Job;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES, MAX_HEADER_BYTES, MAX_SPLITS};
-use crate::mapreduce::program::Reading;
+use crate::mapreduce::program::InputUnit;
 use crate::rpc::Encode;
 use crate::{ErrorKind, Result};
 
@@ -25,7 +24,7 @@ const HEADER_ADVICE: &str =
     "if the first record is the header, add --header, and if there is none, --no-header";
 
 /// A split, with what only the plan needs to know of it.
-pub struct Input {
+pub struct SurveyedSplit {
     pub split: Split,
     /// Differs if the file was replaced, even by one with the same size and date.
     pub stamp: Vec<u8>,
@@ -34,17 +33,22 @@ pub struct Input {
 }
 
 /// Pipes are copied into the folder `copies`.
-pub fn survey(job: &Job, files: Vec<Found>, reading: Reading, copies: &Path) -> Result<Vec<Input>> {
+pub fn survey(
+    job: &Job,
+    files: Vec<FoundFile>,
+    unit: InputUnit,
+    copies: &Path,
+) -> Result<Vec<SurveyedSplit>> {
     let mut survey = Survey {
         job,
-        reading,
+        unit,
         encoding: Encoding::named(job.encoding.as_deref())?,
         inputs: Vec::new(),
         last_header: None,
-        left_whole: Notice::default(),
-        unpacked: Notice::default(),
+        left_whole: OneWarning::default(),
+        unpacked: OneWarning::default(),
     };
-    for (number, Found { name, path }) in files.into_iter().enumerate() {
+    for (number, FoundFile { name, path }) in files.into_iter().enumerate() {
         match path {
             Some(path) => survey.add(name, path, None)?,
             None => {
@@ -61,13 +65,13 @@ pub fn survey(job: &Job, files: Vec<Found>, reading: Reading, copies: &Path) -> 
 
 struct Survey<'a> {
     job: &'a Job,
-    reading: Reading,
+    unit: InputUnit,
     encoding: Encoding,
-    inputs: Vec<Input>,
+    inputs: Vec<SurveyedSplit>,
     /// That of the last file, if another may follow it.
     last_header: Option<Vec<u8>>,
-    left_whole: Notice,
-    unpacked: Notice,
+    left_whole: OneWarning,
+    unpacked: OneWarning,
 }
 
 impl Survey<'_> {
@@ -75,9 +79,9 @@ impl Survey<'_> {
         let file = File::open(&path).map_err(cannot("read", &name))?;
         let metadata = file.metadata().map_err(cannot("read", &name))?;
         let head_bytes = if self.job.csv { MAX_HEADER_BYTES } else { BLOCK_BYTES };
-        let format = match self.reading {
-            Reading::WholeBytes => Format::as_stored(),
-            _ => Format::of(&file, &name, self.encoding, head_bytes)?,
+        let format = match self.unit {
+            InputUnit::WholeBytes => FileFormat::as_stored(),
+            _ => FileFormat::of(&file, &name, self.encoding, head_bytes)?,
         };
         let head = if self.job.csv { format.clean_head() } else { Vec::new() };
         let header = self.header(&head);
@@ -89,6 +93,7 @@ impl Survey<'_> {
             encoding: format.encoding.name().to_owned(),
             ends_at_returns: format.ends_at_returns,
             header: 0,
+            clean_header: header.map_or(0, <[u8]>::len) as u64,
             header_in_doubt: header.is_none(),
             start: 0,
             end: size,
@@ -104,14 +109,9 @@ impl Survey<'_> {
 
         let pieces = self.pieces(&whole, &format)?;
         let (header_bytes, starts) = match header {
-            Some(header) if self.job.csv && pieces > 1 => {
-                let table = csv::Table {
-                    file: &file,
-                    size,
-                    ends: LineEnds::new(format.ends_at_returns),
-                    head: &head,
-                };
-                table.find_cuts(header, size.div_ceil(pieces)).map_err(cannot("read", &whole.name))?
+            Some(_) if self.job.csv && pieces > 1 => {
+                let cuts = csv::find_cuts(&whole, &file, &head, size.div_ceil(pieces));
+                cuts.map_err(cannot("read", &whole.name))?
             }
             _ => {
                 let start = |piece| (u128::from(size) * u128::from(piece) / u128::from(pieces)) as u64;
@@ -133,7 +133,7 @@ impl Survey<'_> {
         for (&start, &end) in starts.iter().zip(starts.iter().skip(1).chain([&size])) {
             let header = if start > 0 { header_bytes } else { 0 };
             let split = Split { header, start, end, ..whole.clone() };
-            self.inputs.push(Input { split, stamp: stamp.clone(), can_follow });
+            self.inputs.push(SurveyedSplit { split, stamp: stamp.clone(), can_follow });
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Survey<'_> {
     }
 
     fn check_size(&self, whole: &Split) -> Result<()> {
-        let cause = if self.reading != Reading::Lines {
+        let cause = if self.unit != InputUnit::Lines {
             "the plugin takes whole files".to_owned()
         } else if whole.header_in_doubt && self.job.program.is_plugin() {
             format!("the plugin gets it whole, since its header is in doubt; {HEADER_ADVICE}")
@@ -163,9 +163,9 @@ impl Survey<'_> {
             .because(format!("{:?} is over {MAX_CONTENT_BYTES} bytes, and {cause}", whole.name)))
     }
 
-    fn pieces(&mut self, whole: &Split, format: &Format) -> Result<u64> {
+    fn pieces(&mut self, whole: &Split, format: &FileFormat) -> Result<u64> {
         let Split { name, size, .. } = whole;
-        let can_be_split = self.reading == Reading::Lines && format.can_be_split();
+        let can_be_split = self.unit == InputUnit::Lines && format.can_be_split();
         let mut pieces = if can_be_split { size.div_ceil(self.job.split_size).max(1) } else { 1 };
         if pieces > 1
             && let Some(reason) = self.reason_not_to_cut(whole)

@@ -12,24 +12,24 @@ use super::split::Split;
 use crate::mapreduce::encoding::Encoding;
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::{BLOCK_BYTES, MAX_CONTENT_BYTES};
-use crate::mapreduce::program::Reading;
+use crate::mapreduce::program::InputUnit;
 use crate::{Error, ErrorKind, Result};
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Passes the split's content to `take`: once, or for `Lines` a block at a time.
-pub fn read_split(split: &Split, reading: Reading, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+pub fn read_split(split: &Split, unit: InputUnit, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let unreadable = cannot("read", &split.name);
     let file = File::open(&split.path).map_err(&unreadable)?;
-    if reading == Reading::WholeBytes {
+    if unit == InputUnit::WholeBytes {
         let mut content = Vec::new();
         (&file).take(MAX_CONTENT_BYTES as u64 + 1).read_to_end(&mut content).map_err(&unreadable)?;
-        check_length(&content, reading).map_err(&unreadable)?;
+        check_length(&content, unit).map_err(&unreadable)?;
         take(&content)?;
         return split.check_unchanged(&file);
     }
     let text = Text { split, file: &file, encoding: Encoding::named(Some(&split.encoding))? };
-    let fault = text.read_split(reading, &mut take)?;
+    let fault = text.read_split(unit, &mut take)?;
     split.check_unchanged(&file)?;
     match fault {
         Some(_) => Err(text.first_fault()?),
@@ -52,20 +52,20 @@ struct Text<'a> {
 type Take<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 impl Text<'_> {
-    fn read_split(&self, reading: Reading, take: Take) -> Result<Option<Fault>> {
+    fn read_split(&self, unit: InputUnit, take: Take) -> Result<Option<Fault>> {
         let Self { split, mut file, .. } = *self;
         // Files under /proc claim a size of 0, so a whole file is read to its real end.
         if (split.start, split.end) == (0, split.size) {
-            return self.read(self.content(), true, reading, take);
+            return self.read(self.content(), true, unit, take);
         }
-        if let Some(fault) = self.read(file.take(split.header), true, reading, take)? {
+        if let Some(fault) = self.read(file.take(split.header), true, unit, take)? {
             return Ok(Some(fault));
         }
         let unreadable = cannot("read", &split.name);
         let start = self.line_start(split.start).map_err(&unreadable)?;
         let end = self.line_start(split.end).map_err(&unreadable)?;
         file.seek(SeekFrom::Start(start)).map_err(&unreadable)?;
-        self.read(file.take(end.saturating_sub(start)), start == 0, reading, take)
+        self.read(file.take(end.saturating_sub(start)), start == 0, unit, take)
     }
 
     fn ends(&self) -> LineEnds {
@@ -90,7 +90,7 @@ impl Text<'_> {
         &self,
         mut source: impl Read,
         mut at_start: bool,
-        reading: Reading,
+        unit: InputUnit,
         take: Take,
     ) -> Result<Option<Fault>> {
         let unreadable = cannot("read", &self.split.name);
@@ -113,15 +113,15 @@ impl Text<'_> {
             } else {
                 text.extend_from_slice(&block);
             }
-            check_length(&text, reading).map_err(&unreadable)?;
+            check_length(&text, unit).map_err(&unreadable)?;
             if std::mem::take(&mut at_start) && text.starts_with(BYTE_ORDER_MARK) {
                 text.drain(..BYTE_ORDER_MARK.len());
             }
             if at_end && text.last().is_some_and(|&last| last != b'\n') {
                 text.push(b'\n');
             }
-            let ready = match reading {
-                Reading::Lines => ends.whole_lines(&text[searched..]).map(|length| searched + length),
+            let ready = match unit {
+                InputUnit::Lines => ends.whole_lines(&text[searched..]).map(|length| searched + length),
                 _ => at_end.then_some(text.len()),
             };
             if let Some(ready) = ready {
@@ -143,7 +143,7 @@ impl Text<'_> {
             line += count_lines(lines);
             Ok(())
         };
-        let Some(mut fault) = self.read(self.content(), true, Reading::Lines, &mut count)? else {
+        let Some(mut fault) = self.read(self.content(), true, InputUnit::Lines, &mut count)? else {
             return Ok(self.split.changed());
         };
         let before = self.ends().normalize(&mut fault.before);
@@ -171,11 +171,11 @@ fn decode(decoder: &mut Decoder, block: &[u8], at_end: bool, text: &mut Vec<u8>)
     Some(Fault { is_nul: nul.is_some(), before: std::mem::take(text) })
 }
 
-fn check_length(content: &[u8], reading: Reading) -> io::Result<()> {
+fn check_length(content: &[u8], unit: InputUnit) -> io::Result<()> {
     if content.len() <= MAX_CONTENT_BYTES {
         return Ok(());
     }
-    let unit = if reading == Reading::Lines { "a line" } else { "its content" };
+    let unit = if unit == InputUnit::Lines { "a line" } else { "its content" };
     Err(io::Error::other(format!("{unit} is over {MAX_CONTENT_BYTES} bytes")))
 }
 
@@ -187,14 +187,14 @@ mod tests {
     use crate::mapreduce::input::lines::ends_lines_with_returns;
     use crate::mapreduce::testing::{seeded, splits_of};
 
-    fn read_all(stored: &[u8], reading: Reading, encoding: &str, split_size: u64) -> Result<String> {
+    fn read_all(stored: &[u8], unit: InputUnit, encoding: &str, split_size: u64) -> Result<String> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, stored).unwrap();
         let mut read = Vec::new();
-        for split in splits_of(file.path(), reading, |job| {
+        for split in splits_of(file.path(), unit, |job| {
             (job.encoding, job.split_size) = (Some(encoding.into()), split_size);
         }) {
-            read_split(&split, reading, |lines| {
+            read_split(&split, unit, |lines| {
                 assert!(lines.last().is_none_or(|&last| last == b'\n'));
                 read.extend_from_slice(lines);
                 Ok(())
@@ -213,7 +213,7 @@ mod tests {
             ("\"a\rb\rc\",1\n", "\"a\rb\rc\",1\n"),
             ("a\r\r\nb\r\r\n", "a\r\nb\r\n"),
         ] {
-            assert_eq!(read_all(stored.as_bytes(), Reading::Lines, "utf-8", 3).unwrap(), expected);
+            assert_eq!(read_all(stored.as_bytes(), InputUnit::Lines, "utf-8", 3).unwrap(), expected);
         }
     }
 
@@ -233,8 +233,8 @@ mod tests {
             let as_bytes = ended.replace("\r\n", "\n");
             let at_returns = ends_lines_with_returns(&stored.as_bytes()[..stored.len().min(BLOCK_BYTES)]);
             let as_text = as_bytes.replace('\r', if at_returns { "\n" } else { "\r" });
-            for reading in [Reading::Lines, Reading::WholeText] {
-                let read = |encoding| read_all(stored.as_bytes(), reading, encoding, split_size + padding as u64);
+            for unit in [InputUnit::Lines, InputUnit::WholeText] {
+                let read = |encoding| read_all(stored.as_bytes(), unit, encoding, split_size + padding as u64);
                 prop_assert_eq!(&read("utf-8").unwrap(), &as_text);
                 prop_assert_eq!(&read("bytes").unwrap(), &as_bytes);
             }
@@ -249,7 +249,7 @@ mod tests {
             split_size in 1u64..40,
         ) {
             let stored = [(lines.join(&ending) + &ending).as_bytes(), "é".repeat(column - 1).as_bytes(), fault].concat();
-            let error = read_all(&stored, Reading::Lines, "utf-8", split_size).unwrap_err().to_string();
+            let error = read_all(&stored, InputUnit::Lines, "utf-8", split_size).unwrap_err().to_string();
             let what = if fault == b"\0" { "a NUL" } else { "an invalid byte" };
             let place = format!("line {} has {what} in column {column};", lines.len() + 1);
             prop_assert!(error.contains(&place), "{}", error);

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use foldhash::fast::RandomState;
 
-use super::record::{check_size, field_at, prefix, put_field};
+use super::record::{check_size, field_at, put_field, short};
 use super::sorter::Sorter;
 use crate::Result;
 use crate::sys::plugin::{Fold, Values};
@@ -24,31 +24,26 @@ const FIRST_SLOTS: usize = 4096;
 /// With few keys and varied values, combining this early keeps the runs in the cache.
 const MAX_RUNS_PER_SLOT: usize = 16;
 
-/// A key of up to 15 bytes, big-endian, with its length in the last byte. Or a longer key's hash,
-/// then its place in the arena, with `LONG` in the last byte.
+/// A key of up to 15 bytes, little-endian, with its length in the top byte. Or a longer key's hash,
+/// then its place in the arena, with `LONG` in the top byte.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Key(u128);
+struct PackedKey(u128);
 
-impl Key {
-    const LONG: u8 = 0xff;
+impl PackedKey {
+    const LONG: u128 = 0xff << 120;
 
     #[inline]
     fn short(key: &[u8]) -> Option<Self> {
-        let rest = match key.len() {
-            0..=8 => 0,
-            length @ 9..=15 => prefix(&key[length - 8..]) << (8 * (16 - length)),
-            _ => return None,
-        };
-        Some(Self(u128::from(prefix(key)) << 64 | u128::from(rest | key.len() as u64)))
+        Some(Self(short(key).filter(|_| key.len() < 16)? | (key.len() as u128) << 120))
     }
 
     fn long(hash: u64, place: u32) -> Self {
-        Self(u128::from(hash) << 64 | u128::from(place) << 8 | u128::from(Self::LONG))
+        Self(u128::from(hash) | u128::from(place) << 64 | Self::LONG)
     }
 
     /// The hash and place of a long key.
     fn as_long(self) -> Option<(u64, usize)> {
-        (self.0 as u8 == Self::LONG).then_some(((self.0 >> 64) as u64, (self.0 >> 8) as u32 as usize))
+        (self.0 >= Self::LONG).then_some((self.0 as u64, (self.0 >> 64) as u32 as usize))
     }
 }
 
@@ -65,19 +60,19 @@ struct Run {
 /// Vacant while its run has no repeats.
 #[derive(Clone, Copy, Default)]
 #[repr(align(32))]
-struct Slot {
-    key: Key,
+struct TableSlot {
+    key: PackedKey,
     latest: Run,
 }
 
-impl Slot {
+impl TableSlot {
     fn is_vacant(&self) -> bool {
         self.latest.repeats == 0
     }
 }
 
-struct Pending {
-    key: Key,
+struct BatchEntry {
+    key: PackedKey,
     hash: u64,
     value: u32,
 }
@@ -88,14 +83,14 @@ pub struct Combiner<'a, 's> {
     memory: usize,
     hasher: RandomState,
     /// Linear probing over a power of two. The standard table cannot be asked to prefetch.
-    slots: Vec<Slot>,
+    slots: Vec<TableSlot>,
     keys: usize,
     earlier_runs: Vec<Run>,
     /// Values, and long keys.
     arena: Vec<u8>,
     /// The field of the last value emitted, which the next one often equals, and its bytes.
     last_value: Option<(u32, Range<usize>)>,
-    batch: Vec<Pending>,
+    batch: Vec<BatchEntry>,
     /// Set for good once a full table has held few repeats. Records then go straight to the sorter.
     gave_up: bool,
 }
@@ -107,7 +102,7 @@ impl<'a, 's> Combiner<'a, 's> {
             sorter,
             memory,
             hasher: RandomState::default(),
-            slots: vec![Slot::default(); FIRST_SLOTS],
+            slots: vec![TableSlot::default(); FIRST_SLOTS],
             keys: 0,
             earlier_runs: Vec::new(),
             arena: Vec::new(),
@@ -126,12 +121,12 @@ impl<'a, 's> Combiner<'a, 's> {
             Some((place, bytes)) if equal(&self.arena[bytes.clone()], value) => (*place, false),
             _ => (self.store_value(value), true),
         };
-        let Some(key) = Key::short(key) else {
+        let Some(key) = PackedKey::short(key) else {
             self.insert_long(key, value);
             return self.make_room();
         };
         let hash = self.hasher.hash_one(key);
-        self.batch.push(Pending { key, hash, value });
+        self.batch.push(BatchEntry { key, hash, value });
         if self.batch.len() == BATCH {
             self.insert_batch();
         } else if !stored {
@@ -154,7 +149,7 @@ impl<'a, 's> Combiner<'a, 's> {
 
     /// The slot that `is_match` accepts, or else a vacant one.
     #[inline]
-    fn find(&self, hash: u64, is_match: impl Fn(Key) -> bool) -> usize {
+    fn find(&self, hash: u64, is_match: impl Fn(PackedKey) -> bool) -> usize {
         let mask = self.slots.len() - 1;
         let mut at = hash as usize & mask;
         while !is_match(self.slots[at].key) && !self.slots[at].is_vacant() {
@@ -168,7 +163,7 @@ impl<'a, 's> Combiner<'a, 's> {
             prefetch(&self.slots[pending.hash as usize & (self.slots.len() - 1)]);
         }
         for index in 0..self.batch.len() {
-            let Pending { key, hash, value } = self.batch[index];
+            let BatchEntry { key, hash, value } = self.batch[index];
             self.add(self.find(hash, |other| other == key), key, value);
         }
         self.batch.clear();
@@ -180,15 +175,15 @@ impl<'a, 's> Combiner<'a, 's> {
         let is_same = |(other, place)| other == hash && self.arena[field_at(&self.arena, place)] == *bytes;
         let at = self.find(hash, |other| other.as_long().is_some_and(is_same));
         let slot = self.slots[at];
-        let key = if slot.is_vacant() { Key::long(hash, self.store(bytes)) } else { slot.key };
+        let key = if slot.is_vacant() { PackedKey::long(hash, self.store(bytes)) } else { slot.key };
         self.add(at, key, value);
     }
 
     #[inline]
-    fn add(&mut self, at: usize, key: Key, value: u32) {
+    fn add(&mut self, at: usize, key: PackedKey, value: u32) {
         let slot = &mut self.slots[at];
         if slot.is_vacant() {
-            *slot = Slot { key, latest: Run { value, repeats: 1, previous: 0 } };
+            *slot = TableSlot { key, latest: Run { value, repeats: 1, previous: 0 } };
             self.keys += 1;
         } else if slot.latest.value == value && slot.latest.repeats < u32::MAX {
             slot.latest.repeats += 1;
@@ -240,7 +235,7 @@ impl<'a, 's> Combiner<'a, 's> {
 
     #[cold]
     fn grow(&mut self) {
-        let larger = vec![Slot::default(); 2 * self.slots.len()];
+        let larger = vec![TableSlot::default(); 2 * self.slots.len()];
         for slot in std::mem::replace(&mut self.slots, larger).into_iter().filter(|slot| !slot.is_vacant()) {
             let hash = slot.key.as_long().map_or_else(|| self.hasher.hash_one(slot.key), |(hash, _)| hash);
             let at = self.find(hash, |_| false);
@@ -254,8 +249,8 @@ impl<'a, 's> Combiner<'a, 's> {
         self.insert_batch();
         let mut runs = Vec::new();
         for slot in self.slots.iter_mut().filter(|slot| !slot.is_vacant()) {
-            let Slot { key, latest } = std::mem::take(slot);
-            let inline = key.0.to_be_bytes();
+            let TableSlot { key, latest } = std::mem::take(slot);
+            let inline = key.0.to_le_bytes();
             let key = match key.as_long() {
                 Some((_, place)) => &self.arena[field_at(&self.arena, place)],
                 None => &inline[..usize::from(inline[15])],
@@ -267,7 +262,7 @@ impl<'a, 's> Combiner<'a, 's> {
             let previous = |run: &Run| Some(self.earlier_runs[run.previous.checked_sub(1)? as usize]);
             runs.clear();
             runs.extend(std::iter::successors(Some(latest), previous));
-            let values = Replay { arena: &self.arena, runs: &runs, value: &[], repeats: 0 };
+            let values = RunValues { arena: &self.arena, runs: &runs, value: &[], repeats: 0 };
             self.combine.call(key, values, |result| {
                 check_size(key.len() + result.len())?;
                 self.sorter.push(key, result)
@@ -290,14 +285,14 @@ fn equal(a: &[u8], b: &[u8]) -> bool {
 }
 
 /// A key's values, from its runs, which are listed latest first.
-struct Replay<'a> {
+struct RunValues<'a> {
     arena: &'a [u8],
     runs: &'a [Run],
     value: &'a [u8],
     repeats: u32,
 }
 
-impl Values for Replay<'_> {
+impl Values for RunValues<'_> {
     #[inline]
     fn next(&mut self) -> Result<Option<&[u8]>> {
         if self.repeats == 0 {

@@ -125,34 +125,11 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
-    /// Passes every record to `take`.
-    pub fn drain(mut self, mut take: impl FnMut(&[u8], &[u8]) -> Result<()>) -> Result<()> {
-        while let Some(cursor) = self.current() {
-            take(cursor.key(), cursor.value())?;
-            self.advance()?;
-        }
-        Ok(())
-    }
-
-    /// Passes every record to `take` as it was before it was stored for `order`.
-    pub fn drain_restored(
-        self,
-        order: Option<ValueOrder>,
-        mut take: impl FnMut(&[u8], &[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let Some(order) = order else { return self.drain(take) };
-        let mut key = Vec::new();
-        self.drain(|stored, value| {
-            let shared = ValueOrder::restore_key(stored, &mut key);
-            take(&key, if order == ValueOrder::Bytes { &stored[shared..] } else { value })
-        })
-    }
-
     /// Passes every key to `take`, once, with a stream of its values.
     pub fn drain_groups(
         mut self,
         order: Option<ValueOrder>,
-        mut take: impl FnMut(&[u8], &mut Group<'_, 'a>) -> Result<()>,
+        mut take: impl FnMut(&[u8], &mut KeyValues<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
         let (mut shared, mut restored) = (Vec::new(), Vec::new());
         while let Some(cursor) = self.current() {
@@ -162,10 +139,15 @@ impl<'a> Merge<'a> {
                 shared.truncate(ValueOrder::restore_key(cursor.key(), &mut restored));
             }
             let prefix = self.prefix();
-            let mut group =
-                Group { merge: &mut self, prefix, shared: &shared, order, place: Place::BeforeFirst };
+            let mut group = KeyValues {
+                merge: &mut self,
+                prefix,
+                shared: &shared,
+                order,
+                place: ValuePlace::BeforeFirst,
+            };
             take(if order.is_some() { &restored } else { &shared }, &mut group)?;
-            while group.place != Place::PastLast {
+            while group.place != ValuePlace::PastLast {
                 (&mut group).next()?;
             }
         }
@@ -182,35 +164,35 @@ fn precedes(cursors: &[Cursor], (first, a): (WidePrefix, usize), (second, b): (W
 }
 
 #[derive(PartialEq)]
-enum Place {
+enum ValuePlace {
     BeforeFirst,
     AtValue,
     PastLast,
 }
 
 /// The values of one key in a merge.
-pub struct Group<'m, 'a> {
+pub struct KeyValues<'m, 'a> {
     merge: &'m mut Merge<'a>,
     prefix: WidePrefix,
     /// The stored key, or under an order the part of it that all these values share.
     shared: &'m [u8],
     order: Option<ValueOrder>,
-    place: Place,
+    place: ValuePlace,
 }
 
-impl Values for &mut Group<'_, '_> {
+impl Values for &mut KeyValues<'_, '_> {
     #[inline(always)]
     fn next(&mut self) -> Result<Option<&[u8]>> {
         match self.place {
-            Place::BeforeFirst => self.place = Place::AtValue,
-            Place::AtValue => {
+            ValuePlace::BeforeFirst => self.place = ValuePlace::AtValue,
+            ValuePlace::AtValue => {
                 self.merge.advance()?;
                 if !self.goes_on() {
-                    self.place = Place::PastLast;
+                    self.place = ValuePlace::PastLast;
                     return Ok(None);
                 }
             }
-            Place::PastLast => return Ok(None),
+            ValuePlace::PastLast => return Ok(None),
         }
         let cursor = &self.merge.cursors[self.merge.winner];
         Ok(Some(match self.order {
@@ -220,7 +202,7 @@ impl Values for &mut Group<'_, '_> {
     }
 }
 
-impl Group<'_, '_> {
+impl KeyValues<'_, '_> {
     #[inline(always)]
     fn goes_on(&self) -> bool {
         let key = || self.merge.current().map(Cursor::key);

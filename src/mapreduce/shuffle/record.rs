@@ -64,37 +64,13 @@ pub fn put_record(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
 pub fn field_at(bytes: &[u8], at: usize) -> Range<usize> {
     match bytes[at] {
         length @ ..0x80 => at + 1..at + 1 + usize::from(length),
-        _ => long_field_at(bytes, at),
-    }
-}
-
-#[cold]
-fn long_field_at(bytes: &[u8], mut at: usize) -> Range<usize> {
-    let (mut length, mut shift) = (0, 0);
-    loop {
-        let byte = bytes[at];
-        at += 1;
-        length |= usize::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return at..at + length;
-        }
-        shift += 7;
+        _ => checked_field_at(bytes, at).expect("we wrote it"),
     }
 }
 
 /// The same in bytes from a file, which may be damaged.
-#[inline]
-pub fn checked_field_at(bytes: &[u8], at: usize) -> Option<Range<usize>> {
-    match *bytes.get(at)? {
-        length @ ..0x80 => {
-            Some(at + 1..at + 1 + usize::from(length)).filter(|field| field.end <= bytes.len())
-        }
-        _ => checked_long_field_at(bytes, at),
-    }
-}
-
-#[cold]
-fn checked_long_field_at(bytes: &[u8], mut at: usize) -> Option<Range<usize>> {
+#[inline(never)]
+pub fn checked_field_at(bytes: &[u8], mut at: usize) -> Option<Range<usize>> {
     let (mut length, mut shift) = (0, 0);
     while shift < u32::BITS {
         let byte = *bytes.get(at)?;
@@ -114,21 +90,6 @@ pub fn check_size(bytes: usize) -> Result<()> {
         return Ok(());
     }
     Err(ErrorKind::Limit.because(format!("a record is over {MAX_RECORD_BYTES} bytes")))
-}
-
-/// The first bytes of `key`, padded with zeros, as a number that sorts as they do.
-#[inline]
-pub fn prefix(key: &[u8]) -> u64 {
-    if let Some(first) = key.first_chunk() {
-        return u64::from_be_bytes(*first);
-    }
-    // Reads that overlap cover every shorter length without a loop.
-    if let (Some(&first), Some(&last)) = (key.first_chunk(), key.last_chunk()) {
-        let [first, last] = [first, last].map(|half| u64::from(u32::from_be_bytes(half)));
-        return first << 32 | last << (64 - 8 * key.len());
-    }
-    let byte = |at: usize| u64::from(key[at]) << (56 - 8 * at);
-    if key.is_empty() { 0 } else { byte(0) | byte(key.len() / 2) | byte(key.len() - 1) }
 }
 
 /// A key's first 15 bytes, padded with zeros, and then its length, up to 16. These sort as the keys

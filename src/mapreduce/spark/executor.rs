@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use crate::mapreduce::errors::cannot;
 use crate::mapreduce::limits::MAX_HEARTBEAT;
 use crate::mapreduce::program::Program;
-use crate::mapreduce::worker::background::BackgroundTask;
-use crate::mapreduce::worker::task::Task;
+use crate::mapreduce::worker::attempt::RunningAttempt;
+use crate::mapreduce::worker::messages::{Assignment, AttemptId, WorkerReport};
+use crate::mapreduce::worker::task::TaskSpec;
 use crate::rpc::Reader;
 use crate::sys::children::die_with_parent;
 use crate::{Error, ErrorKind, Result};
@@ -36,20 +37,25 @@ pub fn run_spark_task(
 fn run_task(program: &Program, scratch: PathBuf, result: PathBuf, attempt_file: PathBuf) -> Result<u64> {
     let mut bytes = Vec::new();
     std::io::stdin().read_to_end(&mut bytes).map_err(|e| Error::system("read the task", e))?;
-    let (task, timeout): (Task, Duration) = Reader::new(&bytes).read_last()?;
-    let task = Task { map_outputs: scratch.clone(), scratch, result, attempt_file, ..task };
-    let running = BackgroundTask::start(&Arc::new(program.load()?), task)?;
-    let (mut progress, mut progressed_at) = (0, Instant::now());
-    loop {
-        if let Some(outcome) = running.wait(timeout.min(MAX_HEARTBEAT)) {
-            return outcome;
-        }
-        if running.progress() != progress {
-            (progress, progressed_at) = (running.progress(), Instant::now());
-        } else if progressed_at.elapsed() >= timeout {
-            let timeout = humantime::format_duration(timeout);
-            let reason = format!("it made no progress for {timeout} (--task-timeout)");
-            return Err(ErrorKind::Handler.because(reason));
+    let (task, timeout): (TaskSpec, Duration) = Reader::new(&bytes).read_last()?;
+    let task = TaskSpec { map_outputs: scratch.clone(), scratch, result, attempt_file, ..task };
+    let heartbeat = timeout.min(MAX_HEARTBEAT);
+    let assignment = Assignment { attempt: AttemptId::default(), task, heartbeat, stop_timeout: timeout };
+    let running = RunningAttempt::start(&Arc::new(program.load()?), assignment)?;
+    let (mut last_progress, mut progressed_at) = (0, Instant::now());
+    while progressed_at.elapsed() < timeout {
+        match running.next_report()? {
+            WorkerReport::Finished { records, .. } => return Ok(records),
+            WorkerReport::Failed { reason, fatal: true, .. } => {
+                return Err(ErrorKind::JobFailed.because(reason));
+            }
+            WorkerReport::Failed { reason, .. } => return Err(ErrorKind::Handler.because(reason)),
+            WorkerReport::Running { progress, .. } if progress != last_progress => {
+                (last_progress, progressed_at) = (progress, Instant::now());
+            }
+            _ => {}
         }
     }
+    let timeout = humantime::format_duration(timeout);
+    Err(ErrorKind::Handler.because(format!("it made no progress for {timeout} (--task-timeout)")))
 }

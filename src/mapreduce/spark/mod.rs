@@ -20,6 +20,7 @@ use crate::mapreduce::limits::{MAX_SPARK_EXIT_WAIT, TICK};
 use crate::mapreduce::program::Program;
 use crate::mapreduce::shuffle::segment::INDEX_ENTRY_BYTES;
 use crate::mapreduce::worker::command::describe_exit;
+use crate::mapreduce::worker::messages::AttemptId;
 use crate::rpc::Encode;
 use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result};
@@ -28,7 +29,7 @@ const DRIVER: &str = include_str!("driver.py");
 
 /// What the driver writes: for each task the attempt to accept, its records and its retries; and
 /// any failure, with the task, its last attempt and their number if they are known.
-type Outcome = (Vec<(u64, u64, u64)>, Option<(Option<(usize, u64, u32)>, String)>);
+type SparkOutcome = (Vec<(u64, u64, u64)>, Option<(Option<(usize, u64, u32)>, String)>);
 
 impl Job {
     /// Runs the job on the Spark cluster at `master`, through `spark-submit` on the `PATH`.
@@ -52,11 +53,12 @@ impl Job {
             (reports, None) if reports.len() == plan.tasks() => reports,
             (_, None) => return Err(spark_failed("it did not report every task")),
             (_, Some((None, reason))) => return Err(spark_failed(&reason)),
-            (_, Some((Some((task, last, attempts)), reason))) => {
-                return Err(plan.failure(task, last, attempts, &reason));
+            (_, Some((Some((task, number, attempts)), reason))) => {
+                return Err(plan.failure(task, AttemptId { number }, attempts, &reason));
             }
         };
-        for (task, (attempt, records, retries)) in reports.into_iter().enumerate() {
+        for (task, (number, records, retries)) in reports.into_iter().enumerate() {
+            let attempt = AttemptId { number };
             if task >= plan.maps() || self.reduces == 0 {
                 plan.accept(task, attempt)?;
             } else {
@@ -95,7 +97,12 @@ fn stop(group: &ProcessGroup, spark: &mut Child) {
 }
 
 /// Stops `spark-submit` if `go_on` fails.
-fn submit(plan: &Plan, yfs: &Path, master: &str, mut go_on: impl FnMut() -> Result<()>) -> Result<Outcome> {
+fn submit(
+    plan: &Plan,
+    yfs: &Path,
+    master: &str,
+    mut go_on: impl FnMut() -> Result<()>,
+) -> Result<SparkOutcome> {
     // Not in the work folder: Spark reads the script's path as a URI, which few names survive.
     // It is private, since the job holds the values of variables.
     let folder = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir();
@@ -130,7 +137,7 @@ fn describe(plan: &Plan, yfs: &Path) -> Result<serde_json::Value> {
     let path = |path: &Path| hex::encode(path.as_os_str().as_bytes());
     let task = |task| {
         let mut bytes = Vec::new();
-        (plan.task(task, 0), plan.job().task_timeout).encode(&mut bytes);
+        (plan.task(task, AttemptId::default()), plan.job().task_timeout).encode(&mut bytes);
         hex::encode(bytes)
     };
     let (plugin, flags) = match &plan.job().program {

@@ -1,97 +1,153 @@
-//! Runs a map or reduce command between two pipes.
+//! Runs a map or reduce command between pipes, with a thread for each.
 
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
+use std::thread;
 
-use super::reporter::Reporter;
 use crate::mapreduce::activity::Activity;
 use crate::mapreduce::counters::Counters;
-use crate::mapreduce::errors::cannot;
+use crate::mapreduce::errors::{cannot, no_thread};
 use crate::mapreduce::limits::BLOCK_BYTES;
-use crate::mapreduce::pipeline::FAILURES_VARIABLE;
 use crate::mapreduce::shuffle::record::check_size;
 use crate::sys::children::ProcessGroup;
 use crate::{Error, ErrorKind, Result, sys};
 
-/// A command's standard input.
-pub struct Feed {
-    pipe: BufWriter<ChildStdin>,
-    closed: bool,
-}
+/// A command's standard input. Like `head`, a command may stop reading, and the rest is then
+/// dropped. Its status tells whether that was meant.
+pub struct Feed(Option<BufWriter<PipeWriter>>);
 
 impl Feed {
+    pub fn is_closed(&self) -> bool {
+        self.0.is_none()
+    }
+
     #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = self.pipe.write_all(bytes);
-        self.check(written)
-    }
-
-    /// Like `head`, a command may stop reading. Its status tells whether that was meant.
-    pub fn write_or_drop(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = if self.closed { Ok(()) } else { self.write(bytes) };
-        if self.closed { Ok(()) } else { written }
-    }
-
-    fn fill(&mut self, feed: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let fed = feed(self).and_then(|()| {
-            let flushed = self.pipe.flush();
-            self.check(flushed)
-        });
-        match fed {
-            Err(error) if self.closed && error == no_reader() => Ok(()),
-            fed => fed,
-        }
+        self.with_pipe(|pipe| pipe.write_all(bytes))
     }
 
     #[inline]
-    fn check(&mut self, written: io::Result<()>) -> Result<()> {
-        let Err(error) = written else { return Ok(()) };
-        self.closed = error.kind() == io::ErrorKind::BrokenPipe;
-        Err(if self.closed { no_reader() } else { Error::system("write to the command", error) })
+    fn with_pipe(&mut self, write: impl FnOnce(&mut BufWriter<PipeWriter>) -> io::Result<()>) -> Result<()> {
+        match self.0.as_mut().map_or(Ok(()), write) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.0 = None,
+            written => written.map_err(|error| Error::system("write to the command", error))?,
+        }
+        Ok(())
     }
-}
-
-/// Ends a feed that has no reason to go on.
-fn no_reader() -> Error {
-    ErrorKind::Cancelled.because("the command has stopped reading")
 }
 
 /// Runs `command` on what `feed` writes, passes its output to `take`, and adds to `counters`.
-/// Its pipelines note their failed stages in the file `failures`.
 pub fn run(
     mut command: Command,
-    failures: &Path,
-    activity: &Arc<Activity>,
+    activity: &Activity,
     counters: &mut Counters,
-    feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
+    feed: impl FnOnce(&mut Feed) -> Result<()> + Send,
     take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<ExitStatus> {
+    let no_pipe = |error| Error::system("make a pipe", error);
+    let (stdin, input) = io::pipe().map_err(no_pipe)?;
+    let (errors, mut stderr) = io::pipe().map_err(no_pipe)?;
+    command.stdin(stdin).stderr(stderr.try_clone().map_err(no_pipe)?);
+    // Ends the reading, since a process that has left the command's group may hold the pipe for ever.
+    let last_line = &format!("reporter:end:{}\n", sys::random_u64());
+    let read_errors = || read_errors(errors, last_line, activity, counters);
+    let write_input = || {
+        let mut input = Feed(Some(BufWriter::with_capacity(BLOCK_BYTES, input)));
+        feed(&mut input).and_then(|()| input.with_pipe(Write::flush)).inspect_err(|_| activity.cancel())
+    };
+    // The threads come first, so that no command runs without them. On them a closed pipe raises no SIGPIPE.
+    thread::scope(move |scope| {
+        let reporter = sys::spawn_scoped(scope, "yfs-mr-errors", read_errors).map_err(no_thread)?;
+        let feeder = sys::spawn_scoped(scope, "yfs-mr-feed", write_input).map_err(no_thread)?;
+        let status = run_to_end(command, activity, take);
+        let unreadable = |error| Error::system("read the command's standard error", error);
+        stderr.write_all(last_line.as_bytes()).map_err(unreadable)?;
+        reporter.join().map_err(|_| ErrorKind::Internal)?.map_err(unreadable)?;
+        feeder.join().map_err(|_| ErrorKind::Internal)??;
+        status
+    })
+}
+
+/// Nothing is left of the command's group afterwards.
+fn run_to_end(
+    mut command: Command,
+    activity: &Activity,
+    take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<ExitStatus> {
+    let cannot_run = |error| Error::system("run /bin/sh", error);
+    let group = Arc::new(ProcessGroup::new().map_err(cannot_run)?);
+    let mut child = group.spawn(command.stdout(Stdio::piped())).map_err(cannot_run)?;
+    // It holds the end of the pipe whose closing the feeder must notice.
+    drop(command);
+    activity.watch(&group);
+    let taken = read_output(child.stdout.take().expect("it is piped"), activity, take);
+    if taken.is_err() {
+        group.kill();
+    }
+    let status = child.wait();
+    taken.and(status.map_err(cannot_run))
+}
+
+fn read_output(
+    mut stdout: impl Read,
+    activity: &Activity,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let (reporter, errors) = Reporter::start(activity, std::mem::take(counters))?;
-    command.stderr(errors).env(FAILURES_VARIABLE, failures);
-    let outcome = run_piped(command, activity, feed, take);
-    *counters = reporter.finish()?;
-    let status = outcome?;
-    match first_failure(failures)? {
-        Some(stage) => Err(failure("a stage of the command's pipeline", stage)),
-        None if status.success() => Ok(()),
-        None => Err(failure("the command", status)),
+    let mut block = vec![0; BLOCK_BYTES];
+    loop {
+        activity.record_step()?;
+        match stdout.read(&mut block) {
+            Ok(0) => return Ok(()),
+            Ok(count) => take(&block[..count])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(Error::system("read from the command", error)),
+        }
     }
 }
 
-fn first_failure(failures: &Path) -> Result<Option<ExitStatus>> {
-    let statuses = match std::fs::read_to_string(failures) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        read => read.map_err(cannot("read", failures))?,
-    };
-    // A full disk leaves the file empty.
-    let code = statuses.lines().next().and_then(|code| code.parse::<u8>().ok()).unwrap_or(u8::MAX);
-    Ok(Some(ExitStatus::from_raw(i32::from(code) << 8)))
+/// Takes Hadoop Streaming's `reporter:` lines, and passes on the rest.
+fn read_errors(
+    errors: PipeReader,
+    last_line: &str,
+    activity: &Activity,
+    counters: &mut Counters,
+) -> io::Result<()> {
+    let (mut errors, mut buffer) = (BufReader::new(errors), Vec::new());
+    loop {
+        buffer.clear();
+        errors.by_ref().take(BLOCK_BYTES as u64).read_until(b'\n', &mut buffer)?;
+        let unfinished = buffer.strip_suffix(last_line.as_bytes());
+        let line = unfinished.unwrap_or(&buffer);
+        if line.starts_with(b"reporter:status:")
+            || line.strip_prefix(b"reporter:counter:").is_some_and(|text| counters.count(text))
+        {
+            // A cancelled attempt is ended by its own thread.
+            let _ = activity.record_step();
+        } else {
+            // A closed standard error is no reason to lose the job.
+            let _ = io::stderr().write_all(line);
+        }
+        if unfinished.is_some() || buffer.is_empty() {
+            return Ok(());
+        }
+    }
 }
 
-fn failure(subject: &str, status: ExitStatus) -> Error {
+/// Fails if the command has, or if its pipelines have noted a stage in the file `failures`.
+pub fn check_status(status: ExitStatus, failures: &Path) -> Result<()> {
+    let (subject, status) = match std::fs::read_to_string(failures) {
+        Ok(statuses) => {
+            // A full disk leaves the file empty.
+            let code = statuses.lines().next().and_then(|code| code.parse().ok()).unwrap_or(u8::MAX);
+            ("a stage of the command's pipeline", ExitStatus::from_raw(i32::from(code) << 8))
+        }
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(cannot("read", failures)(error)),
+        Err(_) if status.success() => return Ok(()),
+        Err(_) => ("the command", status),
+    };
     let (kind, advice) = match status.code() {
         Some(1) => {
             (ErrorKind::Handler, "; if that is grep finding nothing, write { grep PATTERN || [ $? = 1 ]; }")
@@ -100,68 +156,7 @@ fn failure(subject: &str, status: ExitStatus) -> Error {
         Some(126 | 127) => (ErrorKind::Invalid, ""),
         _ => (ErrorKind::Handler, ""),
     };
-    kind.because(format!("{subject} {}{advice}", describe_exit(status)))
-}
-
-fn run_piped(
-    mut command: Command,
-    activity: &Activity,
-    feed: impl FnOnce(&mut Feed) -> Result<()> + Send + 'static,
-    take: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<ExitStatus> {
-    let cannot_run = |error| Error::system("run /bin/sh", error);
-    let group = Arc::new(ProcessGroup::new().map_err(cannot_run)?);
-    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = group.spawn(command).map_err(cannot_run)?;
-    let (stdin, stdout) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
-
-    let fed_group = group.clone();
-    // A library thread, where a closed pipe raises no SIGPIPE.
-    let feeder = sys::spawn("yfs-mr-feed", move || {
-        let mut input = Feed { pipe: BufWriter::with_capacity(BLOCK_BYTES, stdin), closed: false };
-        let fed = input.fill(feed);
-        if fed.is_err() {
-            fed_group.kill();
-        }
-        fed
-    });
-    let feeder = match feeder {
-        Ok(feeder) => feeder,
-        Err(error) => {
-            // The command has seen an empty input, and what it makes of that may never end.
-            group.kill();
-            let _ = child.wait();
-            return Err(Error::system("start a thread", error));
-        }
-    };
-    let taken = read_output(stdout, &group, activity, take);
-    if taken.is_err() {
-        group.kill();
-    }
-    let status = child.wait();
-    group.kill();
-    feeder.join().map_err(|_| ErrorKind::Internal)??;
-    taken?;
-    status.map_err(cannot_run)
-}
-
-fn read_output(
-    mut stdout: ChildStdout,
-    group: &Arc<ProcessGroup>,
-    activity: &Activity,
-    mut take: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    activity.watch(group)?;
-    let mut block = vec![0; BLOCK_BYTES];
-    loop {
-        match stdout.read(&mut block) {
-            Ok(0) => return Ok(()),
-            Ok(count) => take(&block[..count])?,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(Error::system("read from the command", error)),
-        }
-        activity.record_step()?;
-    }
+    Err(kind.because(format!("{subject} {}{advice}", describe_exit(status))))
 }
 
 /// How a process ended, as the rest of a sentence about it.

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::messages::{Order, POLL, Poll, Report, VERSION, WorkerId, other_version, procedure};
+use super::messages::{
+    POLL, VERSION, WorkerId, WorkerOrder, WorkerPoll, WorkerReport, other_version, procedure,
+};
 use crate::mapreduce::limits::{CALL_TIMEOUT, MAX_HEARTBEAT};
 use crate::mapreduce::program::Program;
 use crate::mapreduce::shell::Shell;
@@ -17,8 +19,12 @@ pub struct CoordinatorClient {
 
 impl CoordinatorClient {
     pub fn join(address: &str, worker: WorkerId, program: &Program) -> Result<Self> {
-        let poll =
-            Poll { worker, joining: true, program_digest: program.digest(None)?, report: Report::Idle };
+        let poll = WorkerPoll {
+            worker,
+            joining: true,
+            program_digest: program.digest(None)?,
+            report: WorkerReport::Idle,
+        };
         let client = Client::connect(address, 2 * CALL_TIMEOUT)?;
         let shell = match try_twice(|| client.call::<Shell>(POLL, &poll, CALL_TIMEOUT)) {
             Ok(reply) => reply.value,
@@ -30,18 +36,18 @@ impl CoordinatorClient {
         Ok(Self { client, worker, program_digest: program.digest(Some(&shell))? })
     }
 
-    pub fn report(&self, report: Report) -> Result<Order> {
+    pub fn report(&self, report: WorkerReport) -> Result<WorkerOrder> {
         try_twice(|| self.call(report.clone(), CALL_TIMEOUT))
     }
 
     /// A coordinator that does not hear of it notices the silence.
     pub fn leave(self) {
-        let _ = self.call(Report::Leaving, MAX_HEARTBEAT);
+        let _ = self.call(WorkerReport::Leaving, MAX_HEARTBEAT);
     }
 
-    fn call(&self, report: Report, timeout: Duration) -> Result<Order> {
+    fn call(&self, report: WorkerReport, timeout: Duration) -> Result<WorkerOrder> {
         let program_digest = self.program_digest.clone();
-        let poll = Poll { worker: self.worker, joining: false, program_digest, report };
+        let poll = WorkerPoll { worker: self.worker, joining: false, program_digest, report };
         Ok(self.client.call(POLL, &poll, timeout)?.value)
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::task::Task;
+use super::task::TaskSpec;
 use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{Error, ErrorKind, Result};
@@ -30,12 +30,20 @@ pub fn other_version(worker: u32, coordinator: u32) -> Error {
 /// Gives a worker the identity under which the coordinator that started it expects it.
 pub const WORKER_ID_VARIABLE: &str = "YFS_MR_WORKER_ID";
 
-pub type WorkerId = u64;
-pub type AttemptId = u64;
+wire_struct! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+    pub struct WorkerId { pub number: u64 }
+}
+
+wire_struct! {
+    /// It names the attempt's file.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+    pub struct AttemptId { pub number: u64 }
+}
 
 /// What a worker says of itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Report {
+pub enum WorkerReport {
     Idle,
     Running { attempt: AttemptId, progress: u64 },
     Finished { attempt: AttemptId, records: u64 },
@@ -44,27 +52,27 @@ pub enum Report {
 }
 
 wire_struct! {
-    pub struct Poll {
+    pub struct WorkerPoll {
         pub worker: WorkerId,
         /// The first call is answered with the job's `Shell` and not with an order. Its digest
         /// leaves out the scripts, which the worker may need the job's variables to find.
         pub joining: bool,
         pub program_digest: Vec<u8>,
-        pub report: Report,
+        pub report: WorkerReport,
     }
 }
 
 wire_struct! {
     pub struct Assignment {
         pub attempt: AttemptId,
-        pub task: Task,
+        pub task: TaskSpec,
         pub heartbeat: Duration,
         /// How long an abandoned attempt may take to stop.
         pub stop_timeout: Duration,
     }
 }
 
-pub enum Order {
+pub enum WorkerOrder {
     Run(Box<Assignment>),
     /// Carry on, working or waiting, and report again.
     Continue,
@@ -74,7 +82,7 @@ pub enum Order {
     },
 }
 
-impl Encode for Order {
+impl Encode for WorkerOrder {
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Run(assignment) => (0u8, &**assignment).encode(out),
@@ -85,7 +93,7 @@ impl Encode for Order {
     }
 }
 
-impl Decode for Order {
+impl Decode for WorkerOrder {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         Ok(match input.read::<u8>()? {
             0 => Self::Run(Box::new(input.read()?)),
@@ -97,7 +105,7 @@ impl Decode for Order {
     }
 }
 
-impl Encode for Report {
+impl Encode for WorkerReport {
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Idle => 0u8.encode(out),
@@ -109,7 +117,7 @@ impl Encode for Report {
     }
 }
 
-impl Decode for Report {
+impl Decode for WorkerReport {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         Ok(match input.read::<u8>()? {
             0 => Self::Idle,

@@ -1,23 +1,20 @@
 //! A worker: one thread runs an attempt, while another reports on it and shares no lock with it.
 
-pub(super) mod background;
+pub(super) mod attempt;
 pub(super) mod command;
 mod coordinator_client;
 pub(super) mod messages;
 pub(super) mod notes;
 mod output;
-mod reporter;
-pub(super) mod run;
 pub(super) mod task;
 mod with_commands;
 mod with_plugin;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use self::background::BackgroundTask;
+use self::attempt::RunningAttempt;
 use self::coordinator_client::CoordinatorClient;
-use self::messages::{Assignment, AttemptId, Order, Report, WORKER_ID_VARIABLE};
+use self::messages::{WORKER_ID_VARIABLE, WorkerId, WorkerOrder, WorkerReport};
 use crate::mapreduce::program::{App, Program};
 use crate::{ErrorKind, Result, sys};
 
@@ -28,7 +25,8 @@ use crate::{ErrorKind, Result, sys};
 pub fn work(program: &Program, address: &str) -> Result<()> {
     let app = Arc::new(program.load()?);
     let given_id = std::env::var(WORKER_ID_VARIABLE).ok().and_then(|id| id.parse().ok());
-    let coordinator = CoordinatorClient::join(address, given_id.unwrap_or_else(sys::random_u64), program)?;
+    let id = WorkerId { number: given_id.unwrap_or_else(sys::random_u64) };
+    let coordinator = CoordinatorClient::join(address, id, program)?;
     let outcome = follow_orders(&coordinator, &app);
     coordinator.leave();
     match outcome? {
@@ -44,61 +42,20 @@ fn follow_orders(coordinator: &CoordinatorClient, app: &Arc<App>) -> Result<Opti
     loop {
         let report = match &running {
             Some(running) => running.next_report()?,
-            None => Report::Idle,
+            None => WorkerReport::Idle,
         };
-        if !matches!(report, Report::Running { .. }) {
+        if !matches!(report, WorkerReport::Running { .. }) {
             running = None;
         }
         match coordinator.report(report)? {
-            Order::Run(assignment) => running = Some(RunningAttempt::start(app, *assignment)?),
-            Order::Continue => {}
-            Order::Abandon => {
+            WorkerOrder::Run(assignment) => running = Some(RunningAttempt::start(app, *assignment)?),
+            WorkerOrder::Continue => {}
+            WorkerOrder::Abandon => {
                 if let Some(running) = &mut running {
                     running.abandon();
                 }
             }
-            Order::Exit { failure } => return Ok(failure),
+            WorkerOrder::Exit { failure } => return Ok(failure),
         }
-    }
-}
-
-struct RunningAttempt {
-    attempt: AttemptId,
-    task: BackgroundTask,
-    heartbeat: Duration,
-    stop_timeout: Duration,
-    abandoned_at: Option<Instant>,
-}
-
-impl RunningAttempt {
-    fn start(app: &Arc<App>, assignment: Assignment) -> Result<Self> {
-        let Assignment { attempt, task, heartbeat, stop_timeout } = assignment;
-        let task = BackgroundTask::start(app, task)?;
-        Ok(Self { attempt, task, heartbeat, stop_timeout, abandoned_at: None })
-    }
-
-    fn abandon(&mut self) {
-        self.task.cancel();
-        if self.abandoned_at.is_none() {
-            self.abandoned_at = Some(Instant::now());
-        }
-    }
-
-    /// Waits for the attempt to end, or for a heartbeat to be due.
-    fn next_report(&self) -> Result<Report> {
-        let attempt = self.attempt;
-        Ok(match self.task.wait(self.heartbeat) {
-            Some(Ok(records)) => Report::Finished { attempt, records },
-            // Bad input or a full disk would only fail again.
-            Some(Err(error)) => Report::Failed {
-                attempt,
-                fatal: error.kind() != ErrorKind::Handler,
-                reason: error.to_string(),
-            },
-            None if self.abandoned_at.is_some_and(|at| at.elapsed() > self.stop_timeout) => {
-                return Err(ErrorKind::Handler.because("an abandoned attempt does not stop"));
-            }
-            None => Report::Running { attempt, progress: self.task.progress() },
-        })
     }
 }

@@ -11,7 +11,7 @@ use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
 use yfs::ErrorKind;
 use yfs::lock::{Client, Name, Token};
 
-use super::job::Job;
+use super::job::LockJob;
 use crate::common::start_thread;
 use crate::failure::{Failure, say};
 use crate::{connection, text};
@@ -28,19 +28,19 @@ pub struct Obtained {
     pub lifeline: Option<OwnedFd>,
 }
 
-pub struct Request {
-    job: Job,
+pub struct Acquisition {
+    job: LockJob,
     client: OnceLock<Client>,
     /// Set while the job is suspended, as by Ctrl-Z.
     suspended: AtomicBool,
 }
 
-impl Request {
-    pub fn new(job: Job) -> Self {
+impl Acquisition {
+    pub fn new(job: LockJob) -> Self {
         Self { job, client: OnceLock::new(), suspended: AtomicBool::new(false) }
     }
 
-    pub fn job(&self) -> &Job {
+    pub fn job(&self) -> &LockJob {
         &self.job
     }
 
@@ -104,7 +104,7 @@ impl Request {
     }
 
     fn wait_for_turn(&self, client: &Client, started: Instant) -> yfs::Result<Option<Token>> {
-        let Job { names, request, max_wait, .. } = &self.job;
+        let LockJob { names, request, max_wait, .. } = &self.job;
         loop {
             let time_left = match *max_wait {
                 Duration::MAX => Duration::MAX,

@@ -10,14 +10,12 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::common::start_thread;
 use crate::failure::say;
 
-type Task = Box<dyn FnOnce() + Send>;
-
 #[derive(Clone)]
-pub struct Background(Sender<Task>);
+pub struct Background(Sender<Box<dyn FnOnce() + Send>>);
 
 impl Background {
     pub fn start() -> io::Result<Self> {
-        let (sender, tasks) = unbounded::<Task>();
+        let (sender, tasks) = unbounded::<Box<dyn FnOnce() + Send>>();
         start_thread("background", move || {
             // A message past the limit on a file's size must fail, and not kill the process.
             let _ = SigSet::from(Signal::SIGXFSZ).thread_block();

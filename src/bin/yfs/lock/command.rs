@@ -3,7 +3,7 @@
 //! It is started before the wait, so Ctrl-C and Ctrl-Z act on it as they will on the command.
 
 use std::ffi::OsStr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -15,7 +15,7 @@ use nix::unistd::{Pid, getppid};
 use rustix::io::FdFlags;
 use yfs::lock::{Token, local};
 
-use super::job::Job;
+use super::job::LockJob;
 use super::signals;
 use super::subprocess::ProcessLink;
 use crate::failure::{Failure, Status};
@@ -31,34 +31,19 @@ pub fn go_ahead(
     slots: &[u32],
     lifeline: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
-    let slots = text::slots(slots);
-    command.send(
-        &[&token.to_ne_bytes(), &(slots.len() as u64).to_ne_bytes(), slots.as_bytes()].concat(),
-        lifeline,
-    )
+    command.send(&[&token.to_ne_bytes(), text::slots(slots).as_bytes()].concat(), lifeline)
 }
 
 /// For a command whose process has ended. It says something only if the program could not be run.
 pub fn has_run(command: &ProcessLink) -> bool {
-    command.receive(&mut [0]).is_err()
-}
-
-fn await_go_ahead(supervisor: &ProcessLink) -> io::Result<(Token, String, Option<OwnedFd>)> {
-    let mut numbers = [[0; 8]; 2];
-    let lifeline = supervisor.receive(numbers.as_flattened_mut())?;
-    let [token, length] = numbers.map(u64::from_ne_bytes);
-    let mut slots = vec![0; length as usize];
-    if length > 0 {
-        supervisor.receive(&mut slots)?;
-    }
-    Ok((token, String::from_utf8_lossy(&slots).into(), lifeline))
+    command.receive().0.is_empty()
 }
 
 /// # Safety
 ///
 /// The process has one thread.
 #[expect(unsafe_code, reason = "`Command::env` would copy the whole environment while the lock is held")]
-pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &ProcessLink) -> Result<u8, Failure> {
+pub unsafe fn run(job: &LockJob, wrapper: Pid, supervisor: Pid, link: &ProcessLink) -> Result<u8, Failure> {
     // SAFETY: no other thread can be reading the environment.
     let export = |name: &str, value: &dyn AsRef<OsStr>| unsafe { env::set_var(name, value) };
 
@@ -74,8 +59,10 @@ pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &ProcessLink) 
         export(connection::VARIABLE, &address);
     }
 
-    let grant = await_go_ahead(link).ok().filter(|_| getppid() == supervisor);
-    let Some((token, slots, lifeline)) = grant else { return Ok(Status::System as u8) };
+    let (go_ahead, lifeline) = link.receive();
+    let Some((&token, slots)) = go_ahead.split_first_chunk().filter(|_| getppid() == supervisor) else {
+        return Ok(Status::System as u8);
+    };
     // Out of the way of a script's own numbers, if the limit on descriptors allows.
     let lifeline = lifeline.map(|low| rustix::io::fcntl_dupfd_cloexec(&low, FIRST_FREE_FD).unwrap_or(low));
     if let Some(lifeline) = &lifeline {
@@ -86,9 +73,9 @@ pub unsafe fn run(job: &Job, wrapper: Pid, supervisor: Pid, link: &ProcessLink) 
         if slots.is_empty() {
             return Ok(Status::Lost as u8);
         }
-        export("YFS_LOCK_SLOT", &slots);
+        export("YFS_LOCK_SLOT", &OsStr::from_bytes(slots));
     }
-    export("YFS_LOCK_TOKEN", &token.to_string());
+    export("YFS_LOCK_TOKEN", &Token::from_ne_bytes(token).to_string());
     let cause = command.exec();
     let _ = link.send(&[0], None);
     let program = text::inert(job.command[0].as_bytes());

@@ -20,6 +20,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpid};
+use rustix::process::{WaitOptions, wait};
 use yfs::lock::local;
 
 use crate::failure::{Failure, Status};
@@ -157,12 +158,10 @@ fn is_child(id: Id<'_>) -> bool {
 }
 
 /// The next child that has ended, stopped or resumed. It does not wait.
-#[expect(unsafe_code, reason = "nix's waitpid loses the status of a child killed by a real-time signal")]
 pub fn next_change() -> Option<(Pid, ExitStatus)> {
-    let mut status = 0;
-    // SAFETY: `status` is writable.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED) };
-    if pid > 0 { Some((Pid::from_raw(pid), ExitStatus::from_raw(status))) } else { None }
+    // nix's loses the status of a child killed by a real-time signal.
+    let (pid, status) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED).ok()??;
+    Some((Pid::from_raw(pid.as_raw_pid()), ExitStatus::from_raw(status.as_raw())))
 }
 
 fn all_processes(proc: &mut Dir) -> nix::Result<Vec<Pid>> {

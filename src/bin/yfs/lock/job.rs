@@ -6,7 +6,7 @@ use std::time::Duration;
 use yfs::lock::{Name, Request};
 
 /// The arguments, checked.
-pub struct Job {
+pub struct LockJob {
     pub address: String,
     /// Never empty. Only the first has slots.
     pub names: Vec<Name>,
@@ -22,7 +22,7 @@ pub struct Job {
     pub command: Vec<OsString>,
 }
 
-impl Job {
+impl LockJob {
     pub fn names_in_words(&self) -> String {
         Vec::from_iter(self.names.iter().map(Name::to_string)).join(" and ")
     }

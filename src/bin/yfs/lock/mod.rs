@@ -16,7 +16,6 @@ mod acquire;
 mod background;
 mod command;
 mod descendants;
-mod events;
 mod job;
 mod signals;
 mod subprocess;
@@ -34,11 +33,10 @@ use nix::unistd::getpid;
 use yfs::lock::{MAX_MINIMUM_HOLD, MAX_SLOTS, MAX_VALUE_BYTES, Mode, Name, Request, local};
 use yfs::rpc::Options;
 
-use self::job::Job;
+use self::job::LockJob;
 use self::signals::Signals;
 use self::subprocess::Forked;
 use self::wrapper::Wrapper;
-use crate::connection::ServerFlag;
 use crate::failure::{Failure, Status};
 use crate::{nesting, text};
 
@@ -77,7 +75,7 @@ Exit status:
 
 #[derive(Args)]
 #[command(override_usage = USAGE, after_help = AFTER_HELP, args_override_self = true, infer_long_args = true)]
-pub struct Arguments {
+pub struct LockArguments {
     /// Share the lock with other -s holders
     #[arg(short, long, overrides_with = "exclusive")]
     shared: bool,
@@ -139,19 +137,16 @@ pub struct Arguments {
     #[arg(long, value_name = "TEXT")]
     label: Option<OsString>,
 
-    #[command(flatten)]
-    server: ServerFlag,
-
     /// The lock's name, then the command with its arguments, or -c and a string for the shell
     #[arg(required = true, trailing_var_arg = true, value_name = "NAME COMMAND")]
     #[arg(value_hint = ValueHint::CommandWithArguments)]
     words: Vec<OsString>,
 }
 
-impl Arguments {
+impl LockArguments {
     #[expect(unsafe_code, reason = "it forks")]
-    pub fn run(&self, outer: &ServerFlag) -> Result<u8, Failure> {
-        let (job, wrapper_pid) = (self.job(outer)?, getpid());
+    pub fn run(&self, address: String) -> Result<u8, Failure> {
+        let (job, wrapper_pid) = (self.job(address)?, getpid());
         let (wrapper, signals) = (Wrapper::new()?, Signals::block()?);
         // SAFETY: nothing has started a thread yet.
         let to_wrapper = match unsafe { subprocess::fork(SUPERVISOR) }? {
@@ -178,15 +173,15 @@ impl Arguments {
         Ok(supervisor::run(job, signals, to_wrapper, command))
     }
 
-    fn job(&self, outer: &ServerFlag) -> Result<Job, Failure> {
+    fn job(&self, address: String) -> Result<LockJob, Failure> {
         let command = command_line(&self.words[1..])?;
         let mut names = vec![text::lock_name(&self.words[0])?];
         for name in &self.also {
             // A script may well come to the same name twice.
             names.extend(Some(text::lock_name(name)?).filter(|name| !names.contains(name)));
         }
-        Ok(Job {
-            address: self.with_options(self.server.address(outer)?, &command)?,
+        Ok(LockJob {
+            address: self.with_options(address, &command)?,
             request: self.request(&names)?,
             has_slots: self.slots.is_some(),
             names,

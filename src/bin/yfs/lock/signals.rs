@@ -2,12 +2,15 @@
 //! inherits the dispositions that yfs was given, such as those of `nohup`.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::sys::signal::Signal::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::subprocess::ProcessLink;
 
 /// A signal that one of our processes received.
 #[derive(Clone, Copy)]
@@ -22,9 +25,17 @@ impl Received {
         [self.signal as u8, self.typed.into()]
     }
 
-    pub fn from_bytes([number, typed]: [u8; 2]) -> Option<Self> {
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let &[number, typed] = bytes else { return None };
         Some(Self { signal: Signal::try_from(i32::from(number)).ok()?, typed: typed != 0 })
     }
+}
+
+/// What ends a wait.
+pub enum Arrival {
+    Signal(Received),
+    /// The link has one, or has closed.
+    Message,
 }
 
 pub fn watched() -> SigSet {
@@ -43,21 +54,18 @@ impl Signals {
         Ok(Self(SignalFd::with_flags(&watched(), SfdFlags::SFD_CLOEXEC)?))
     }
 
-    pub fn wait(&self) -> Received {
-        loop {
-            // A blocking read fails only when it is interrupted.
-            if let Ok(Some(info)) = self.0.read_signal()
-                && let Ok(signal) = Signal::try_from(info.ssi_signo.cast_signed())
-            {
-                let typed = info.ssi_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
-                return Received { signal, typed };
-            }
+    /// None at the deadline, or if it is interrupted.
+    pub fn wait(&self, link: Option<&ProcessLink>, deadline: Option<Instant>) -> Option<Arrival> {
+        let mut sources = vec![PollFd::new(&self.0, PollFlags::IN)];
+        sources.extend(link.map(|link| PollFd::new(link, PollFlags::IN)));
+        let left = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
+        poll(&mut sources, left.as_ref()).ok()?;
+        if sources.iter().position(|source| !source.revents().is_empty())? > 0 {
+            return Some(Arrival::Message);
         }
-    }
-}
-
-impl AsFd for Signals {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        let info = self.0.read_signal().ok()??;
+        let signal = Signal::try_from(info.ssi_signo.cast_signed()).ok()?;
+        let typed = info.ssi_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
+        Some(Arrival::Signal(Received { signal, typed }))
     }
 }

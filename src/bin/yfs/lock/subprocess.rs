@@ -6,19 +6,17 @@
 #![expect(unsafe_code, reason = "a fork, a new command line and a setting of malloc have no safe form")]
 
 use std::ffi::{CStr, c_char};
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 
 use nix::sys::prctl;
 use nix::unistd::{ForkResult, Pid};
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
-};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
 
 use crate::failure::{Failure, Status};
+
+/// The longest is the go-ahead, with a token and the numbers of 1,024 slots.
+const MAX_MESSAGE_BYTES: usize = 8192;
 
 pub enum Forked {
     Parent(Pid, ProcessLink),
@@ -32,13 +30,13 @@ pub enum Forked {
 /// The process has one thread.
 pub unsafe fn fork(name: &CStr) -> Result<Forked, Failure> {
     let fail = |cause: io::Error| Status::System.because(format!("cannot start a process: {cause}"));
-    let (parents, childs) = UnixStream::pair().map_err(fail)?;
+    let (parents, childs) = ProcessLink::pair().map_err(fail)?;
     // SAFETY: there is no other thread, which might hold a lock that the child needs.
     match unsafe { nix::unistd::fork() }.map_err(|cause| fail(cause.into()))? {
-        ForkResult::Parent { child } => Ok(Forked::Parent(child, ProcessLink(parents))),
+        ForkResult::Parent { child } => Ok(Forked::Parent(child, parents)),
         ForkResult::Child => {
             let _ = prctl::set_name(name);
-            Ok(Forked::Child(ProcessLink(childs)))
+            Ok(Forked::Child(childs))
         }
     }
 }
@@ -71,43 +69,54 @@ pub fn share_one_heap() {
 }
 
 /// One process's end. It carries small messages, which never fill it, and each may bring a descriptor.
-pub struct ProcessLink(UnixStream);
+pub struct ProcessLink(OwnedFd);
 
 impl ProcessLink {
-    pub fn send(&self, bytes: &[u8], descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        if descriptor.is_some() {
-            attached.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
-        }
-        sendmsg(&self.0, &[IoSlice::new(bytes)], &mut attached, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?;
+    fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    pub fn send(&self, message: &[u8], descriptor: Option<BorrowedFd<'_>>) -> io::Result<()> {
+        match descriptor {
+            Some(descriptor) => yfs::send_with_descriptor(self.as_fd(), message, descriptor)?,
+            None => rustix::net::send(self, message, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?,
+        };
         Ok(())
     }
 
-    /// Waits for so many bytes. It fails once the other process has ended.
-    pub fn receive(&self, bytes: &mut [u8]) -> io::Result<Option<OwnedFd>> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut attached, length) = (RecvAncillaryBuffer::new(&mut space), bytes.len());
-        let receive = || {
-            recvmsg(
-                &self.0,
-                &mut [IoSliceMut::new(bytes)],
-                &mut attached,
-                RecvFlags::WAITALL | RecvFlags::CMSG_CLOEXEC,
-            )
-        };
-        if rustix::io::retry_on_intr(receive)?.bytes < length {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+    /// Waits for a message, which is empty once the other process has ended.
+    pub fn receive(&self) -> (Vec<u8>, Option<OwnedFd>) {
+        let mut buffer = [0; MAX_MESSAGE_BYTES];
+        loop {
+            match yfs::receive_with_descriptor(self.as_fd(), &mut buffer) {
+                Ok((length, descriptor)) => return (buffer[..length].to_vec(), descriptor),
+                // If it ended with a message of ours unread, that is reported ahead of its last word.
+                Err(cause) if matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::Interrupted) => {
+                }
+                Err(_) => return (Vec::new(), None),
+            }
         }
-        Ok(attached.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        }))
     }
 }
 
 impl AsFd for ProcessLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_last_word_arrives_from_a_process_that_left_a_message_unread() {
+        let (wrapper, supervisor) = ProcessLink::pair().unwrap();
+        wrapper.send(b"signal", None).unwrap();
+        supervisor.send(b"status", None).unwrap();
+        drop(supervisor);
+        assert_eq!([wrapper.receive().0, wrapper.receive().0], [&b"status"[..], b""]);
     }
 }

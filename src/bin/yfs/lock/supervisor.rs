@@ -11,18 +11,17 @@ use std::panic;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::{Sender, bounded};
+use crossbeam::channel::{Sender, bounded, unbounded};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpgid, getpgrp, setsid};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, getpgid, getpgrp, getpid, setsid};
 use yfs::ErrorKind;
 use yfs::lock::{Client, Loss, LossCause, Name, Token};
 
-use super::acquire::{Obtained, Request};
+use super::acquire::{Acquisition, Obtained};
 use super::background::Background;
 use super::descendants::{self, Descendants};
-use super::events::{Event, Events, Messenger};
-use super::job::Job;
-use super::signals::{Received, Signals};
+use super::job::LockJob;
+use super::signals::{Arrival, Received, Signals};
 use super::subprocess::ProcessLink;
 use super::{command, wrapper};
 use crate::failure::{Failure, Status, say};
@@ -32,17 +31,28 @@ const WIND_DOWN: Duration = Duration::from_secs(5);
 /// When the lock is at stake they get a quarter of its margin; the rest is for a busy machine.
 const MARGIN_SHARES: u32 = 4;
 
+/// From the client's threads.
+enum News {
+    /// `None` means that the lock stayed busy.
+    Answer(Result<Option<Obtained>, Failure>),
+    /// The library holds the lock back for as long as it can, until the sender is dropped.
+    Lost(Name, Token, Sender<()>),
+}
+
 struct Supervisor {
-    request: &'static Request,
+    request: &'static Acquisition,
     descendants: Descendants,
     background: Background,
+    signals: Signals,
     /// The job's process group, which this process has left.
     group: Pid,
     /// The command's process, until it is reaped.
     command: Option<Pid>,
     to_command: ProcessLink,
-    /// Until the wrapper has its answer.
-    wrapper: Option<Wrapper>,
+    to_wrapper: Arc<ProcessLink>,
+    wrapper_has_ended: bool,
+    /// Replaces our standard streams if we stay behind. Until then the wrapper awaits its answer.
+    null: Option<File>,
     /// The grant under which the command was started.
     token: Option<Token>,
     /// The first outcome stands.
@@ -53,25 +63,18 @@ struct Supervisor {
     losses: Vec<Sender<()>>,
 }
 
-/// What it takes to answer the wrapper.
-struct Wrapper {
-    link: Arc<ProcessLink>,
-    /// Replaces our standard streams if we outlive it.
-    null: File,
-}
-
 /// The command's process is this one's child already, and waits for the go-ahead.
 pub fn run(
-    job: Job,
+    job: LockJob,
     signals: Signals,
     wrapper: ProcessLink,
     command: Result<(Pid, ProcessLink), Failure>,
 ) -> u8 {
     // Never dropped, not even by a panic, since dropping the client would free the lock.
-    let (request, wrapper) = (Box::leak(Box::new(Request::new(job))), Arc::new(wrapper));
-    match command.and_then(|command| Supervisor::new(request, signals, &wrapper, command)) {
-        Ok((mut supervisor, events)) => {
-            supervisor.supervise(events);
+    let (request, wrapper) = (Box::leak(Box::new(Acquisition::new(job))), Arc::new(wrapper));
+    match command.and_then(|command| Supervisor::new(request, signals, wrapper.clone(), command)) {
+        Ok(mut supervisor) => {
+            supervisor.supervise();
             supervisor.finish()
         }
         // Unanswered, the wrapper would report a lost lock.
@@ -83,56 +86,62 @@ pub fn run(
     }
 }
 
-fn ask_for_lock(request: &'static Request, messenger: Messenger) {
-    let lost = messenger.clone();
-    let on_loss = move |name: &Name, token| {
-        let (hold, let_go) = bounded(0);
-        lost.send(Event::Lost(name.clone(), token, hold));
-        let _ = let_go.recv();
+fn ask_for_lock(request: &'static Acquisition, sender: Sender<News>) {
+    let tell = move |news| {
+        let _ = sender.send(news);
+        // It ends the main thread's wait, and does no harm if no child has changed.
+        let _ = kill(getpid(), Signal::SIGCHLD);
     };
-    messenger.send(Event::Answer(request.obtain(on_loss)));
+    let tell_of_loss = tell.clone();
+    tell(News::Answer(request.obtain(move |name, token| {
+        let (hold, let_go) = bounded(0);
+        tell_of_loss(News::Lost(name.clone(), token, hold));
+        let _ = let_go.recv();
+    })));
 }
 
 impl Supervisor {
-    /// Obtains all that stopping the command will need, and only then asks for the lock.
+    /// Obtains all that stopping the command will need.
     fn new(
-        request: &'static Request,
+        request: &'static Acquisition,
         signals: Signals,
-        wrapper: &Arc<ProcessLink>,
+        to_wrapper: Arc<ProcessLink>,
         (command, to_command): (Pid, ProcessLink),
-    ) -> Result<(Self, Events), Failure> {
+    ) -> Result<Self, Failure> {
         let descendants = Descendants::track_all()?;
         let group = getpgrp();
         setsid()?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
-        let (events, messenger) = Events::new(signals, wrapper.clone())?;
-        let wrapper = Wrapper { link: wrapper.clone(), null };
 
         let background = Background::start()?;
         // The usual hook prints before it unwinds, which would hold up the news of a failed client.
         let printer = background.clone();
         panic::set_hook(Box::new(move |panic| printer.say(panic.to_string())));
 
-        background.run(move || ask_for_lock(request, messenger));
-        let supervisor = Self {
+        Ok(Self {
             request,
             descendants,
             background,
+            signals,
             group,
             command: Some(command),
             to_command,
-            wrapper: Some(wrapper),
+            to_wrapper,
+            wrapper_has_ended: false,
+            null: Some(null),
             token: None,
             outcome: None,
             aborted: false,
             kill_at: None,
             losses: Vec::new(),
-        };
-        Ok((supervisor, events))
+        })
     }
 
-    /// Returns when no process needs the lock any more.
-    fn supervise(&mut self, mut events: Events) {
+    /// Asks for the lock, and returns when no process needs it any more.
+    fn supervise(&mut self) {
+        // The receiver ends here, since closing the client would wait for a loss that lay unread.
+        let (request, (sender, news)) = (self.request, unbounded());
+        self.background.run(move || ask_for_lock(request, sender));
         while self.command.is_some() || self.descendants.any_left() {
             if self.command.is_none() && self.kill_at.is_none() {
                 if self.aborted {
@@ -143,10 +152,31 @@ impl Supervisor {
                     self.stay_behind();
                 }
             }
-            match events.next(self.kill_at) {
-                Some(event) => self.handle(event),
-                None => return self.kill_all(),
+            if self.kill_at.is_some_and(|at| at <= Instant::now()) {
+                return self.kill_all();
             }
+            match news.try_recv() {
+                Ok(news) => self.handle(news),
+                Err(_) => self.wait(),
+            }
+        }
+    }
+
+    fn wait(&mut self) {
+        let wrapper = Some(&*self.to_wrapper).filter(|_| !self.wrapper_has_ended);
+        match self.signals.wait(wrapper, self.kill_at) {
+            Some(Arrival::Signal(Received { signal: Signal::SIGCHLD, .. })) => self.reap(),
+            Some(Arrival::Signal(received)) => self.pass_on(received),
+            Some(Arrival::Message) => {
+                if let Some(received) = Received::from_bytes(&self.to_wrapper.receive().0) {
+                    return self.pass_on(received);
+                }
+                self.wrapper_has_ended = true;
+                if !self.stays_behind() {
+                    self.stop_now(Ok(Status::System as u8));
+                }
+            }
+            None => {}
         }
     }
 
@@ -158,21 +188,17 @@ impl Supervisor {
         self.descendants.kill_all(|warning| self.background.say(warning));
     }
 
-    fn handle(&mut self, event: Event) {
-        match event {
-            Event::Signal(Received { signal: Signal::SIGCHLD, .. }) => self.reap(),
-            Event::Signal(received) => self.pass_on(received),
-            Event::WrapperDied if self.wrapper.is_none() => {}
-            Event::WrapperDied => self.stop_now(Ok(Status::System as u8)),
-            Event::Answer(Ok(Some(grant))) => self.start(grant),
-            Event::Answer(Ok(None)) => self.stop_now(Ok(self.request.job().conflict_status)),
-            Event::Answer(Err(failure)) => self.stop_now(Err(failure)),
-            Event::Lost(name, token, hold) if self.token == Some(token) => {
+    fn handle(&mut self, news: News) {
+        match news {
+            News::Answer(Ok(Some(grant))) => self.start(grant),
+            News::Answer(Ok(None)) => self.stop_now(Ok(self.request.job().conflict_status)),
+            News::Answer(Err(failure)) => self.stop_now(Err(failure)),
+            News::Lost(name, token, hold) if self.token == Some(token) => {
                 self.losses.push(hold);
                 self.stop_now(Err(self.loss(&name, token)));
             }
             // Either a turn that was given up, or a grant that `start` will find to be void.
-            Event::Lost(..) => {}
+            News::Lost(..) => {}
         }
     }
 
@@ -180,15 +206,17 @@ impl Supervisor {
         if let Some(name) = self.request.missing_lock() {
             return self.stop_now(Err(self.loss(name, token)));
         }
-        let Some(wrapper) = self.wrapper.as_ref().filter(|_| self.outcome.is_none()) else { return };
+        if self.outcome.is_some() || self.stays_behind() {
+            return;
+        }
         let lifeline = lifeline.as_ref().map(AsFd::as_fd);
         let inherited = lifeline.filter(|_| !self.request.job().lets_leftovers_go);
-        let sent = lifeline.map_or(Ok(()), |lifeline| wrapper::lend(&wrapper.link, lifeline));
+        let sent = lifeline.map_or(Ok(()), |lifeline| wrapper::lend(&self.to_wrapper, lifeline));
         match sent
             .and_then(|()| command::go_ahead(&self.to_command, token, &self.request.slots(token), inherited))
         {
             Ok(()) => self.token = Some(token),
-            // One of them has died, which is about to be an event.
+            // One of them has died, which the next wait will show.
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {}
             Err(cause) => self.stop_now(Err(cause.into())),
         }
@@ -239,9 +267,9 @@ impl Supervisor {
 
     /// As with flock(1), the wrapper returns now and the command's leftovers keep the lock.
     fn stay_behind(&mut self) {
-        let Some(Wrapper { link, null }) = self.wrapper.take() else { return };
+        let Some(null) = self.null.take() else { return };
         let status = self.outcome.take().and_then(Result::ok).unwrap_or(Status::System as u8);
-        let job = self.request.job();
+        let (job, link) = (self.request.job(), self.to_wrapper.clone());
         self.background.run(move || {
             if job.verbose || io::stderr().is_terminal() {
                 let name = job.names_in_words();
@@ -253,6 +281,10 @@ impl Supervisor {
             let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
             wrapper::report(&link, status, true);
         });
+    }
+
+    fn stays_behind(&self) -> bool {
+        self.null.is_none()
     }
 
     fn finish(mut self) -> u8 {
@@ -281,9 +313,10 @@ impl Supervisor {
             client.close();
         }
         let status = outcome.unwrap_or_else(Failure::report);
-        match self.wrapper {
-            Some(wrapper) => wrapper::report(&wrapper.link, status, false),
-            None => self.background.wait(),
+        if self.stays_behind() {
+            self.background.wait();
+        } else {
+            wrapper::report(&self.to_wrapper, status, false);
         }
         if is_cut_off {
             // The library's exit hook would wait for that server too.

@@ -5,29 +5,28 @@ use std::os::fd::BorrowedFd;
 use nix::sys::signal::{SigSet, Signal, kill, raise};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
-use rustix::event::{PollFd, PollFlags, poll};
 
 use super::descendants::Descendants;
-use super::job::Job;
-use super::signals::Signals;
+use super::job::LockJob;
+use super::signals::{Arrival, Signals};
 use super::subprocess::ProcessLink;
 use super::terminal::SavedModes;
 use crate::common::start_thread;
 use crate::failure::{Failure, Status, say};
 
-/// The second byte of a message from the supervisor. The first is the exit status.
+/// The first byte of a message from the supervisor. Its last word also has the exit status.
 const LEAVES: u8 = 0;
 const STAYS: u8 = 1;
 const LIFELINE: u8 = 2;
 
 /// The supervisor's last word.
 pub fn report(wrapper: &ProcessLink, status: u8, supervisor_stays: bool) {
-    let _ = wrapper.send(&[status, if supervisor_stays { STAYS } else { LEAVES }], None);
+    let _ = wrapper.send(&[if supervisor_stays { STAYS } else { LEAVES }, status], None);
 }
 
 /// So that the lock outlasts a supervisor that is killed, until the wrapper has stopped the command.
 pub fn lend(wrapper: &ProcessLink, lifeline: BorrowedFd<'_>) -> std::io::Result<()> {
-    wrapper.send(&[0, LIFELINE], Some(lifeline))
+    wrapper.send(&[LIFELINE], Some(lifeline))
 }
 
 /// All that it needs, which it gets before the supervisor starts.
@@ -48,7 +47,7 @@ impl Wrapper {
 
     pub fn run(
         mut self,
-        job: &Job,
+        job: &LockJob,
         signals: &Signals,
         supervisor: Pid,
         link: &ProcessLink,
@@ -72,41 +71,40 @@ impl Wrapper {
 
     fn await_supervisor(
         &mut self,
-        job: &Job,
+        job: &LockJob,
         signals: &Signals,
         supervisor: Pid,
         link: &ProcessLink,
     ) -> Result<u8, Failure> {
         let mut _lifeline = None;
         loop {
-            let mut sources = [PollFd::new(signals, PollFlags::IN), PollFd::new(link, PollFlags::IN)];
-            let _ = poll(&mut sources, None);
-            let [has_signal, has_message] = sources.map(|source| !source.revents().is_empty());
-            if has_signal {
-                let received = signals.wait();
-                if received.signal == Signal::SIGCHLD {
-                    // A stopped supervisor would let the lease run out under a running command.
+            match signals.wait(Some(link), None) {
+                // A stopped supervisor would let the lease run out under a running command.
+                Some(Arrival::Signal(received)) if received.signal == Signal::SIGCHLD => {
                     let _ = kill(supervisor, Signal::SIGCONT);
-                } else {
+                }
+                Some(Arrival::Signal(received)) => {
                     self.received.add(received.signal);
                     let _ = link.send(&received.to_bytes(), None);
                 }
-            } else if has_message {
-                let mut message = [0; 2];
-                match (link.receive(&mut message), message) {
-                    (Ok(lifeline), [_, LIFELINE]) => _lifeline = lifeline,
-                    (Ok(_), [status, STAYS]) => return Ok(status),
-                    (Ok(_), [status, _]) => {
-                        let _ = waitpid(supervisor, None);
-                        return Ok(status);
+                Some(Arrival::Message) => {
+                    let (message, descriptor) = link.receive();
+                    match message[..] {
+                        [LIFELINE] => _lifeline = descriptor,
+                        [STAYS, status] => return Ok(status),
+                        [LEAVES, status] => {
+                            let _ = waitpid(supervisor, None);
+                            return Ok(status);
+                        }
+                        _ => return Err(self.stop_command(job, supervisor)),
                     }
-                    (Err(_), _) => return Err(self.stop_command(job, supervisor)),
                 }
+                None => {}
             }
         }
     }
 
-    fn stop_command(&mut self, job: &Job, supervisor: Pid) -> Failure {
+    fn stop_command(&mut self, job: &LockJob, supervisor: Pid) -> Failure {
         // A message may block, and the killing must not. Without a thread it goes unsaid.
         self.descendants.kill_all(|warning| _ = start_thread("warning", move || say(warning)));
         let names = job.names_in_words();

@@ -7,13 +7,13 @@ use yfs::Result;
 use yfs::mapreduce::Progress;
 
 #[derive(Clone)]
-pub struct Display {
+pub struct JobDisplay {
     /// Draws only on a terminal.
     bar: ProgressBar,
     quiet: bool,
 }
 
-impl Display {
+impl JobDisplay {
     pub fn start(quiet: bool) -> Self {
         let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
         let style = ProgressStyle::with_template("{msg:6} {wide_bar} {pos}/{len} tasks {elapsed}");

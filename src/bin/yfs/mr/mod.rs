@@ -1,22 +1,20 @@
 //! `yfs mr`: arguments.
 
 mod display;
-mod flags;
 mod interrupt;
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
+use yfs::mapreduce::flags::{JobFlags, ProgramFlags, RunFlags};
 use yfs::mapreduce::{self, Coordinator};
 use yfs::{ErrorKind, Result};
 
-use self::display::Display;
-use self::flags::{JobFlags, ProgramFlags, RunFlags};
-use self::interrupt::Interrupt;
+use self::display::JobDisplay;
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum MapReduceCommand {
     /// Run a job on worker processes, replacing any that die
     Run {
         #[command(flatten)]
@@ -68,53 +66,44 @@ pub struct JobArguments {
     quiet: bool,
 }
 
-impl Command {
+impl MapReduceCommand {
     pub fn run(self) -> Result<()> {
-        let interrupt = Interrupt::default();
-        let outcome = self.run_until(&interrupt);
-        if outcome.is_err() {
-            interrupt.raise_again();
-        }
-        outcome
-    }
-
-    fn run_until(self, interrupt: &Interrupt) -> Result<()> {
         match self {
-            Self::Run { mut flags, job } => {
+            Self::Run { flags, job } => {
                 let yfs = std::env::current_exe().map_err(|error| {
                     ErrorKind::System.because(format!("cannot find this executable: {error}"))
                 })?;
-                flags.add("yfs", yfs.as_ref());
-                let (settings, display) = (flags.settings()?, Display::start(job.quiet));
-                display.finish(settings.run(job.inputs, |progress| {
+                let (display, is_on_spark) = (JobDisplay::start(job.quiet), flags.is_on_spark());
+                display.finish(flags.run(&yfs, job.inputs, |progress| {
                     // Spark draws its own progress.
-                    if !settings.is_on_spark() {
+                    if !is_on_spark {
                         display.show(progress);
                     }
-                    interrupt.check()
+                    interrupt::check()
                 }))
             }
             Self::Coordinator { flags, job, listen } => {
-                let display = Display::start(job.quiet);
-                let coordinator = Coordinator::listen(&flags.settings()?.job(job.inputs)?, &listen)?;
+                let display = JobDisplay::start(job.quiet);
+                let coordinator = Coordinator::listen(&flags.job(job.inputs), &listen)?;
                 println!("{}", coordinator.address());
                 display.finish(coordinator.run(|progress| {
                     display.show(progress);
-                    interrupt.check()
+                    interrupt::check()
                 }))
             }
             Self::Sequential { flags, job } => {
-                let display = Display::start(job.quiet);
+                let display = JobDisplay::start(job.quiet);
                 // Signals keep their default here, since a task cannot be cancelled.
-                display.finish(flags.settings()?.job(job.inputs)?.run_sequential(|progress| {
+                display.finish(flags.job(job.inputs).run_sequential(|progress| {
                     display.show(progress);
                     ControlFlow::Continue(())
                 }))
             }
-            Self::Worker { flags, address } => mapreduce::work(&flags.settings()?.program()?, &address),
+            Self::Worker { flags, address } => mapreduce::work(&flags.program(), &address),
             Self::SparkTask { flags, scratch, result, attempt_file } => {
-                mapreduce::run_spark_task(&flags.settings()?.program()?, scratch, result, attempt_file)
+                mapreduce::run_spark_task(&flags.program(), scratch, result, attempt_file)
             }
         }
+        .inspect_err(|_| interrupt::raise_again())
     }
 }

@@ -1,12 +1,9 @@
-//! Finding clients that wait for each other.
+//! Draws who waits for whom, for the search that the server uses too.
 
 use yfs::lock::cycles::{self, Progress};
 use yfs::lock::{LockStatus, Name, Party, PartyKind};
 
 use crate::nesting::enclosing_pids;
-
-/// Holders and waiters that are searched: about 100 MB.
-const MAX_PARTIES: usize = 400_000;
 
 pub struct Step {
     pub waiter: Party,
@@ -17,14 +14,8 @@ pub struct Step {
 /// Each step's holder waits in the next step, and the last one's in the first.
 pub type Cycle = Vec<Step>;
 
-#[derive(Default)]
-pub struct WaitGraph {
-    locks: Vec<LockStatus>,
-    parties: usize,
-}
-
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Node<'a> {
+enum WaitNode<'a> {
     /// It waits for its holders.
     Lock(&'a Name),
     Client(u64),
@@ -33,58 +24,49 @@ enum Node<'a> {
 }
 
 /// An edge from a lock has the holder, and one to a lock the waiter.
-type Graph<'a> = cycles::WaitGraph<Node<'a>, &'a Party>;
+type Graph<'a> = cycles::WaitGraph<WaitNode<'a>, &'a Party>;
 
-impl WaitGraph {
-    /// Returns whether there is room for more.
-    pub fn add(&mut self, locks: Vec<LockStatus>) -> bool {
-        self.parties += locks.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum::<usize>();
-        self.locks.extend(locks);
-        self.parties < MAX_PARTIES
+/// Cycles that share no lock; with `from`, only those that hold that lock up.
+pub fn cycles_among(locks: &[LockStatus], from: Option<&Name>) -> Vec<Cycle> {
+    let (mut graph, mut cycles) = (Graph::default(), Vec::new());
+    // The search starts at the first node.
+    let root = from.map(|name| graph.node(WaitNode::Lock(name)));
+    draw(locks, &mut graph);
+    loop {
+        match graph.search() {
+            Progress::Going => {}
+            Progress::Cycle if root.is_none_or(|root| !graph.is_free(root)) => {
+                cycles.push(take_cycle(&mut graph))
+            }
+            Progress::Cycle | Progress::Done => return cycles,
+        }
     }
+}
 
-    /// Cycles that share no lock; with `from`, only those that hold that lock up.
-    pub fn cycles(&self, from: Option<&Name>) -> Vec<Cycle> {
-        let (mut graph, mut cycles) = (Graph::default(), Vec::new());
-        // The search starts at the first node.
-        let root = from.map(|name| graph.node(Node::Lock(name)));
-        self.draw(&mut graph);
-        loop {
-            match graph.search() {
-                Progress::Going => {}
-                Progress::Cycle if root.is_none_or(|root| !graph.is_free(root)) => {
-                    cycles.push(take_cycle(&mut graph))
-                }
-                Progress::Cycle | Progress::Done => return cycles,
+fn draw<'a>(locks: &'a [LockStatus], graph: &mut Graph<'a>) {
+    let locks = Vec::from_iter(locks.iter().map(|lock| (graph.node(WaitNode::Lock(&lock.name)), lock)));
+    // Backwards, since the last edge is followed first.
+    for &(node, lock) in locks.iter().rev() {
+        for waiter in lock.waiters.iter().rev() {
+            let mut waiting = Vec::from_iter(
+                enclosing_pids(&waiter.label).into_iter().map(|pid| WaitNode::Process(&waiter.host, pid)),
+            );
+            // Waiting for a lock that it holds is how a client's threads take turns.
+            if lock.holders.iter().all(|holder| holder.client != waiter.client) {
+                waiting.push(WaitNode::Client(waiter.client));
+            }
+            for from in waiting {
+                let from = graph.node(from);
+                graph.add_edge(from, node, 1, waiter);
             }
         }
     }
-
-    fn draw<'a>(&'a self, graph: &mut Graph<'a>) {
-        let locks = Vec::from_iter(self.locks.iter().map(|lock| (graph.node(Node::Lock(&lock.name)), lock)));
-        // Backwards, since the last edge is followed first.
-        for &(node, lock) in locks.iter().rev() {
-            for waiter in lock.waiters.iter().rev() {
-                let mut waiting = Vec::from_iter(
-                    enclosing_pids(&waiter.label).into_iter().map(|pid| Node::Process(&waiter.host, pid)),
-                );
-                // Waiting for a lock that it holds is how a client's threads take turns.
-                if lock.holders.iter().all(|holder| holder.client != waiter.client) {
-                    waiting.push(Node::Client(waiter.client));
-                }
-                for from in waiting {
-                    let from = graph.node(from);
-                    graph.add_edge(from, node, 1, waiter);
-                }
-            }
-        }
-        for (node, lock) in locks {
-            let is_in_use = |holder: &&Party| !holder.cached && holder.kind != PartyKind::MinimumHold;
-            for holder in lock.holders.iter().rev().filter(is_in_use) {
-                for to in [Node::Process(&holder.host, holder.pid), Node::Client(holder.client)] {
-                    if let Some(to) = graph.find(&to) {
-                        graph.add_edge(node, to, 1, holder);
-                    }
+    for (node, lock) in locks {
+        let is_in_use = |holder: &&Party| !holder.cached && holder.kind != PartyKind::MinimumHold;
+        for holder in lock.holders.iter().rev().filter(is_in_use) {
+            for to in [WaitNode::Process(&holder.host, holder.pid), WaitNode::Client(holder.client)] {
+                if let Some(to) = graph.find(&to) {
+                    graph.add_edge(node, to, 1, holder);
                 }
             }
         }
@@ -95,7 +77,7 @@ impl WaitGraph {
 fn take_cycle(graph: &mut Graph<'_>) -> Cycle {
     let (mut steps, mut locks) = (Vec::new(), Vec::new());
     for index in 1..=graph.cycle_length() {
-        if let (node, Node::Lock(name), holder) = graph.link(index) {
+        if let (node, WaitNode::Lock(name), holder) = graph.link(index) {
             let (_, _, waiter) = graph.link(index - 1);
             steps.push(Step { waiter: waiter.clone(), lock: (*name).clone(), holder: holder.clone() });
             locks.push(node);

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use yfs::lock::{AwaitedClient, Condition, LockStatus, Party, PartyKind, Recovery};
 
+use super::Listing;
 use super::cycles::{Cycle, Step};
-use super::format::Format;
 use crate::text;
 
 const OPENING: &str = r#"{"locks":["#;
@@ -16,7 +16,7 @@ pub struct Json {
     opened: bool,
 }
 
-impl Format for Json {
+impl Listing for Json {
     fn page(&mut self, locks: &[LockStatus], out: &mut dyn Write) -> io::Result<()> {
         for lock in locks {
             let separator = if std::mem::replace(&mut self.opened, true) { "," } else { OPENING };

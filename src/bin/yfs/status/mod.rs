@@ -1,7 +1,6 @@
 //! `yfs status`.
 
 mod cycles;
-mod format;
 mod json;
 mod table;
 
@@ -12,14 +11,13 @@ use std::time::Duration;
 
 use clap::Args;
 use console::{Term, truncate_str};
-use yfs::lock::{Client, LockStatus, Query};
+use yfs::lock::{Client, Condition, LockStatus, Query};
 
-use self::cycles::{Cycle, WaitGraph};
-use self::format::Format;
+use self::cycles::{Cycle, cycles_among};
 use self::json::Json;
-use self::table::Table;
-use crate::connection::{self, ServerFlag};
-use crate::failure::{Failure, say};
+use self::table::StatusTable;
+use crate::connection;
+use crate::failure::{Failure, OTHER_STATUSES, say};
 use crate::text;
 
 const AFTER_HELP: &str = "\
@@ -29,18 +27,16 @@ Examples:
   yfs status --json backup | jq '.locks[].holders[].host'
 
 Exit status:
-  0   the status was shown, whether or not anything is held
-  64  bad arguments
-  68  the server could not be reached
-  76  the server refused
-  77  permission denied";
+  0   the status was shown, whether or not anything is held";
 
 /// Keeps `--watch=0` from flooding the server.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
+/// Holders and waiters that are searched for cycles: about 100 MB.
+const MAX_PARTIES: usize = 400_000;
 
 #[derive(Args)]
-#[command(after_help = AFTER_HELP)]
-pub struct Arguments {
+#[command(after_help = [AFTER_HELP, OTHER_STATUSES].concat())]
+pub struct StatusArguments {
     /// Show only this lock
     name: Option<OsString>,
 
@@ -64,9 +60,12 @@ pub struct Arguments {
     #[arg(long, value_name = "SECONDS", value_parser = text::time)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     watch: Option<Duration>,
+}
 
-    #[command(flatten)]
-    server: ServerFlag,
+/// Prints the locks as they arrive, so that only one page is ever in memory.
+trait Listing {
+    fn page(&mut self, locks: &[LockStatus], out: &mut dyn Write) -> io::Result<()>;
+    fn end(&mut self, condition: &Condition, cycles: &[Cycle], out: &mut dyn Write) -> io::Result<()>;
 }
 
 enum Interruption {
@@ -86,10 +85,10 @@ impl From<io::Error> for Interruption {
     }
 }
 
-impl Arguments {
-    pub fn run(&self, outer: &ServerFlag) -> Result<(), Failure> {
+impl StatusArguments {
+    pub fn run(&self, address: &str) -> Result<(), Failure> {
         let name = self.name.as_deref().map(text::lock_name).transpose()?;
-        let client = Client::connect(&self.server.existing_address(outer)?)?;
+        let client = Client::connect(address)?;
         let mut query = Query::default();
         (query.name, query.contended) = (name, self.contended);
         query.prefix = self.prefix.as_ref().map(|prefix| prefix.as_encoded_bytes().into());
@@ -122,8 +121,8 @@ impl Arguments {
         // Asked first, so that a list which recovery left incomplete never passes for the whole.
         let condition = connection::condition(client)?;
         let mut out = BufWriter::new(io::stdout().lock());
-        let format: &mut dyn Format =
-            if self.json { &mut Json::default() } else { &mut Table::new(query, self.clients) };
+        let format: &mut dyn Listing =
+            if self.json { &mut Json::default() } else { &mut StatusTable::new(query, self.clients) };
         let mut contended = false;
         for (index, page) in pages(client, query).enumerate() {
             // Ends a line that the failure cuts short, for the sake of a watch's next one.
@@ -151,7 +150,7 @@ fn redraw(client: &Client, query: &Query, shows_clients: bool) -> Result<(), Int
     let (height, width) = Term::stdout().size();
     let height = usize::from(height).saturating_sub(2);
     let condition = connection::condition(client)?;
-    let mut table = Table::new(query, shows_clients);
+    let mut table = StatusTable::new(query, shows_clients);
     let (mut rows, mut notes) = (Vec::new(), Vec::new());
     let mut room = height;
     for page in pages(client, query) {
@@ -197,16 +196,19 @@ fn pages(client: &Client, query: &Query) -> impl Iterator<Item = yfs::Result<Vec
 
 /// A cycle runs through other locks too, so it takes a look at all that have waiters.
 fn find_cycles(client: &Client, query: &Query) -> yfs::Result<Vec<Cycle>> {
-    let mut graph = WaitGraph::default();
+    let (mut locks, mut parties) = (Vec::new(), 0);
     let mut queued = Query::default();
     queued.contended = true;
     for page in pages(client, &queued) {
-        if !graph.add(page?) {
+        let page = page?;
+        parties += page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum::<usize>();
+        locks.extend(page);
+        if parties >= MAX_PARTIES {
             say("too many clients wait to search them all for cycles");
             break;
         }
     }
-    let mut cycles = graph.cycles(query.name.as_ref());
+    let mut cycles = cycles_among(&locks, query.name.as_ref());
     if let Some(prefix) = &query.prefix {
         cycles.retain(|cycle| cycle.iter().any(|step| step.lock.as_bytes().starts_with(prefix.as_bytes())));
     }

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use console::measure_text_width;
 use yfs::lock::{Condition, LockStatus, Party, PartyKind, Query, Recovery};
 
+use super::Listing;
 use super::cycles::{Cycle, Step};
-use super::format::Format;
 use crate::text;
 
 const HEADINGS: [&str; 9] = ["LOCK", "STATE", "MODE", "AGE", "TOKEN", "HOST", "PID", "CLIENT", "LABEL"];
@@ -17,7 +17,7 @@ const MAX_COLUMN_WIDTH: usize = 48;
 
 type Row = [String; HEADINGS.len()];
 
-pub struct Table {
+pub struct StatusTable {
     /// They only grow, since earlier pages are printed already.
     widths: [usize; HEADINGS.len()],
     /// What to say if no row comes; `None` once one has.
@@ -25,7 +25,7 @@ pub struct Table {
     shows_clients: bool,
 }
 
-impl Table {
+impl StatusTable {
     pub fn new(query: &Query, shows_clients: bool) -> Self {
         let under = query.prefix.as_ref().map(|prefix| format!(" under {prefix}")).unwrap_or_default();
         let if_empty = match (&query.name, query.contended) {
@@ -38,7 +38,7 @@ impl Table {
     }
 }
 
-impl Format for Table {
+impl Listing for StatusTable {
     fn page(&mut self, locks: &[LockStatus], out: &mut dyn Write) -> io::Result<()> {
         let headings = self.if_empty.take().map(|_| HEADINGS.map(String::from));
         let rows: Vec<_> = headings.into_iter().chain(locks.iter().flat_map(rows)).collect();

@@ -19,7 +19,7 @@ fn scheduler(maps: u64, finished: &[bool], attempts: u32) -> Scheduler {
     let reused = finished.iter().filter(|&&finished| finished).count() as u64;
     let reduces = finished.len() as u64 - maps;
     let progress = Progress { maps, reduces, finished: reused, reused, ..Progress::default() };
-    Scheduler::new(&job, finished, progress, 1)
+    Scheduler::new(&job, finished, progress, AttemptId { number: 1 })
 }
 
 /// The invariants that span every task, which are too slow to check at each report of a real job.
@@ -40,7 +40,7 @@ fn assert_consistent(scheduler: &Scheduler) {
 
 struct SimulatedWorker {
     id: WorkerId,
-    report: Report,
+    report: WorkerReport,
     stopped_for: u32,
     hung_for: u32,
 }
@@ -52,7 +52,7 @@ struct World {
     scheduler: Scheduler,
     maps: usize,
     workers: Vec<SimulatedWorker>,
-    late_reports: Vec<(WorkerId, Report)>,
+    late_reports: Vec<(WorkerId, WorkerReport)>,
     started: BTreeMap<AttemptId, usize>,
     /// The attempts whose file is complete and still under its private name.
     complete_files: BTreeSet<AttemptId>,
@@ -83,8 +83,8 @@ impl World {
     }
 
     fn new_worker(&mut self) -> SimulatedWorker {
-        let id = self.random.u64(..);
-        SimulatedWorker { id, report: Report::Idle, stopped_for: 0, hung_for: 0 }
+        let id = WorkerId { number: self.random.u64(..) };
+        SimulatedWorker { id, report: WorkerReport::Idle, stopped_for: 0, hung_for: 0 }
     }
 
     fn fault(&mut self, one_in: u32) -> bool {
@@ -135,14 +135,14 @@ impl World {
         }
         if worker.hung_for > 0 {
             worker.hung_for -= 1;
-        } else if let Report::Running { attempt, progress } = worker.report {
+        } else if let WorkerReport::Running { attempt, progress } = worker.report {
             worker.report = if fails {
-                Report::Failed { attempt, reason: "failed".into(), fatal: false }
+                WorkerReport::Failed { attempt, reason: "failed".into(), fatal: false }
             } else if self.random.u8(..20) == 0 {
                 self.complete_files.insert(attempt);
-                Report::Finished { attempt, records: 1 }
+                WorkerReport::Finished { attempt, records: 1 }
             } else {
-                Report::Running { attempt, progress: progress + 1 }
+                WorkerReport::Running { attempt, progress: progress + 1 }
             };
         }
         self.call(index);
@@ -163,7 +163,7 @@ impl World {
         }
         self.workers[index].report = match decision {
             Decision::Run { task, attempt } => {
-                assert!(!matches!(report, Report::Running { .. }), "a busy worker got a task");
+                assert!(!matches!(report, WorkerReport::Running { .. }), "a busy worker got a task");
                 assert!(!self.accepted[task], "a finished task was handed out");
                 let maps_are_done = !self.accepted[..self.maps].contains(&false);
                 assert!(task < self.maps || maps_are_done, "a reduce started early");
@@ -171,34 +171,34 @@ impl World {
                 if self.scheduler.tasks[task].running == 2 {
                     self.reached.insert("backup");
                 }
-                Report::Running { attempt, progress: 0 }
+                WorkerReport::Running { attempt, progress: 0 }
             }
             Decision::Abandon if self.random.bool() => {
                 self.reached.insert("abandon");
-                Report::Idle
+                WorkerReport::Idle
             }
             Decision::Continue | Decision::Abandon => report,
-            Decision::Wait => Report::Idle,
+            Decision::Wait => WorkerReport::Idle,
         };
     }
 
     fn apply_effects(&mut self) {
         while let Some(effect) = self.scheduler.poll_effect() {
             match effect {
-                Effect::Accept { task, attempt } => {
+                SchedulerEffect::Accept { task, attempt } => {
                     assert_eq!(self.started[&attempt], task);
                     assert!(self.complete_files.remove(&attempt), "no complete file to accept");
                     assert!(!std::mem::replace(&mut self.accepted[task], true), "accepted twice");
                 }
-                Effect::Discard(attempt) if self.complete_files.remove(&attempt) => {
+                SchedulerEffect::Discard(attempt) if self.complete_files.remove(&attempt) => {
                     self.reached.insert("second completion");
                 }
-                Effect::Discard(_) | Effect::Replace(_) => {}
-                Effect::Retry { reason, .. } => {
+                SchedulerEffect::Discard(_) | SchedulerEffect::Replace(_) => {}
+                SchedulerEffect::Retry { reason, .. } => {
                     let causes = ["silent", "no progress", "crashed", "failed"];
                     self.reached.extend(causes.into_iter().filter(|cause| reason.contains(cause)));
                 }
-                Effect::Fail { .. } => panic!("the job failed with attempts to spare"),
+                SchedulerEffect::Fail { .. } => panic!("the job failed with attempts to spare"),
             }
         }
     }
@@ -233,12 +233,14 @@ fn without_faults_no_task_runs_twice() {
 #[test]
 fn a_task_that_keeps_failing_ends_the_job_before_others_start() {
     let mut scheduler = scheduler(2, &[false, false], 3);
-    let mut report = Report::Idle;
-    for attempt in 1..=3 {
-        assert_eq!(scheduler.handle_report(STEP, 7, report), Decision::Run { task: 0, attempt });
-        report = Report::Failed { attempt, reason: "no".into(), fatal: false };
+    let mut report = WorkerReport::Idle;
+    let worker = WorkerId { number: 7 };
+    for attempt in (1..=3).map(|number| AttemptId { number }) {
+        assert_eq!(scheduler.handle_report(STEP, worker, report), Decision::Run { task: 0, attempt });
+        report = WorkerReport::Failed { attempt, reason: "no".into(), fatal: false };
     }
-    scheduler.handle_report(STEP, 7, report);
-    let failure = Effect::Fail { task: 0, failures: 3, reason: "no".into() };
+    scheduler.handle_report(STEP, worker, report);
+    let failure =
+        SchedulerEffect::Fail { task: 0, attempt: AttemptId { number: 3 }, failures: 3, reason: "no".into() };
     assert_eq!(scheduler.effects.back(), Some(&failure));
 }
