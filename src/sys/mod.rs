@@ -2,6 +2,7 @@
 //! that it lacks, and for what belongs to the C library, such as threads, signals and the clock.
 #![allow(unsafe_code)]
 
+mod alarm;
 #[cfg(feature = "mapreduce")]
 mod cache;
 #[cfg(feature = "mapreduce")]
@@ -27,6 +28,7 @@ mod stdio;
 mod thread;
 mod unforked;
 
+pub use alarm::Alarm;
 #[cfg(feature = "mapreduce")]
 pub use cache::{prefer_huge_pages, prefetch};
 #[cfg(test)]

@@ -6,7 +6,6 @@
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
-use super::link::Vigil;
 use crate::limits::MAX_CALLS_PER_CLIENT;
 use crate::rpc::protocol::bind::{self, Version};
 use crate::rpc::protocol::marshal::Encode;
@@ -35,7 +34,7 @@ impl Ticket {
 }
 
 /// A call from `begin` until `finish`.
-pub struct Pending<P> {
+pub struct PendingCall<P> {
     /// What to do with the reply.
     pub purpose: P,
     pub ticket: Ticket,
@@ -47,22 +46,11 @@ pub struct Pending<P> {
     procedure: u32,
 }
 
-impl<P> Pending<P> {
-    pub fn timed_out(&self, now: Time, server: &Endpoint, cause: &str) -> Error {
-        if !self.was_sent {
-            return ErrorKind::Unreachable.because(format!("cannot reach {server} ({cause})"));
-        }
-        let waited = (now - self.began).as_millis();
-        ErrorKind::Timeout
-            .because(format!("no reply from {server} in {waited} ms ({cause}); the call may have run, once"))
-    }
-}
-
 /// The xid and the frame's buffer outlast each call.
 struct LaneRecord<P> {
     xid: Xid,
     frame: Vec<u8>,
-    call: Option<Pending<P>>,
+    call: Option<PendingCall<P>>,
     /// The last call that was sent here, if it ended with no reply.
     given_up: Option<Ticket>,
 }
@@ -84,6 +72,8 @@ pub struct Calls<P> {
     classic: ClassicXids,
     lanes: Vec<LaneRecord<P>>,
     free: Vec<usize>,
+    /// Calls that ended without a reply, until the driver takes them.
+    failed: VecDeque<(PendingCall<P>, Error)>,
     begun: u64,
     pending: usize,
     pending_bytes: usize,
@@ -101,6 +91,7 @@ impl<P> Calls<P> {
             classic: ClassicXids::default(),
             lanes: Vec::new(),
             free: Vec::new(),
+            failed: VecDeque::new(),
             begun: 0,
             pending: 0,
             pending_bytes: 0,
@@ -154,11 +145,9 @@ impl<P> Calls<P> {
         self.version != bind::CLASSIC
     }
 
-    pub fn vigil(&self) -> Vigil {
-        Vigil {
-            may_move: self.may_resend() && !self.is_bound(),
-            may_ping: self.may_resend() && (self.is_extended() || !self.is_bound()),
-        }
+    /// Whether the server can be made to answer at once, and the calls can be sent again.
+    pub fn may_ping(&self) -> bool {
+        self.may_resend() && (self.is_extended() || !self.is_bound())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -192,7 +181,7 @@ impl<P> Calls<P> {
         self.pending_bytes += record.frame.len();
         self.next_deadline = self.next_deadline.min(deadline);
         let ticket = Ticket(self.begun * LANES + lane as u64);
-        record.call = Some(Pending {
+        record.call = Some(PendingCall {
             purpose,
             ticket,
             began: now,
@@ -254,16 +243,16 @@ impl<P> Calls<P> {
     }
 
     /// `None` once the call has ended.
-    pub fn get(&self, ticket: Ticket) -> Option<&Pending<P>> {
+    pub fn get(&self, ticket: Ticket) -> Option<&PendingCall<P>> {
         self.lanes.get(ticket.lane())?.call.as_ref().filter(|call| call.ticket == ticket)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Pending<P>> {
+    pub fn iter(&self) -> impl Iterator<Item = &PendingCall<P>> {
         self.lanes.iter().filter_map(|record| record.call.as_ref())
     }
 
     /// Oldest first.
-    pub fn tickets(&self, condition: &dyn Fn(&Pending<P>) -> bool) -> Vec<Ticket> {
+    pub fn tickets(&self, condition: &dyn Fn(&PendingCall<P>) -> bool) -> Vec<Ticket> {
         // A heap takes much less code than a sort.
         BinaryHeap::from_iter(self.iter().filter(|call| condition(call)).map(|call| call.ticket))
             .into_sorted_vec()
@@ -274,7 +263,7 @@ impl<P> Calls<P> {
         self.next_deadline
     }
 
-    /// The calls whose deadline has come, for the driver to finish.
+    /// The calls whose deadline has come, for the driver to time out.
     pub fn overdue(&mut self, now: Time) -> Vec<Ticket> {
         let next = self.iter().map(|call| call.deadline).filter(|&deadline| deadline > now).min();
         self.next_deadline = next.unwrap_or(Time::NEVER).max(now + DEADLINE_GRAIN);
@@ -337,9 +326,14 @@ impl<P> Calls<P> {
         refusal
     }
 
-    /// Ends a call, answered or not, and returns its purpose.
+    /// Ends a call that has been answered, and returns its purpose.
     #[inline(always)]
     pub fn finish(&mut self, ticket: Ticket) -> P {
+        self.remove(ticket).purpose
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, ticket: Ticket) -> PendingCall<P> {
         let is_extended = self.is_extended();
         let record = &mut self.lanes[ticket.lane()];
         let call = record.call.take().expect("a call is finished once");
@@ -355,20 +349,67 @@ impl<P> Calls<P> {
         if record.xid < Xid::LAST {
             self.free.push(ticket.lane());
         }
-        call.purpose
+        call
     }
 
-    /// Ends a call that has had no reply.
-    pub fn give_up(&mut self, ticket: Ticket) -> P {
-        if self.get(ticket).is_some_and(|call| call.was_sent) {
+    /// Ends a pending call that has had no reply.
+    fn fail(&mut self, ticket: Ticket, error: Error) {
+        let call = self.remove(ticket);
+        if call.was_sent {
             self.lanes[ticket.lane()].given_up = Some(ticket);
         }
-        self.finish(ticket)
+        self.failed.push_back((call, error));
+    }
+
+    pub fn fail_where(&mut self, condition: &dyn Fn(&PendingCall<P>) -> bool, error: &Error) {
+        for ticket in self.tickets(condition) {
+            self.fail(ticket, error.clone());
+        }
+    }
+
+    /// False if the call has ended already.
+    pub fn cancel(&mut self, ticket: Ticket) -> bool {
+        let Some(call) = self.get(ticket) else { return false };
+        let fate = if call.was_sent { "may have run, once" } else { "did not run" };
+        self.fail(ticket, ErrorKind::Cancelled.because(format!("the call was cancelled; it {fate}")));
+        true
+    }
+
+    /// True if any of these calls had been sent.
+    pub fn time_out(&mut self, now: Time, tickets: Vec<Ticket>, server: &Endpoint, cause: &str) -> bool {
+        let mut any_was_sent = false;
+        for ticket in tickets {
+            let &PendingCall { was_sent, began, .. } =
+                self.get(ticket).expect("only a pending call times out");
+            let error = if was_sent {
+                let waited = (now - began).as_millis();
+                ErrorKind::Timeout.because(format!(
+                    "no reply from {server} in {waited} ms ({cause}); the call may have run, once"
+                ))
+            } else {
+                ErrorKind::Unreachable.because(format!("cannot reach {server} ({cause})"))
+            };
+            any_was_sent |= was_sent;
+            self.fail(ticket, error);
+        }
+        any_was_sent
+    }
+
+    pub fn has_failures(&self) -> bool {
+        !self.failed.is_empty()
+    }
+
+    pub fn next_failure(&mut self) -> Option<(PendingCall<P>, Error)> {
+        self.failed.pop_front()
     }
 
     /// The calls that the server may still take to be wanted. A later call on the same lane tells it otherwise.
     pub fn given_up(&self) -> Vec<Ticket> {
         self.lanes.iter().filter_map(|record| record.given_up).collect()
+    }
+
+    pub fn is_given_up(&self, ticket: Ticket) -> bool {
+        self.lanes[ticket.lane()].given_up == Some(ticket)
     }
 
     /// Tells an extended server that nobody waits for the last call that was sent on this one's lane.

@@ -1,20 +1,18 @@
 //! A client's pending calls, and the connection that it keeps for them.
 //!
 //! It dials while any call is pending, and sends them all, oldest first, on each new connection. Every call
-//! ends once: through `receive`, through `next_failure`, or by `abandon`. It runs under the client's mutex,
-//! so it never blocks, not even on the log.
+//! ends once: through `receive` or through `next_failure`. It runs under the client's mutex, so it
+//! never blocks, not even on the log.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::calls::{BULKY_BYTES, Calls, Pending, Ticket};
-use super::link::Link;
-use super::reading::Reading;
-use super::rebinding::{Finding, Rebinding};
+use super::calls::{BULKY_BYTES, Calls, PendingCall, Ticket};
+use super::dialler::Dialler;
+use super::link::{Link, ReadTurn};
+use super::rebinding::{Rebinding, disowns};
 use super::redial::Trouble;
-use super::replay::Replay;
 use super::silence::Remedy;
 use crate::limits::{MAX_OUTBOX_BYTES, NARROW_RINGS_BYTES, WIDE_RINGS_BYTES};
 use crate::rpc::protocol::marshal::Encode;
@@ -22,7 +20,7 @@ use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader, Xid};
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::lossy::Lossy;
-use crate::rpc::transport::stream::{Transport, refusal_in};
+use crate::rpc::transport::stream::Transport;
 use crate::sys::{Origin, Time};
 use crate::{Error, ErrorKind, Result};
 
@@ -47,19 +45,17 @@ pub enum Duty {
 pub struct Channel<P> {
     /// The channel's own calls have no purpose.
     calls: Calls<Option<P>>,
+    dialler: Dialler,
     duty: Duty,
-    pub(super) link: Link,
     now: Time,
-    /// A bind has succeeded, if perhaps to a server that has gone since.
-    has_bound: bool,
-    rebinding: Rebinding,
-    /// Calls that ended without a reply.
-    failed: VecDeque<(Ticket, P, Error)>,
+    /// The reading thread may be waiting for the wrong thing.
+    disturbed: bool,
     /// Until then the server is owed a connection, to hear of a cancel.
     owes_cancel_until: Time,
-    reachable: bool,
+    rebinding: Option<Rebinding>,
     lossy: Lossy,
-    replay: Replay,
+    /// Like the lab's, a client under `RPC_LOSSY` sends an old request again, to try the server.
+    replay: Option<Vec<u8>>,
     origin: Origin,
 }
 
@@ -67,23 +63,21 @@ impl<P> Channel<P> {
     pub fn new(host: Arc<Host>, transport: &Transport, nonce: Nonce, duty: Duty) -> Result<Self> {
         Ok(Self {
             calls: Calls::new(nonce),
+            dialler: Dialler::new(host, transport)?,
             duty,
-            link: Link::new(host, transport)?,
             now: Time::now(),
-            has_bound: false,
-            rebinding: Rebinding::default(),
-            failed: VecDeque::new(),
+            disturbed: false,
             owes_cancel_until: Time::ZERO,
-            reachable: true,
+            rebinding: None,
             lossy: Lossy::new(transport.loss_percent),
-            replay: Replay::default(),
+            replay: None,
             origin: Origin::here(),
         })
     }
 
     /// For a probe that has found its server.
     pub fn adopt(&mut self) {
-        self.duty = Duty::Session;
+        (self.duty, self.disturbed) = (Duty::Session, true);
         // A session's calls have none, so its waits need no timer.
         self.calls.forget_deadlines_of_ended_calls();
     }
@@ -93,7 +87,7 @@ impl<P> Channel<P> {
     }
 
     pub fn endpoint(&self) -> &Endpoint {
-        self.link.dialler.host().endpoint()
+        self.dialler.endpoint()
     }
 
     /// The time at which this thread took the client's mutex, or last came back from a wait.
@@ -105,31 +99,33 @@ impl<P> Channel<P> {
         self.now = Time::now();
     }
 
+    pub(super) fn polls(&self) -> bool {
+        self.dialler.transport().poll
+    }
+
+    /// A bind has succeeded, if perhaps to a server that has gone since.
     pub(super) fn has_bound(&self) -> bool {
-        self.has_bound
+        self.calls.is_bound() || self.rebinding.is_some()
     }
 
     pub fn trouble(&self) -> Option<&Trouble> {
-        self.link.dialler.redial.trouble()
+        self.dialler.trouble()
     }
 
-    /// The best guess at why a call has had no reply.
     pub fn cause_of_silence(&self) -> String {
-        self.link.cause_of_silence(self.now, false)
+        self.dialler.cause_of_silence(self.now)
     }
 
-    /// The same for the middle of a sentence.
-    pub fn brief_cause_of_silence(&self) -> String {
-        self.link.cause_of_silence(self.now, true)
-    }
-
-    /// Whether calls stay unsent until some thread waits on the connection.
     pub fn needs_reader(&self) -> bool {
-        if self.link.is_open() {
-            return self.link.unsent() > 0 && !self.link.has_queued();
-        }
-        !self.link.is_closed() || self.dial_time() != Time::NEVER
+        self.dialler.needs_reader(self.needs_connection())
     }
+
+    /// Whether the thread that waits on the connection should look again at what it waits for.
+    pub(super) fn is_disturbed(&self) -> bool {
+        self.disturbed || self.dialler.link().is_some_and(Link::is_blocked)
+    }
+
+    // Calls.
 
     /// Starts a call. Its frame may wait for `flush`, to share a write.
     pub fn begin(
@@ -140,86 +136,53 @@ impl<P> Channel<P> {
         deadline: Time,
     ) -> Result<Ticket> {
         // A call that can go to only one server, or on only one connection, is not spent on finding it gone.
-        let is_at_risk = self.rebinding.is_on() || (!self.calls.may_resend() && self.calls.is_idle());
-        if is_at_risk && self.link.has_hung_up() {
-            self.rebinding.doubt_server();
+        let is_at_risk = self.rebinding.is_some() || (!self.calls.may_resend() && self.calls.is_idle());
+        if is_at_risk && self.dialler.link().is_some_and(Link::has_hung_up) {
+            self.doubt_server();
             // Otherwise replies may lie unread.
             if self.calls.is_idle() {
                 self.disconnect("the connection was closed");
             }
         }
-        self.link.disturbed |= deadline < self.calls.next_deadline();
+        self.disturbed |= deadline < self.calls.next_deadline();
         let ticket = self.calls.begin(self.now, Some(purpose), procedure, arguments, deadline)?;
-        if self.link.is_open() && self.lossy.strikes() {
+        if self.dialler.is_open() && self.lossy.strikes() {
             self.disconnect("cut by RPC_LOSSY");
         }
-        if !self.link.is_open() || self.rebinding.holds_calls() {
-            self.link.disturbed = true;
+        if self.takes_calls() {
+            self.send(ticket);
+        } else {
+            self.disturbed = true;
             self.connect();
-            return Ok(ticket);
         }
-        if self.lossy.is_on()
-            && let Some(frame) = self.replay.take_due()
-        {
-            self.link.send_one_way(&frame);
-        }
-        self.send(ticket);
         Ok(ticket)
-    }
-
-    /// Ends a pending call with no result, and tells the server that nobody waits for it.
-    pub fn abandon(&mut self, ticket: Ticket) -> Option<P> {
-        let &Pending { was_sent, deadline, .. } = self.calls.get(ticket)?;
-        self.rebinding.call_given_up(ticket);
-        let purpose = self.calls.give_up(ticket);
-        if self.link.unsent() > self.calls.pending_bytes() + MAX_OUTBOX_BYTES {
-            self.disconnect("the server is not reading");
-        }
-        if was_sent && self.link.is_open() {
-            self.forget(ticket);
-        } else if was_sent && self.calls.is_extended() && !self.is_for_locks() {
-            // After the deadline the server drops the call by itself.
-            self.owes_cancel_until = self.owes_cancel_until.max(deadline.min(self.now + CANCEL_PATIENCE));
-        }
-        purpose
-    }
-
-    /// Ends a call with an error, unless it has ended already.
-    pub fn fail(&mut self, ticket: Ticket, error: Error) {
-        if let Some(purpose) = self.abandon(ticket) {
-            self.failed.push_back((ticket, purpose, error));
-        }
     }
 
     /// False if the call has ended already.
     pub fn cancel(&mut self, ticket: Ticket) -> bool {
-        let Some(call) = self.calls.get(ticket) else { return false };
-        let fate = if call.was_sent { "may have run, once" } else { "did not run" };
-        self.fail(ticket, ErrorKind::Cancelled.because(format!("the call was cancelled; it {fate}")));
-        true
+        self.calls.cancel(ticket)
     }
 
     pub fn fail_all(&mut self, error: &Error) {
-        self.fail_where(&|_| true, error);
+        self.calls.fail_where(&|_| true, error);
     }
 
-    fn fail_where(&mut self, condition: &dyn Fn(&Pending<Option<P>>) -> bool, error: &Error) {
-        for ticket in self.calls.tickets(condition) {
-            self.fail(ticket, error.clone());
-        }
-    }
-
-    /// For a server that has answered this probe: drops the connection, and dials where the probe did.
-    pub fn redial_as(&mut self, mut probe: Self) {
-        self.disconnect(SILENT);
-        self.link.dialler.follow(&mut probe.link.dialler);
-    }
-
-    /// While it is not, the channel has no descriptor.
-    pub fn set_reachable(&mut self, reachable: bool) {
-        (self.reachable, self.link.disturbed) = (reachable, true);
-        if !reachable {
-            self.disconnect("the client is set unreachable");
+    /// Gives a call that has ended with no reply, and tells the server that nobody waits for it.
+    pub(super) fn next_failure(&mut self) -> Option<(Ticket, P, Error)> {
+        loop {
+            let (PendingCall { purpose, ticket, deadline, .. }, error) = self.calls.next_failure()?;
+            if self.dialler.link().map_or(0, Link::unsent) > self.calls.pending_bytes() + MAX_OUTBOX_BYTES {
+                self.disconnect("the server is not reading");
+            }
+            if self.calls.is_given_up(ticket) && self.dialler.is_open() {
+                self.send_one_way(self.calls.forget_frame(ticket));
+            } else if self.calls.is_given_up(ticket) && self.calls.is_extended() && !self.is_for_locks() {
+                // After the deadline the server drops the call by itself.
+                self.owes_cancel_until = self.owes_cancel_until.max(deadline.min(self.now + CANCEL_PATIENCE));
+            }
+            if let Some(purpose) = purpose {
+                return Some((ticket, purpose, error));
+            }
         }
     }
 
@@ -228,49 +191,48 @@ impl<P> Channel<P> {
     /// Dials and sends as far as is possible without blocking.
     #[inline(always)]
     pub(super) fn advance(&mut self) {
-        if !self.link.is_open() || self.rebinding.holds_calls() {
+        if !self.takes_calls() {
             self.connect();
         }
-        if self.link.unsent() > 0
-            && let Err(cause) = self.link.flush()
-        {
-            self.stream_failed(cause);
-        }
+        self.flush();
     }
 
-    /// Writes the frames that are queued.
     #[inline(always)]
     pub(super) fn flush(&mut self) {
-        if self.link.has_queued()
-            && let Err(cause) = self.link.flush()
-        {
-            self.stream_failed(cause);
+        if let Some(Err(cause)) = self.dialler.link_mut().map(Link::flush) {
+            self.broke(cause);
         }
     }
 
+    /// This and the next two are for an open connection, which may break meanwhile.
     #[inline(always)]
     fn send(&mut self, ticket: Ticket) {
-        if self.link.is_open()
-            && let Err(cause) = self.link.send(self.calls.send(self.now, ticket))
+        if let Some(link) = self.dialler.link_mut()
+            && let Err(cause) = link.send(self.calls.send(self.now, ticket))
         {
-            self.stream_failed(cause);
+            self.broke(cause);
         }
     }
 
-    fn send_where(&mut self, condition: &dyn Fn(&Pending<Option<P>>) -> bool) {
+    fn send_where(&mut self, condition: &dyn Fn(&PendingCall<Option<P>>) -> bool) {
         for ticket in self.calls.tickets(condition) {
             self.send(ticket);
         }
     }
 
+    /// There is no such frame for a classic server. The next read or call finds a broken connection.
     #[cold]
-    fn forget(&mut self, ticket: Ticket) {
-        if let Some(frame) = self.calls.forget_frame(ticket) {
-            self.link.send_one_way(&frame);
+    fn send_one_way(&mut self, frame: Option<Vec<u8>>) {
+        if let (Some(link), Some(frame)) = (self.dialler.link_mut(), frame) {
+            let _ = link.send(&frame);
         }
     }
 
     // Connecting.
+
+    fn takes_calls(&self) -> bool {
+        self.dialler.is_open() && !self.rebinding.as_ref().is_some_and(Rebinding::holds_calls)
+    }
 
     fn is_for_locks(&self) -> bool {
         matches!(self.duty, Duty::Probe | Duty::Session)
@@ -280,45 +242,23 @@ impl<P> Channel<P> {
         !self.calls.is_idle() || self.now < self.owes_cancel_until
     }
 
-    /// When to dial, if there is no connection.
-    fn dial_time(&self) -> Time {
-        if self.reachable && self.needs_connection() { self.link.dialler.ready_at() } else { Time::NEVER }
-    }
-
     #[cold]
     fn connect(&mut self) {
-        self.advance_handshake();
-        while self.link.is_closed() && self.dial_time() <= self.now {
-            let dialled = self.link.dial(self.now);
+        loop {
+            let step = self.dialler.advance(self.now, self.needs_connection(), self.calls.is_bound());
             // Reading the TLS files may have taken a while.
             self.read_clock();
-            match dialled {
-                Ok(()) if self.link.is_closed() => break,
-                Ok(()) => self.advance_handshake(),
-                // Waiting for a server that starts late would not cure these.
-                Err(cause) if cause.raw_os_error() == Some(libc::EACCES) && !self.calls.is_bound() => {
-                    self.refused(&ErrorKind::Denied.because(format!("cannot connect: {cause}")));
-                }
-                Err(cause) if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::EACCES)) => {
-                    self.refused(&Error::system("connect", cause));
-                }
-                Err(cause) => self.stream_failed(cause),
+            match step {
+                Ok(true) => self.opened(),
+                Ok(false) => break,
+                Err(cause) => self.broke(cause),
             }
         }
-        if self.link.is_open() {
-            match self.rebinding.begin_check(self.now, &mut self.calls) {
-                Ok(Some(check)) => self.send_where(&|call| call.ticket == check),
-                Ok(None) => {}
-                Err(error) => self.fail_where(&|call| !call.was_sent, &error),
-            }
-        }
-    }
-
-    fn advance_handshake(&mut self) {
-        match self.link.advance_handshake(self.now) {
-            Ok(true) => self.opened(),
-            Ok(false) => {}
-            Err(cause) => self.stream_failed(cause),
+        if self.dialler.is_open()
+            && let Some(check) =
+                self.rebinding.as_mut().and_then(|it| it.begin_check(self.now, &mut self.calls))
+        {
+            self.send(check);
         }
     }
 
@@ -330,59 +270,87 @@ impl<P> Channel<P> {
         if self.lossy.strikes() {
             return self.disconnect("cut by RPC_LOSSY");
         }
+        if self.calls.is_bound() || !self.calls.may_resend() {
+            self.dialler.stay();
+        }
         self.ask_for_memory();
         // The last connection may have lost these.
         for ticket in self.calls.given_up() {
-            self.forget(ticket);
+            self.send_one_way(self.calls.forget_frame(ticket));
         }
         self.owes_cancel_until = Time::ZERO;
-        let holds_calls = self.rebinding.holds_calls();
-        self.send_where(&|call| call.was_sent || !holds_calls);
+        let takes_calls = self.takes_calls();
+        self.send_where(&|call| call.was_sent || takes_calls);
     }
 
     fn ask_for_memory(&mut self) {
         let bytes = if self.is_for_locks() { NARROW_RINGS_BYTES } else { WIDE_RINGS_BYTES };
-        if let Some(request) = self.calls.share_memory_frame(bytes as u32) {
-            self.link.ask_for_memory(bytes, &request);
+        if self.dialler.transport().shm
+            && self.calls.is_extended()
+            && let Some(shm) = self.dialler.link().and_then(|link| link.stream().shm())
+        {
+            shm.expect(bytes);
+            self.send_one_way(self.calls.share_memory_frame(bytes as u32));
+        }
+    }
+
+    /// For a server that has answered this probe: drops the connection, and dials where the probe did.
+    pub fn redial_as(&mut self, mut probe: Self) {
+        self.disconnect(SILENT);
+        self.dialler.follow(&mut probe.dialler);
+    }
+
+    /// While it is not, the channel has no descriptor.
+    pub fn set_reachable(&mut self, reachable: bool) {
+        self.dialler.set_reachable(reachable);
+        self.disturbed = true;
+        if !reachable {
+            self.disconnect("the client is set unreachable");
+        }
+    }
+
+    // A server that may have restarted.
+
+    fn doubt_server(&mut self) {
+        if let Some(rebinding) = &mut self.rebinding {
+            rebinding.doubt_server();
         }
     }
 
     #[cold]
     fn server_checked(&mut self, answer: Result<Answer<'_>>) {
-        match self.rebinding.end_check(answer, self.calls.is_bound()) {
-            Finding::Known => self.send_where(&|call| !call.was_sent),
-            Finding::Failed(error) => self.fail_where(&|call| !call.was_sent, &error),
-            Finding::Disowned(error) => {
-                self.fail_where(&|call| call.was_sent, &error);
-                self.disconnect(&error);
-                self.calls.unbind();
-                self.replay = Replay::default();
-            }
+        let rebinding = self.rebinding.as_mut().expect("only a check has no purpose");
+        if let Err(error) = rebinding.end_check(answer, &mut self.calls) {
+            self.disconnect(&error.to_string());
+            self.replay = None;
+        } else if self.takes_calls() {
+            self.send_where(&|call| !call.was_sent);
         }
     }
 
     // Reading: `start_reading`, a wait without the mutex, `next_frame` and `receive` for each, `finish_reading`.
 
     #[inline(always)]
-    pub(super) fn start_reading(&mut self, until: Time) -> Reading {
+    pub(super) fn start_reading(&mut self, until: Time) -> ReadTurn {
+        self.disturbed = false;
         let mut until = until.min(self.calls.next_deadline());
-        if self.link.is_closed() {
-            until = until.min(self.dial_time());
+        if self.duty != Duty::Session && !self.calls.is_idle() && self.dialler.is_open() {
+            let due = self.dialler.expect_reply(self.now);
+            if self.calls.may_ping() {
+                until = until.min(due);
+            }
         }
-        let expects_reply = self.duty != Duty::Session && !self.calls.is_idle();
-        self.link.start_reading(self.now, until, self.calls.vigil(), expects_reply)
+        self.dialler.start_reading(until, self.needs_connection())
     }
 
     /// A connection that has been dropped meanwhile has no more.
     #[inline(always)]
-    pub(super) fn next_frame<'a>(&mut self, reading: &'a mut Reading) -> Option<&'a [u8]> {
-        if reading.inbox.is_empty() || !self.link.is_read_by(reading) {
-            return None;
-        }
-        match reading.inbox.next_frame() {
+    pub(super) fn next_frame<'a>(&mut self, turn: &'a mut ReadTurn) -> Option<&'a [u8]> {
+        self.dialler.link().filter(|link| link.is_being_read())?;
+        match turn.next_frame() {
             Ok(frame) => frame,
             Err(cause) => {
-                self.refused(&ErrorKind::BadReply.because(cause.to_string()));
+                self.broke(io::Error::other(ErrorKind::BadReply.because(cause.to_string())));
                 None
             }
         }
@@ -397,26 +365,29 @@ impl<P> Channel<P> {
             self.receive_control(answer);
             return None;
         }
-        self.link.dialler.answered();
-        let ticket = self.calls.find(&header)?;
-        self.link.silence.reset();
-        // Classic servers are spared: in editions whose client never replays, some would run the call again.
-        // A denied request left no record, so a copy might run.
-        if self.lossy.is_on() && self.calls.is_extended() && header.status != ErrorKind::Denied.code() {
-            self.replay.answered(self.calls.frame(ticket));
-        }
-        // A lock server refuses requests in this way too, but saves those refusals.
-        if header.status == ErrorKind::Denied.code() && !self.is_for_locks() {
-            answer = answer.map_err(|refusal| self.calls.denied(ticket, refusal));
+        let found = self.calls.find(&header);
+        self.dialler.answered(found.is_some());
+        let ticket = found?;
+        if header.status == ErrorKind::Denied.code() {
+            // A lock server refuses requests in this way too, but saves those refusals.
+            if !self.is_for_locks() {
+                answer = answer.map_err(|refusal| self.calls.denied(ticket, refusal));
+            }
+        } else if self.lossy.is_on() && self.calls.is_extended() {
+            // Not a denied request, which left no record, nor to a classic server: either might run the copy.
+            match self.replay.take() {
+                None => self.replay = Some(self.calls.frame(ticket).to_vec()),
+                old => self.send_one_way(old),
+            }
         }
         let purpose = self.calls.finish(ticket);
         if body.len() > BULKY_BYTES {
-            self.forget(ticket);
+            self.send_one_way(self.calls.forget_frame(ticket));
         }
         match answer {
             // Until a bind has succeeded, no other call is sent.
             Ok(bind) if !self.calls.is_bound() => answer = self.bound(bind).map(|()| bind),
-            Err(ref error) => self.rebinding.call_failed(error),
+            Err(ref error) if disowns(error) => self.doubt_server(),
             _ => {}
         }
         let Some(purpose) = purpose else {
@@ -429,9 +400,8 @@ impl<P> Channel<P> {
     #[cold]
     fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
         self.calls.bound(answer)?;
-        self.has_bound = true;
         if self.duty == Duty::Rebinding {
-            self.rebinding.turn_on();
+            self.rebinding.get_or_insert_default();
         }
         self.ask_for_memory();
         Ok(())
@@ -441,24 +411,26 @@ impl<P> Channel<P> {
     #[cold]
     fn receive_control(&mut self, answer: Result<Answer<'_>>) {
         match answer {
-            Ok(Answer { status: 0, body: [] }) if self.link.welcome() => self.opened(),
+            Ok(Answer { status: 0, body: [] }) if self.dialler.link_mut().is_some_and(Link::welcome) => {
+                self.opened()
+            }
             Ok(Answer { status, .. }) => {
                 let cause = format!("the server sent an unknown control message, with status {status}");
-                self.refused(&ErrorKind::BadReply.because(cause));
+                self.broke(io::Error::other(ErrorKind::BadReply.because(cause)));
             }
-            Err(refusal) => self.refused(&refusal),
+            Err(refusal) => self.broke(io::Error::other(refusal)),
         }
     }
 
     /// Timers run only here, just after a read, since an answer may have lain unread for long.
     #[inline(always)]
-    pub(super) fn finish_reading(&mut self, reading: &mut Reading, filled: io::Result<usize>) {
-        if self.link.is_read_by(reading) {
-            self.link.finish_reading(reading);
+    pub(super) fn finish_reading(&mut self, turn: ReadTurn, filled: io::Result<usize>) {
+        if let Some(link) = self.dialler.link_mut().filter(|link| link.is_being_read()) {
+            link.finish_reading(turn);
             match filled {
                 Ok(0) => self.look_into_silence(),
-                Ok(_) => self.link.silence.end(),
-                Err(cause) => self.stream_failed(cause),
+                Ok(_) => self.dialler.end_silence(),
+                Err(cause) => self.broke(cause),
             }
         }
         if self.calls.next_deadline() <= self.now {
@@ -466,31 +438,16 @@ impl<P> Channel<P> {
         }
     }
 
-    pub(super) fn next_failure(&mut self) -> Option<(Ticket, P, Error)> {
-        self.failed.pop_front()
-    }
-
-    pub(super) fn has_failures(&self) -> bool {
-        !self.failed.is_empty()
-    }
-
-    // Silence.
+    // Silences and breaks.
 
     #[cold]
     fn end_overdue_calls(&mut self) {
-        let mut any_was_sent = false;
-        for ticket in self.calls.overdue(self.now) {
-            let Some(call) = self.calls.get(ticket) else { continue };
-            let error = call.timed_out(self.now, self.endpoint(), &self.cause_of_silence());
-            any_was_sent |= call.was_sent;
-            self.fail(ticket, error);
-        }
+        let overdue = self.calls.overdue(self.now);
         // A classic server has no ping, so only a call that timed out speaks against its connection.
-        let loses_no_call = self.calls.may_resend() || self.calls.iter().all(|call| !call.was_sent);
-        if any_was_sent
-            && !self.calls.vigil().may_ping
-            && loses_no_call
-            && self.link.poll_silence(self.now).is_some()
+        if self.calls.time_out(self.now, overdue, self.dialler.endpoint(), &self.cause_of_silence())
+            && !self.calls.may_ping()
+            && (self.calls.may_resend() || self.calls.iter().all(|call| !call.was_sent))
+            && self.dialler.look_into_silence(self.now, true).is_some()
         {
             self.leave_silent_address();
         }
@@ -498,12 +455,12 @@ impl<P> Channel<P> {
 
     #[inline(never)]
     fn look_into_silence(&mut self) {
-        match self.link.look_into_silence(self.now, self.calls.vigil()) {
+        match self.dialler.look_into_silence(self.now, self.calls.may_ping()) {
             // Bind is its own ping.
             Some(Remedy::Ping) if self.calls.is_bound() => match self.calls.ping_frame(self.now) {
-                Some(frame) => self.link.send_one_way(&frame),
                 // Every lane is taken, so nothing can be learnt.
-                None => self.link.silence.end(),
+                None => self.dialler.end_silence(),
+                frame => self.send_one_way(frame),
             },
             Some(Remedy::Ping) | None => {}
             Some(Remedy::Redial) => self.leave_silent_address(),
@@ -511,70 +468,39 @@ impl<P> Channel<P> {
     }
 
     fn leave_silent_address(&mut self) {
-        self.link.dialler.move_on(self.now);
+        self.dialler.move_on(self.now);
         self.disconnect(SILENT);
     }
 
-    // Breaks.
-
-    /// There will be no such connection. A client that has yet to bind gives up. A bound one
-    /// keeps trying to learn the results of calls that may have run.
+    /// At a refusal, a client that has yet to bind gives up. A bound one keeps trying to learn the results of
+    /// calls that may have run.
     #[cold]
-    fn refused(&mut self, refusal: &Error) {
-        let error = refusal.kind().because(format!("{}: {refusal}", self.endpoint()));
-        self.link.dialler.broke(self.now);
-        if !self.calls.is_bound() {
-            // Another address may have the server that is meant.
-            if refusal.kind() == ErrorKind::Denied && self.link.dialler.has_others() {
-                self.link.dialler.first_refusal.get_or_insert(error);
-                return self.disconnect(refusal);
-            }
-            self.link.dialler.first_refusal = None;
-            self.fail_all(&error);
+    fn broke(&mut self, cause: io::Error) {
+        let refusal = self.dialler.broke(self.now, &cause);
+        if let Some(refusal) = refusal.as_ref().filter(|_| !self.calls.is_bound()) {
+            self.fail_all(refusal);
         }
-        self.disconnect(refusal);
+        self.disconnect(&cause.to_string());
         // After the break, so that a caller that tries again at once meets the backoff.
-        if refusal.kind() == ErrorKind::Denied {
-            self.fail_where(&|call| !call.was_sent, &error);
+        if let Some(denial) = refusal.filter(|refusal| refusal.kind() == ErrorKind::Denied) {
+            self.calls.fail_where(&|call| !call.was_sent, &denial);
         }
-    }
-
-    #[cold]
-    fn stream_failed(&mut self, cause: io::Error) {
-        if let Some(refusal) = refusal_in(&cause) {
-            return self.refused(refusal);
-        }
-        self.link.dialler.broke(self.now);
-        self.disconnect(&cause);
-        if !self.link.dialler.has_failed_everywhere() {
-            return;
-        }
-        // A refusal says more than a closed port does.
-        if let Some(refusal) = self.link.dialler.first_refusal.take() {
-            self.fail_all(&refusal);
-        }
-        if self.duty == Duty::Probe {
-            let cut = ErrorKind::Timeout.because(format!("no reply from {} ({cause})", self.endpoint()));
-            self.fail_where(&|call| call.was_sent, &cut);
-            self.fail_all(&ErrorKind::Unreachable.into());
+        if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
+            let all = self.calls.tickets(&|_| true);
+            self.calls.time_out(self.now, all, self.dialler.endpoint(), &self.cause_of_silence());
         }
     }
 
     /// Drops the connection. Pending calls go out again on the next one.
     #[cold]
-    fn disconnect(&mut self, cause: impl ToString) {
-        let cause = cause.to_string();
-        self.link.close(&cause);
-        self.rebinding.doubt_server();
+    fn disconnect(&mut self, cause: &str) {
+        self.disturbed = true;
+        self.doubt_server();
         if !self.calls.may_resend() {
             let lost = format!("{}: {cause}; the call may have run, once", self.endpoint());
-            self.fail_where(&|call| call.was_sent, &ErrorKind::Timeout.because(lost));
+            self.calls.fail_where(&|call| call.was_sent, &ErrorKind::Timeout.because(lost));
         }
-        if self.needs_connection() {
-            self.link.dialler.redial.broke(self.now, ErrorKind::Unreachable.because(cause));
-        } else {
-            self.link.dialler.redial.reset();
-        }
+        self.dialler.close(self.now, cause, self.needs_connection());
     }
 }
 
@@ -585,12 +511,12 @@ impl<P> Drop for Channel<P> {
             return;
         }
         if self.duty == Duty::Probe {
-            self.link.dialler.move_on(Time::now());
+            self.dialler.move_on(Time::now());
         }
-        if let Some(frame) = self.calls.goodbye_frame() {
-            self.link.send_one_way(&frame);
+        if self.dialler.is_open() {
+            self.send_one_way(self.calls.goodbye_frame());
+            let _ = self.dialler.link_mut().map(Link::flush);
         }
-        let _ = self.link.flush();
-        self.link.close("the client is closing");
+        self.disconnect("the client is closing");
     }
 }

@@ -1,4 +1,6 @@
-//! Whom a channel dials and when, and what is known of why it has no connection.
+//! A client's way to its server: whom to dial and when, the connection of the moment, and when that has gone silent.
+//!
+//! It knows nothing of calls, so it is told whether a connection is needed.
 
 use std::io;
 use std::sync::Arc;
@@ -6,12 +8,14 @@ use std::time::Duration;
 
 use socket2::SockAddr;
 
-use super::redial::Redial;
+use super::link::{Link, ReadTurn};
+use super::redial::{Redial, Trouble};
+use super::silence::{Remedy, Silence};
+use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::{FIRST_TURN, Host, Next};
-use crate::rpc::transport::lifeline::Lifeline;
-use crate::rpc::transport::stream::{Stream, Transport};
+use crate::rpc::transport::stream::{Stream, Transport, refusal_in};
 use crate::rpc::transport::tls::Connector;
-use crate::sys::{ReservedStdio, Time};
+use crate::sys::{ReservedStdio, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,17 +23,20 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(50);
 const CONNECTED_TURNS: u32 = 4;
 
 pub struct Dialler {
-    pub redial: Redial,
-    /// From one address of a name, while the others are tried.
-    pub first_refusal: Option<Error>,
     host: Arc<Host>,
     tls: Option<Connector>,
-    lifeline: Option<Arc<Lifeline>>,
+    transport: Transport,
+    reachable: bool,
+    link: Option<Link>,
+    silence: Silence,
+    redial: Redial,
+    /// When a lookup may have ended.
+    ask_again: Time,
     attempt: Option<DialAttempt>,
     /// Attempts in a row that were refused or cut.
     failures: usize,
-    /// When a lookup may have ended.
-    ready_at: Time,
+    /// From one address of a name, while the others are tried.
+    denial: Option<Error>,
 }
 
 struct DialAttempt {
@@ -41,46 +48,112 @@ struct DialAttempt {
 
 impl Dialler {
     pub fn new(host: Arc<Host>, transport: &Transport) -> Result<Self> {
-        let tls = transport
-            .tls
-            .as_ref()
-            .map(|tls| tls.connector(host.endpoint(), transport.file_patience))
-            .transpose()?;
-        let redial = Redial::default();
+        let tls = transport.tls.as_ref().map(|tls| tls.connector(host.endpoint(), transport.file_patience));
         Ok(Self {
-            redial,
-            first_refusal: None,
             host,
-            tls,
-            lifeline: transport.lifeline.clone(),
+            tls: tls.transpose()?,
+            transport: transport.clone(),
+            reachable: true,
+            link: None,
+            silence: Silence::default(),
+            redial: Redial::default(),
+            ask_again: Time::ZERO,
             attempt: None,
             failures: 0,
-            ready_at: Time::ZERO,
+            denial: None,
         })
     }
 
-    pub fn host(&self) -> &Host {
-        &self.host
+    pub fn endpoint(&self) -> &Endpoint {
+        self.host.endpoint()
     }
 
-    pub fn ready_at(&self) -> Time {
-        self.ready_at.max(self.redial.at())
+    pub fn transport(&self) -> &Transport {
+        &self.transport
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.redial.trouble()
+    }
+
+    /// The best guess at why nothing is heard.
+    pub fn cause_of_silence(&self, now: Time) -> String {
+        let cause = match self.trouble() {
+            Some(trouble) => trouble.cause.to_string(),
+            None => self.link().and_then(Link::cause_of_silence).unwrap_or("no answer").into(),
+        };
+        match self.host.lookup_trouble(now) {
+            Some(trouble) if self.host.address_count() == 0 => trouble,
+            Some(trouble) => format!("{cause} at its last known address; {trouble}"),
+            None => cause,
+        }
+    }
+
+    pub fn link(&self) -> Option<&Link> {
+        self.link.as_ref()
+    }
+
+    pub fn link_mut(&mut self) -> Option<&mut Link> {
+        self.link.as_mut()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.link().is_some_and(Link::is_open)
+    }
+
+    /// Whether nothing more is sent until some thread waits on the connection.
+    pub fn needs_reader(&self, is_needed: bool) -> bool {
+        match &self.link {
+            Some(link) => !link.is_open() || link.is_blocked(),
+            None => self.dial_time(is_needed) != Time::NEVER,
+        }
+    }
+
+    // Dialling.
+
+    pub fn set_reachable(&mut self, reachable: bool) {
+        self.reachable = reachable;
+    }
+
+    /// When to dial, if there is no connection.
+    fn dial_time(&self, is_needed: bool) -> Time {
+        if is_needed && self.reachable { self.ask_again.max(self.redial.at()) } else { Time::NEVER }
     }
 
     /// Dials where a probe got an answer, which may be another of the server's names, and with no pause.
     pub fn follow(&mut self, probe: &mut Self) {
         (self.host, self.tls) = (probe.host.clone(), probe.tls.take());
-        (self.attempt, self.failures, self.ready_at) = (None, 0, Time::ZERO);
+        (self.attempt, self.failures, self.ask_again) = (None, 0, Time::ZERO);
         self.redial.end_pause_by(Time::ZERO);
     }
 
-    /// `None` while it waits for a first address; try again at [`ready_at`](Self::ready_at).
-    pub fn dial(&mut self, now: Time) -> io::Result<Option<Stream>> {
+    /// Dials if it is time to, and goes on with the handshake. True if the connection has just opened.
+    pub fn advance(&mut self, now: Time, is_needed: bool, is_bound: bool) -> io::Result<bool> {
+        if self.link.is_none() && self.dial_time(is_needed) <= now {
+            // Waiting for a server that starts late would not cure these, so they are refusals.
+            self.link = self.dial(now).map_err(|cause| match cause.raw_os_error() {
+                Some(libc::EACCES) if !is_bound => {
+                    io::Error::other(ErrorKind::Denied.because(format!("cannot connect: {cause}")))
+                }
+                Some(libc::EMFILE | libc::EACCES) => io::Error::other(Error::system("connect", cause)),
+                _ => cause,
+            })?;
+        }
+        let Some(link) = &mut self.link else { return Ok(false) };
+        if !link.advance_handshake(now)? {
+            return Ok(false);
+        }
+        self.redial.connected(now);
+        Ok(link.is_open())
+    }
+
+    /// `None` while it waits for a first address.
+    fn dial(&mut self, now: Time) -> io::Result<Option<Link>> {
         self.attempt = None;
         let address = match self.host.next(now) {
             Next::Dial(address) => address,
             Next::Lookup { ask_again, .. } => {
-                self.ready_at = ask_again;
+                self.ask_again = ask_again;
                 return Ok(None);
             }
             Next::Unresolved(error) if error.kind() == ErrorKind::System => {
@@ -93,35 +166,85 @@ impl Dialler {
         let attempt = self.attempt.insert(DialAttempt { address, began: now, review_at, answered: false });
         let _stdio = ReservedStdio::new();
         let stream = Stream::dial(&attempt.address, self.tls.as_ref())?;
-        if let (Some(shm), Some(lifeline)) = (stream.shm(), &self.lifeline) {
+        if let (Some(shm), Some(lifeline)) = (stream.shm(), &self.transport.lifeline) {
             shm.pass_lifeline(lifeline.clone());
         }
-        Ok(Some(stream))
+        Ok(Some(Link::new(now, stream)))
     }
 
+    // Listening.
+
+    /// The calls may be slow, or cannot be sent again, so a silence no longer speaks against the address.
+    pub fn stay(&mut self) {
+        if let Some(attempt) = &mut self.attempt {
+            attempt.review_at = Time::NEVER;
+        }
+    }
+
+    /// A reply has come, if perhaps only to a ping.
     #[inline]
-    pub fn answered(&mut self) {
+    pub fn answered(&mut self, ends_a_call: bool) {
+        if ends_a_call {
+            self.silence.reset();
+        }
         if let Some(attempt) = &mut self.attempt
             && !attempt.answered
         {
-            (attempt.answered, attempt.review_at, self.failures) = (true, Time::NEVER, 0);
+            (attempt.answered, attempt.review_at) = (true, Time::NEVER);
+            (self.failures, self.denial) = (0, None);
             self.host.worked(&attempt.address);
             self.redial.reset();
-            self.first_refusal = None;
         }
     }
 
+    /// Starts the clock on a silence, and returns when to look into it.
+    pub fn expect_reply(&mut self, now: Time) -> Time {
+        self.silence.expect(now)
+    }
+
+    pub fn end_silence(&mut self) {
+        self.silence.end();
+    }
+
+    #[inline(always)]
+    pub fn start_reading(&mut self, until: Time, is_needed: bool) -> ReadTurn {
+        let review_at = self.attempt.as_ref().map_or(Time::NEVER, |attempt| attempt.review_at);
+        match &mut self.link {
+            Some(link) => link.start_reading(until.min(review_at)),
+            None => ReadTurn::without_link(until.min(self.dial_time(is_needed))),
+        }
+    }
+
+    /// For a read that found nothing.
+    pub fn look_into_silence(&mut self, now: Time, may_ping: bool) -> Option<Remedy> {
+        let link = self.link.as_ref()?;
+        if let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.review_at <= now) {
+            attempt.review_at = now + REVIEW_INTERVAL;
+            self.host.look_up_again(now);
+            let waited = (now - attempt.began) / if link.is_connected() { CONNECTED_TURNS } else { 1 };
+            if self.host.has_better(&attempt.address, waited) {
+                return Some(Remedy::Redial);
+            }
+        }
+        if may_ping { self.silence.poll(now, || link.backlog()) } else { None }
+    }
+
+    // Ending: `broke` or `move_on` if the address is to blame, and then `close`.
+
     /// The connection was refused or cut. An address that had answered is dialled once more.
-    pub fn broke(&mut self, now: Time) {
+    ///
+    /// Returns a refusal that is final. Another address may have the server that is meant, so a denial is final
+    /// only once all have failed. It says more than a closed port does.
+    pub fn broke(&mut self, now: Time, cause: &io::Error) -> Option<Error> {
         if let Some(attempt) = self.attempt.take().filter(|attempt| !attempt.answered) {
             self.failures += 1;
             self.host.failed(now, &attempt.address);
         }
-    }
-
-    /// Whether the name has an address that has yet to fail.
-    pub fn has_others(&self) -> bool {
-        self.host.address_count() > 1 && !self.has_failed_everywhere()
+        match refusal_in(cause).map(|it| it.kind().because(format!("{}: {it}", self.endpoint()))) {
+            Some(refusal) if refusal.kind() != ErrorKind::Denied => return Some(refusal),
+            denial => self.denial = denial.or(self.denial.take()),
+        }
+        if self.has_failed_everywhere() { self.denial.take() } else { None }
     }
 
     pub fn has_failed_everywhere(&self) -> bool {
@@ -139,19 +262,17 @@ impl Dialler {
         }
     }
 
-    /// When to call [`has_better`](Self::has_better).
-    pub fn review_at(&self) -> Time {
-        self.attempt.as_ref().map_or(Time::NEVER, |attempt| attempt.review_at)
-    }
-
-    /// For an attempt that has had no answer yet: whether to try another address.
-    pub fn has_better(&mut self, now: Time, connected: bool) -> bool {
-        let Some(attempt) = self.attempt.as_mut().filter(|attempt| attempt.review_at <= now) else {
-            return false;
-        };
-        attempt.review_at = now + REVIEW_INTERVAL;
-        self.host.look_up_again(now);
-        let waited = (now - attempt.began) / if connected { CONNECTED_TURNS } else { 1 };
-        self.host.has_better(&attempt.address, waited)
+    /// Only if the connection `is_needed` does this put the next dial off.
+    pub fn close(&mut self, now: Time, cause: &str, is_needed: bool) {
+        if let Some(link) = self.link.take() {
+            link.stream().shut_down();
+        }
+        log_later!(Debug, "connection to {} ended: {cause}", self.endpoint());
+        self.silence.end();
+        if is_needed {
+            self.redial.broke(now, ErrorKind::Unreachable.because(cause.to_string()));
+        } else {
+            self.redial.reset();
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::calls::Ticket;
 use super::reply::Reply;
-use super::results::Shared;
+use super::results::SharedResults;
 use crate::rpc::Decode;
 use crate::{Error, Result};
 
@@ -14,14 +14,14 @@ use crate::{Error, Result};
 /// which may have run, once.
 #[must_use = "dropping the future cancels the call"]
 pub struct ReplyFuture<'a, R> {
-    shared: &'a Shared,
+    shared: &'a SharedResults,
     /// The call and its slot, or why it could not start. Absent once the future has ended.
     call: Option<Result<(Ticket, usize), Error>>,
     result: PhantomData<fn() -> R>,
 }
 
 impl<'a, R> ReplyFuture<'a, R> {
-    pub(super) fn new(shared: &'a Shared, call: Result<(Ticket, usize)>) -> Self {
+    pub(super) fn new(shared: &'a SharedResults, call: Result<(Ticket, usize)>) -> Self {
         Self { shared, call: Some(call), result: PhantomData }
     }
 }
@@ -48,7 +48,7 @@ impl<R: Decode> Future for ReplyFuture<'_, R> {
 impl<R> Drop for ReplyFuture<'_, R> {
     fn drop(&mut self) {
         if let Some(Ok((ticket, slot))) = self.call {
-            let _slot = self.shared.lock().map(|mut state| state.abandon_future(ticket, slot));
+            let _slot = self.shared.lock().map(|state| state.abandon_future(ticket, slot));
         }
     }
 }

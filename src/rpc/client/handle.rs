@@ -10,7 +10,7 @@ use super::calls::Ticket;
 use super::channel::{Channel, Duty};
 use super::future::ReplyFuture;
 use super::reply::Reply;
-use super::results::{self, Finished, Results, Shared};
+use super::results::{self, Finished, Results, SharedResults};
 use super::shared_connection::Locked;
 use crate::rpc::protocol::marshal::{Decode, Encode, Raw};
 use crate::rpc::protocol::wire::Nonce;
@@ -27,7 +27,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Client {
     id: u32,
     loss_percent: u32,
-    shared: Arc<Shared>,
+    shared: Arc<SharedResults>,
     ready: OnceBox<Arc<Event>>,
 }
 
@@ -47,7 +47,7 @@ impl Client {
         let duty = if options.switch("rebind")?.unwrap_or(false) { Duty::Rebinding } else { Duty::Plain };
         options.finish()?;
         let channel = Channel::new(Host::new(endpoint)?, &transport, id, duty)?;
-        let shared = Arc::new(Shared::new(channel, Results::default())?);
+        let shared = Arc::new(SharedResults::new(channel, Results::default())?);
         Ok(Self { id: id.0, loss_percent: transport.loss_percent, shared, ready: OnceBox::new() })
     }
 
@@ -99,7 +99,7 @@ impl Client {
         timeout: Duration,
     ) -> ReplyFuture<'_, R> {
         let start =
-            |bytes: &[u8]| self.lock_for(procedure)?.start_future(&self.shared, procedure, bytes, timeout);
+            |bytes: &[u8]| self.lock_for(procedure)?.start(&self.shared, true, procedure, bytes, timeout);
         ReplyFuture::new(&self.shared, with_encoded(arguments, start))
     }
 
@@ -118,7 +118,7 @@ impl Client {
     }
 
     pub(crate) fn start_bytes(&self, procedure: u32, arguments: &[u8], timeout: Duration) -> Result<Ticket> {
-        self.lock_for(procedure)?.start(&self.shared, procedure, arguments, timeout)
+        Ok(self.lock_for(procedure)?.start(&self.shared, false, procedure, arguments, timeout)?.0)
     }
 
     /// A descriptor to poll. When it is readable, call [`next`](Self::next) until that gives `None`.

@@ -1,10 +1,10 @@
 //! The lab's `rpcc`, and the one mechanism under blocking calls, started calls and the lock client.
 //!
 //! ```text
-//! handle, results      the program's calls, and where each result goes
-//! shared_connection    threads take turns at reading for each other
-//! channel              keeps a connection for the pending calls, and sends them again on a new one
-//! calls, link          one record for each pending call; dials, the socket and its silences
+//! handle, results        the program's calls, and where each result goes
+//! shared_connection      threads take turns at reading for each other
+//! channel                keeps a connection for the pending calls, and sends them again on a new one
+//! calls, dialler, link   one record for each pending call; when to dial and when to hang up; one connection
 //! ```
 
 pub mod calls;
@@ -14,10 +14,8 @@ mod future;
 mod handle;
 mod link;
 mod probe;
-mod reading;
 mod rebinding;
 pub mod redial;
-mod replay;
 mod reply;
 mod results;
 pub mod shared_connection;

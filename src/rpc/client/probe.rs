@@ -18,6 +18,13 @@ impl<P: Default> Channel<P> {
         Self::new(host, transport, Nonce::random(), Duty::Probe)
     }
 
+    /// For the middle of a sentence: `connection refused`, with no error number.
+    pub fn brief_cause_of_silence(&self) -> String {
+        let cause = self.cause_of_silence();
+        let Some((text, rest)) = cause.split_once(" (os error") else { return cause };
+        text.to_lowercase() + rest.split_once(')').map_or("", |(_, rest)| rest)
+    }
+
     pub fn bind_alone(&mut self, timeout: Duration) -> Result<()> {
         self.call_alone(wire::BIND, &self.calls().bind_argument(), timeout).map(drop)
     }
@@ -35,15 +42,15 @@ impl<P: Default> Channel<P> {
             if let Some((.., error)) = self.next_failure() {
                 return Err(error);
             }
-            let mut reading = self.start_reading(Time::NEVER);
-            let (filled, mut reply) = (reading.wait(None), None);
+            let mut turn = self.start_reading(Time::NEVER);
+            let (filled, mut reply) = (turn.wait(None), None);
             self.read_clock();
-            while let Some(frame) = self.next_frame(&mut reading) {
+            while let Some(frame) = self.next_frame(&mut turn) {
                 if let Some((.., answer)) = self.receive(frame) {
                     reply = Some(answer.map(Reply::copied));
                 }
             }
-            self.finish_reading(&mut reading, filled);
+            self.finish_reading(turn, filled);
             if let Some(reply) = reply {
                 return reply;
             }

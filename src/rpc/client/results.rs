@@ -33,8 +33,8 @@ const LAST_FRAMES_LOOK: Duration = Duration::from_millis(100);
 /// A program collects until there is nothing, and its other descriptors wait meanwhile. So polling must soon end.
 const MAX_POLLS_IN_BATCH: u64 = 16;
 
-pub type Shared = SharedConnection<Results>;
-pub type Outcome = Result<Reply<Vec<u8>>>;
+pub type SharedResults = SharedConnection<Results>;
+type CallResult = Result<Reply<Vec<u8>>>;
 
 /// How a call begun with [`Client::start`](super::Client::start) ended.
 #[derive(Debug)]
@@ -46,8 +46,9 @@ pub struct Finished {
     pub result: Result<Reply<Vec<u8>>>,
 }
 
+/// Who gets a call's result.
 #[derive(Clone, Copy)]
-pub enum Destination {
+pub enum ReplyTo {
     /// A thread waits for this slot.
     Caller(usize),
     /// A future has this slot.
@@ -56,14 +57,14 @@ pub enum Destination {
 }
 
 #[derive(Default)]
-pub struct Slot {
-    outcome: Option<Outcome>,
+pub struct ReplySlot {
+    outcome: Option<CallResult>,
     waker: Option<Waker>,
 }
 
 #[derive(Default)]
 pub struct Results {
-    slots: Slab<Slot>,
+    slots: Slab<ReplySlot>,
     queue: VecDeque<Finished>,
     queued_bytes: usize,
     /// Pending calls for which no caller waits.
@@ -85,28 +86,30 @@ pub struct Results {
 }
 
 impl Receiver for Results {
-    type Purpose = Destination;
+    type Purpose = ReplyTo;
 
     #[inline]
     fn receive(
         &mut self,
-        connection: &mut Connection<Destination>,
+        connection: &mut Connection<ReplyTo>,
         call: Ticket,
-        to: Destination,
+        to: ReplyTo,
         answer: Result<Answer<'_>>,
     ) {
         let result = answer.map(Reply::copied);
         match to {
-            Destination::Caller(slot) => {
+            ReplyTo::Caller(slot) => {
                 self.slots[slot].outcome = Some(result);
                 return connection.wake(WakeKey(slot as u64));
             }
-            Destination::Future(slot) => {
-                let slot = &mut self.slots[slot];
-                slot.outcome = Some(result);
-                self.due_wakers.extend(slot.waker.take());
+            ReplyTo::Future(slot) => {
+                // One that has just been dropped has none.
+                if let Some(slot) = self.slots.get_mut(slot) {
+                    slot.outcome = Some(result);
+                    self.due_wakers.extend(slot.waker.take());
+                }
             }
-            Destination::Queue => {
+            ReplyTo::Queue => {
                 self.queued_bytes += size_of_result(&result);
                 self.queue.push_back(Finished { call, result });
             }
@@ -153,7 +156,7 @@ impl Results {
     }
 
     /// Takes a future's result, which frees its slot. Until there is one, `waker` is swapped for the last.
-    pub fn poll_future(&mut self, slot: usize, waker: &mut Option<Waker>) -> Option<Outcome> {
+    pub fn poll_future(&mut self, slot: usize, waker: &mut Option<Waker>) -> Option<CallResult> {
         let outcome = self.slots[slot].outcome.take();
         if outcome.is_some() {
             self.slots.remove(slot);
@@ -166,11 +169,11 @@ impl Results {
 
 impl Locked<'_, Results> {
     #[inline]
-    pub fn call(&mut self, procedure: u32, arguments: &impl Encode, timeout: Duration) -> Outcome {
+    pub fn call(&mut self, procedure: u32, arguments: &impl Encode, timeout: Duration) -> CallResult {
         let Guarded { connection: Connection { channel, .. }, user } = &mut **self;
         let slot = user.slots.vacant_key();
-        channel.begin(Destination::Caller(slot), procedure, arguments, channel.now() + timeout)?;
-        user.slots.insert(Slot::default());
+        channel.begin(ReplyTo::Caller(slot), procedure, arguments, channel.now() + timeout)?;
+        user.slots.insert(ReplySlot::default());
         loop {
             self.wait(WakeKey(slot as u64), Role::Caller, Time::NEVER)?;
             if let Some(outcome) = self.user.slots[slot].outcome.take() {
@@ -180,51 +183,24 @@ impl Locked<'_, Results> {
         }
     }
 
-    /// Starts a call whose result goes to a future, and returns its slot.
-    pub fn start_future(
+    /// Starts a call whose result goes to a future or else to the queue. Returns the future's slot too.
+    pub fn start(
         mut self,
-        shared: &Arc<Shared>,
+        shared: &Arc<SharedResults>,
+        is_future: bool,
         procedure: u32,
         arguments: &[u8],
         timeout: Duration,
     ) -> Result<(Ticket, usize)> {
-        let slot = self.user.slots.vacant_key();
-        let ticket = self.begin(shared, Destination::Future(slot), procedure, arguments, timeout)?;
-        self.user.slots.insert(Slot::default());
-        self.write_soon();
-        Ok((ticket, slot))
-    }
-
-    pub fn start(
-        mut self,
-        shared: &Arc<Shared>,
-        procedure: u32,
-        arguments: &[u8],
-        timeout: Duration,
-    ) -> Result<Ticket> {
-        if self.user.started + self.user.queue.len() >= MAX_CALLS_PER_CLIENT {
+        let Guarded { connection, user } = &mut *self;
+        let others = user.started + user.queue.len();
+        if others >= MAX_CALLS_PER_CLIENT {
             let cause = format!("{MAX_CALLS_PER_CLIENT} calls are in flight or uncollected, the limit");
             return Err(ErrorKind::Limit.because(cause));
         }
-        let ticket = self.begin(shared, Destination::Queue, procedure, arguments, timeout)?;
-        self.write_soon();
-        Ok(ticket)
-    }
-
-    fn begin(
-        &mut self,
-        shared: &Arc<Shared>,
-        to: Destination,
-        procedure: u32,
-        arguments: &[u8],
-        timeout: Duration,
-    ) -> Result<Ticket> {
-        let Guarded { connection, user } = &mut **self;
         if connection.channel.calls().pending_bytes() + user.queued_bytes >= MAX_STARTED_BYTES {
-            let cause = format!(
-                "this client has {} MiB in flight or uncollected, the limit",
-                MAX_STARTED_BYTES >> 20
-            );
+            let limit = MAX_STARTED_BYTES >> 20;
+            let cause = format!("this client has {limit} MiB in flight or uncollected, the limit");
             return Err(ErrorKind::Limit.because(cause));
         }
         if user.thread.is_none() {
@@ -232,20 +208,21 @@ impl Locked<'_, Results> {
             let thread = sys::spawn("yfs-calls", move || serve(&shared));
             user.thread = Some(thread.map_err(|cause| Error::system("start a thread", cause))?);
         }
-        let deadline = connection.channel.now() + timeout;
+        let (slot, deadline) = (user.slots.vacant_key(), connection.channel.now() + timeout);
+        let to = if is_future { ReplyTo::Future(slot) } else { ReplyTo::Queue };
         let ticket = connection.channel.begin(to, procedure, &Raw(arguments), deadline)?;
+        if is_future {
+            user.slots.insert(ReplySlot::default());
+        }
         user.started += 1;
         if !user.is_left_to_program() {
             connection.wake(THREAD);
         }
-        Ok(ticket)
-    }
-
-    /// A lone call is written at once. One of many shares the next write, which is the thread's or the collector's.
-    fn write_soon(self) {
-        if self.user.started + self.user.queue.len() > 1 {
+        // A lone call is written at once. One of many shares the next write, which is the thread's or the collector's.
+        if others > 0 {
             self.unlock_without_writing();
         }
+        Ok((ticket, slot))
     }
 
     /// For an empty queue: writes, reads, and leaves the rest to the thread if that brings nothing.
@@ -272,17 +249,14 @@ impl Locked<'_, Results> {
     }
 
     /// For a future that is dropped. Its slot has the program's waker, which must outlive the lock.
-    pub fn abandon_future(&mut self, ticket: Ticket, slot: usize) -> Slot {
-        if self.connection.channel.abandon(ticket).is_some() {
-            self.user.started -= 1;
-            self.connection.wake(THREAD);
-        }
+    pub fn abandon_future(mut self, ticket: Ticket, slot: usize) -> ReplySlot {
+        self.connection.channel.cancel(ticket);
         self.user.slots.remove(slot)
     }
 }
 
 /// Gives up the calls that were started, and ends the thread.
-pub fn close(shared: &Shared) {
+pub fn close(shared: &SharedResults) {
     let (thread, thread_id) = shared.salvage(|results| {
         results.is_closed = true;
         (results.thread.take(), results.thread_id)
@@ -300,11 +274,11 @@ pub fn close(shared: &Shared) {
     }
 }
 
-fn size_of_result(result: &Outcome) -> usize {
+fn size_of_result(result: &CallResult) -> usize {
     result.as_ref().map_or(0, |reply| reply.value.len())
 }
 
-fn serve(shared: &Shared) {
+fn serve(shared: &SharedResults) {
     // An error is a panic on another thread. Whoever waits is sent to find that the client has failed.
     if !matches!(catch_unwind(AssertUnwindSafe(|| run(shared))), Ok(Ok(()))) {
         wake_all(shared.salvage(|results| {
@@ -315,7 +289,7 @@ fn serve(shared: &Shared) {
     }
 }
 
-fn run(shared: &Shared) -> Result<()> {
+fn run(shared: &SharedResults) -> Result<()> {
     let mut state = shared.lock()?;
     state.user.thread_id = Some(ThreadId::current());
     while !state.user.is_closed {

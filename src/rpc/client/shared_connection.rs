@@ -4,20 +4,17 @@
 //! They share writes too. A thread writes what is queued as it lets go of the mutex, unless callers that
 //! have been woken are yet to run: then the last of those does.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use smallvec::SmallVec;
 
 use super::calls::Ticket;
 use super::channel::Channel;
-use super::reading::Interrupt;
 use crate::rpc::protocol::wire::Answer;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
-use crate::sys::{Origin, Time, locked};
+use crate::sys::{Alarm, Event, Origin, Time, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// Names a waiting thread, so that it can be woken. Lower keys are asked to read first.
@@ -52,23 +49,9 @@ pub enum Role {
 }
 
 struct Sleeper {
-    alarm: Arc<Alarm>,
+    key: WakeKey,
     role: Role,
-    /// It has stopped polling the alarm, and needs the condvar.
-    is_asleep: bool,
-}
-
-#[derive(Default)]
-struct Alarm {
-    /// Written with the state locked.
-    woken: AtomicBool,
-    condvar: Condvar,
-}
-
-impl Alarm {
-    fn has_rung(&self) -> bool {
-        self.woken.load(Ordering::Relaxed)
-    }
+    alarm: Arc<Alarm>,
 }
 
 /// The channel, and the threads that wait on it.
@@ -76,18 +59,15 @@ pub struct Connection<P> {
     pub channel: Channel<P>,
     /// The reading thread, and whether it has been woken.
     reader: Option<(WakeKey, bool)>,
-    /// The reader has let go of the state, so it must be interrupted to learn of a change.
-    reader_is_away: bool,
-    sleepers: BTreeMap<WakeKey, Sleeper>,
-    /// How many of them are not bystanders.
-    willing_readers: usize,
+    /// In the order of their keys.
+    sleepers: Vec<Sleeper>,
     /// Each will take the state soon, and so can send what is queued.
     woken_callers: usize,
-    /// Notified once the state is unlocked, since a thread that woke before would only wait for that.
-    to_notify: SmallVec<[Arc<Alarm>; 2]>,
-    spare_alarms: Vec<Arc<Alarm>>,
+    /// Woken once the state is unlocked, since a thread that woke before would only wait for that.
+    to_wake: SmallVec<[Arc<Alarm>; 2]>,
     reader_spinner: Spinner,
     sleeper_spinner: Spinner,
+    /// This does the work of poisoning, and also covers a panic while reading.
     broken: bool,
 }
 
@@ -99,31 +79,22 @@ impl<P> Connection<P> {
             && *reader == key
         {
             *woken = true;
-            if self.reader_is_away {
-                self.channel.link.disturbed = true;
-            }
-        } else {
-            self.wake_sleeper(key);
+        } else if let Ok(index) = self.place_of(key) {
+            self.wake_sleeper(index);
         }
     }
 
-    #[inline(never)]
-    fn wake_sleeper(&mut self, key: WakeKey) {
-        if let Some(sleeper) = self.sleepers.get(&key)
-            && !sleeper.alarm.has_rung()
-        {
-            sleeper.alarm.woken.store(true, Ordering::Relaxed);
-            if sleeper.is_asleep {
-                self.to_notify.push(sleeper.alarm.clone());
-            }
-            self.woken_callers += usize::from(sleeper.role == Role::Caller);
-        }
+    /// Where a sleeper is, or else belongs.
+    fn place_of(&self, key: WakeKey) -> Result<usize, usize> {
+        self.sleepers.binary_search_by_key(&key, |sleeper| sleeper.key)
     }
 
     #[inline(never)]
-    fn wake_a_reader(&mut self) {
-        if let Some((&key, _)) = self.sleepers.iter().find(|(_, sleeper)| sleeper.role != Role::Bystander) {
-            self.wake_sleeper(key);
+    fn wake_sleeper(&mut self, index: usize) {
+        let Sleeper { role, alarm, .. } = &self.sleepers[index];
+        self.woken_callers += usize::from(*role == Role::Caller && !alarm.has_rung());
+        if alarm.ring() {
+            self.to_wake.push(alarm.clone());
         }
     }
 
@@ -131,7 +102,6 @@ impl<P> Connection<P> {
     pub fn replace_channel(&mut self, channel: Channel<P>) {
         self.channel = channel;
         self.channel.read_clock();
-        self.channel.link.disturbed = true;
     }
 }
 
@@ -143,27 +113,27 @@ pub struct Guarded<T: Receiver> {
 
 pub struct SharedConnection<T: Receiver> {
     state: Mutex<Guarded<T>>,
-    interrupt: Interrupt,
+    /// The reading thread's. It sleeps on the connection, so it is woken through a descriptor.
+    alarm: Alarm,
+    event: Event,
     pub origin: Origin,
 }
 
 impl<T: Receiver> SharedConnection<T> {
     pub fn new(channel: Channel<T::Purpose>, user: T) -> Result<Self> {
         let connection = Connection {
-            reader_spinner: Spinner::new(channel.link.polls),
-            sleeper_spinner: Spinner::new(channel.link.polls),
+            reader_spinner: Spinner::new(channel.polls()),
+            sleeper_spinner: Spinner::new(channel.polls()),
             channel,
             reader: None,
-            reader_is_away: false,
-            sleepers: BTreeMap::new(),
-            willing_readers: 0,
+            sleepers: Vec::new(),
             woken_callers: 0,
-            to_notify: SmallVec::new(),
-            spare_alarms: Vec::new(),
+            to_wake: SmallVec::new(),
             broken: false,
         };
-        let interrupt = Interrupt::new().map_err(|cause| Error::system("make a client", cause))?;
-        Ok(Self { state: Mutex::new(Guarded { connection, user }), interrupt, origin: Origin::here() })
+        let event = Event::new().map_err(|cause| Error::system("make a client", cause))?;
+        let state = Mutex::new(Guarded { connection, user });
+        Ok(Self { state, alarm: Alarm::default(), event, origin: Origin::here() })
     }
 
     /// It reads the clock, for [`Channel::now`].
@@ -182,13 +152,13 @@ impl<T: Receiver> SharedConnection<T> {
         if !self.origin.is_here() {
             return None;
         }
-        let mut state = self.lock_state();
+        let mut state = locked(&self.state);
         if state.connection.broken { None } else { change(&mut state.user) }
     }
 
     /// The state, even after a panic has broken it: to tell the program, and to clear up.
     pub fn salvage<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        change(&mut self.lock_state().user)
+        change(&mut locked(&self.state).user)
     }
 
     /// If so, the calling thread was not interrupted while it had the lock, and may wait for it.
@@ -196,9 +166,10 @@ impl<T: Receiver> SharedConnection<T> {
         !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
     }
 
-    /// `Connection::broken` does the work of poisoning, and also covers a panic while reading.
-    fn lock_state(&self) -> MutexGuard<'_, Guarded<T>> {
-        locked(&self.state)
+    fn interrupt_reader(&self) {
+        if self.alarm.ring() {
+            self.event.set();
+        }
     }
 }
 
@@ -288,67 +259,51 @@ impl<T: Receiver> Locked<'_, T> {
     #[inline(never)]
     fn sleep(&mut self, key: WakeKey, role: Role, until: Time) {
         self.hand_over();
-        let alarm = self.connection.spare_alarms.pop().unwrap_or_default();
-        alarm.woken.store(false, Ordering::Relaxed);
-        self.connection.sleepers.insert(key, Sleeper { alarm: alarm.clone(), role, is_asleep: false });
-        self.connection.willing_readers += usize::from(role != Role::Bystander);
-        let mut spinner = self.connection.sleeper_spinner;
+        let (alarm, connection) = (Arc::new(Alarm::default()), &mut self.connection);
+        let place = connection.place_of(key).expect_err("a key is one thread's");
+        connection.sleepers.insert(place, Sleeper { key, role, alarm: alarm.clone() });
+        let mut spinner = connection.sleeper_spinner;
         self.unlock();
         if role == Role::Caller {
             spinner.spin(FirstPoll::AfterYield, || alarm.has_rung().then_some(()));
         }
-        let mut guard = self.shared.lock_state();
+        alarm.sleep(until);
+        let connection = &mut self.relock().connection;
+        connection.sleepers.remove(connection.place_of(key).expect("only its thread removes a sleeper"));
         if role == Role::Caller {
-            guard.connection.sleeper_spinner = spinner;
+            connection.sleeper_spinner = spinner;
+            connection.woken_callers -= usize::from(alarm.has_rung());
         }
-        if !alarm.has_rung() && !guard.connection.broken {
-            guard.connection.sleepers.get_mut(&key).expect("only its thread removes a sleeper").is_asleep =
-                true;
-            guard = match until.timeout() {
-                Some(timeout) => {
-                    alarm.condvar.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner).0
-                }
-                None => alarm.condvar.wait(guard).unwrap_or_else(PoisonError::into_inner),
-            };
-        }
-        let connection = &mut self.guard.insert(guard).connection;
-        connection.channel.read_clock();
-        connection.sleepers.remove(&key);
-        connection.willing_readers -= usize::from(role != Role::Bystander);
-        if alarm.has_rung() && role == Role::Caller {
-            connection.woken_callers -= 1;
-        }
-        connection.spare_alarms.push(alarm);
     }
 
     #[inline(always)]
     fn unlock(&mut self) {
-        if self.connection.to_notify.is_empty() {
+        if self.connection.to_wake.is_empty() {
             self.guard = None;
         } else {
-            self.unlock_and_notify();
+            self.unlock_and_wake();
         }
     }
 
     #[inline(never)]
-    fn unlock_and_notify(&mut self) {
-        let to_notify = mem::take(&mut self.connection.to_notify);
+    fn unlock_and_wake(&mut self) {
+        let to_wake = mem::take(&mut self.connection.to_wake);
         self.guard = None;
-        for alarm in to_notify {
-            alarm.condvar.notify_one();
+        for alarm in to_wake {
+            alarm.wake();
         }
     }
 
     #[inline(always)]
     fn relock(&mut self) -> &mut Guarded<T> {
-        let state = &mut **self.guard.insert(self.shared.lock_state());
+        let state = &mut **self.guard.insert(locked(&self.shared.state));
         state.connection.channel.read_clock();
         state
     }
 
     /// One round as the reader: send what is due, wait without the lock, deliver what came.
     fn read(&mut self, role: Role, until: Time) {
-        let interrupt = &self.shared.interrupt;
+        let SharedConnection { alarm, event, .. } = self.shared;
         let Guarded { connection, user } = &mut **self;
         connection.channel.advance();
         if connection.channel.trouble().is_some() {
@@ -358,35 +313,33 @@ impl<T: Receiver> Locked<'_, T> {
             return;
         }
         let connection = &mut self.connection;
-        let mut reading = connection.channel.start_reading(until);
+        let mut turn = connection.channel.start_reading(until);
         let polls = role == Role::Caller && connection.reader_spinner.is_enabled();
         let mut spinner = polls.then_some(connection.reader_spinner);
-        interrupt.reset();
-        connection.reader_is_away = true;
+        alarm.reset();
         self.unlock();
 
-        let filled = match spinner.as_mut().and_then(|spinner| reading.poll(spinner, interrupt)) {
+        let filled = match spinner.as_mut().and_then(|spinner| turn.poll(spinner, alarm)) {
             Some(filled) => filled,
-            None => reading.wait(Some(interrupt)),
+            None => turn.wait(Some((alarm, event))),
         };
 
         let Guarded { connection, user } = self.relock();
-        connection.reader_is_away = false;
         if let Some(spinner) = spinner {
             connection.reader_spinner = spinner;
         }
-        while let Some(frame) = connection.channel.next_frame(&mut reading) {
+        while let Some(frame) = connection.channel.next_frame(&mut turn) {
             if let Some((ticket, purpose, answer)) = connection.channel.receive(frame) {
                 user.receive(connection, ticket, purpose, answer);
             }
         }
-        connection.channel.finish_reading(&mut reading, filled);
+        connection.channel.finish_reading(turn, filled);
     }
 
     /// True if there were any.
     #[inline(always)]
     fn deliver_failures(&mut self) -> bool {
-        let has_failures = self.connection.channel.has_failures();
+        let has_failures = self.connection.channel.calls().has_failures();
         if has_failures {
             self.deliver_each_failure();
         }
@@ -406,12 +359,15 @@ impl<T: Receiver> Locked<'_, T> {
     fn hand_over(&mut self) {
         let shared = self.shared;
         let connection = &mut self.connection;
-        if connection.reader.is_some() {
-            if mem::take(&mut connection.channel.link.disturbed) {
-                shared.interrupt.raise();
+        if let Some((_, woken)) = connection.reader {
+            if woken || connection.channel.is_disturbed() {
+                shared.interrupt_reader();
             }
-        } else if connection.willing_readers > 0 && connection.woken_callers == 0 {
-            connection.wake_a_reader();
+        } else if connection.woken_callers == 0
+            && let Some(index) =
+                connection.sleepers.iter().position(|sleeper| sleeper.role != Role::Bystander)
+        {
+            connection.wake_sleeper(index);
         }
     }
 }
@@ -421,12 +377,13 @@ impl<T: Receiver> Drop for Locked<'_, T> {
         if std::thread::panicking() && !self.unwinding {
             // Fail closed: the state cannot be trusted, so every waiter gets an error.
             let shared = self.shared;
-            let connection = &mut self.guard.get_or_insert_with(|| shared.lock_state()).connection;
+            let connection = &mut self.guard.get_or_insert_with(|| locked(&shared.state)).connection;
             connection.broken = true;
-            for sleeper in connection.sleepers.values() {
-                sleeper.alarm.condvar.notify_one();
+            for index in 0..connection.sleepers.len() {
+                connection.wake_sleeper(index);
             }
-            return shared.interrupt.raise();
+            shared.interrupt_reader();
+            return self.unlock();
         }
         if self.guard.is_some() {
             self.leave(true);
