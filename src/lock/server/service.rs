@@ -221,12 +221,10 @@ impl Service for LockService {
         self.access.rules().are_in_force()
     }
 
-    fn call(&mut self, context: &mut Context, request: Request<'_>) {
-        let call = request.call;
-        if let Err(error) = self.serve(context, request) {
-            context.fail(call, &error);
-        }
+    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()> {
+        let served = self.serve(context, request);
         self.carry_out_effects(context);
+        served
     }
 
     fn notice(&mut self, context: &mut Context, notice: Notice) {

@@ -80,11 +80,11 @@ fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
         let all_run = Arc::new(std::sync::Barrier::new(JOBS));
         for _ in 0..JOBS {
             let (all_run, end) = (all_run.clone(), end.clone());
-            assert!(pool.run(0, Weak::new(), move |_| end.send(all_run.wait()).unwrap()));
+            pool.run(0, Weak::new(), move |start| end.send(start.map(|()| all_run.wait())).unwrap());
         }
         for _ in 0..JOBS {
             // A thread that nobody woke would come only when its idle time is up.
-            ended.recv_timeout(IDLE_THREAD_LIFE * 9 / 10).unwrap();
+            ended.recv_timeout(IDLE_THREAD_LIFE * 9 / 10).unwrap().unwrap();
         }
     }
     assert!(pool.stop(PATIENCE));
@@ -93,25 +93,21 @@ fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
 #[test]
 fn the_threads_of_a_burst_end_under_a_light_load() {
     const THREADS: usize = 8;
-    let pool = Pool::new("test", THREADS, THREADS);
-    let settle = || {
-        let until = Time::now() + PATIENCE;
-        loop {
-            let state = pool.0.state();
-            if state.jobs == 0 && state.sleepers == state.threads {
-                return state.threads;
+    let mut pool = Pool::new("test", THREADS, THREADS);
+    Arc::get_mut(&mut pool.0).unwrap().idle_life = Duration::from_millis(200);
+    let gates = [(); THREADS].map(|()| block_a_thread(&pool));
+    assert_eq!(pool.state().threads, THREADS);
+    drop(gates);
+    let until = Time::now() + PATIENCE;
+    // Each thread would get a job several times in its life, if they took turns.
+    for left in [1, 0] {
+        while pool.state().threads > left {
+            if left > 0 {
+                assert_eq!(queue(&pool).recv_timeout(PATIENCE), Ok(Ok(())));
             }
-            drop(state);
             assert!(Time::now() < until);
-            std::thread::yield_now();
+            std::thread::sleep(Duration::from_millis(5));
         }
-    };
-    drop([(); THREADS].map(|()| block_a_thread(&pool)));
-    assert_eq!(settle(), THREADS);
-    pool.0.state().all_needed_at = Time::ZERO;
-    for left in [7, 6, 5, 4, 3, 2, 1, 1] {
-        assert_eq!(queue(&pool).recv_timeout(PATIENCE), Ok(Ok(())));
-        assert_eq!(settle(), left);
     }
 }
 

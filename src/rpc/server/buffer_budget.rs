@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use super::connection::Connection;
 use super::reply_cache::ConnectionId;
 use crate::limits::{MAX_BUFFERED_BYTES, UNCOUNTED_BUFFER_BYTES};
 use crate::sys;
@@ -17,17 +16,6 @@ pub struct BufferBudget {
 impl BufferBudget {
     pub fn limit() -> usize {
         sys::affordable(MAX_BUFFERED_BYTES, 1)
-    }
-
-    /// True if the size of its buffers has changed.
-    #[inline]
-    pub fn update(&mut self, connection: &mut Connection) -> bool {
-        let (before, after) = (connection.budgeted_bytes, connection.buffer_bytes());
-        if before != after {
-            connection.budgeted_bytes = after;
-            self.resize(connection.id, before, after);
-        }
-        before != after
     }
 
     /// A connection's buffers have gone from one size to another.

@@ -1,48 +1,54 @@
-//! How other threads reach the network thread.
+//! The network thread's queue of work that is not a request: how other threads reach it, and what it puts off.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{io, mem};
 
 use mio::{Registry, Token, Waker};
 
+use super::procedure::Arrival;
 use super::reply_cache::CallId;
 use super::service::Service;
 use crate::Result;
-use crate::sys::{Origin, locked};
+use crate::sys::{Alarm, Origin, locked};
 
 pub const WAKER: Token = Token(usize::MAX);
 
-/// What the network thread is doing, unless commands wait for it. One word, so that it never sleeps through one.
-const AWAKE: u8 = 0;
-const ASLEEP: u8 = 1;
-const CALLED: u8 = 2;
-
-pub enum Command {
-    Reply { call: CallId, procedure: u32, outcome: Result<(i32, Vec<u8>)> },
-    Attach(Box<dyn Service>),
+pub enum NetworkCommand {
+    Reply {
+        call: CallId,
+        procedure: u32,
+        outcome: Result<(i32, Vec<u8>)>,
+    },
+    /// A service is being made. `Attach` follows, with none if that fails.
+    AwaitService,
+    Attach(Option<Box<dyn Service>>),
+    /// A handler has been registered, or the service wants to run.
     Tick,
+    /// A call that came before its procedure.
+    Retry(Box<Arrival>),
+    /// A descriptor of the service is readable.
+    Ready(usize),
     Stop,
 }
 
 pub struct CommandSender {
     /// Absent once the network thread has ended.
-    queue: Mutex<Option<VecDeque<Command>>>,
+    queue: Mutex<Option<VecDeque<NetworkCommand>>>,
     waker: Waker,
-    state: AtomicU8,
+    alarm: Alarm,
     origin: Origin,
 }
 
 pub struct CommandReceiver {
     /// Taken from the queue all at once, and older than what is there now.
-    taken: VecDeque<Command>,
+    taken: VecDeque<NetworkCommand>,
     sender: Arc<CommandSender>,
 }
 
 pub fn channel(registry: &Registry) -> io::Result<(Arc<CommandSender>, CommandReceiver)> {
     let (queue, waker) = (Mutex::new(Some(VecDeque::new())), Waker::new(registry, WAKER)?);
-    let sender = Arc::new(CommandSender { queue, waker, state: AWAKE.into(), origin: Origin::here() });
+    let sender = Arc::new(CommandSender { queue, waker, alarm: Alarm::default(), origin: Origin::here() });
     Ok((sender.clone(), CommandReceiver { taken: VecDeque::new(), sender }))
 }
 
@@ -53,14 +59,14 @@ impl CommandSender {
     }
 
     /// Does nothing once the server has stopped, or in a forked child.
-    pub fn send(&self, command: Command) {
+    pub fn send(&self, command: NetworkCommand) {
         if !self.is_here() {
             return;
         }
         let mut queue = locked(&self.queue);
         let Some(commands) = &mut *queue else { return };
         commands.push_back(command);
-        let was_asleep = self.state.swap(CALLED, Ordering::Relaxed) == ASLEEP;
+        let was_asleep = self.alarm.ring();
         drop(queue);
         if was_asleep {
             let _ = self.waker.wake();
@@ -71,16 +77,16 @@ impl CommandSender {
 impl CommandReceiver {
     #[inline]
     pub fn have_come(&self) -> bool {
-        !self.taken.is_empty() || self.sender.state.load(Ordering::Relaxed) == CALLED
+        !self.taken.is_empty() || self.sender.alarm.has_rung()
     }
 
-    pub fn next(&mut self) -> Option<Command> {
+    pub fn next(&mut self) -> Option<NetworkCommand> {
         if self.taken.is_empty()
             && self.have_come()
             && let Some(commands) = &mut *locked(&self.sender.queue)
         {
             mem::swap(&mut self.taken, commands);
-            self.sender.state.store(AWAKE, Ordering::Relaxed);
+            self.sender.alarm.reset();
         }
         self.taken.pop_front()
     }
@@ -88,16 +94,17 @@ impl CommandReceiver {
     /// False if commands have come. Otherwise the next one ends the poll that follows.
     #[inline]
     pub fn fall_asleep(&self) -> bool {
-        self.taken.is_empty() && self.change(AWAKE, ASLEEP)
+        self.taken.is_empty() && self.sender.alarm.fall_asleep()
     }
 
     #[inline]
-    pub fn wake_up(&self) {
-        self.change(ASLEEP, AWAKE);
+    pub fn get_up(&self) {
+        self.sender.alarm.get_up();
     }
 
-    fn change(&self, from: u8, to: u8) -> bool {
-        self.sender.state.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+    /// For the network thread's own.
+    pub fn extend(&mut self, commands: impl IntoIterator<Item = NetworkCommand>) {
+        self.taken.extend(commands);
     }
 }
 
@@ -110,14 +117,10 @@ impl Drop for CommandReceiver {
 
 /// Lets another thread ask for a [`Service::tick`].
 #[derive(Clone)]
-pub struct Ticker(Arc<CommandSender>);
+pub struct Ticker(pub(super) Arc<CommandSender>);
 
 impl Ticker {
-    pub(super) fn new(commands: Arc<CommandSender>) -> Self {
-        Self(commands)
-    }
-
     pub fn tick(&self) {
-        self.0.send(Command::Tick);
+        self.0.send(NetworkCommand::Tick);
     }
 }

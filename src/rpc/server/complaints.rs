@@ -9,20 +9,17 @@ use crate::sys::log_later;
 use crate::{Error, ErrorKind};
 
 pub struct Complaints {
-    /// That of the call which is being served or answered.
-    pub procedure: u32,
     made: Vec<(u32, ErrorKind)>,
     prints: bool,
 }
 
 impl Complaints {
     pub fn new(prints: bool) -> Self {
-        Self { procedure: 0, made: Vec::new(), prints }
+        Self { made: Vec::new(), prints }
     }
 
-    /// The call has failed with this error.
-    pub fn note(&mut self, error: &Error) {
-        let procedure = self.procedure;
+    /// A call has failed with this error.
+    pub fn note(&mut self, procedure: u32, error: &Error) {
         let fault = match error.kind() {
             ErrorKind::BadArguments => format!("its arguments do not fit ({error})"),
             ErrorKind::NoProcedure if !wire::is_probe(procedure) => "no such procedure is registered".into(),

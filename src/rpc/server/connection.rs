@@ -1,20 +1,22 @@
 //! One accepted connection: its stream, its buffers, and how far it has come.
 
-use std::io;
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, mem};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
+use super::buffer_budget::BufferBudget;
 use super::read_queue::{Class, ReadQueue, Weight};
 use super::reply_cache::{CacheLink, ConnectionId};
+use super::rings::RingSet;
 use crate::Error;
 use crate::limits::{MAX_STALL, OUTBOX_BACKPRESSURE_BYTES, UNCOUNTED_BUFFER_BYTES};
 use crate::rpc::protocol::wire::{self, Lane, ReplyHeader, Xid};
 use crate::rpc::transport::buffer::{Inbox, Outbox};
-use crate::rpc::transport::shm::Shm;
 use crate::rpc::transport::stream::{Peer, Stream};
 use crate::sys::Time;
 
@@ -23,19 +25,19 @@ const UNCOPIED_REPLY_BYTES: usize = 256 << 10;
 
 /// The receiving half of a connection. It is lent to the code that serves its frames, which may
 /// meanwhile reply on any connection, or close this one.
-pub struct Input {
+pub struct ConnectionInput {
     pub inbox: Inbox,
     pub link: CacheLink,
+    /// The last read brought bytes, or frames were left from an earlier one.
+    has_progressed: bool,
 }
 
-pub struct Connection {
-    pub id: ConnectionId,
+pub struct ServerConnection {
+    id: ConnectionId,
     stream: Stream,
     peer: Arc<Peer>,
-    input: Option<Box<Input>>,
+    input: Option<Box<ConnectionInput>>,
     inbox_bytes: usize,
-    /// Whole frames were left in the inbox.
-    has_frames: bool,
     outbox: Outbox,
     /// Readiness is reported once, so it is remembered until a read comes up short.
     readable: bool,
@@ -47,15 +49,15 @@ pub struct Connection {
     blocked: bool,
     watching_writes: bool,
     awaits_read: bool,
+    awaits_flush: bool,
     last_progress: Time,
     weight: Weight,
-    /// What the server's queue and budgets have of it.
-    pub awaits_flush: bool,
-    pub budgeted_bytes: usize,
-    pub shared_bytes: usize,
+    /// What the server's budgets have of it.
+    budgeted_bytes: usize,
+    shared_bytes: usize,
 }
 
-impl Connection {
+impl ServerConnection {
     pub fn new(
         now: Time,
         id: ConnectionId,
@@ -65,14 +67,14 @@ impl Connection {
     ) -> io::Result<Self> {
         registry.register(&mut SourceFd(&stream.as_fd().as_raw_fd()), Token(id.slot), Interest::READABLE)?;
         let peer = Arc::new(peer);
+        let link = CacheLink::new(id, peer.clone());
         Ok(Self {
             id,
             unidentified: stream.is_tls(),
             stream,
-            input: Some(Box::new(Input { inbox: Inbox::default(), link: CacheLink::new(id, peer.clone()) })),
+            input: Some(Box::new(ConnectionInput { inbox: Inbox::default(), link, has_progressed: false })),
             peer,
             inbox_bytes: 0,
-            has_frames: false,
             outbox: Outbox::default(),
             readable: true,
             hung_up: false,
@@ -87,6 +89,10 @@ impl Connection {
         })
     }
 
+    pub fn id(&self) -> ConnectionId {
+        self.id
+    }
+
     pub fn host(&self) -> &str {
         &self.peer.host
     }
@@ -95,37 +101,49 @@ impl Connection {
         self.outbox.unsent()
     }
 
-    /// Whether it has replies that nothing keeps from being written.
-    pub fn can_flush(&self) -> bool {
-        self.unsent() > 0 && !self.blocked
+    /// True if the size of its buffers has changed.
+    #[inline]
+    pub fn update_budget(&mut self, budget: &mut BufferBudget) -> bool {
+        let bytes = self.inbox_bytes + self.outbox.capacity();
+        let before = mem::replace(&mut self.budgeted_bytes, bytes);
+        if before != bytes {
+            budget.resize(self.id, before, bytes);
+        }
+        before != bytes
     }
 
-    pub fn buffer_bytes(&self) -> usize {
-        self.inbox_bytes + self.outbox.capacity()
+    /// The memory goes with the next reply. A client that gets none stays on its socket.
+    pub fn share_memory(&mut self, bytes: usize, rings: &mut RingSet) {
+        if let Some(shm) = self.stream.shm()
+            && self.shared_bytes == 0
+            && rings.reserve(bytes)
+        {
+            shm.offer(bytes);
+            self.shared_bytes = bytes;
+        }
     }
 
-    pub fn is_being_served(&self) -> bool {
-        self.input.is_none()
-    }
-
-    pub fn socket_became_readable(&mut self, hung_up: bool) {
+    /// True if there may be room for replies too, since a doorbell can mean either.
+    pub fn socket_became_readable(&mut self, hung_up: bool) -> bool {
         self.readable = true;
         self.hung_up |= hung_up;
-        if let Some(shm) = self.shm() {
-            shm.socket_became_ready();
-        }
+        let Some(shm) = self.stream.shm() else { return false };
+        shm.socket_became_ready();
+        self.unsent() > 0 && shm.sends_on_ring()
     }
 
     pub fn ring_became_readable(&mut self) {
         self.readable = true;
     }
 
-    pub fn shm(&self) -> Option<&Arc<Shm>> {
-        self.stream.shm()
+    fn sends_on_ring(&self) -> bool {
+        self.stream.shm().is_some_and(|shm| shm.sends_on_ring())
     }
 
-    pub fn sends_on_ring(&self) -> bool {
-        self.shm().is_some_and(|shm| shm.sends_on_ring())
+    /// Whether whole frames were left in the inbox.
+    #[inline]
+    fn has_frames(&self) -> bool {
+        self.input.as_ref().is_some_and(|input| input.inbox.has_frame())
     }
 
     /// The peer is behind with its replies, so its requests wait.
@@ -136,7 +154,7 @@ impl Connection {
     /// Joins the queue if reading would lead to something. True if it is there now.
     #[inline]
     pub fn queue_for_reading(&mut self, queue: &mut ReadQueue) -> bool {
-        if (self.readable || self.has_frames) && !self.awaits_read && !self.is_throttled() {
+        if (self.readable || self.has_frames()) && !self.awaits_read && !self.is_throttled() {
             self.awaits_read = true;
             queue.push(if self.hung_up { Class::HungUp } else { self.weight.class() }, self.id);
         }
@@ -144,27 +162,22 @@ impl Connection {
     }
 
     /// For one that has left the queue: reads once, unless frames are left over from the last time.
-    /// It then reads the clock, since a lease must count from after its renewal was sent.
     #[inline]
-    pub fn lend_input(&mut self, now: &mut Time) -> io::Result<Option<Box<Input>>> {
+    pub fn lend_input(&mut self) -> io::Result<Option<Box<ConnectionInput>>> {
         self.awaits_read = false;
         if self.is_throttled() {
             return Ok(None);
         }
         let input = self.input.as_mut().expect("one connection is served at a time");
-        let mut has_progressed = true;
-        if !self.has_frames {
+        input.has_progressed = input.inbox.has_frame();
+        if !input.has_progressed {
             // The end may lie behind doorbells, and has had its one event.
             if let Some(shm) = self.stream.shm().filter(|_| self.hung_up) {
                 shm.socket_became_ready();
             }
-            has_progressed = input.inbox.fill(&self.stream)? > 0;
+            input.has_progressed = input.inbox.fill(&self.stream)? > 0;
             self.readable = input.inbox.is_full() || self.hung_up;
             self.inbox_bytes = input.inbox.capacity();
-        }
-        *now = Time::now();
-        if has_progressed {
-            self.last_progress = *now;
         }
         // No request can come before the handshake ends, but one may come with its end.
         if self.unidentified {
@@ -185,14 +198,37 @@ impl Connection {
         Ok(())
     }
 
-    /// `took` is how long its frames took to serve, if there were any.
+    /// `took` is how long its frames took to serve, if there were any. True if it has replies to write.
     #[inline]
-    pub fn return_input(&mut self, input: Box<Input>, took: Option<Duration>) {
-        self.has_frames = input.inbox.has_frame();
+    pub fn return_input(&mut self, now: Time, input: Box<ConnectionInput>, took: Option<Duration>) -> bool {
+        if input.has_progressed {
+            self.last_progress = now;
+        }
         self.input = Some(input);
         if let Some(took) = took {
             self.weight.record(took);
         }
+        self.unsent() > 0 && !self.blocked
+    }
+
+    /// For one that has just been read. A request `may_be_queued`, as for a lock, unless it went to a handler.
+    /// True if replies go by ring too.
+    #[inline]
+    pub fn ring_was_read(&mut self, now: Time, rings: &mut RingSet, may_be_queued: bool) -> bool {
+        let Some(shm) = self.stream.shm().filter(|shm| shm.receives_on_ring()) else { return false };
+        self.readable |= rings.was_read(now, self.id, shm, may_be_queued && self.unsent() == 0);
+        shm.sends_on_ring()
+    }
+
+    /// One that is being served is flushed after that anyway.
+    pub fn queue_for_flushing(&mut self, queue: &mut VecDeque<ConnectionId>) {
+        if self.input.is_some() && !mem::replace(&mut self.awaits_flush, true) {
+            queue.push_back(self.id);
+        }
+    }
+
+    pub fn leave_flush_queue(&mut self) {
+        self.awaits_flush = false;
     }
 
     #[inline]
@@ -243,11 +279,8 @@ impl Connection {
         if watch != self.watching_writes {
             self.watching_writes = watch;
             let interest = if watch { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-            registry.reregister(
-                &mut SourceFd(&self.stream.as_fd().as_raw_fd()),
-                Token(self.id.slot),
-                interest,
-            )?;
+            let descriptor = self.stream.as_fd().as_raw_fd();
+            registry.reregister(&mut SourceFd(&descriptor), Token(self.id.slot), interest)?;
         }
         Ok(())
     }
@@ -263,12 +296,20 @@ impl Connection {
 
     /// When it counts as stalled, if the peer has left something unfinished.
     pub fn stalls_at(&self) -> Option<Time> {
-        let half_sent = !self.has_frames && self.input.as_ref().is_some_and(|input| !input.inbox.is_empty());
+        let half_sent =
+            !self.has_frames() && self.input.as_ref().is_some_and(|input| !input.inbox.is_empty());
         (self.unidentified || half_sent || self.outbox.unsent() > 0).then_some(self.last_progress + MAX_STALL)
     }
 
     /// Sends what it can of the queued replies first. Its link is returned unless it is on loan.
-    pub fn close(mut self, registry: &Registry) -> Option<CacheLink> {
+    pub fn close(
+        mut self,
+        registry: &Registry,
+        budget: &mut BufferBudget,
+        rings: &mut RingSet,
+    ) -> Option<CacheLink> {
+        budget.resize(self.id, self.budgeted_bytes, 0);
+        rings.closed(self.id, self.shared_bytes);
         let _ = self.outbox.flush(&self.stream);
         // Closing alone would leave it registered if a forked child has a copy.
         let _ = registry.deregister(&mut SourceFd(&self.stream.as_fd().as_raw_fd()));

@@ -12,11 +12,11 @@ use mio::Registry;
 use slab::Slab;
 
 use super::buffer_budget::BufferBudget;
-use super::connection::{Connection, Input};
+use super::connection::{ConnectionInput, ServerConnection};
+use super::event_loop::{SLICE, SWEEP_INTERVAL};
 use super::read_queue::{Class, ReadQueue};
 use super::reply_cache::{CacheLink, ConnectionId, Transmit};
 use super::rings::RingSet;
-use super::schedule::Slice;
 use crate::limits::MAX_STALL;
 use crate::rpc::protocol::wire::ReplyHeader;
 use crate::rpc::transport::lossy::Lossy;
@@ -26,12 +26,12 @@ use crate::{Error, ErrorKind};
 
 pub struct Connections {
     registry: Registry,
-    open: Slab<Connection>,
+    open: Slab<ServerConnection>,
     accepted: u64,
     lossy: Lossy,
     budget: BufferBudget,
     rings: RingSet,
-    pub read_queue: ReadQueue,
+    read_queue: ReadQueue,
     unflushed: VecDeque<ConnectionId>,
     /// Read since the last flush, and owed a reply. However long `unflushed` is, they get it in this turn.
     just_read: Vec<ConnectionId>,
@@ -41,25 +41,9 @@ pub struct Connections {
     sweep: (usize, bool),
 }
 
-/// What came of serving a connection's input.
-pub struct Served {
-    /// `None` if there was no whole frame.
-    pub took: Option<Duration>,
-    /// A handler's thread has been given work.
-    pub handed_over: bool,
-}
-
-/// What is left for sweeping to do.
-pub enum Swept {
-    Partly,
-    /// A later sweep may find that a connection has stalled.
-    ForNow,
-    Wholly,
-}
-
 #[inline]
-fn find(open: &mut Slab<Connection>, id: ConnectionId) -> Option<&mut Connection> {
-    open.get_mut(id.slot).filter(|connection| connection.id.serial == id.serial)
+fn find(open: &mut Slab<ServerConnection>, id: ConnectionId) -> Option<&mut ServerConnection> {
+    open.get_mut(id.slot).filter(|connection| connection.id().serial == id.serial)
 }
 
 impl Connections {
@@ -87,6 +71,15 @@ impl Connections {
         self.open.len()
     }
 
+    pub fn read_queue(&self) -> &ReadQueue {
+        &self.read_queue
+    }
+
+    /// Every connection that was readable at this moment has been queued.
+    pub fn all_were_polled(&mut self, moment: Time) {
+        self.read_queue.polled(moment);
+    }
+
     /// Whether a turn is needed although no event comes.
     pub fn have_work(&self) -> bool {
         self.read_queue.total() > 0 || !self.unflushed.is_empty() || !self.closed.is_empty()
@@ -96,7 +89,7 @@ impl Connections {
         self.accepted += 1;
         let slot = self.open.vacant_entry();
         let id = ConnectionId { serial: self.accepted, slot: slot.key() };
-        slot.insert(Connection::new(now, id, stream, peer, &self.registry)?)
+        slot.insert(ServerConnection::new(now, id, stream, peer, &self.registry)?)
             .queue_for_reading(&mut self.read_queue);
         Ok(id)
     }
@@ -104,29 +97,21 @@ impl Connections {
     #[inline]
     pub fn became_readable(&mut self, slot: usize, hung_up: bool) {
         let Some(connection) = self.open.get_mut(slot) else { return };
-        connection.socket_became_readable(hung_up);
-        connection.queue_for_reading(&mut self.read_queue);
-        // A doorbell may mean room as well as bytes.
-        if connection.unsent() > 0 && connection.sends_on_ring() {
-            queue_for_flushing(connection, &mut self.unflushed);
+        if connection.socket_became_readable(hung_up) {
+            connection.queue_for_flushing(&mut self.unflushed);
         }
+        connection.queue_for_reading(&mut self.read_queue);
     }
 
     pub fn became_writable(&mut self, slot: usize) {
         if let Some(connection) = self.open.get_mut(slot) {
-            queue_for_flushing(connection, &mut self.unflushed);
+            connection.queue_for_flushing(&mut self.unflushed);
         }
     }
 
-    /// The memory goes with the next reply. A client that gets none stays on its socket.
     pub fn share_memory(&mut self, id: ConnectionId, bytes: usize) {
-        if let Some(connection) = find(&mut self.open, id)
-            && let Some(shm) = connection.shm()
-            && connection.shared_bytes == 0
-            && self.rings.reserve(bytes)
-        {
-            shm.offer(bytes);
-            connection.shared_bytes = bytes;
+        if let Some(connection) = find(&mut self.open, id) {
+            connection.share_memory(bytes, &mut self.rings);
         }
     }
 
@@ -147,11 +132,11 @@ impl Connections {
         }
     }
 
-    /// Reads the first connection of this class, and then the clock. The input goes back through `finish_reading`.
+    /// Reads the first connection of this class. The input goes back through `finish_reading`.
     #[inline]
-    pub fn start_reading(&mut self, class: Class, now: &mut Time) -> Option<Box<Input>> {
+    pub fn start_reading(&mut self, class: Class) -> Option<Box<ConnectionInput>> {
         let id = self.read_queue.pop(class)?;
-        match find(&mut self.open, id)?.lend_input(now) {
+        match find(&mut self.open, id)?.lend_input() {
             Ok(input) => return input,
             Err(cause) => match refusal_in(&cause) {
                 Some(refusal) => self.refuse(id, refusal),
@@ -166,26 +151,25 @@ impl Connections {
         find(&mut self.open, id).is_some_and(|connection| !connection.is_throttled())
     }
 
+    /// `took` is `None` if there was no whole frame. `handed_over` is whether a handler's thread has been given work.
     #[inline]
-    pub fn finish_reading(&mut self, now: Time, input: Box<Input>, served: Served) {
+    pub fn finish_reading(
+        &mut self,
+        now: Time,
+        input: Box<ConnectionInput>,
+        took: Option<Duration>,
+        handed_over: bool,
+    ) {
         let id = input.link.id;
         let Some(connection) = find(&mut self.open, id) else { return self.closed.push(input.link) };
-        connection.return_input(input, served.took);
-        if let Some(shm) = connection.shm().filter(|shm| shm.receives_on_ring()) {
-            let is_queued = served.took.is_some() && !served.handed_over && connection.unsent() == 0;
-            if self.rings.was_read(now, id, shm, is_queued) {
-                connection.ring_became_readable();
-            }
-            // No system call is saved by waiting for the turn's flush, which also finds any error again.
-            if connection.can_flush() && connection.sends_on_ring() {
-                let _ = connection.flush(now, &self.registry);
-            }
-        }
-        connection.queue_for_reading(&mut self.read_queue);
-        if connection.can_flush() {
+        let has_replies = connection.return_input(now, input, took);
+        let has_rings = connection.ring_was_read(now, &mut self.rings, took.is_some() && !handed_over);
+        // On a ring no system call is saved by waiting for the turn's flush, which finds any error again.
+        if has_replies && (!has_rings || connection.flush(now, &self.registry).is_err()) {
             self.just_read.push(id);
         }
-        if self.budget.update(connection) {
+        connection.queue_for_reading(&mut self.read_queue);
+        if connection.update_budget(&mut self.budget) {
             self.keep_within_budget();
         }
     }
@@ -198,13 +182,14 @@ impl Connections {
     /// Replies that became ready together leave in one write. Those who have waited go first, for
     /// one slice: so on sockets a lock's next holder is at work while the release is answered.
     #[inline]
-    pub fn flush(&mut self, now: Time, mut slice: Option<Slice>) {
+    pub fn flush(&mut self, now: Time, mut until: Option<Time>) {
         while let Some(id) = self.unflushed.pop_front() {
             if let Some(connection) = find(&mut self.open, id) {
-                connection.awaits_flush = false;
+                connection.leave_flush_queue();
                 self.flush_one(now, id);
             }
-            if !self.unflushed.is_empty() && slice.get_or_insert_with(|| Time::now().into()).is_over() {
+            if !self.unflushed.is_empty() && Time::now() >= *until.get_or_insert_with(|| Time::now() + SLICE)
+            {
                 break;
             }
         }
@@ -217,20 +202,20 @@ impl Connections {
     /// For a server that is stopping: writes to every connection. True if something is left.
     pub fn flush_remaining(&mut self, now: Time) -> bool {
         let behind = self.open.iter().filter(|(_, connection)| connection.unsent() > 0);
-        for id in Vec::from_iter(behind.map(|(_, connection)| connection.id)) {
+        for id in Vec::from_iter(behind.map(|(_, connection)| connection.id())) {
             self.flush_one(now, id);
         }
         self.open.iter().any(|(_, connection)| connection.unsent() > 0)
     }
 
-    /// For one slice, closes the connections that had stalled by `settled`, and frees large buffers.
-    pub fn sweep(&mut self, settled: Time, slice: Slice) -> Swept {
+    /// Closes the connections that had stalled by `settled`, and frees large buffers. Returns when to go on.
+    pub fn sweep(&mut self, settled: Time, until: Time) -> Time {
         while self.sweep.0 < self.open.capacity() {
             self.sweep.0 += 1;
             let Some(connection) = self.open.get_mut(self.sweep.0 - 1) else { continue };
             connection.release_buffers();
-            self.budget.update(connection);
-            match (connection.id, connection.stalls_at()) {
+            connection.update_budget(&mut self.budget);
+            match (connection.id(), connection.stalls_at()) {
                 (id, Some(deadline)) if deadline <= settled => {
                     log_later!(
                         Warn,
@@ -240,11 +225,11 @@ impl Connections {
                 }
                 (_, deadline) => self.sweep.1 |= deadline.is_some(),
             }
-            if slice.is_over() {
-                return Swept::Partly;
+            if Time::now() >= until {
+                return Time::ZERO;
             }
         }
-        if mem::take(&mut self.sweep).1 { Swept::ForNow } else { Swept::Wholly }
+        if mem::take(&mut self.sweep).1 { until + SWEEP_INTERVAL } else { Time::NEVER }
     }
 
     #[inline(always)]
@@ -261,7 +246,7 @@ impl Connections {
         while let Some(id) = self.budget.over_the_limit() {
             let connection = &mut self.open[id.slot];
             connection.release_buffers();
-            if !self.budget.update(connection) {
+            if !connection.update_budget(&mut self.budget) {
                 let cause = format!("the server's buffers are full, at {} MiB", BufferBudget::limit() >> 20);
                 self.refuse(id, &ErrorKind::Limit.because(cause));
             }
@@ -282,15 +267,7 @@ impl Connections {
     fn close(&mut self, id: ConnectionId, cause: &dyn Display) {
         let connection = self.open.remove(id.slot);
         log_later!(Debug, "connection from {} ended: {cause}", connection.host());
-        self.budget.resize(id, connection.budgeted_bytes, 0);
-        self.rings.closed(id, connection.shared_bytes);
-        self.closed.extend(connection.close(&self.registry));
-    }
-}
-
-fn queue_for_flushing(connection: &mut Connection, queue: &mut VecDeque<ConnectionId>) {
-    if !mem::replace(&mut connection.awaits_flush, true) {
-        queue.push_back(connection.id);
+        self.closed.extend(connection.close(&self.registry, &mut self.budget, &mut self.rings));
     }
 }
 
@@ -304,10 +281,10 @@ impl Transmit for Connections {
         if let Err(cause) = connection.queue_reply(header, body) {
             return self.close(id, &cause);
         }
-        if queued == 0 && !connection.is_being_served() {
-            queue_for_flushing(connection, &mut self.unflushed);
+        if queued == 0 {
+            connection.queue_for_flushing(&mut self.unflushed);
         }
-        if self.budget.update(connection) {
+        if connection.update_budget(&mut self.budget) {
             self.keep_within_budget();
         }
     }
@@ -316,7 +293,7 @@ impl Transmit for Connections {
 impl Drop for Connections {
     fn drop(&mut self) {
         for connection in self.open.drain() {
-            connection.close(&self.registry);
+            connection.close(&self.registry, &mut self.budget, &mut self.rings);
         }
     }
 }

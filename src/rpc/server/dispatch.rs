@@ -1,66 +1,60 @@
 //! From a request frame to the code that serves it, and from another thread's reply to its caller.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::call_counts::CallCounts;
-use super::commands::{Command, CommandReceiver};
-use super::connection::Input;
-use super::connections::Served;
+use super::commands::{CommandReceiver, NetworkCommand};
+use super::complaints::Complaints;
+use super::event_loop::SLICE;
 use super::handlers::{Handlers, Thread};
 use super::procedure::Arrival;
-use super::read_queue::CLASSES;
 use super::reply_cache::{CacheLink, CallId, Notice};
-use super::schedule::{Job, Slice};
 use super::service::{Context, Request, Service};
-use crate::ErrorKind;
+use super::settings::ListenSettings;
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
 use crate::rpc::protocol::marshal::Reader;
 use crate::rpc::protocol::spare;
 use crate::rpc::protocol::wire::{self, RequestHeader};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
+use crate::{Error, ErrorKind};
 
 pub struct Dispatcher {
-    pub context: Context,
-    pub commands: CommandReceiver,
+    commands: CommandReceiver,
     service: Option<Box<dyn Service>>,
     handlers: Arc<Handlers>,
-    /// A call has gone to the pool in this turn.
-    handed_over: bool,
     is_stopped: bool,
     /// Calls given up since the pool's queue was last cleared of such.
     given_up: usize,
-    /// Calls that came before their procedures were registered.
-    early: VecDeque<Arrival>,
-    /// How many at the front have not been tried since the procedures last changed.
-    untried: usize,
+    /// Calls that came before their procedures were registered, each as the command that tries it again.
+    early: Vec<NetworkCommand>,
+    /// Until they are tried.
     early_bytes: usize,
     registering_until: Time,
+    /// A service may be slow to start, and a client told "no such procedure" meanwhile would
+    /// take this for a classic server.
+    awaits_service: bool,
+    /// For early calls, and for threads that could not start.
+    retry_at: Time,
     counts: CallCounts,
+    complaints: Complaints,
 }
 
 impl Dispatcher {
-    pub fn new(
-        context: Context,
-        commands: CommandReceiver,
-        handlers: Arc<Handlers>,
-        report_every: u32,
-    ) -> Self {
+    pub fn new(commands: CommandReceiver, handlers: Arc<Handlers>, settings: &ListenSettings) -> Self {
         Self {
-            registering_until: context.now + REGISTRATION_GRACE,
-            context,
             commands,
             service: None,
             handlers,
-            handed_over: false,
             is_stopped: false,
             given_up: 0,
-            early: VecDeque::new(),
-            untried: 0,
+            early: Vec::new(),
             early_bytes: 0,
-            counts: CallCounts::new(report_every),
+            registering_until: Time::now() + REGISTRATION_GRACE,
+            awaits_service: false,
+            retry_at: Time::NEVER,
+            counts: CallCounts::new(settings.report_every),
+            complaints: Complaints::new(settings.prints_errors),
         }
     }
 
@@ -68,284 +62,198 @@ impl Dispatcher {
         self.is_stopped
     }
 
-    pub fn has_handed_over(&self) -> bool {
-        self.handed_over
+    pub fn commands(&self) -> &CommandReceiver {
+        &self.commands
     }
 
-    /// Whether this turn's whole work is to read one connection.
-    #[inline]
-    pub fn has_only_one_read(&self) -> bool {
-        self.context.connections.read_queue.total() == 1
-            && self.context.now < self.context.schedule.next()
-            && !self.commands.have_come()
+    pub fn retry_at(&self) -> Time {
+        self.retry_at
     }
 
-    /// One read for each connection in a turn keeps a busy one from starving the rest of its class.
+    /// True if a handler's thread has been given work.
     #[inline]
-    pub fn read_connections(&mut self) {
-        self.handed_over = false;
-        self.report_closed_connections();
-        let is_crowded = self.context.connections.read_queue.total() > 1;
-        for class in CLASSES {
-            let began = self.context.now;
-            for _ in 0..self.context.connections.read_queue.len(class) {
-                match self.context.connections.start_reading(class, &mut self.context.now) {
-                    Some(input) => self.serve(input, is_crowded),
-                    None => self.context.now = Time::now(),
-                }
-                self.context.schedule.plan_sweep(self.context.now);
-                self.report_closed_connections();
-                if is_crowded && Slice::from(began).is_over_at(self.context.now) {
-                    break;
-                }
-            }
-        }
-    }
-
-    /// Serves one connection's frames for at most a slice.
-    #[inline]
-    fn serve(&mut self, mut input: Box<Input>, is_crowded: bool) {
-        let (id, read_at, mut took) = (input.link.id, self.context.now, None);
-        loop {
-            match input.inbox.next_frame() {
-                Ok(Some(frame)) => self.frame(&mut input.link, frame),
-                Ok(None) => break,
-                Err(error) => break self.context.connections.refuse(id, &error),
-            }
-            if input.inbox.is_empty() && !is_crowded {
-                took = Some(self.context.now - read_at);
-                break;
-            }
-            self.context.now = Time::now();
-            took = Some(self.context.now - read_at);
-            // Closing can happen in the middle, and then the client sends the rest again.
-            if Slice::from(read_at).is_over_at(self.context.now)
-                || !self.context.connections.takes_requests(id)
-            {
-                break;
-            }
-        }
-        self.context.connections.finish_reading(
-            self.context.now,
-            input,
-            Served { took, handed_over: self.handed_over },
-        );
-    }
-
-    #[inline]
-    fn frame(&mut self, link: &mut CacheLink, frame: &[u8]) {
-        if !self.handlers.reachable.load(Ordering::Relaxed) {
-            return;
+    pub fn frame(&mut self, context: &mut Context, link: &mut CacheLink, frame: &[u8]) -> bool {
+        if !self.handlers.is_reachable() {
+            return false;
         }
         let (header, arguments) = wire::split_frame::<RequestHeader>(frame);
-        let Context { now, reply_cache, connections, .. } = &mut self.context;
-        let procedure = header.procedure;
+        let (now, procedure) = (context.now, header.procedure);
         if procedure == wire::SHARE_MEMORY {
             let bytes = Reader::new(arguments).read_last::<u32>().unwrap_or(0);
-            return connections.share_memory(link.id, bytes as usize);
+            context.connections.share_memory(link.id, bytes as usize);
+            return false;
         }
-        let call = reply_cache.receive(*now, link, header, arguments, connections);
-        self.pass_on_notices();
-        let Some(call) = call else { return };
-        if procedure == wire::BIND {
-            return self.counts.count(procedure);
+        let call = context.reply_cache.receive(now, link, header, arguments, &mut context.connections);
+        self.pass_on_notices(context);
+        let Some(call) = call else { return false };
+        if procedure == wire::BIND || self.offer_to_service(context, call, procedure, arguments, &link.peer) {
+            self.counts.count(procedure);
+            return false;
         }
-        if !self.offer_to_service(call, procedure, arguments, &link.peer) {
-            let Context { now, reply_cache, .. } = &mut self.context;
-            let time_left = header.time_left().filter(|_| reply_cache.is_extended(call.caller));
-            let arrival = Arrival {
-                id: call,
-                procedure,
-                arguments: spare::copy(arguments),
-                peer: link.peer.clone(),
-                at: *now,
-                deadline: time_left.map_or(Time::NEVER, |left| *now + left),
-                wanted: reply_cache.wanted(call),
-            };
-            self.offer_to_handler(arrival);
+        let time_left = header.time_left().filter(|_| context.reply_cache.is_extended(call.caller));
+        let arrival = Arrival {
+            id: call,
+            procedure,
+            arguments: spare::copy(arguments),
+            peer: link.peer.clone(),
+            at: now,
+            deadline: time_left.map_or(Time::NEVER, |left| now + left),
+            wanted: context.reply_cache.wanted(call),
+        };
+        let handed_over = self.offer_to_handler(context, arrival);
+        // An inline handler's reply is taken at once, so that a peer which does not read is throttled.
+        if !handed_over {
+            self.obey_commands(context, now + SLICE);
         }
+        handed_over
     }
 
     /// False if no service has the procedure.
     #[inline]
-    fn offer_to_service(&mut self, call: CallId, procedure: u32, arguments: &[u8], peer: &Arc<Peer>) -> bool {
+    fn offer_to_service(
+        &mut self,
+        context: &mut Context,
+        call: CallId,
+        procedure: u32,
+        arguments: &[u8],
+        peer: &Arc<Peer>,
+    ) -> bool {
         let Some(service) = self.service.as_mut().filter(|service| service.serves(procedure)) else {
             return false;
         };
-        self.context.complaints.procedure = procedure;
-        let ticket = self.context.reply_cache.issue_ticket(call);
-        service.call(&mut self.context, Request { call, ticket, procedure, arguments, peer });
-        self.counts.count(procedure);
+        let ticket = context.reply_cache.issue_ticket(call);
+        if let Err(error) = service.call(context, Request { call, ticket, procedure, arguments, peer }) {
+            self.fail(context, call, procedure, &error);
+        }
         true
     }
 
-    fn offer_to_handler(&mut self, arrival: Arrival) {
-        let procedure = arrival.procedure;
+    /// True if the call has gone to the pool.
+    fn offer_to_handler(&mut self, context: &mut Context, arrival: Arrival) -> bool {
+        let (procedure, pool) = (arrival.procedure, self.handlers.pool());
         if let Some(handler) = self.handlers.get(procedure) {
             self.counts.count(procedure);
-            // Dead calls must not keep this one out. Each pays for looking at a few of the others.
-            if self.given_up > self.handlers.pool.queue_length() / 8 {
+            // Dead calls must not keep this one out.
+            if self.given_up > 0 && pool.drop_unwanted(self.given_up) {
                 self.given_up = 0;
-                self.handlers.pool.drop_unwanted();
             }
-            match self.handlers.run(self.context.now, handler, arrival) {
-                // Its reply is taken at once, so that a peer which does not read is throttled.
-                Thread::Network => self.obey_commands(),
-                Thread::Pool => self.handed_over = true,
+            if self.handlers.run(context.now, handler, arrival) == Thread::Pool {
+                self.retry_at = self.retry_at.min(pool.catch_up(context.now));
+                return true;
             }
-            if self.handlers.pool.is_short_of_threads() {
-                self.context.schedule.run_by(Job::RetryThreads, self.context.now);
-            }
-        } else if self.context.now < self.holds_early_calls_until()
+        } else if context.now < self.holds_early_calls_until()
             && self.early_bytes + arrival.cost() <= MAX_EARLY_CALL_BYTES
         {
             self.early_bytes += arrival.cost();
-            self.early.push_back(arrival);
-            self.context.schedule.run_by(Job::RetryEarlyCalls, self.holds_early_calls_until());
+            self.early.push(NetworkCommand::Retry(Box::new(arrival)));
+            self.retry_at = self.retry_at.min(self.holds_early_calls_until());
         } else {
-            self.handlers.unknown_calls.fetch_add(u64::from(!wire::is_probe(procedure)), Ordering::Relaxed);
-            self.context.complaints.procedure = procedure;
+            self.handlers.count_unknown_call(procedure);
             let refusal =
                 ErrorKind::NoProcedure.because(format!("the server has no procedure {procedure:#x}"));
-            self.context.fail(arrival.id, &refusal);
+            self.fail(context, arrival.id, procedure, &refusal);
         }
+        false
     }
 
-    /// For a slice, does what other threads have asked for.
-    pub fn obey_commands(&mut self) {
-        let slice = Slice::from(self.context.now);
-        while !self.is_stopped
-            && let Some(command) = self.commands.next()
-        {
-            self.obey(command);
+    #[cold]
+    fn fail(&mut self, context: &mut Context, call: CallId, procedure: u32, error: &Error) {
+        self.complaints.note(procedure, error);
+        context.fail(call, error);
+    }
+
+    /// For work that the network thread gives itself.
+    pub fn queue(&mut self, command: NetworkCommand) {
+        self.commands.extend([command]);
+    }
+
+    /// Does what has been asked for, until the time is up.
+    pub fn obey_commands(&mut self, context: &mut Context, until: Time) {
+        while let Some(command) = self.commands.next() {
+            self.obey(context, command);
             if !self.commands.have_come() {
                 return;
             }
-            self.context.now = Time::now();
-            if slice.is_over_at(self.context.now) {
+            context.read_clock();
+            if context.now >= until {
                 return;
             }
         }
     }
 
-    /// An inline handler that has stopped its server replies after that.
-    pub fn obey_last_commands(&mut self) {
-        while let Some(command) = self.commands.next() {
-            self.obey(command);
-        }
-    }
-
-    fn obey(&mut self, command: Command) {
-        self.context.schedule.plan_sweep(self.context.now);
+    fn obey(&mut self, context: &mut Context, command: NetworkCommand) {
         match command {
-            Command::Reply { call, outcome: Ok((status, body)), .. } => {
-                self.context.send(call, status, body.into())
+            NetworkCommand::Reply { call, outcome: Ok((status, body)), .. } => {
+                context.send(call, status, body.into());
             }
-            Command::Reply { call, procedure, outcome: Err(error) } => {
-                self.context.complaints.procedure = procedure;
-                self.context.fail(call, &error);
+            NetworkCommand::Reply { call, procedure, outcome: Err(error) } => {
+                self.fail(context, call, procedure, &error);
             }
-            Command::Attach(service) => {
-                if service.keeps_users_apart() {
-                    self.context.reply_cache.keep_users_apart();
+            NetworkCommand::AwaitService => self.awaits_service = true,
+            NetworkCommand::Attach(service) => {
+                if service.as_ref().is_some_and(|service| service.keeps_users_apart()) {
+                    context.reply_cache.keep_users_apart();
                 }
-                self.service = Some(service);
-                self.procedures_changed();
+                (self.service, self.awaits_service) = (service, false);
+                self.commands.extend(self.early.drain(..));
             }
-            Command::Tick => self.procedures_changed(),
-            Command::Stop => self.is_stopped = true,
+            NetworkCommand::Tick => self.commands.extend(self.early.drain(..)),
+            NetworkCommand::Retry(arrival) => {
+                self.early_bytes -= arrival.cost();
+                let Arrival { id, procedure, ref arguments, ref peer, .. } = *arrival;
+                if self.offer_to_service(context, id, procedure, arguments, peer) {
+                    self.counts.count(procedure);
+                } else {
+                    self.offer_to_handler(context, *arrival);
+                }
+            }
+            NetworkCommand::Ready(key) => {
+                if let Some(service) = &mut self.service {
+                    service.ready(context, key);
+                }
+            }
+            NetworkCommand::Stop => self.is_stopped = true,
         }
     }
 
-    /// Lets the service run, sends the replies, and returns when the next turn is due.
+    pub fn retry(&mut self, now: Time) {
+        if self.retry_at <= now {
+            self.commands.extend(self.early.drain(..));
+            self.retry_at = self.handlers.pool().catch_up(now);
+        }
+    }
+
+    fn holds_early_calls_until(&self) -> Time {
+        if self.awaits_service { Time::NEVER } else { self.registering_until }
+    }
+
+    /// Returns when the service must run next.
     #[inline]
-    pub fn finish_turn(&mut self) -> Time {
-        let settled = self.context.connections.read_queue.settled();
-        let due =
-            self.service.as_mut().map_or(Time::NEVER, |service| service.tick(&mut self.context, settled));
-        self.context.connections.flush(self.context.now, None);
-        due.min(self.context.schedule.next())
+    pub fn tick_service(&mut self, context: &mut Context) -> Time {
+        let settled = context.connections.read_queue().settled();
+        self.service.as_mut().map_or(Time::NEVER, |service| service.tick(context, settled))
     }
 
     #[inline]
-    pub fn pass_on_notices(&mut self) {
-        while let Some(notice) = self.context.reply_cache.next_notice() {
+    pub fn pass_on_notices(&mut self, context: &mut Context) {
+        while let Some(notice) = context.reply_cache.next_notice() {
             match notice {
                 Notice::GaveUp(..) => self.given_up = self.given_up.saturating_add(1),
                 Notice::Gone(_) => self.given_up = usize::MAX,
                 Notice::Absent(_) | Notice::Present(_) => {}
             }
             if let Some(service) = &mut self.service {
-                service.notice(&mut self.context, notice);
+                service.notice(context, notice);
             }
         }
     }
 
     /// Only between frames, so that a call never outlives the news that its caller left.
     #[inline]
-    pub fn report_closed_connections(&mut self) {
-        while let Some(link) = self.context.connections.next_closed() {
-            self.report_closed(link);
+    pub fn report_closed_connections(&mut self, context: &mut Context) {
+        while let Some(link) = context.connections.next_closed() {
+            context.reply_cache.disconnected(context.now, link);
+            self.pass_on_notices(context);
         }
-    }
-
-    #[cold]
-    fn report_closed(&mut self, link: CacheLink) {
-        self.context.reply_cache.disconnected(self.context.now, link);
-        self.context.schedule.plan_sweep(self.context.now);
-        self.pass_on_notices();
-    }
-
-    /// This and the next two are jobs, and return when to go on.
-    pub fn tell_service(&mut self, ready: &mut VecDeque<usize>) -> Time {
-        let slice = Slice::from(self.context.now);
-        while let (Some(service), Some(key)) = (&mut self.service, ready.pop_front()) {
-            service.ready(&mut self.context, key);
-            self.context.now = Time::now();
-            if slice.is_over_at(self.context.now) {
-                return Time::ZERO;
-            }
-        }
-        Time::NEVER
-    }
-
-    pub fn retry_threads(&self) -> Time {
-        self.handlers.pool.catch_up(self.context.now)
-    }
-
-    pub fn retry_early_calls(&mut self) -> Time {
-        let slice = Slice::from(self.context.now);
-        if self.context.now >= self.holds_early_calls_until() {
-            self.untried = self.early.len();
-        }
-        while self.untried > 0
-            && let Some(arrival) = self.early.pop_front()
-        {
-            self.untried -= 1;
-            self.early_bytes -= arrival.cost();
-            let Arrival { id: call, procedure, ref arguments, ref peer, .. } = arrival;
-            if !self.offer_to_service(call, procedure, arguments, peer) {
-                self.offer_to_handler(arrival);
-            }
-            if slice.is_over() {
-                return Time::ZERO;
-            }
-        }
-        if self.early.is_empty() { Time::NEVER } else { self.holds_early_calls_until() }
-    }
-
-    /// A handler or a service may have been added.
-    fn procedures_changed(&mut self) {
-        self.untried = self.early.len();
-        if self.untried > 0 {
-            self.context.schedule.run_by(Job::RetryEarlyCalls, Time::ZERO);
-        }
-    }
-
-    /// A service may be slow to start, and a client told "no such procedure" meanwhile would
-    /// take this for a classic server.
-    fn holds_early_calls_until(&self) -> Time {
-        let is_starting = self.service.is_none() && self.handlers.has_service.load(Ordering::Relaxed);
-        if is_starting { Time::NEVER } else { self.registering_until }
     }
 }

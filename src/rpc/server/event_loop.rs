@@ -3,120 +3,143 @@
 //! It works in turns. Each kind of work gets one slice of a turn, and what is left waits for the next.
 //! A turn with one request reads the clock once. Only work that others wait behind is timed.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::commands::WAKER;
-use super::connections::Swept;
+use super::commands::{self, NetworkCommand, WAKER};
+use super::connection::ConnectionInput;
+use super::connections::Connections;
 use super::dispatch::Dispatcher;
-use super::listener::{Accepted, Listener};
-use super::schedule::{Job, SWEEP_INTERVAL, Slice};
-use super::service::SERVICE_TOKEN_BIT;
+use super::handlers::Handlers;
+use super::listener::Listener;
+use super::read_queue::CLASSES;
+use super::service::{Context, SERVICE_TOKEN_BIT};
+use super::settings::ListenSettings;
 use crate::limits::{MAX_STALL, STOP_GRACE};
+use crate::rpc::pool::Pool;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
-use crate::sys::{Time, log_later};
+use crate::sys::Time;
+
+/// The share of a turn that one kind of work may take. A request may wait for two turns.
+///
+/// Work is measured in time, since one request can cost a thousand times another. Each kind does one
+/// piece of work before it looks at the clock, so all make progress.
+pub const SLICE: Duration = Duration::from_millis(1);
+pub const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 
 const LISTENER: Token = Token(WAKER.0 - 1);
-
 const EVENTS_PER_POLL: usize = 1024;
 /// An event costs little to note, and a renewal may be behind those of a crowd that has died.
 const POLLS_PER_TURN: usize = 16;
 /// Under load that never lets up, this many turns have seen every connection.
 const TURNS_TO_SETTLE: u32 = 256;
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Asking the kernel for events takes as long as serving a ring, so it is done only this often between rings.
 const EVENT_INTERVAL: Duration = Duration::from_micros(20);
-
-/// What a wait has looked at.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Looked {
-    AtMemory,
-    AtEverything,
-}
 
 pub struct EventLoop {
     poll: Poll,
     events: Events,
     listener: Listener,
+    context: Context,
     dispatcher: Dispatcher,
     spinner: Spinner,
-    /// The service's descriptors that are readable.
-    ready: VecDeque<usize>,
+    accept_at: Time,
+    sweep_at: Time,
     events_due_at: Time,
-    /// The last try failed, and the log has been told.
-    accept_failing: bool,
+    /// A server that was paused must read its sockets before it times anyone out. It began to at this time, and
+    /// has asked for events in so many turns since.
+    settling: (Time, u32),
+    /// A call has gone to the pool in this turn.
+    handed_over: bool,
 }
 
 impl EventLoop {
-    pub fn new(poll: Poll, listener: Listener, dispatcher: Dispatcher, spinner: Spinner) -> io::Result<Self> {
+    /// Boxed, since each move would take more of the caller's stack, which may be only 32 KiB.
+    pub fn new(
+        listener: Listener,
+        settings: &ListenSettings,
+        pool: Pool,
+    ) -> io::Result<(Box<Self>, Arc<Handlers>)> {
+        let poll = Poll::new()?;
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
-        Ok(Self {
+        let (sender, receiver) = commands::channel(poll.registry())?;
+        let handlers = Arc::new(Handlers::new(sender, pool));
+        let connections = Connections::new(poll.registry().try_clone()?, &settings.transport);
+        let event_loop = Box::new(Self {
             poll,
             events: Events::with_capacity(EVENTS_PER_POLL),
             listener,
-            dispatcher,
-            spinner,
-            ready: VecDeque::new(),
+            context: Context::new(connections, settings.max_clients),
+            dispatcher: Dispatcher::new(receiver, handlers.clone(), settings),
+            spinner: Spinner::new(settings.transport.poll),
+            accept_at: Time::NEVER,
+            sweep_at: Time::NEVER,
             events_due_at: Time::ZERO,
-            accept_failing: false,
-        })
+            settling: (Time::ZERO, 0),
+            handed_over: false,
+        });
+        Ok((event_loop, handlers))
     }
 
     pub fn run(&mut self) {
         let mut due = Time::NEVER;
-        // A server that was paused must read its sockets before it times anyone out.
-        let (mut polling_since, mut full_turns) = (Time::ZERO, 0);
         while !self.dispatcher.is_stopped() {
-            let started = self.dispatcher.context.now;
-            if full_turns == 0 {
-                polling_since = started;
-            }
-            let Some(looked) = self.wait(due) else {
-                self.dispatcher.context.now = Time::now();
-                continue;
-            };
-            crate::fault::Site::ServerThread.pass();
-            self.dispatcher.context.connections.poll_rings(started);
-            let seen_every_event = looked == Looked::AtEverything && self.note_events();
-            if !self.dispatcher.has_only_one_read() {
-                self.do_other_work();
-            }
-            self.dispatcher.read_connections();
-            let context = &mut self.dispatcher.context;
-            if looked == Looked::AtEverything {
-                self.events_due_at = context.now + EVENT_INTERVAL;
-                full_turns += 1;
-                let seen_every_newcomer = context.schedule.due(Job::Accept) > context.now;
-                if (seen_every_event && seen_every_newcomer) || full_turns == TURNS_TO_SETTLE {
-                    context.connections.read_queue.polled(polling_since);
-                    full_turns = 0;
-                }
-            }
-            due = self.dispatcher.finish_turn();
+            due = self.turn(due);
         }
-        self.dispatcher.obey_last_commands();
-        self.send_last_replies();
+        // An inline handler that has stopped its server replies after that.
+        self.dispatcher.obey_commands(&mut self.context, Time::NEVER);
+        // A bulky reply does not fit the socket at once, and closing would cut it short.
+        let until = Time::now() + MAX_STALL;
+        while self.context.connections.flush_remaining(Time::now()) && Time::now() < until {
+            let polled = self.poll.poll(&mut self.events, until.min(Time::now() + STOP_GRACE).timeout());
+            if polled.is_ok() && self.events.is_empty() {
+                return;
+            }
+        }
     }
 
-    /// Polls, then sleeps, until there is work. `None` if the wait was interrupted.
+    /// Waits for work, at most until `due`, and does it. Returns when the next turn is due.
     #[inline(always)]
-    fn wait(&mut self, due: Time) -> Option<Looked> {
+    pub fn turn(&mut self, due: Time) -> Time {
+        let started = self.context.now;
+        let has_events = self.wait(due);
+        crate::fault::Site::ServerThread.pass();
+        self.context.connections.poll_rings(started);
+        let seen_every_event = has_events && self.note_events();
+        let has_only_one_read = self.context.connections.read_queue().total() == 1
+            && started < self.chores_at()
+            && !self.dispatcher.commands().have_come();
+        if !has_only_one_read {
+            self.do_chores();
+        }
+        self.read_connections();
+        if has_events {
+            self.events_due_at = self.context.now + EVENT_INTERVAL;
+            self.settle(started, seen_every_event && self.accept_at > self.context.now);
+        }
+        let due = self.dispatcher.tick_service(&mut self.context);
+        self.context.connections.flush(self.context.now, None);
+        due.min(self.chores_at())
+    }
+
+    /// Polls, then sleeps, until there is work. False if it has only looked at memory, or was interrupted.
+    #[inline(always)]
+    fn wait(&mut self, due: Time) -> bool {
         self.events.clear();
-        let context = &self.dispatcher.context;
-        if due <= context.now || context.connections.have_work() {
+        if due <= self.context.now || self.context.connections.have_work() {
             return self.look_at_once(due);
         }
         if self.spinner.is_enabled()
-            && let Some(looked) = self.spin(due)
+            && let Some(has_events) = self.spin(due)
         {
-            return Some(looked);
+            return has_events;
         }
-        let Dispatcher { context, commands, .. } = &mut self.dispatcher;
+        let (context, commands) = (&mut self.context, self.dispatcher.commands());
         context.connections.poll_rings(Time::NEVER);
         let timeout = if context.connections.have_work() || !commands.fall_asleep() {
             Some(Duration::ZERO)
@@ -124,50 +147,46 @@ impl EventLoop {
             (due != Time::NEVER).then(|| due - context.now)
         };
         let polled = self.poll.poll(&mut self.events, timeout);
-        commands.wake_up();
-        polled.is_ok().then_some(Looked::AtEverything)
+        commands.get_up();
+        polled.is_ok()
     }
 
-    fn look_at_once(&mut self, due: Time) -> Option<Looked> {
-        let context = &self.dispatcher.context;
-        if context.connections.rings().are_polled() && context.now < due.min(self.events_due_at) {
-            return Some(Looked::AtMemory);
+    fn look_at_once(&mut self, due: Time) -> bool {
+        if self.context.connections.rings().are_polled() && self.context.now < due.min(self.events_due_at) {
+            return false;
         }
-        self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok().then_some(Looked::AtEverything)
+        self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok()
     }
 
     /// `None` if it is time to sleep.
-    fn spin(&mut self, due: Time) -> Option<Looked> {
-        let Self { poll, events, spinner, dispatcher, .. } = self;
-        let (commands, context) = (&dispatcher.commands, &dispatcher.context);
-        let rings = context.connections.rings();
+    fn spin(&mut self, due: Time) -> Option<bool> {
+        let (commands, rings) = (self.dispatcher.commands(), self.context.connections.rings());
         let has_news = || rings.have_unread() || commands.have_come();
         // Else clients on other cores would keep this thread busy, and one that shares its core would starve.
         let first = if rings.have_client_here() { FirstPoll::AfterYield } else { FirstPoll::AtOnce };
         // A handler may need this very core too.
-        let is_eager = rings.are_polled() && first == FirstPoll::AtOnce && !dispatcher.has_handed_over();
-        if is_eager && spinner.spin_eagerly(has_news) {
-            return self.look_at_once(due);
+        let is_eager = rings.are_polled() && first == FirstPoll::AtOnce && !self.handed_over;
+        if is_eager && self.spinner.spin_eagerly(has_news) {
+            return Some(self.look_at_once(due));
         }
         let mut events_due_at = self.events_due_at;
-        spinner.spin(first, || {
+        self.spinner.spin(first, || {
             if rings.are_polled() {
                 let now = Time::now();
                 if now < events_due_at {
-                    return has_news().then_some(Looked::AtMemory);
+                    return has_news().then_some(false);
                 }
                 events_due_at = now + EVENT_INTERVAL;
             }
-            let polled = poll.poll(events, Some(Duration::ZERO)).is_ok();
-            (polled && (!events.is_empty() || has_news())).then_some(Looked::AtEverything)
+            let polled = self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok();
+            (polled && (!self.events.is_empty() || has_news())).then_some(true)
         })
     }
 
     /// Queues the work that events call for. False if more events may be waiting.
     #[inline(always)]
     fn note_events(&mut self) -> bool {
-        let context = &mut self.dispatcher.context;
-        let mut polls = 1;
+        let (connections, mut polls) = (&mut self.context.connections, 1);
         loop {
             let mut count = 0;
             for event in &self.events {
@@ -176,18 +195,15 @@ impl EventLoop {
                     Token(slot) if slot < SERVICE_TOKEN_BIT => {
                         let hung_up = event.is_read_closed() || event.is_error();
                         if hung_up || event.is_readable() {
-                            context.connections.became_readable(slot, hung_up);
+                            connections.became_readable(slot, hung_up);
                         }
                         if event.is_writable() {
-                            context.connections.became_writable(slot);
+                            connections.became_writable(slot);
                         }
                     }
                     WAKER => {}
-                    LISTENER => context.schedule.run_by(Job::Accept, Time::ZERO),
-                    Token(key) => {
-                        self.ready.push_back(key ^ SERVICE_TOKEN_BIT);
-                        context.schedule.run_by(Job::TellService, Time::ZERO);
-                    }
+                    LISTENER => self.accept_at = Time::ZERO,
+                    Token(key) => self.dispatcher.queue(NetworkCommand::Ready(key ^ SERVICE_TOKEN_BIT)),
                 }
             }
             if count < EVENTS_PER_POLL {
@@ -200,91 +216,117 @@ impl EventLoop {
         }
     }
 
-    /// A slice of each job that is due, and of the commands. They come before the requests, so that
+    /// For a turn that has asked for events.
+    #[inline]
+    fn settle(&mut self, started: Time, has_seen_everyone: bool) {
+        let (since, turns) = &mut self.settling;
+        if *turns == 0 {
+            *since = started;
+        }
+        *turns += 1;
+        if has_seen_everyone || *turns == TURNS_TO_SETTLE {
+            self.context.connections.all_were_polled(*since);
+            *turns = 0;
+        }
+    }
+
+    fn chores_at(&self) -> Time {
+        self.accept_at.min(self.sweep_at).min(self.dispatcher.retry_at())
+    }
+
+    /// A slice of each that is due, and of the commands. They come before the requests, so that
     /// a lock is not handed to a waiter that has died.
     #[inline(never)]
-    fn do_other_work(&mut self) {
-        self.dispatcher.context.now = Time::now();
-        self.dispatcher.report_closed_connections();
-        if self.dispatcher.context.schedule.next() <= self.dispatcher.context.now {
-            for job in Job::ALL {
-                let due = self.dispatcher.context.schedule.due(job);
-                if due <= self.dispatcher.context.now {
-                    self.dispatcher.context.schedule.remove(job);
-                    let next = self.run_job(job, due);
-                    self.dispatcher.context.schedule.run_by(job, next);
-                    self.dispatcher.context.now = Time::now();
+    fn do_chores(&mut self) {
+        let (context, dispatcher) = (&mut self.context, &mut self.dispatcher);
+        context.read_clock();
+        if context.connections.have_work() || dispatcher.commands().have_come() {
+            plan_sweep(&mut self.sweep_at, context.now);
+        }
+        dispatcher.report_closed_connections(context);
+        if self.accept_at <= context.now {
+            self.accept_at = self.listener.accept_some(context.now, &mut context.connections);
+            context.read_clock();
+        }
+        let settled = context.connections.read_queue().settled();
+        if self.sweep_at <= settled {
+            let for_connections = context.connections.sweep(settled, context.now + SLICE);
+            let for_replies = context.reply_cache.sweep(context.now);
+            dispatcher.pass_on_notices(context);
+            let next = for_connections.min(for_replies);
+            if next > context.now {
+                self.sweep_at = next.max(context.now + SWEEP_INTERVAL);
+            }
+            context.read_clock();
+        }
+        dispatcher.retry(context.now);
+        dispatcher.obey_commands(context, context.now + SLICE);
+    }
+
+    /// One read for each connection in a turn keeps a busy one from starving the rest of its class.
+    #[inline]
+    fn read_connections(&mut self) {
+        self.handed_over = false;
+        self.dispatcher.report_closed_connections(&mut self.context);
+        let is_crowded = self.context.connections.read_queue().total() > 1;
+        for class in CLASSES {
+            let began = self.context.now;
+            for _ in 0..self.context.connections.read_queue().len(class) {
+                let input = self.context.connections.start_reading(class);
+                // Only now, since a lease must count from after its renewal was sent.
+                self.context.read_clock();
+                if let Some(input) = input {
+                    self.serve(input, is_crowded);
+                }
+                plan_sweep(&mut self.sweep_at, self.context.now);
+                self.dispatcher.report_closed_connections(&mut self.context);
+                if is_crowded && self.context.now >= began + SLICE {
+                    break;
                 }
             }
         }
-        self.dispatcher.obey_commands();
     }
 
-    /// Returns when it must run again.
-    fn run_job(&mut self, job: Job, due: Time) -> Time {
-        let context = &mut self.dispatcher.context;
-        let (now, settled) = (context.now, context.connections.read_queue.settled());
-        match job {
-            Job::Accept => self.accept(),
-            Job::TellService => self.dispatcher.tell_service(&mut self.ready),
-            Job::RetryEarlyCalls => self.dispatcher.retry_early_calls(),
-            Job::RetryThreads => self.dispatcher.retry_threads(),
-            Job::SweepConnections | Job::SweepReplies if settled < due => due,
-            Job::SweepConnections => {
-                // Whatever called for this sweep may have left replies and clients behind too.
-                context.schedule.run_by(Job::SweepReplies, due);
-                match context.connections.sweep(settled, Slice::from(now)) {
-                    Swept::Partly => due,
-                    Swept::ForNow => now + SWEEP_INTERVAL,
-                    Swept::Wholly => Time::NEVER,
-                }
-            }
-            Job::SweepReplies => {
-                let next = context.reply_cache.sweep(now);
-                self.dispatcher.pass_on_notices();
-                if next <= now { due } else { next.max(now + SWEEP_INTERVAL) }
-            }
-        }
-    }
-
-    fn accept(&mut self) -> Time {
-        let context = &mut self.dispatcher.context;
-        let slice = Slice::from(context.now);
+    /// Serves one connection's frames for at most a slice.
+    #[inline]
+    fn serve(&mut self, mut input: Box<ConnectionInput>, is_crowded: bool) {
+        let context = &mut self.context;
+        let (id, read_at, mut took) = (input.link.id, context.now, None);
         loop {
-            let outcome = match self.listener.accept() {
-                Ok(Accepted::Connection(stream, peer)) => {
-                    context.connections.add(context.now, stream, peer).map(drop)
-                }
-                Ok(Accepted::Nothing) => Ok(()),
-                Ok(Accepted::NoMore) => {
-                    self.accept_failing = false;
-                    return Time::NEVER;
-                }
-                Err(cause) => Err(cause),
-            };
-            let was_failing = std::mem::replace(&mut self.accept_failing, outcome.is_err());
-            if let Err(cause) = outcome {
-                if !was_failing {
-                    log_later!(Warn, "cannot accept a connection: {cause}");
-                }
-                return context.now + ACCEPT_RETRY;
+            match input.inbox.next_frame() {
+                Ok(Some(frame)) => self.handed_over |= self.dispatcher.frame(context, &mut input.link, frame),
+                Ok(None) => break,
+                Err(error) => break context.connections.refuse(id, &error),
             }
-            if slice.is_over() {
-                return Time::ZERO;
+            if input.inbox.is_empty() && !is_crowded {
+                took = Some(context.now - read_at);
+                break;
+            }
+            context.read_clock();
+            took = Some(context.now - read_at);
+            // Closing can happen in the middle, and then the client sends the rest again.
+            if took >= Some(SLICE) || !context.connections.takes_requests(id) {
+                break;
             }
         }
+        context.connections.finish_reading(context.now, input, took, self.handed_over);
     }
 
-    /// A bulky reply does not fit the socket at once, and closing would cut it short.
-    fn send_last_replies(&mut self) {
-        let until = Time::now() + MAX_STALL;
-        while self.dispatcher.context.connections.flush_remaining(Time::now()) && Time::now() < until {
-            let polled = self.poll.poll(&mut self.events, until.min(Time::now() + STOP_GRACE).timeout());
-            if polled.is_ok() && self.events.is_empty() {
-                return;
-            }
-        }
+    #[cfg(test)]
+    pub fn has_work(&self) -> bool {
+        self.context.connections.have_work() || self.dispatcher.commands().have_come()
     }
+
+    #[cfg(test)]
+    pub fn context(&mut self) -> &mut Context {
+        &mut self.context
+    }
+}
+
+/// Whatever happens may leave something to clear up. An idle server plans nothing, and so sleeps on.
+#[inline]
+fn plan_sweep(sweep_at: &mut Time, now: Time) {
+    *sweep_at = (now + SWEEP_INTERVAL).min(*sweep_at);
 }
 
 #[cfg(test)]

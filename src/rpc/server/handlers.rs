@@ -2,16 +2,17 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::call::Call;
-use super::commands::{Command, CommandSender};
+use super::commands::{CommandSender, NetworkCommand};
 use super::metrics::ProcedureMetrics;
 use super::overload::{Load, Turn};
 use super::procedure::{Arrival, Procedure};
 use crate::rpc::pool::{self, Pool};
-use crate::sys::{ThreadId, Time, locked, log_later};
+use crate::rpc::protocol::wire;
+use crate::sys::{Time, locked, log_later};
 
 /// On which thread a handler runs, or a call was dealt with.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -37,14 +38,11 @@ impl Handler {
 }
 
 pub struct Handlers {
-    pub commands: Arc<CommandSender>,
-    pub pool: Pool,
-    pub reachable: AtomicBool,
-    /// Set from the moment that a service is being made.
-    pub has_service: AtomicBool,
-    pub network_thread: OnceLock<ThreadId>,
+    commands: Arc<CommandSender>,
+    pool: Pool,
+    reachable: AtomicBool,
     /// Calls to procedures that are not registered. Peers choose the numbers, so one count is for all.
-    pub unknown_calls: AtomicU64,
+    unknown_calls: AtomicU64,
     is_stopping: AtomicBool,
     /// In the order of their numbers.
     registered: Mutex<Vec<Arc<Handler>>>,
@@ -63,12 +61,34 @@ impl Handlers {
             load: Arc::new(Load::new(pool.max_threads() as u32).into()),
             pool,
             reachable: AtomicBool::new(true),
-            has_service: AtomicBool::new(false),
-            network_thread: OnceLock::new(),
             unknown_calls: AtomicU64::new(0),
             is_stopping: AtomicBool::new(false),
             registered: Mutex::default(),
         }
+    }
+
+    pub fn commands(&self) -> &Arc<CommandSender> {
+        &self.commands
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.reachable.load(Ordering::Relaxed)
+    }
+
+    pub fn set_reachable(&self, reachable: bool) {
+        self.reachable.store(reachable, Ordering::Relaxed);
+    }
+
+    pub fn unknown_calls(&self) -> u64 {
+        self.unknown_calls.load(Ordering::Relaxed)
+    }
+
+    pub fn count_unknown_call(&self, procedure: u32) {
+        self.unknown_calls.fetch_add(u64::from(!wire::is_probe(procedure)), Ordering::Relaxed);
     }
 
     /// This and the next two return what they remove, since dropping it runs user code.
@@ -88,7 +108,7 @@ impl Handlers {
             None => Arc::new(Procedure::new(number, self.commands.clone(), self.load.clone())),
         };
         registered.insert(index, Arc::new(Handler { number, code, thread, procedure }));
-        self.commands.send(Command::Tick);
+        self.commands.send(NetworkCommand::Tick);
         replaced
     }
 
@@ -124,18 +144,17 @@ impl Handlers {
         } else if handler.thread == Thread::Network && !arrival.is_abandoned_at(now) {
             handler.procedure.start_inline();
             handler.run(arrival, None);
-        } else if let Some(admission) = handler.procedure.admit(now, &arrival) {
+        } else if let Some(turn) = handler.procedure.admit(now, &arrival) {
             let (bytes, wanted) = (arrival.arguments.len(), arrival.wanted.clone());
             let job = move |thread| {
                 let now = Time::now();
-                if let Some(turn) = handler.procedure.take_turn(now, &arrival, admission, thread) {
+                if handler.procedure.take_turn(now, &arrival, turn, thread) {
                     handler.run(arrival, Some(turn));
                     handler.procedure.end_turn(turn, Time::now() - now);
                 }
             };
-            if self.pool.run(bytes, wanted, job) {
-                return Thread::Pool;
-            }
+            self.pool.run(bytes, wanted, job);
+            return Thread::Pool;
         }
         Thread::Network
     }

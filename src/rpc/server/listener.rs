@@ -4,23 +4,21 @@ use std::fs::File;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
+use std::time::Duration;
 
 use socket2::{SockAddr, Socket, Type};
 
+use super::connections::Connections;
+use super::event_loop::SLICE;
 use super::socket_file::SocketFile;
 use crate::rpc::protocol::wire::refusal_frame;
 use crate::rpc::transport::address::Endpoint;
-use crate::rpc::transport::stream::{Peer, Stream};
+use crate::rpc::transport::stream::Stream;
 use crate::rpc::transport::tls::{self, Acceptor};
-use crate::sys::{ReservedStdio, log_later};
+use crate::sys::{ReservedStdio, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
-pub enum Accepted {
-    Connection(Stream, Peer),
-    /// It was turned away, or had ended already. More may wait.
-    Nothing,
-    NoMore,
-}
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub struct Listener {
     file: Option<SocketFile>,
@@ -30,6 +28,8 @@ pub struct Listener {
     /// Given up when descriptors run out, to accept a client just long enough to tell it so.
     spare: Option<File>,
     tls: Option<Acceptor>,
+    /// The last try failed, and the log has been told.
+    is_failing: bool,
 }
 
 impl Listener {
@@ -69,38 +69,50 @@ impl Listener {
             Some(local) => Endpoint::Tcp { host: local.ip().to_string(), port: local.port() },
             None => endpoint.clone(),
         };
-        Ok(Self { file, socket, endpoint, spare: File::open("/dev/null").ok(), tls })
+        Ok(Self { file, socket, endpoint, spare: File::open("/dev/null").ok(), tls, is_failing: false })
     }
 
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
 
-    pub fn tls(&self) -> Option<&Acceptor> {
-        self.tls.as_ref()
+    /// Accepts for one slice, and returns when to go on.
+    pub fn accept_some(&mut self, now: Time, connections: &mut Connections) -> Time {
+        loop {
+            let accepted = self.accept(now, connections);
+            let was_failing = std::mem::take(&mut self.is_failing);
+            match accepted {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Time::NEVER,
+                Err(cause) if cause.kind() != io::ErrorKind::ConnectionAborted => {
+                    if !was_failing {
+                        log_later!(Warn, "cannot accept a connection: {cause}");
+                    }
+                    self.is_failing = true;
+                    return now + ACCEPT_RETRY;
+                }
+                _ if Time::now() >= now + SLICE => return Time::ZERO,
+                _ => {}
+            }
+        }
     }
 
-    /// After an error, try again later.
-    pub fn accept(&mut self) -> io::Result<Accepted> {
+    fn accept(&mut self, now: Time, connections: &mut Connections) -> io::Result<()> {
         let _stdio = ReservedStdio::new();
         let accepted = match self.socket.accept() {
-            Ok((socket, from)) => Ok(match Stream::accepted(socket, &from, self.tls.as_ref()) {
-                Ok((stream, peer)) => Accepted::Connection(stream, peer),
-                Err(_) => Accepted::Nothing,
-            }),
+            Ok((socket, from)) => match Stream::accepted(socket, &from, self.tls.as_ref()) {
+                Ok((stream, peer)) => connections.add(now, stream, peer).map(drop),
+                // It has ended already.
+                Err(_) => Ok(()),
+            },
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                self.turn_away(&error).map(|()| Accepted::Nothing)
+                self.turn_away(&error)
             }
             Err(error) => Err(error),
         };
         if self.spare.is_none() {
             self.spare = File::open("/dev/null").ok();
         }
-        match accepted {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => Ok(Accepted::Nothing),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Accepted::NoMore),
-            other => other,
-        }
+        accepted
     }
 
     fn turn_away(&mut self, cause: &io::Error) -> io::Result<()> {

@@ -17,38 +17,31 @@ mod procedure;
 mod read_queue;
 pub mod reply_cache;
 mod rings;
-mod schedule;
 pub mod service;
 mod settings;
 mod socket_file;
 #[cfg(test)]
 pub(super) mod stepped;
 
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use mio::Poll;
-
 pub use self::call::Call;
-use self::commands::Command;
+use self::commands::NetworkCommand;
 pub(crate) use self::commands::Ticker;
-use self::complaints::Complaints;
-use self::connections::Connections;
-use self::dispatch::Dispatcher;
 use self::event_loop::EventLoop;
 use self::handlers::Handlers;
 pub(crate) use self::handlers::Thread;
 use self::listener::Listener;
 pub use self::metrics::ProcedureMetrics;
-use self::service::{Context, Service};
-use self::settings::Settings;
+use self::service::Service;
+use self::settings::ListenSettings;
 use crate::limits::{MAX_POOL_QUEUE, MIN_NETWORK_STACK_BYTES};
 use crate::rpc::pool::Pool;
 use crate::rpc::protocol::wire;
 use crate::rpc::transport::address::{self, Endpoint, Options};
-use crate::rpc::transport::spin::Spinner;
 use crate::rpc::transport::tls::{Acceptor, Credentials};
 use crate::sys::{self, LogThread, Origin, ThreadId, locked};
 use crate::{Error, ErrorKind, Result};
@@ -60,6 +53,9 @@ pub struct Server {
     is_on_any_port: bool,
     tls: Option<Acceptor>,
     thread: Mutex<Option<JoinHandle<()>>>,
+    thread_id: Arc<OnceLock<ThreadId>>,
+    /// Set from the moment that a service is being made.
+    has_service: AtomicBool,
     origin: Origin,
     _log: LogThread,
 }
@@ -81,42 +77,29 @@ impl Server {
     }
 
     pub(crate) fn listen_with(endpoint: &str, options: Options) -> Result<Self> {
-        let settings = Settings::from_options(options)?;
+        let settings = ListenSettings::from_options(options)?;
         let tls = settings.transport.tls.as_ref().map(Credentials::acceptor).transpose()?;
         let endpoint = Endpoint::parse(endpoint)?;
-        let mut server = Self::start(Listener::open(&endpoint, settings.socket_mode, tls)?, &settings)?;
-        server.is_on_any_port = matches!(endpoint, Endpoint::Tcp { port: 0, .. });
-        Ok(server)
-    }
-
-    fn start(listener: Listener, settings: &Settings) -> Result<Self> {
-        let no_descriptor = |cause| Error::system("start a server", cause);
-        let _stdio = sys::ReservedStdio::new();
-        let poll = Poll::new().map_err(no_descriptor)?;
-        let (sender, receiver) = commands::channel(poll.registry()).map_err(no_descriptor)?;
-        let (stack_bytes, polls) = (settings.stack_bytes, settings.transport.poll);
+        let listener = Listener::open(&endpoint, settings.socket_mode, tls.clone())?;
+        let is_on_any_port = matches!(endpoint, Endpoint::Tcp { port: 0, .. });
+        let (endpoint, stack_bytes, polls) =
+            (listener.endpoint().clone(), settings.stack_bytes, settings.transport.poll);
         let pool = Pool::with_settings("yfs-handler", settings.handlers, MAX_POOL_QUEUE, stack_bytes, polls);
-        let handlers = Arc::new(Handlers::new(sender, pool));
-        let _log = LogThread::keep();
-        let (endpoint, tls) = (listener.endpoint().clone(), listener.tls().cloned());
-        let connections =
-            Connections::new(poll.registry().try_clone().map_err(no_descriptor)?, &settings.transport);
-        let context = Context::new(connections, Complaints::new(settings.prints_errors));
-        let dispatcher = Dispatcher::new(context, receiver, handlers.clone(), settings.report_every);
-        // Boxed, since each move would take more of the caller's stack, which may be only 32 KiB.
-        let mut event_loop = EventLoop::new(poll, listener, dispatcher, Spinner::new(polls))
-            .map(Box::new)
-            .map_err(no_descriptor)?;
-        let its_handlers = handlers.clone();
+        let _stdio = sys::ReservedStdio::new();
+        let (mut event_loop, handlers) = EventLoop::new(listener, &settings, pool)
+            .map_err(|cause| Error::system("start a server", cause))?;
+        let (_log, thread_id) = (LogThread::keep(), Arc::new(OnceLock::new()));
+        let its_id = thread_id.clone();
         // A panic there drops the loop, which closes the port and every connection.
         let thread =
             sys::spawn_with_stack("yfs-server", stack_bytes.max(MIN_NETWORK_STACK_BYTES), move || {
-                its_handlers.network_thread.get_or_init(ThreadId::current);
+                its_id.get_or_init(ThreadId::current);
                 event_loop.run();
             });
         let thread =
             Mutex::new(Some(thread.map_err(|cause| Error::system("start a server's thread", cause))?));
-        Ok(Self { handlers, endpoint, is_on_any_port: false, tls, thread, origin: Origin::here(), _log })
+        let (has_service, origin) = (AtomicBool::new(false), Origin::here());
+        Ok(Self { handlers, endpoint, is_on_any_port, tls, thread, thread_id, has_service, origin, _log })
     }
 
     /// Where it listens, in a form that a client takes.
@@ -181,7 +164,7 @@ impl Server {
     /// The same figures in Prometheus's text format, for the program to serve or to write to a file.
     /// It also has the number of calls to procedures that are not registered.
     pub fn metrics_text(&self) -> Result<String> {
-        Ok(metrics::prometheus_text(&self.metrics()?, self.handlers.unknown_calls.load(Ordering::Relaxed)))
+        Ok(metrics::prometheus_text(&self.metrics()?, self.handlers.unknown_calls()))
     }
 
     /// Reads the certificate, the authorities and the revocation lists again, if it has any. If one
@@ -195,7 +178,7 @@ impl Server {
     /// While unreachable the server discards requests. For testing partitions.
     pub fn set_reachable(&self, reachable: bool) -> Result<()> {
         self.origin.check()?;
-        self.handlers.reachable.store(reachable, Ordering::Relaxed);
+        self.handlers.set_reachable(reachable);
         Ok(())
     }
 
@@ -206,9 +189,9 @@ impl Server {
     /// A handler may stop its own server. An inline one then waits for nothing.
     pub fn stop(&self, patience: Duration) -> Result<()> {
         self.origin.check()?;
-        let is_inline = self.handlers.network_thread.get() == Some(&ThreadId::current());
+        let is_inline = self.thread_id.get() == Some(&ThreadId::current());
         let handlers_ended = self.handlers.stop(if is_inline { Duration::ZERO } else { patience });
-        self.handlers.commands.send(Command::Stop);
+        self.handlers.commands().send(NetworkCommand::Stop);
         if !is_inline && let Some(thread) = locked(&self.thread).take() {
             let _ = thread.join();
         }
@@ -222,14 +205,16 @@ impl Server {
     /// A server takes one service in its life: a second would not know what the first granted.
     pub(crate) fn attach(&self, make: impl FnOnce(Ticker) -> Result<Box<dyn Service>>) -> Result<()> {
         self.origin.check()?;
-        if self.handlers.has_service.swap(true, Ordering::Relaxed) {
+        if self.has_service.swap(true, Ordering::Relaxed) {
             return Err(ErrorKind::Invalid.because("this server has had a lock server attached already"));
         }
-        match make(Ticker::new(self.handlers.commands.clone())) {
-            Ok(service) => self.handlers.commands.send(Command::Attach(service)),
+        let commands = self.handlers.commands();
+        commands.send(NetworkCommand::AwaitService);
+        match make(Ticker(commands.clone())) {
+            Ok(service) => commands.send(NetworkCommand::Attach(Some(service))),
             Err(error) => {
-                self.handlers.has_service.store(false, Ordering::Relaxed);
-                self.handlers.commands.send(Command::Tick);
+                commands.send(NetworkCommand::Attach(None));
+                self.has_service.store(false, Ordering::Relaxed);
                 return Err(error);
             }
         }

@@ -33,25 +33,22 @@ impl Estimate {
 #[derive(Default)]
 pub struct Load {
     threads: u32,
-    queued: u32,
-    running: Slab<Running>,
-    started: u64,
-    /// The sum of the estimates of all those calls.
+    calls: Slab<Admitted>,
+    admitted: u64,
+    /// The sum of their estimates.
     work: Duration,
-    /// The sum of the times at which the running ones started.
+    /// How many have started, and the sum of the times at which they did.
+    running: u32,
     starts: Duration,
 }
 
-/// A call in the queue, with what it is expected to take.
-pub struct Admission(Duration);
-
-struct Running {
+struct Admitted {
     serial: u64,
     work: Duration,
-    since: Duration,
+    start: Option<Duration>,
 }
 
-/// Names a call that has a thread.
+/// Names one of those calls.
 #[derive(Clone, Copy)]
 pub struct Turn {
     slot: usize,
@@ -64,41 +61,33 @@ impl Load {
     }
 
     /// `None` if the call should be refused.
-    pub fn admit(&mut self, now: Time, deadline: Time, estimate: Estimate) -> Option<Admission> {
-        let running = self.running.len() as u32;
-        if self.queued + running >= self.threads {
-            let done = ((now - Time::ZERO) * running).saturating_sub(self.starts);
+    pub fn admit(&mut self, now: Time, deadline: Time, estimate: Estimate) -> Option<Turn> {
+        if self.calls.len() >= self.threads as usize {
+            let done = ((now - Time::ZERO) * self.running).saturating_sub(self.starts);
             let wait = self.work.saturating_sub(done) / self.threads;
             // Without this margin, calls would be let in only to be refused at their turn.
             if estimate.is_too_late(now, now + wait + wait / 8, deadline) {
                 return None;
             }
         }
-        self.queued += 1;
+        self.admitted += 1;
         self.work += estimate.0;
-        Some(Admission(estimate.0))
+        let serial = self.admitted;
+        Some(Turn { slot: self.calls.insert(Admitted { serial, work: estimate.0, start: None }), serial })
     }
 
-    /// The call has been refused after all.
-    pub fn withdraw(&mut self, Admission(work): Admission) {
-        self.queued -= 1;
-        self.work -= work;
+    pub fn start(&mut self, now: Time, turn: Turn) {
+        self.running += 1;
+        self.starts += *self.calls[turn.slot].start.insert(now - Time::ZERO);
     }
 
-    pub fn start(&mut self, now: Time, Admission(work): Admission) -> Turn {
-        let (serial, since) = (self.started, now - Time::ZERO);
-        self.started += 1;
-        self.queued -= 1;
-        self.starts += since;
-        Turn { slot: self.running.insert(Running { serial, work, since }), serial }
-    }
-
-    /// The handler has replied or returned. Whichever comes second does nothing.
+    /// The call has been refused after all, or its handler has replied or returned. A second end does nothing.
     pub fn end(&mut self, turn: Turn) {
-        if self.running.get(turn.slot).is_some_and(|running| running.serial == turn.serial) {
-            let Running { work, since, .. } = self.running.remove(turn.slot);
+        if self.calls.get(turn.slot).is_some_and(|call| call.serial == turn.serial) {
+            let Admitted { work, start, .. } = self.calls.remove(turn.slot);
             self.work -= work;
-            self.starts -= since;
+            self.running -= u32::from(start.is_some());
+            self.starts -= start.unwrap_or_default();
         }
     }
 }

@@ -5,9 +5,9 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use super::commands::{Command, CommandSender};
+use super::commands::{CommandSender, NetworkCommand};
 use super::metrics::ProcedureMetrics;
-use super::overload::{Admission, Estimate, Load, Turn};
+use super::overload::{Estimate, Load, Turn};
 use super::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{Time, locked};
@@ -75,27 +75,21 @@ impl Procedure {
     }
 
     /// A call arrives, and is owed a `take_turn` unless this refuses it.
-    pub fn admit(&self, now: Time, arrival: &Arrival) -> Option<Admission> {
+    pub fn admit(&self, now: Time, arrival: &Arrival) -> Option<Turn> {
         let mut figures = locked(&self.figures);
-        let admission = locked(&self.load).admit(now, arrival.deadline, figures.estimate);
-        if admission.is_some() {
+        let turn = locked(&self.load).admit(now, arrival.deadline, figures.estimate);
+        if turn.is_some() {
             figures.metrics.calls += 1;
             figures.metrics.queued += 1;
         } else {
             drop(figures);
             self.turn_away(arrival, overloaded());
         }
-        admission
+        turn
     }
 
     /// A call leaves the queue, and starts unless this refuses it. `thread` is an error if none can be had.
-    pub fn take_turn(
-        &self,
-        now: Time,
-        arrival: &Arrival,
-        admission: Admission,
-        thread: Result<()>,
-    ) -> Option<Turn> {
+    pub fn take_turn(&self, now: Time, arrival: &Arrival, turn: Turn, thread: Result<()>) -> bool {
         let mut figures = locked(&self.figures);
         figures.metrics.queued -= 1;
         let reason = if arrival.is_abandoned_at(now) {
@@ -106,12 +100,13 @@ impl Procedure {
             thread.err().unwrap_or_else(overloaded)
         } else {
             figures.metrics.running += 1;
-            return Some(locked(&self.load).start(now, admission));
+            locked(&self.load).start(now, turn);
+            return true;
         };
         drop(figures);
-        locked(&self.load).withdraw(admission);
+        locked(&self.load).end(turn);
         self.send(arrival, Err(reason));
-        None
+        false
     }
 
     /// The handler has given its thread back.
@@ -135,7 +130,7 @@ impl Procedure {
     }
 
     fn send(&self, arrival: &Arrival, outcome: Result<(i32, Vec<u8>)>) {
-        self.server.send(Command::Reply { call: arrival.id, procedure: arrival.procedure, outcome });
+        self.server.send(NetworkCommand::Reply { call: arrival.id, procedure: arrival.procedure, outcome });
     }
 }
 

@@ -6,15 +6,12 @@ use std::sync::Arc;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
-use super::complaints::Complaints;
 use super::connections::Connections;
 use super::reply_cache::{Body, CallId, Notice, Refusal, ReplyCache, Ticket};
-use super::schedule::Schedule;
-use crate::Error;
-use crate::limits::{CLIENT_BYTES, MAX_CLIENTS};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Time};
+use crate::{Error, Result};
 
 /// Marks the event tokens that belong to the service.
 pub(super) const SERVICE_TOKEN_BIT: usize = 1 << (usize::BITS - 2);
@@ -35,8 +32,8 @@ pub trait Service: Send {
         false
     }
 
-    /// The call is owed one reply, now or later.
-    fn call(&mut self, context: &mut Context, request: Request<'_>);
+    /// The call is owed one reply, now or later. An error is that reply.
+    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()>;
 
     fn notice(&mut self, context: &mut Context, notice: Notice);
 
@@ -54,16 +51,17 @@ pub struct Context {
     pub now: Time,
     pub(super) reply_cache: ReplyCache,
     pub(super) connections: Connections,
-    pub(super) schedule: Schedule,
-    pub(super) complaints: Complaints,
     scratch: Vec<u8>,
 }
 
 impl Context {
-    pub(super) fn new(connections: Connections, complaints: Complaints) -> Self {
-        let (now, reply_cache) =
-            (Time::now(), ReplyCache::new(sys::random_u64(), sys::affordable(MAX_CLIENTS, CLIENT_BYTES)));
-        Self { now, reply_cache, connections, schedule: Schedule::new(), complaints, scratch: Vec::new() }
+    pub(super) fn new(connections: Connections, max_clients: usize) -> Self {
+        let reply_cache = ReplyCache::new(sys::random_u64(), max_clients);
+        Self { now: Time::now(), reply_cache, connections, scratch: Vec::new() }
+    }
+
+    pub fn read_clock(&mut self) {
+        self.now = Time::now();
     }
 
     pub fn reply(&mut self, call: CallId, status: i32, result: &impl Encode) {
@@ -78,7 +76,6 @@ impl Context {
     }
 
     pub fn fail(&mut self, call: CallId, error: &Error) {
-        self.complaints.note(error);
         self.reply_cache.fail(self.now, call, error, &mut self.connections);
     }
 
@@ -93,12 +90,8 @@ impl Context {
     }
 
     pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {
-        let token = Token(key | SERVICE_TOKEN_BIT);
-        self.connections.registry().register(
-            &mut SourceFd(&descriptor.as_raw_fd()),
-            token,
-            Interest::READABLE,
-        )
+        let (registry, token) = (self.connections.registry(), Token(key | SERVICE_TOKEN_BIT));
+        registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)
     }
 
     pub fn unwatch(&mut self, descriptor: BorrowedFd<'_>) {

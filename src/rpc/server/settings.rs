@@ -2,15 +2,16 @@
 
 use bytesize::ByteSize;
 
-use crate::limits::{HANDLER_STACK_BYTES, MAX_POOL_THREADS};
+use crate::limits::{CLIENT_BYTES, HANDLER_STACK_BYTES, MAX_CLIENTS, MAX_POOL_THREADS};
 use crate::rpc::transport::address::Options;
 use crate::rpc::transport::lossy;
 use crate::rpc::transport::stream::Transport;
 use crate::{Result, sys};
 
-pub struct Settings {
+pub struct ListenSettings {
     pub transport: Transport,
     pub socket_mode: Option<u32>,
+    pub max_clients: usize,
     pub handlers: usize,
     pub stack_bytes: usize,
     pub prints_errors: bool,
@@ -18,7 +19,7 @@ pub struct Settings {
     pub report_every: u32,
 }
 
-impl Settings {
+impl ListenSettings {
     pub fn from_options(mut options: Options) -> Result<Self> {
         let transport = Transport::from_options(&mut options)?;
         let socket_mode = options.parsed("socket_mode", "an octal mode such as 660", |value| {
@@ -38,6 +39,7 @@ impl Settings {
         Ok(Self {
             transport,
             socket_mode,
+            max_clients: sys::affordable(MAX_CLIENTS, CLIENT_BYTES),
             handlers: handlers.unwrap_or(MAX_POOL_THREADS),
             stack_bytes: stack_bytes.unwrap_or_else(sys::default_stack_bytes),
             prints_errors,

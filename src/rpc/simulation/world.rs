@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use super::env::{DEFERRED, Env, Event, FAILING, INLINE, IS_TRACING, MS, POOLED, span, transport};
+use super::env::{DEFERRED, Env, Event, FAILING, INLINE, IS_TRACING, MS, POOLED, span};
 use super::network::{CLIENT, Network};
 use super::oracle::{Coverage, Oracle, Path};
 use super::program::Program;
@@ -109,8 +109,11 @@ impl World {
     fn run_until_job(&mut self, until: Time) -> Option<Pool> {
         self.step_server();
         while Time::now() < until {
-            if let Some(pool) =
-                self.server.as_ref().map(SteppedServer::pool).filter(|pool| pool.has_job_and_thread())
+            if let Some(pool) = self
+                .server
+                .as_ref()
+                .map(|server| server.handlers.pool())
+                .filter(|pool| pool.has_job_and_thread())
             {
                 return Some(pool.clone());
             }
@@ -147,7 +150,7 @@ impl World {
             Event::Tick => self.tick(),
             Event::BeginToStop => {
                 trace!("the server begins to stop");
-                self.server.as_ref().unwrap().begin_to_stop();
+                self.server.as_ref().unwrap().handlers.stop(Duration::ZERO);
                 self.env.schedule_within(200 * MS, Event::EndServer);
             }
             Event::EndServer => {
@@ -191,35 +194,40 @@ impl World {
         trace!("a server starts");
         let plan = &self.env.plan;
         let pool = Pool::without_threads(plan.threads, plan.max_queued);
-        let server = SteppedServer::new(&transport(0), pool, plan.max_clients);
+        let server = SteppedServer::new(pool, plan.max_clients);
         for procedure in [POOLED, INLINE, DEFERRED, FAILING] {
             let thread = if procedure == INLINE { Thread::Network } else { Thread::Pool };
-            server.register(procedure, thread, move |call| {
-                let served =
-                    std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(procedure, call)));
-                FAILURE.set(served.err());
-            });
+            server.handlers.register(
+                procedure,
+                thread,
+                Box::new(move |call| {
+                    let served =
+                        std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| serve(procedure, call)));
+                    FAILURE.set(served.err());
+                }),
+            );
         }
         (self.server, self.is_restarting) = (Some(server), false);
     }
 
     fn end_server(&mut self) {
         trace!("the server ends");
-        let server = self.server.take().unwrap();
+        let mut server = self.server.take().unwrap();
         let mut abandoned = 0;
-        for of in server.metrics() {
+        for of in server.handlers.metrics() {
             let accounted_for = of.queued + of.running + of.refusals + of.abandoned + of.time_count;
             assert_eq!(of.calls, accounted_for, "the metrics have lost a call: {of:?}");
             abandoned += of.abandoned;
         }
         ORACLE.with_borrow_mut(|oracle| {
-            oracle.coverage.reach_if(server.duplicates() > 0, Path::DuplicateRecognised);
+            oracle.coverage.reach_if(server.context().duplicate_count() > 0, Path::DuplicateRecognised);
             oracle.coverage.reach_if(abandoned > 0, Path::DroppedFromQueue);
         });
     }
 
     fn is_at_rest(&mut self) -> bool {
-        let is_idle = |server: &SteppedServer| server.metrics().iter().all(|of| of.queued + of.running == 0);
+        let is_idle =
+            |server: &SteppedServer| server.handlers.metrics().iter().all(|of| of.queued + of.running == 0);
         self.programs.iter().all(|program| program.has_recovered)
             && ORACLE.with_borrow(Oracle::have_all_ended)
             && self.server.as_ref().is_some_and(is_idle)

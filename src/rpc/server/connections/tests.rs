@@ -47,25 +47,23 @@ fn id(slot: usize) -> ConnectionId {
 }
 
 fn read(connections: &mut Connections, class: Class, took: Option<Duration>) -> ConnectionId {
-    let input = connections.start_reading(class, &mut Time::now()).unwrap();
+    let input = connections.start_reading(class).unwrap();
     let id = input.link.id;
-    connections.finish_reading(Time::now(), input, Served { took, handed_over: false });
+    connections.finish_reading(Time::now(), input, took, false);
     id
 }
 
 /// Reads a connection, and meanwhile sends these replies.
 fn serve(connections: &mut Connections, slot: usize, replies: impl IntoIterator<Item = (ConnectionId, u32)>) {
     connections.became_readable(slot, false);
-    let input = connections.start_reading(Class::Heavy, &mut Time::now()).unwrap();
+    let input = connections.start_reading(Class::Heavy).unwrap();
     for (id, xid) in replies {
         connections.transmit(id, ReplyHeader { xid: Xid(xid), lane: Lane::FIRST, status: 0 }, &[]);
     }
-    connections.finish_reading(Time::now(), input, Served { took: None, handed_over: false });
+    connections.finish_reading(Time::now(), input, None, false);
 }
 
-fn spent_slice() -> Slice {
-    Slice::from(Time::ZERO)
-}
+const SPENT_SLICE: Time = Time::ZERO;
 
 #[test]
 fn a_light_connection_does_not_queue_behind_a_crowd() {
@@ -91,10 +89,10 @@ fn a_reply_to_a_request_just_read_does_not_wait_for_those_of_a_crowd() {
         let read = (0..).zip(&peers).filter(|&(_, mut peer)| peer.read(&mut [0; wire::HEADER_BYTES]).is_ok());
         Vec::from_iter(read.map(|(slot, _)| slot))
     };
-    connections.flush(Time::now(), Some(spent_slice()));
+    connections.flush(Time::now(), Some(SPENT_SLICE));
     assert_eq!(answered(), [0, LAST]);
     while connections.have_work() {
-        connections.flush(Time::now(), Some(spent_slice()));
+        connections.flush(Time::now(), Some(SPENT_SLICE));
     }
     assert_eq!(answered(), Vec::from_iter(1..LAST));
 }
@@ -118,7 +116,7 @@ fn a_grant_leaves_before_the_reply_to_the_release_that_caused_it() {
     let [release_xid, acquire_xid] = [2, 3];
     serve(&mut connections, releaser.slot, [(releaser, release_xid)]);
     connections.transmit(waiter, ReplyHeader { xid: Xid(acquire_xid), lane: Lane::FIRST, status: 0 }, &[]);
-    connections.flush(Time::now(), Some(spent_slice()));
+    connections.flush(Time::now(), Some(SPENT_SLICE));
 
     theirs.set_nonblocking(true).unwrap();
     let answered = [(); 2].map(|()| {
@@ -138,7 +136,7 @@ fn a_sweep_goes_on_where_its_slice_ended() {
         read(&mut connections, Class::Heavy, None);
     }
     let (mut slices, mut closed) = (0, Vec::new());
-    while let Swept::Partly = connections.sweep(Time::now() + MAX_STALL, spent_slice()) {
+    while connections.sweep(Time::now() + MAX_STALL, SPENT_SLICE) == Time::ZERO {
         slices += 1;
         closed.extend(connections.next_closed().map(|link| (slices, link.id)));
     }

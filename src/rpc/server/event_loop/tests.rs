@@ -28,7 +28,7 @@ impl Service for Recorder {
         true
     }
 
-    fn call(&mut self, context: &mut Context, request: Request<'_>) {
+    fn call(&mut self, context: &mut Context, request: Request<'_>) -> crate::Result<()> {
         let _ = self.ran.send(request.procedure);
         let mut result = Vec::new();
         match request.procedure {
@@ -38,6 +38,7 @@ impl Service for Recorder {
             _ => {}
         }
         context.reply(request.call, 0, &Raw(&result));
+        Ok(())
     }
 
     fn notice(&mut self, _: &mut Context, _: Notice) {}

@@ -13,7 +13,7 @@ struct Bench {
     now: Time,
     run: Duration,
     rng: fastrand::Rng,
-    queue: VecDeque<(Admission, Time, Time)>,
+    queue: VecDeque<(Turn, Time, Time)>,
     /// With when each started and ends, and its deadline.
     running: Vec<(Turn, Time, Time, Time)>,
     in_time: u32,
@@ -30,7 +30,7 @@ impl Bench {
 
     fn call(&mut self, timeout: Duration) {
         match self.load.admit(self.now, self.now + timeout, self.estimate) {
-            Some(admission) => self.queue.push_back((admission, self.now, self.now + timeout)),
+            Some(turn) => self.queue.push_back((turn, self.now, self.now + timeout)),
             None => self.refused += 1,
         }
     }
@@ -42,14 +42,15 @@ impl Bench {
             *if self.now <= deadline { &mut self.in_time } else { &mut self.late } += 1;
         }
         while self.running.len() < self.load.threads as usize
-            && let Some((admission, arrival, deadline)) = self.queue.pop_front()
+            && let Some((turn, arrival, deadline)) = self.queue.pop_front()
         {
             if self.estimate.is_too_late(arrival, self.now, deadline) {
-                self.load.withdraw(admission);
+                self.load.end(turn);
                 self.refused += 1;
             } else {
                 let end = self.now + self.run * self.rng.u32(80..=120) / 100;
-                self.running.push((self.load.start(self.now, admission), self.now, end, deadline));
+                self.load.start(self.now, turn);
+                self.running.push((turn, self.now, end, deadline));
             }
         }
         self.now = self.now + MILLISECOND;

@@ -3,11 +3,12 @@
 use slab::Slab;
 
 use super::ids::CallId;
-use super::record::{CallRecord, Stage};
+use super::record::{CallRecord, CallStage, Verdict};
+use super::saved::SavedReply;
 use super::window::Window;
-use crate::rpc::protocol::wire::Lane;
+use crate::rpc::protocol::wire::{Lane, RequestHeader};
 
-pub enum Calls {
+pub enum ClientCalls {
     /// An extended client's, by lane number.
     Lanes(Vec<CallRecord>),
     /// A classic client's, all on lane 0.
@@ -16,49 +17,77 @@ pub enum Calls {
     Anonymous(Slab<CallRecord>),
 }
 
-impl Calls {
-    pub fn lanes(&self) -> &[CallRecord] {
-        if let Self::Lanes(lanes) = self { lanes } else { &[] }
+impl ClientCalls {
+    pub fn is_extended(&self) -> bool {
+        matches!(self, Self::Lanes(_))
+    }
+
+    pub fn lane_count(&self) -> usize {
+        if let Self::Lanes(lanes) = self { lanes.len() } else { 0 }
+    }
+
+    pub fn widen(&mut self, count: usize) {
+        if let Self::Lanes(lanes) = self {
+            lanes.resize_with(count.max(lanes.len()), CallRecord::default);
+        }
     }
 
     /// Those that are running or done.
     pub fn iter(&self) -> impl Iterator<Item = (Lane, &CallRecord)> {
-        let window = if let Self::Window(window) = self { Some(window.calls()) } else { None };
-        let lanes =
-            (0..).map(Lane).zip(self.lanes()).filter(|(_, call)| !matches!(call.stage, Stage::Forgotten));
-        let anonymous = if let Self::Anonymous(calls) = self { Some(calls) } else { None };
-        lanes
-            .chain(window.into_iter().flatten().map(|call| (Lane::FIRST, call)))
-            .chain(anonymous.into_iter().flatten().map(|(index, call)| (Lane(index as u32), call)))
+        let all: Box<dyn Iterator<Item = (usize, &CallRecord)>> = match self {
+            Self::Lanes(lanes) => Box::new(lanes.iter().enumerate()),
+            Self::Window(window) => Box::new(window.calls().iter().map(|call| (0, call))),
+            Self::Anonymous(calls) => Box::new(calls.iter()),
+        };
+        all.filter(|(_, call)| !matches!(call.stage, CallStage::Forgotten))
+            .map(|(lane, call)| (Lane(lane as u32), call))
+    }
+
+    /// The calls that the request acknowledges go to `removed`.
+    #[inline(always)]
+    pub fn check(
+        &mut self,
+        request: RequestHeader,
+        mut removed: impl FnMut(Lane, CallRecord),
+    ) -> (Lane, Verdict<'_>) {
+        let (xid, lane) = (request.xid, if self.is_extended() { request.lane() } else { Lane::FIRST });
+        let removed = |old| removed(lane, old);
+        match self {
+            Self::Lanes(lanes) => (lane, lanes[lane.index()].check_and_record(xid, removed)),
+            Self::Window(window) => (lane, window.check_and_record(xid, request.xid_rep, removed)),
+            Self::Anonymous(calls) => (Lane(calls.insert(CallRecord::running(xid)) as u32), Verdict::New),
+        }
     }
 
     #[inline]
-    pub fn running(&mut self, call: CallId) -> Option<&mut CallRecord> {
+    pub fn get_mut(&mut self, call: CallId) -> Option<&mut CallRecord> {
         let record = match self {
             Self::Lanes(lanes) => lanes.get_mut(call.lane.index()),
             Self::Window(window) => window.get_mut(call.xid),
             Self::Anonymous(calls) => calls.get_mut(call.lane.index()),
         };
-        record.filter(|record| record.xid == call.xid && record.is_running())
+        record.filter(|record| record.xid == call.xid)
+    }
+
+    /// `None` unless the call is running. A reply that makes room for this one goes to `removed`.
+    #[inline]
+    pub fn save(
+        &mut self,
+        call: CallId,
+        reply: SavedReply,
+        removed: impl FnOnce(CallRecord),
+    ) -> Option<&mut SavedReply> {
+        match self {
+            Self::Window(window) => window.save(call.xid, reply, removed),
+            _ => self.get_mut(call)?.save(reply),
+        }
     }
 
     pub fn forget(&mut self, call: CallId) -> Option<CallRecord> {
         match self {
             Self::Lanes(lanes) => lanes.get_mut(call.lane.index())?.forget(call.xid),
             Self::Window(window) => window.forget(call.xid),
-            Self::Anonymous(_) => None,
-        }
-    }
-
-    /// Forgets the next call of a series that drops them all. `step` counts from zero.
-    pub fn forget_next(&mut self, step: u32) -> Option<(Lane, CallRecord)> {
-        match self {
-            Self::Lanes(lanes) => {
-                let lane = lanes.get_mut(step as usize)?;
-                Some((Lane(step), lane.forget(lane.xid)?))
-            }
-            Self::Window(window) => Some((Lane::FIRST, window.forget(window.calls().front()?.xid)?)),
-            Self::Anonymous(_) => None,
+            Self::Anonymous(calls) => calls.try_remove(call.lane.index()),
         }
     }
 }

@@ -39,9 +39,13 @@ impl Caller {
         self.slot as usize
     }
 
-    /// Zero if it is anonymous. Such a client never resends, so it lasts as long as its connection.
     pub fn nonce(self) -> Nonce {
         self.nonce
+    }
+
+    /// Such a client never resends, so it lasts as long as its connection.
+    pub fn is_anonymous(self) -> bool {
+        self.nonce == Nonce::NONE
     }
 }
 
@@ -50,6 +54,17 @@ pub struct CallId {
     pub caller: Caller,
     pub lane: Lane,
     pub xid: Xid,
+}
+
+impl CallId {
+    /// The lane of an anonymous client's call is only the server's own name for it.
+    pub(super) fn reply_header(self, status: i32) -> ReplyHeader {
+        ReplyHeader {
+            xid: self.xid,
+            lane: if self.caller.is_anonymous() { Lane::FIRST } else { self.lane },
+            status,
+        }
+    }
 }
 
 /// Numbers the calls that the service is given, in order and from 1. A call's lane keeps it while the call runs.

@@ -19,11 +19,11 @@ use crate::rpc::protocol::wire::Xid;
 #[derive(Debug, Default)]
 pub struct CallRecord {
     pub xid: Xid,
-    pub stage: Stage,
+    pub stage: CallStage,
 }
 
 #[derive(Debug, Default)]
-pub enum Stage {
+pub enum CallStage {
     /// A handler has a weak reference to this, and so sees when nobody wants its reply any more.
     Running(Option<Arc<()>>),
     /// Running too, but in the service.
@@ -43,19 +43,19 @@ pub enum Verdict<'a> {
 
 impl CallRecord {
     pub fn running(xid: Xid) -> Self {
-        Self { xid, stage: Stage::Running(None) }
+        Self { xid, stage: CallStage::Running(None) }
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(self.stage, Stage::Running(_) | Stage::InService(_))
+        matches!(self.stage, CallStage::Running(_) | CallStage::InService(_))
     }
 
     /// For a copy of its request.
     pub fn verdict(&self) -> Verdict<'_> {
         match &self.stage {
-            Stage::Running(_) | Stage::InService(_) => Verdict::InProgress,
-            Stage::Done(reply) => Verdict::Done(reply),
-            Stage::Forgotten => Verdict::Forgotten,
+            CallStage::Running(_) | CallStage::InService(_) => Verdict::InProgress,
+            CallStage::Done(reply) => Verdict::Done(reply),
+            CallStage::Forgotten => Verdict::Forgotten,
         }
     }
 
@@ -74,17 +74,17 @@ impl CallRecord {
         if xid < self.xid {
             return None;
         }
-        Some(mem::replace(self, Self { xid, stage: Stage::Forgotten }))
+        Some(mem::replace(self, Self { xid, stage: CallStage::Forgotten }))
     }
 
-    /// `None` unless this is that call, and it is running.
+    /// `None` unless it is running.
     #[inline]
-    pub fn save(&mut self, xid: Xid, reply: SavedReply) -> Option<&mut SavedReply> {
-        if self.xid != xid || !self.is_running() {
+    pub fn save(&mut self, reply: SavedReply) -> Option<&mut SavedReply> {
+        if !self.is_running() {
             return None;
         }
-        self.stage = Stage::Done(reply);
-        let Stage::Done(saved) = &mut self.stage else { unreachable!() };
+        self.stage = CallStage::Done(reply);
+        let CallStage::Done(saved) = &mut self.stage else { unreachable!() };
         Some(saved)
     }
 }

@@ -12,7 +12,7 @@ use crate::sys::Time;
 pub type Body = SmallVec<[u8; 16]>;
 
 /// What a listed reply takes besides its body: its call's record, and its node.
-const OVERHEAD_BYTES: usize = 48 + size_of::<Node>();
+const OVERHEAD_BYTES: usize = 48 + size_of::<SavedNode>();
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct SavedReply {
@@ -37,7 +37,7 @@ impl SavedReply {
 const SMALL: u32 = 0;
 const BULKY: u32 = 1;
 
-struct Node {
+struct SavedNode {
     /// A head has none.
     reply: Option<(Time, CallId)>,
     older: u32,
@@ -46,13 +46,13 @@ struct Node {
 
 /// Two rings of linked nodes, oldest first.
 pub struct SavedReplies {
-    nodes: Slab<Node>,
+    nodes: Slab<SavedNode>,
     bytes: usize,
 }
 
 impl SavedReplies {
     pub fn new() -> Self {
-        let head = |ring| (ring as usize, Node { reply: None, older: ring, newer: ring });
+        let head = |ring| (ring as usize, SavedNode { reply: None, older: ring, newer: ring });
         Self { nodes: Slab::from_iter([SMALL, BULKY].map(head)), bytes: 0 }
     }
 
@@ -63,7 +63,7 @@ impl SavedReplies {
     pub fn list(&mut self, now: Time, call: CallId, reply: &mut SavedReply) {
         let head = if reply.body.spilled() { BULKY } else { SMALL };
         let older = self.nodes[head as usize].older;
-        let node = self.nodes.insert(Node { reply: Some((now, call)), older, newer: head }) as u32;
+        let node = self.nodes.insert(SavedNode { reply: Some((now, call)), older, newer: head }) as u32;
         self.link(older, node);
         self.link(node, head);
         reply.node = Some(node);
@@ -73,7 +73,7 @@ impl SavedReplies {
     #[inline]
     pub fn unlist(&mut self, reply: &SavedReply) {
         if let Some(node) = reply.node {
-            let Node { older, newer, .. } = self.nodes.remove(node as usize);
+            let SavedNode { older, newer, .. } = self.nodes.remove(node as usize);
             self.link(older, newer);
             self.bytes -= reply.cost();
         }

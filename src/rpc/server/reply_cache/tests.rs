@@ -3,11 +3,11 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::record::Stage;
-use super::retention::STEPS_PER_SLICE;
+use super::clients::STEPS_PER_SLICE;
+use super::record::CallRecord;
 use super::*;
 use crate::limits::*;
-use crate::rpc::protocol::wire::Header;
+use crate::rpc::protocol::wire::{Header, Xid};
 
 const FORGOTTEN: i32 = ErrorKind::Forgotten as i32;
 
@@ -110,11 +110,20 @@ impl Bench {
     }
 
     fn entries(&self) -> impl Iterator<Item = &CallRecord> {
-        self.reply_cache.clients.iter().flat_map(|client| client.calls.iter()).map(|(_, call)| call)
+        self.reply_cache
+            .clients
+            .slots()
+            .iter()
+            .flat_map(|(_, client)| client.calls.iter())
+            .map(|(_, call)| call)
     }
 
     fn client_count(&self) -> usize {
-        self.reply_cache.clients.count()
+        self.reply_cache.clients.totals().0
+    }
+
+    fn saved_bytes(&self) -> usize {
+        self.reply_cache.clients.totals().2
     }
 
     fn notices(&mut self) -> Vec<Notice> {
@@ -164,7 +173,7 @@ fn a_classic_client_may_idle_for_days_and_loses_only_its_replies() {
     assert!(bench.sweep_after(MAX_RETRY_AGE / 2));
     assert_eq!(bench.repeat(client, 2), 0);
     assert!(!bench.sweep_after(Duration::from_secs(500_000)));
-    assert_eq!((bench.reply_cache.retention.saved.bytes(), bench.repeat(client, 2)), (0, FORGOTTEN));
+    assert_eq!((bench.saved_bytes(), bench.repeat(client, 2)), (0, FORGOTTEN));
     assert!(bench.call(client, 3).is_some());
 }
 
@@ -187,10 +196,10 @@ fn saved_replies_stay_within_their_limits() {
         let client = bench.bind(nonce, false).unwrap();
         let call = bench.call(client, 2).unwrap();
         bench.reply(call, vec![0; 5 << 20]);
-        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.reply_cache.retention.saved.bytes()));
+        assert!((5 << 20..=MAX_SAVED_BYTES).contains(&bench.saved_bytes()));
     }
     bench.sweep_after(FRESH_REPLY_AGE);
-    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.reply_cache.retention.saved.bytes()));
+    assert!((5 << 20..=MAX_STALE_SAVED_BYTES).contains(&bench.saved_bytes()));
 }
 
 #[test]
@@ -370,7 +379,7 @@ fn too_many_lanes_cost_the_absent_and_then_the_widest_their_records() {
         let hog = bench.bind(nonce + 3, true).unwrap();
         bench.call_on(hog, last_lane, 2);
         refused += bench.sent.0.iter().filter(|(_, header, _)| header.status == FORGOTTEN).count();
-        assert!(bench.reply_cache.clients.counted_lanes() <= MAX_LANES);
+        assert!(bench.reply_cache.clients.totals().1 <= MAX_LANES);
     }
     assert!(refused >= 2);
     assert_eq!(bench.repeat(absent, 2), FORGOTTEN);
@@ -474,8 +483,8 @@ proptest! {
                     }
                 }
             }
-            let saved = bench.entries().map(|call| if let Stage::Done(reply) = &call.stage { reply.cost() } else { 0 });
-            prop_assert_eq!(bench.reply_cache.retention.saved.bytes(), saved.sum::<usize>());
+            let saved = bench.entries().map(|call| if let CallStage::Done(reply) = &call.stage { reply.cost() } else { 0 });
+            prop_assert_eq!(bench.saved_bytes(), saved.sum::<usize>());
             prop_assert!(bench.client_count() <= 3);
         }
     }

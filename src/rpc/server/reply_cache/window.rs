@@ -59,7 +59,7 @@ impl Window {
             }
         }
         let index = self.position(xid).ok()?;
-        let saved = self.calls[index].save(xid, reply)?;
+        let saved = self.calls[index].save(reply)?;
         self.saved += 1;
         Some(saved)
     }
