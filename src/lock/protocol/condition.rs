@@ -7,7 +7,7 @@ use super::name::Name;
 use crate::rpc::protocol::marshal::wire_struct;
 
 /// A sentence names this many of the awaited clients, and counts the rest.
-const CLIENTS_IN_A_SENTENCE: usize = 3;
+pub const CLIENTS_IN_A_SENTENCE: usize = 3;
 
 wire_struct! {
     /// What, if anything, keeps a server from its ordinary work. It displays as a sentence.
@@ -53,15 +53,6 @@ wire_struct! {
     }
 }
 
-impl Condition {
-    /// For a caller that may not see who they are.
-    pub(crate) fn hide_clients(&mut self) {
-        if let Some(recovery) = &mut self.recovery {
-            recovery.awaited.clear();
-        }
-    }
-}
-
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(recovery) = &self.recovery {
@@ -95,12 +86,13 @@ impl fmt::Display for Recovery {
 
 impl fmt::Display for AwaitedClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "client {:016x} (pid {} on {}", self.client, self.pid, escaped(&self.host))?;
-        if !self.label.is_empty() {
-            write!(f, ", label {}", escaped(&self.label))?;
-        }
-        f.write_str(")")
+        f.write_str(&client_in_words(self.client, self.pid, &self.host, &self.label))
     }
+}
+
+pub fn client_in_words(client: u64, pid: u32, host: &[u8], label: &[u8]) -> String {
+    let label = if label.is_empty() { String::new() } else { format!(", label {}", escaped(label)) };
+    format!("client {client:016x} (pid {pid} on {}{label})", escaped(host))
 }
 
 /// Clients choose these bytes, so they are shown as a name is.

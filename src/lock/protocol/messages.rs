@@ -72,7 +72,7 @@ pub fn is_lock_procedure(procedure: u32) -> bool {
 }
 
 wire_struct! {
-    /// What a client says of itself when it opens a session.
+    /// What a client says of itself when it opens a session. The state and session files have these bytes too.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Profile {
         pub lease: Option<Duration>,
@@ -228,36 +228,6 @@ impl Message {
                 | Self::Break { .. }
                 | Self::Evict { .. }
         )
-    }
-
-    /// The lock whose holders it looks at or changes, unless it is an acquire or a release. There is no
-    /// wildcard, since a message that is left out here would see a hold that has been released.
-    #[inline]
-    pub fn lock_in_question(&self) -> Option<&Name> {
-        match self {
-            Self::Break { name, .. }
-            | Self::Busy { name, .. }
-            | Self::Amend { name, .. }
-            | Self::Observe { name, .. } => Some(name),
-            Self::Acquire { .. }
-            | Self::Release { .. }
-            | Self::ClassicAcquire { .. }
-            | Self::ClassicRelease { .. }
-            | Self::ClassicStat { .. }
-            | Self::Hello { .. }
-            | Self::Open { .. }
-            | Self::Reclaim { .. }
-            | Self::Renew { .. }
-            | Self::Watch { .. }
-            | Self::Cancel { .. }
-            | Self::Close { .. }
-            | Self::Status(_)
-            | Self::GrantCount
-            | Self::Condition
-            | Self::Evict { .. }
-            | Self::Unobserve { .. }
-            | Self::WaiterCount { .. } => None,
-        }
     }
 
     pub fn parse(procedure: u32, arguments: &[u8]) -> Result<Self> {

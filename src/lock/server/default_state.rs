@@ -9,9 +9,9 @@ use std::time::Duration;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use super::store::directory::{ChosenBy, Directory};
-use super::store::{SessionRecord, Snapshot, StoredProfile};
+use super::store::{SessionRecord, Snapshot};
 use crate::limits::DEFAULT_LEASE;
-use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::messages::{Profile, SessionId};
 use crate::lock::protocol::name::Token;
 use crate::rpc::transport::address::Endpoint;
 use crate::{Error, ErrorKind, Result, sys};
@@ -76,12 +76,8 @@ fn is_open_to_network(endpoint: &Endpoint) -> bool {
 /// them all: it never reclaims, so nothing is granted until their leases have run out.
 fn unknown_client(lease: Duration) -> Snapshot {
     let label = "whoever held locks before this state folder was made";
-    let profile = StoredProfile {
-        lease: Some(lease),
-        host: "unknown".into(),
-        label: label.into(),
-        ..Default::default()
-    };
+    let profile =
+        Profile { lease: Some(lease), host: "unknown".into(), label: label.into(), ..Default::default() };
     let sessions = [(SessionId(1), SessionRecord { profile, ..SessionRecord::default() })].into();
     Snapshot { token_ceiling: Token(2), sessions, ..Snapshot::default() }
 }

@@ -87,8 +87,9 @@ impl LockService {
     }
 
     fn end_term(&mut self, context: &mut Context) {
-        self.carry_out_effects(context);
         let Some(mut active) = self.active.take() else { return };
+        active.manager.resign(self.stopped);
+        active.carry_out_effects(context);
         self.counters = active.manager.counters();
         active.end();
         self.refusing = Some(context.begin_refusal(self.refusal()));
@@ -122,8 +123,8 @@ impl LockService {
                     self.carry_out_effects(context);
                 }
                 (StoreEvent::TermOver, _) => self.serve_until = Time::ZERO,
-                (StoreEvent::Stored(count), Some(manager)) => manager.stored(count),
-                (StoreEvent::WriteFailed(error), Some(manager)) => manager.store_failed(error),
+                (StoreEvent::Stored(count), Some(manager)) => manager.end_write(Ok(count)),
+                (StoreEvent::WriteFailed(error), Some(manager)) => manager.end_write(Err(error)),
                 (StoreEvent::Stored(_) | StoreEvent::WriteFailed(_), None) => {}
             }
         }
@@ -158,9 +159,6 @@ impl LockService {
             }
             Order::Stop(done) => {
                 (self.stopped, self.stop_done) = (true, Some(done));
-                if let Some(active) = &mut self.active {
-                    active.manager.unpin_unused_names();
-                }
                 self.end_term(context);
             }
         }

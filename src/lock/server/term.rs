@@ -60,7 +60,6 @@ impl ActiveTerm {
     /// Lets go of the store, which may then begin another term. What is left is only to be dropped.
     pub fn end(&mut self) {
         self.store = None;
-        self.manager.resign();
     }
 }
 

@@ -149,10 +149,10 @@ impl Server {
         let (oracle, moment) = env.judge();
         oracle.may_serve(moment, self.pid, self.serve_until);
         if stored > 0 {
-            manager.stored(stored);
+            manager.end_write(Ok(stored));
         }
         if failed {
-            manager.store_failed(ErrorKind::Store.into());
+            manager.end_write(Err(ErrorKind::Store.into()));
         }
     }
 
@@ -190,7 +190,7 @@ impl Server {
         trace!(env, "p{} stands down", self.pid);
         self.carry_out_effects(env);
         if let Some(Serving { mut manager, unanswered, .. }) = self.serving.take() {
-            manager.resign();
+            manager.resign(false);
             let (now, mut refusal) =
                 (env.clock(self.pid), self.reply_cache.begin_refusal(ErrorKind::Standby.into()));
             while self.reply_cache.refuse_some(now, &mut refusal, &mut Sockets(env, self.pid)) {}
@@ -305,10 +305,7 @@ impl Server {
 
     fn pass_on_notices(&mut self, env: &mut Env) {
         while let Some(notice) = self.reply_cache.next_notice() {
-            let Some(serving) = &mut self.serving else { continue };
-            serving.manager.notice(env.clock(self.pid), notice);
-            self.carry_out_effects(env);
-            let Some(Serving { unanswered, .. }) = &mut self.serving else { continue };
+            let Some(Serving { manager, unanswered, .. }) = &mut self.serving else { continue };
             match notice {
                 Notice::GaveUp(call, _) => {
                     env.coverage.reach_if(unanswered.remove(&call).is_some(), Path::CallGivenUp)
@@ -316,6 +313,8 @@ impl Server {
                 Notice::Gone(caller) => unanswered.retain(|call, _| call.caller != caller),
                 Notice::Absent(_) | Notice::Present(_) => {}
             }
+            manager.notice(env.clock(self.pid), notice);
+            self.carry_out_effects(env);
         }
     }
 

@@ -216,11 +216,11 @@ impl Ledger {
         self.entries.insert((new, name.clone()), extent);
     }
 
-    /// For a grant from the queue, so that the next server too can withdraw it.
-    pub fn mark_tentative(&self, name: &Name, token: Token) {
-        if let Some(&extent) = self.entries.get(&(token, name.clone())) {
-            self.words(extent)[entry::FLAGS].fetch_or(entry::TENTATIVE, Release);
-        }
+    /// For a grant from the queue, so that the next server too can withdraw it. False if it is not listed.
+    pub fn mark_tentative(&self, name: &Name, token: Token) -> bool {
+        let Some(&extent) = self.entries.get(&(token, name.clone())) else { return false };
+        self.words(extent)[entry::FLAGS].fetch_or(entry::TENTATIVE, Release);
+        true
     }
 
     pub fn has_accepted(&self, token: Token) -> bool {
@@ -257,7 +257,7 @@ impl Ledger {
     }
 
     /// For a hold that is about to leave the table. The mark stays until the client has let go.
-    pub fn mark_taken(&mut self, name: &Name, token: Token) {
+    pub fn mark_taken(&self, name: &Name, token: Token) {
         if let Some(&extent) = self.entries.get(&(token, name.clone())) {
             self.set_state(extent, entry::TAKEN);
             self.count_mark();

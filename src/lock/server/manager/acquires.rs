@@ -1,150 +1,154 @@
-//! An acquire's way through the features that have a say in it, before and after the core's steps.
+//! The plain path from an acquire to its grant. The release is in `register`, and the lease in `session`.
+//!
+//! ```text
+//!            admit                                      grant                 release
+//! acquire ---------> its locks admit it ------------------------------> hold ---------> free
+//!            |                                       |                    |
+//!            +-> enqueue -> waits -> next_admitted --+                    +-> recall: its holder is asked for it
+//!                             |
+//!                             +-> withdraw: cancelled, refused, or its caller has gone
+//! ```
+//!
+//! Nothing is granted until the register has the last term's holds, or with a token that a crash could bring back.
 
-use std::sync::Arc;
-
-use super::breaks::Breaks;
-use super::core::{ClassicName, Core, Outcome, Session};
-use super::leaders::Leaders;
-use super::reports::Reports;
-use super::timed_holds::TimedHolds;
-use super::{conversions, local_sessions};
-use crate::lock::protocol::name::{Locks, Mode};
-use crate::lock::protocol::terms::Terms;
-use crate::lock::server::table::{TimeLimit, Waiter};
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::register::Register;
+use super::tokens::Tokens;
+use crate::Result;
+use crate::lock::protocol::messages::Granted;
+use crate::lock::protocol::name::{Name, Token};
+use crate::lock::server::table::{Hold, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::{CallId, Ticket};
-use crate::rpc::transport::stream::Peer;
+use crate::rpc::server::reply_cache::Caller;
 use crate::sys::Time;
-use crate::{ErrorKind, Result};
 
-/// What an acquire needs of the manager, for one input.
-pub struct Acquires<'a> {
-    pub now: Time,
-    pub core: &'a mut Core,
-    pub timed: &'a mut TimedHolds,
-    pub breaks: &'a Breaks,
-    pub leaders: &'a Leaders,
-    pub reports: &'a Reports,
-    /// Whether sessions can have files.
-    pub is_local: bool,
+/// Takes in an acquire. If this says yes the caller grants it, and otherwise enqueues it.
+#[inline]
+pub fn admit(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    tokens: &mut Tokens,
+    waiter: &mut Waiter,
+) -> Result<bool> {
+    register.start_wanting(agenda, waiter)?;
+    // Those that wait for the clock have the first of its new tokens, in the next tick.
+    if !register.table().has_ready_waiter() {
+        tokens.replenish(agenda.now());
+    }
+    Ok(may_grant(register, tokens) && register.may_queue(waiter) && register.table().admits(waiter))
 }
 
-impl Acquires<'_> {
-    /// Without an error, its call has been answered or will be.
-    pub fn begin(&mut self, mut waiter: Waiter) -> Result<()> {
-        let (now, mut tokens) = (self.now, 1);
-        for (name, _) in &waiter.locks {
-            if !self.core.loans().is_empty()
-                && let Some(loan) = self.core.end_loan(now, name)
-                && loan.owner == waiter.owner
-            {
-                tokens = loan.next_tokens;
-            }
-        }
-        if waiter.is_try && self.is_local {
-            local_sessions::free_from_the_dead(self.core, now, &waiter);
-            if self.core.owners.session(waiter.owner).is_some_and(Session::is_ending) {
-                return Err(ErrorKind::NotFound.into());
-            }
-        }
+/// A try waits only for cached locks to come back, or for a token.
+pub fn enqueue(register: &mut Register, agenda: &mut Agenda, waiter: Waiter) {
+    let is_doomed = |(name, kind)| register.table().lock(name).dooms_try(WaiterId::LAST, kind);
+    if waiter.is_try && (!register.is_complete() || waiter.wants().any(is_doomed)) {
+        register.stop_wanting(agenda, &waiter);
+        agenda.turn_away(waiter.call);
+    } else {
+        agenda.count().waits += u64::from(!waiter.is_try);
+        register.add_waiter(agenda, waiter);
+    }
+}
+
+/// For an acquire that its locks admit, and that is not an upgrade. Returns its answer.
+#[inline(always)]
+pub fn grant(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    tokens: &mut Tokens,
+    waiter: &Waiter,
+    limit: TimeLimit,
+) -> Result<Outcome> {
+    let (token, owner) = (take_token(register, agenda, tokens, waiter), register.owner(waiter.owner));
+    let (is_classic, pins_name) = (owner.session().is_none(), owner.pins_names_of(waiter));
+    // A lock that others wait for would only have to be recalled.
+    let cached = owner.caches()
+        && waiter.is_plain()
+        && waiter.locks.iter().all(|(name, _)| register.table().lock(name).queue().is_none());
+    let (usage, mut slots) = (if cached { Usage::Cached } else { Usage::InUse }, Vec::new());
+    for (index, (name, mode)) in waiter.locks.iter().enumerate() {
+        let mut hold =
+            Hold { usage, limit, pins_name, ..Hold::new(agenda.now(), waiter.owner, token, *mode) };
         if let Some(terms) = &waiter.terms {
-            self.check_terms(&waiter, terms)?;
-        }
-        if self.core.admit(now, &mut waiter)? {
-            self.grant(&waiter, tokens);
-        } else {
-            self.core.enqueue(now, waiter);
-        }
-        Ok(())
-    }
-
-    /// One of the lab's, whose owner lasts only while it holds or waits.
-    pub fn begin_classic(
-        &mut self,
-        call: CallId,
-        ticket: Ticket,
-        peer: &Arc<Peer>,
-        clt: u32,
-        lid: u64,
-        pins_names: bool,
-    ) -> Result<()> {
-        let owner =
-            self.core.owners.find_or_add_classic(ClassicName::new(call.caller, clt), peer, pins_names);
-        let (locks, request, terms) = (Locks::from_buf([(lid.into(), Mode::Exclusive)]), None, None);
-        let outcome = self.begin(Waiter {
-            owner,
-            call,
-            ticket,
-            request,
-            locks,
-            terms,
-            is_try: false,
-            awaits_pins: false,
-            since: self.now,
-        });
-        self.core.owners.forget_if_idle_classic(owner);
-        outcome
-    }
-
-    /// One step of passing locks on. True if there is more to do.
-    pub fn pass_on(&mut self, budget: &mut Budget) -> bool {
-        if let Some(waiter) = self.core.next_grant(self.now, budget) {
-            let token = self.core.tokens().next();
-            self.grant(&waiter, 1);
-            if self.is_local && self.core.tokens().next() > token {
-                local_sessions::note_tentative(self.core, self.now, waiter, token);
+            hold = hold.with(register.table().lock(name).attachment_for(waiter.kind(index), terms));
+            if !terms.slots.is_empty() {
+                slots.push(hold.slots().to_vec());
             }
         }
-        self.core.has_locks_to_pass_on()
+        if let Err(error) = register.add_hold(agenda, name, hold) {
+            for (name, _) in &waiter.locks[..index] {
+                register.set_limit(agenda, name, token, TimeLimit::None);
+                register.release(agenda, waiter.owner, name, token);
+            }
+            return Err(error);
+        }
     }
+    Ok(match (is_classic, slots.is_empty()) {
+        (true, _) => Outcome::Int(0),
+        (false, true) => Outcome::Granted(Granted { token, cached }),
+        (false, false) => Outcome::Slots(Granted { token, cached }, slots),
+    })
+}
 
-    /// What must be so before an acquire with terms may join its queues.
-    fn check_terms(&mut self, waiter: &Waiter, terms: &Terms) -> Result<()> {
-        terms.check(&waiter.locks)?;
-        if terms.has_time_limit() {
-            self.timed.prepare(self.core, self.now, waiter)?;
-        }
-        // Until every holder has reclaimed, only a holder's word on a lock's slots counts.
-        self.core.table().check_slot_counts(waiter, self.core.recovery.is_none())?;
-        if terms.fails_on_deadlock {
-            self.core.candidates.check_room(waiter.locks.len())?;
-        }
-        if let Some(token) = terms.upgrades {
-            conversions::prepare_upgrade(self.core, self.breaks, waiter, token)?;
-        }
-        Ok(())
-    }
+/// The lab's release names no token, and its locks have one holder. False if that is another.
+pub fn release_classic(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    caller: Caller,
+    clt: u32,
+    name: &Name,
+) -> bool {
+    let Some(&Hold { owner, token, .. }) = register.table().lock(name).holders().oldest() else {
+        return false;
+    };
+    register.owner(owner).is_classic(caller, clt) && register.release(agenda, owner, name, token)
+}
 
-    /// For an acquire that its locks admit. If its lock is lent, that is with up to so many tokens.
-    fn grant(&mut self, waiter: &Waiter, tokens: u16) {
-        let (now, core) = (self.now, &mut *self.core);
-        let mut result = match waiter.terms.as_deref() {
-            Some(Terms { upgrades: Some(old), .. }) => Ok(conversions::upgrade(core, now, waiter, *old)),
-            Some(terms) if terms.has_time_limit() => match self.timed.grant(core, now, waiter, terms) {
-                Ok(()) => return,
-                Err(error) => Err(error),
-            },
-            _ => core.grant(now, waiter, TimeLimit::None).map(|(_, outcome)| outcome),
-        };
-        if let Ok(Outcome::Granted(granted)) = result
-            && self.may_lend(waiter)
-            && let Some(offer) = self.core.lend(now, waiter.owner, &waiter.locks[0].0, granted.token, tokens)
-        {
-            result = Ok(Outcome::Lent(granted, offer));
-        }
-        self.core.effects.answer(waiter.call, result);
-    }
+/// The token for a grant that is about to be made.
+#[inline]
+pub fn take_token(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    tokens: &mut Tokens,
+    waiter: &Waiter,
+) -> Token {
+    assert!(may_grant(register, tokens), "a grant during recovery, or with a token that is not reserved");
+    agenda.count().grants += 1;
+    register.note_possible_deadlock(agenda, waiter.owner);
+    tokens.take(agenda)
+}
 
-    /// Whether the client could use a word for what it has just been granted, and nobody is looking on.
-    fn may_lend(&self, waiter: &Waiter) -> bool {
-        let Some(session) = self.core.owners.session(waiter.owner) else { return false };
-        let has_lifeline = self.core.owners[waiter.owner].peer().lifeline.is_some();
-        // Without a lease or a file, a lock that was put back would stay pinned through a restart.
-        (session.has_file() || (has_lifeline && session.has_lease()))
-            && !session.profile().cache
-            && waiter.locks.len() == 1
-            && waiter.terms.as_deref().is_none_or(Terms::is_plain)
-            && self.reports.is_empty()
-            && !self.leaders.is_watched(&waiter.locks[0].0)
+/// One step of passing locks on. A waiter that it returns has left its queues, for the caller to grant.
+pub fn next_admitted(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    tokens: &Tokens,
+    budget: &mut Budget,
+) -> Option<Waiter> {
+    let waiter = register.advance_queues(agenda, may_grant(register, tokens), budget)?;
+    let waited = agenda.now() - waiter.since;
+    agenda.count().record_wait(waited);
+    Some(waiter)
+}
+
+pub fn can_pass_on(register: &Register, tokens: &Tokens) -> bool {
+    register.table().has_changed_lock()
+        || (register.table().has_ready_waiter() && may_grant(register, tokens))
+}
+
+/// When it can pass locks on, if time alone will bring that about.
+#[inline]
+pub fn next_deadline(register: &Register, tokens: &Tokens) -> Time {
+    if register.table().has_changed_lock() {
+        Time::ZERO
+    } else if register.table().has_ready_waiter() && register.is_complete() {
+        tokens.available_at()
+    } else {
+        Time::NEVER
     }
+}
+
+fn may_grant(register: &Register, tokens: &Tokens) -> bool {
+    register.is_complete() && tokens.are_left()
 }

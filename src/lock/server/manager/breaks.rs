@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::broken_holds;
-use super::core::{Agenda, Core, Job, Outcome, Pending, check_limit};
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::jobs::{Job, Pending};
+use super::register::{Register, upgrade_failed};
+use super::room::check_limit;
 use super::timed_holds::TimedHolds;
 use crate::Result;
 use crate::limits::MAX_PENDING_BREAKS;
@@ -12,7 +15,6 @@ use crate::lock::protocol::messages::{NOENT, OK};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::table::Hold;
 use crate::rpc::server::reply_cache::CallId;
-use crate::sys::Time;
 
 /// The breaks of one lock, which share one pass over its holders.
 #[derive(Default)]
@@ -31,61 +33,68 @@ pub struct Breaks(BTreeMap<Name, Break>);
 impl Breaks {
     pub fn begin(
         &mut self,
-        core: &mut Core,
-        now: Time,
+        register: &mut Register,
+        agenda: &mut Agenda,
         call: CallId,
         name: Name,
         below: Option<Token>,
         by: String,
     ) -> Result<()> {
         name.check()?;
-        core.journal.check_room()?;
-        check_limit(self.calls().count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
+        agenda.check_room()?;
+        check_limit(self.count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
+        register.end_loan(agenda, &name);
         let pending = self.0.entry(name.clone()).or_default();
-        let bound = below.map(|below| below.min(core.tokens().bound()));
-        pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= bound), (bound, call));
+        pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= below), (below, call));
         if below.is_some() {
             pending.by = by.into();
         }
-        if let Some((upgrade, hold)) = core.table().upgrader(&name)
+        if let Some((upgrade, hold)) = register.table().upgrader(&name)
             && self.will_reach(&name, hold)
         {
-            core.fail_upgrade(now, upgrade, &name);
+            register.withdraw(agenda, upgrade, Some(upgrade_failed(&name)));
         }
-        core.agenda.add(Job::Break(name));
+        agenda.add(Job::Break(name));
         Ok(())
     }
 
     /// One step. False when there is nothing to do but wait for the holders.
-    pub fn step(&mut self, core: &mut Core, timed: &mut TimedHolds, now: Time, name: &Name) -> bool {
+    pub fn step(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        timed: &mut TimedHolds,
+        name: &Name,
+        bound: Token,
+    ) -> bool {
         // During recovery nobody knows who the holders are.
-        let Some(pending) = self.0.get_mut(name).filter(|_| core.recovery.is_none()) else { return false };
+        let Some(pending) = self.0.get_mut(name).filter(|_| register.is_complete()) else { return false };
         let (Some(&(lowest, call)), Some(&(highest, _))) = (pending.calls.first(), pending.calls.last())
         else {
             unreachable!("a lock is listed only while it has a break")
         };
-        let holders = &core.table().lock(name).holders;
+        let holders = register.table().lock(name).holders();
         match (lowest, holders.oldest()) {
-            (None, None) => core.effects.reply(call, NOENT, Outcome::Nothing),
-            (None, Some(_)) => core.effects.reply(call, OK, Outcome::Number(core.tokens().bound().0)),
+            (None, None) => agenda.reply(call, NOENT, Outcome::Nothing),
+            (None, Some(_)) => agenda.reply(call, OK, Outcome::Number(bound.0)),
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
-                let next = holders.after(pending.broken_up_to).next();
+                let next = holders.next_after(pending.broken_up_to);
                 let Some(&Hold { owner, token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest)
                 else {
-                    core.agenda.await_change(Job::Break(name.clone()));
+                    agenda.await_change(Job::Break(name.clone()));
                     return false;
                 };
                 pending.broken_up_to = Some(token);
-                timed.end_minimum(core, now, name, token);
-                broken_holds::begin(core, now, owner, name, token, pending.by.clone());
+                timed.end_minimum(register, agenda, name, token);
+                register.break_hold(agenda, owner, name, token, pending.by.clone());
                 return true;
             }
             (Some(_), _) => {
-                core.pins.unpin_if_unused(name, &mut core.journal);
-                core.journal.hold_back(Pending::Break(call));
+                register.unpin_if_unused(agenda, name);
+                agenda.await_store(Pending::Break(call));
             }
         }
-        self.forget(&mut core.agenda, |other| other == call);
+        self.forget(agenda, |other| other == call);
         true
     }
 
@@ -113,7 +122,7 @@ impl Breaks {
         highest.is_some_and(|&(below, _)| Some(hold.first_token()) < below)
     }
 
-    pub fn calls(&self) -> impl Iterator<Item = CallId> {
-        self.0.values().flat_map(|pending| &pending.calls).map(|&(_, call)| call)
+    pub fn count(&self) -> usize {
+        self.0.values().map(|pending| pending.calls.len()).sum()
     }
 }

@@ -7,14 +7,16 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Bound::{Excluded, Included};
 
-use super::core::Core;
+use super::agenda::Agenda;
+use super::jobs::Job;
+use super::register::{Register, Role};
 use crate::ErrorKind;
 use crate::lock::cycles::{NodeId, Progress, WaitGraph};
+use crate::lock::protocol::condition::client_in_words;
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::server::access::Right;
+use crate::lock::server::access::{Right, Rules};
 use crate::lock::server::table::{Kind, OwnerKey, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
-use crate::sys::Time;
 
 /// An error describes this much of its cycle.
 const LINKS_DESCRIBED: usize = 8;
@@ -48,19 +50,34 @@ enum Phase {
     Clear,
 }
 
-/// The search that is under way, if any.
 #[derive(Default)]
-pub struct Deadlocks(Option<Search>);
+pub struct Deadlocks {
+    is_suspected: bool,
+    search: Option<Search>,
+}
 
 impl Deadlocks {
+    pub fn suspect(&mut self, agenda: &mut Agenda) {
+        self.is_suspected = true;
+        agenda.add(Job::SearchForDeadlocks);
+    }
+
     /// One step. False when no search is due.
-    pub fn search(&mut self, core: &mut Core, now: Time, budget: &mut Budget) -> bool {
-        let Some(search) = &mut self.0 else {
-            self.0 = core.candidates.begin_search(now).map(Search::new);
-            return self.0.is_some();
+    pub fn search(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        rules: &Rules,
+        budget: &mut Budget,
+    ) -> bool {
+        let Some(search) = &mut self.search else {
+            let newest = register.table().fallible_waiters().last().copied();
+            self.search = newest.filter(|_| self.is_suspected).map(Search::new);
+            self.is_suspected = false;
+            return self.search.is_some();
         };
-        if !search.step(core, now, budget) {
-            self.0 = None;
+        if !search.step(register, agenda, rules, budget) {
+            self.search = None;
         }
         // The next may have become due meanwhile.
         true
@@ -68,7 +85,7 @@ impl Deadlocks {
 
     #[cfg(test)]
     pub fn is_idle(&self) -> bool {
-        self.0.is_none()
+        self.search.is_none()
     }
 }
 
@@ -89,27 +106,54 @@ impl Search {
     }
 
     /// False once it is done.
-    fn step(&mut self, core: &mut Core, now: Time, budget: &mut Budget) -> bool {
+    fn step(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        rules: &Rules,
+        budget: &mut Budget,
+    ) -> bool {
         match self.phase {
             Phase::DrawWaiters { after } => {
                 self.phase = Phase::DrawHolders { node: 0, after: None };
                 if let Some(&id) =
-                    core.candidates.waiters().range((Excluded(after), Included(self.last))).next()
+                    register.table().fallible_waiters().range((Excluded(after), Included(self.last))).next()
                 {
                     self.phase = Phase::DrawWaiters { after: id };
-                    if let Some(waiter) = core.eligible_waiter(id) {
+                    if let Some(waiter) = register.eligible_waiter(id) {
                         budget.spend(2 * waiter.locks.len());
-                        self.draw_waiter(core, id, waiter);
+                        self.draw_waiter(register, id, waiter);
                     }
                 }
             }
-            Phase::DrawHolders { node, after } => self.draw_holder(core, node, after),
+            Phase::DrawHolders { node, after } => self.draw_holder(register, node, after),
             Phase::Look => match self.graph.search() {
                 Progress::Going => {}
                 Progress::Cycle => self.phase = Phase::Check { next: 0, victim: (WaiterId::default(), 0) },
                 Progress::Done => self.phase = Phase::Clear,
             },
-            Phase::Check { next, victim } => self.check(core, now, next, victim, budget),
+            Phase::Check { next, mut victim } => {
+                // The victim is checked again at the end, in the step that fails it.
+                let is_last = next == self.graph.cycle_length();
+                let at = if is_last { victim.1 } else { next };
+                let (node, what, _) = self.graph.link(at);
+                if let &Node::Waiter(id) = what {
+                    victim = victim.max((id, at));
+                }
+                if !self.is_there(register, at) {
+                    // The table has changed under this search, so it may miss something.
+                    register.search_later(agenda);
+                } else if is_last {
+                    let error = ErrorKind::Deadlock.because(self.describe(register, rules, victim));
+                    budget.spend(register.withdraw(agenda, victim.0, Some(error)) + LINKS_DESCRIBED);
+                    agenda.count().deadlocks += 1;
+                } else {
+                    self.phase = Phase::Check { next: next + 1, victim };
+                    return true;
+                }
+                self.graph.take_out(node);
+                self.phase = Phase::Look;
+            }
             Phase::Clear => {
                 self.tails.pop_last();
                 return self.graph.free_some_memory();
@@ -118,22 +162,22 @@ impl Search {
         true
     }
 
-    fn draw_waiter(&mut self, core: &Core, id: WaiterId, waiter: &Waiter) {
+    fn draw_waiter(&mut self, register: &Register, id: WaiterId, waiter: &Waiter) {
         let (owner, node) = (self.graph.node(Node::Owner(waiter.owner)), self.graph.node(Node::Waiter(id)));
         self.graph.add_edge(owner, node, 1, None);
         for (name, kind) in waiter.wants().filter(|&(_, kind)| kind != Kind::Upgrade) {
             let is_reader = kind == Kind::Shared;
-            if let Some(ahead) = self.tail(core, name, !is_reader) {
+            if let Some(ahead) = self.tail(register, name, !is_reader) {
                 self.graph.add_edge(node, ahead, 1, None);
             }
-            self.join_queue(core, name, id, true);
+            self.join_queue(register, name, id, true);
             if !is_reader {
-                self.join_queue(core, name, id, false);
+                self.join_queue(register, name, id, false);
             }
         }
         // Last, so that they are followed first: a way round through a queue would take in bystanders.
         for (name, kind) in waiter.wants() {
-            if !core.table().lock(name).has_room_for(kind) {
+            if !register.table().lock(name).has_room_for(kind) {
                 let holders =
                     self.graph.node_needing(Node::Holders(name.clone(), kind), enough_to_block(kind));
                 self.graph.add_edge(node, holders, 1, None);
@@ -142,16 +186,16 @@ impl Search {
     }
 
     /// An upgrader is ahead of all, whenever it came.
-    fn tail(&mut self, core: &Core, name: &Name, with_readers: bool) -> Option<NodeId> {
+    fn tail(&mut self, register: &Register, name: &Name, with_readers: bool) -> Option<NodeId> {
         if let Some(&known) = self.tails.get(&(name.clone(), with_readers)) {
             return Some(known);
         }
-        let (upgrader, _) = core.table().upgrader(name)?;
+        let (upgrader, _) = register.table().upgrader(name)?;
         Some(self.draw_place(name, upgrader, with_readers, None))
     }
 
-    fn join_queue(&mut self, core: &Core, name: &Name, id: WaiterId, with_readers: bool) {
-        let ahead = self.tail(core, name, with_readers);
+    fn join_queue(&mut self, register: &Register, name: &Name, id: WaiterId, with_readers: bool) {
+        let ahead = self.tail(register, name, with_readers);
         self.draw_place(name, id, with_readers, ahead);
     }
 
@@ -164,18 +208,18 @@ impl Search {
         place
     }
 
-    fn draw_holder(&mut self, core: &Core, node: usize, after: Option<Token>) {
+    fn draw_holder(&mut self, register: &Register, node: usize, after: Option<Token>) {
         self.phase = Phase::DrawHolders { node: node + 1, after: None };
         let (from, name, wanted) = match self.graph.nth(node) {
             Some((from, Node::Holders(name, wanted))) => (from, name, *wanted),
             Some(_) => return,
             None => return self.phase = Phase::Look,
         };
-        let Some(hold) = core.table().lock(name).holders.after(after).next() else { return };
+        let Some(hold) = register.table().lock(name).holders().next_after(after) else { return };
         self.phase = Phase::DrawHolders { node, after: Some(hold.token) };
         // An upgrade does not wait for the hold that it replaces.
         let is_own = wanted == Kind::Upgrade
-            && core.table().upgrader(name).is_some_and(|(_, own)| own.token == hold.token);
+            && register.table().upgrader(name).is_some_and(|(_, own)| own.token == hold.token);
         let weight = weight(hold.kind(), wanted);
         // A cached lock comes back even from an owner that waits, unless it says that it is using it.
         if weight > 0
@@ -187,50 +231,21 @@ impl Search {
         }
     }
 
-    fn check(
-        &mut self,
-        core: &mut Core,
-        now: Time,
-        next: usize,
-        mut victim: (WaiterId, usize),
-        budget: &mut Budget,
-    ) {
-        // The victim is checked again at the end, in the step that fails it.
-        let is_last = next == self.graph.cycle_length();
-        let at = if is_last { victim.1 } else { next };
-        let (node, what, token) = self.graph.link(at);
-        let is_there = match (what, token, self.graph.link(at + 1).1) {
-            (&Node::Waiter(id), ..) => {
-                victim = victim.max((id, at));
-                core.eligible_waiter(id).is_some()
-            }
-            (Node::Holders(name, wanted), Some(token), &Node::Owner(owner)) => core
+    /// Whether this part of the cycle is still in the table.
+    fn is_there(&self, register: &Register, at: usize) -> bool {
+        match (self.graph.link(at), self.graph.link(at + 1).1) {
+            ((_, &Node::Waiter(id), _), _) => register.eligible_waiter(id).is_some(),
+            ((_, Node::Holders(name, wanted), Some(token)), &Node::Owner(owner)) => register
                 .table()
-                .hold(name, token)
-                .is_some_and(|hold| hold.owner == owner && weight(hold.kind(), *wanted) > 0),
+                .hold_of(owner, name, token)
+                .is_some_and(|hold| weight(hold.kind(), *wanted) > 0),
             _ => true,
-        };
-        if is_there && !is_last {
-            self.phase = Phase::Check { next: next + 1, victim };
-            return;
         }
-        if is_there {
-            let error = ErrorKind::Deadlock.because(self.describe(core, victim));
-            let waiter = core.withdraw(now, victim.0);
-            budget.spend(waiter.locks.len() + LINKS_DESCRIBED);
-            core.metrics.deadlocks += 1;
-            core.effects.fail(waiter.call, error);
-        } else {
-            // The table has changed under this search, so it may miss something.
-            core.candidates.search_later(now, &mut core.agenda);
-        }
-        self.graph.take_out(node);
-        self.phase = Phase::Look;
     }
 
     /// It tells the victim nothing that status would not, beyond the victim's own part.
-    fn describe(&self, core: &Core, (victim, at): (WaiterId, usize)) -> String {
-        let victim = core.table().waiter(victim).expect("it was just checked").owner;
+    fn describe(&self, register: &Register, rules: &Rules, (victim, at): (WaiterId, usize)) -> String {
+        let victim = register.table().waiter(victim).expect("it was just checked").owner;
         let (mut text, mut described, mut waited_for) = (String::from("deadlock: this client"), 0, None);
         for index in at + 1..=at + self.graph.cycle_length() {
             let (owner, how) = match self.graph.link(index).1 {
@@ -239,16 +254,18 @@ impl Search {
                     continue;
                 }
                 &Node::Owner(owner) => (Some(owner), "held by"),
-                &Node::Waiter(id) => (core.table().waiter(id).map(|waiter| waiter.owner), "behind"),
+                &Node::Waiter(id) => (register.table().waiter(id).map(|waiter| waiter.owner), "behind"),
             };
             let (Some(name), Some(owner)) = (waited_for.take(), owner) else { continue };
             if described == LINKS_DESCRIBED {
                 return text + ", and so on back to this client";
             }
-            let may_see = core.rules.allows(core.owners[victim].peer(), Right::See, name);
-            let who = match core.owners.session(owner) {
+            let may_see = rules.allows(register.owner(victim).peer(), Right::See, name);
+            let who = match register.owner(owner).role() {
                 _ if owner == victim => "this client".into(),
-                Some(session) if may_see => session.to_string(),
+                Role::Session(id, profile) if may_see => {
+                    client_in_words(id.0, profile.pid, &profile.host, &profile.label)
+                }
                 _ => "another client".into(),
             };
             let is_own = described == 0 || owner == victim;

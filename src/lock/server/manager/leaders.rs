@@ -4,176 +4,152 @@
 //! differs, so a slow one costs nothing and misses only what is over. One that is dismissed asks again,
 //! if its client still wants to know.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::core::{Core, Job, Outcome, Share, check_limit};
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::jobs::Job;
+use super::register::Register;
+use super::room::check_limit;
 use crate::Result;
 use crate::limits::MAX_WATCHES;
 use crate::lock::protocol::leader::{Seen, Sighting, Stamp};
 use crate::lock::protocol::messages::{OK, RETRY, RequestNumber};
 use crate::lock::protocol::name::Name;
 use crate::lock::server::table::{Hold, Kind, OwnerKey};
-use crate::rpc::server::reply_cache::{CallId, Caller};
+use crate::rpc::server::reply_cache::{CallId, Caller, Ticket};
 
 /// About the most memory that one takes, besides its name.
 const WATCHER_BYTES: usize = 1_200;
 
 type WatcherKey = (Caller, RequestNumber);
+/// A lock's watchers are in the order of what they have seen: nothing, then each leader, then each vacancy.
+type Place = (Name, Option<(bool, Stamp)>, Ticket);
 
-struct Watcher {
-    call: CallId,
-    name: Name,
-    seen: Option<Seen>,
-    /// The one in which it came.
-    round: u64,
-}
-
-/// Those that wait for one lock.
-struct Group {
-    waiting: BTreeSet<WatcherKey>,
-    /// To be looked at again.
-    due: BTreeSet<WatcherKey>,
-    /// The leader that all of `waiting` were last compared with, if that was the same one.
-    compared_with: Option<Option<Stamp>>,
+pub struct Watcher {
+    pub call: CallId,
+    pub ticket: Ticket,
+    pub name: Name,
+    pub seen: Option<Seen>,
 }
 
 #[derive(Default)]
 pub struct Leaders {
     watchers: BTreeMap<WatcherKey, Watcher>,
-    groups: BTreeMap<Name, Group>,
-    /// The watchers of earlier rounds are being dismissed.
-    round: u64,
+    places: BTreeMap<Place, WatcherKey>,
+    bytes: usize,
+    newest: Ticket,
+    /// The watchers up to this one are being dismissed.
+    stale_up_to: Ticket,
     dismissed_up_to: Option<WatcherKey>,
 }
 
 impl Leaders {
     pub fn watch(
         &mut self,
-        core: &mut Core,
-        call: CallId,
+        register: &Register,
+        agenda: &mut Agenda,
         request: RequestNumber,
-        name: Name,
-        seen: Option<Seen>,
+        watcher: Watcher,
     ) -> Result<()> {
-        name.check()?;
-        core.check_memory(Share::Modest)?;
-        let key = (call.caller, request);
-        self.dismiss(core, key);
-        // A read waits only during recovery.
-        if seen.is_some() || core.recovery.is_some() {
-            check_limit(self.count() + 1, MAX_WATCHES, "watchers on one server")?;
+        watcher.name.check()?;
+        let key = (watcher.call.caller, request);
+        self.dismiss(agenda, key);
+        if let Some(news) = watcher.news(register) {
+            agenda.reply(watcher.call, OK, news);
+            return Ok(());
         }
-        core.allowance.charge(bytes_of(&name));
-        self.watchers.insert(key, Watcher { call, name, seen, round: self.round });
-        self.look_at(core, key);
+        check_limit(self.count() + 1, MAX_WATCHES, "watchers on one server")?;
+        agenda.await_change(Job::ShowLeader(watcher.name.clone()));
+        (self.bytes, self.newest) = (self.bytes + watcher.bytes(), watcher.ticket);
+        self.places.insert(watcher.place(), key);
+        self.watchers.insert(key, watcher);
         Ok(())
     }
 
     /// One step. False when all wait for the next change.
-    pub fn show(&mut self, core: &mut Core, name: &Name) -> bool {
-        let Some(group) = self.groups.get_mut(name) else { return false };
-        if let Some(key) = group.due.pop_first() {
-            self.look_at(core, key);
-            return true;
+    pub fn show(&mut self, register: &Register, agenda: &mut Agenda, name: &Name) -> bool {
+        // If any has news, then so has the first, the last that saw a leader, or the first that saw none.
+        let vacancies = (name.clone(), Some((true, Stamp::default())), Ticket(0));
+        let (last_leader, first_vacancy) =
+            (self.places.range(..&vacancies).next_back(), self.places.range(&vacancies..).next());
+        let ends = [self.first_watcher_of(name), last_leader, first_vacancy];
+        for key in ends
+            .map(|end| end.filter(|(place, _)| place.0 == *name).map(|(_, &key)| key))
+            .into_iter()
+            .flatten()
+        {
+            let watcher = &self.watchers[&key];
+            if let Some(news) = watcher.news(register) {
+                let is_stale = watcher.ticket <= self.stale_up_to;
+                self.answer(agenda, key, if is_stale { (RETRY, Outcome::Nothing) } else { (OK, news) });
+                return true;
+            }
         }
-        let present = Some(leader(core, name).map(stamp));
-        if std::mem::replace(&mut group.compared_with, present) == present {
-            core.agenda.await_change(Job::ShowLeader(name.clone()));
-            return false;
+        if self.is_watched(name) {
+            agenda.await_change(Job::ShowLeader(name.clone()));
         }
-        std::mem::swap(&mut group.waiting, &mut group.due);
-        true
+        false
     }
 
-    pub fn dismiss(&mut self, core: &mut Core, key: WatcherKey) {
-        if let Some(call) = self.remove(core, key) {
-            core.effects.reply(call, RETRY, Outcome::Nothing);
-        }
+    pub fn dismiss(&mut self, agenda: &mut Agenda, key: WatcherKey) {
+        self.answer(agenda, key, (RETRY, Outcome::Nothing));
     }
 
     /// A watcher has no lease that would clear it away.
-    pub fn note_absent(&mut self, core: &mut Core, caller: Caller) {
+    pub fn note_absent(&self, agenda: &mut Agenda, caller: Caller) {
         if self.first_of(caller).is_some() {
-            core.agenda.add(Job::DismissWatchers(Some(caller)));
+            agenda.add(Job::DismissWatchers(Some(caller)));
         }
     }
 
     /// For when the access rules have changed, or recovery has ended.
-    pub fn dismiss_all(&mut self, core: &mut Core) {
-        (self.round, self.dismissed_up_to) = (self.round + 1, None);
-        core.agenda.add(Job::DismissWatchers(None));
+    pub fn dismiss_all(&mut self, agenda: &mut Agenda) {
+        (self.stale_up_to, self.dismissed_up_to) = (self.newest, None);
+        agenda.add(Job::DismissWatchers(None));
     }
 
     /// One step of [`Job::DismissWatchers`]. False once it is done.
-    pub fn dismiss_next(&mut self, core: &mut Core, caller: Option<Caller>) -> bool {
+    pub fn dismiss_next(&mut self, agenda: &mut Agenda, caller: Option<Caller>) -> bool {
         if let Some(caller) = caller {
             let Some(key) = self.first_of(caller) else { return false };
-            self.dismiss(core, key);
+            self.dismiss(agenda, key);
             return true;
         }
         let after = self.dismissed_up_to.map_or(Unbounded, Excluded);
         let Some((&key, watcher)) = self.watchers.range((after, Unbounded)).next() else { return false };
         self.dismissed_up_to = Some(key);
-        if watcher.round != self.round {
-            self.dismiss(core, key);
+        if watcher.ticket <= self.stale_up_to {
+            self.dismiss(agenda, key);
         }
         true
     }
 
     pub fn is_watched(&self, name: &Name) -> bool {
-        self.groups.contains_key(name)
+        !self.places.is_empty() && self.first_watcher_of(name).is_some()
     }
 
     pub fn count(&self) -> usize {
         self.watchers.len()
     }
 
-    #[cfg(test)]
-    pub fn is_empty(&self) -> bool {
-        self.watchers.len() + self.groups.len() == 0
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
-    /// Answers it, or has it wait for the next change.
-    fn look_at(&mut self, core: &mut Core, key: WatcherKey) {
-        let Watcher { call, name, seen, round } = &self.watchers[&key];
-        if *round != self.round {
-            return self.dismiss(core, key);
+    fn answer(&mut self, agenda: &mut Agenda, key: WatcherKey, (status, result): (i32, Outcome)) {
+        let Some(watcher) = self.watchers.remove(&key) else { return };
+        agenda.reply(watcher.call, status, result);
+        self.bytes -= watcher.bytes();
+        self.places.remove(&watcher.place());
+        if !self.is_watched(&watcher.name) {
+            agenda.stop_awaiting(&Job::ShowLeader(watcher.name));
         }
-        let hold = leader(core, name);
-        // An older holder may yet reclaim, unless this one rules that out.
-        let is_known = core.recovery.is_none() || hold.is_some_and(|hold| hold.kind() == Kind::Exclusive);
-        // A restart takes back an upgrade whose reply was lost, and the older token must not show again.
-        let shown = hold.filter(|hold| seen.is_none_or(|seen| stamp(hold) >= seen.newest));
-        let is_news = seen.is_none_or(|seen| shown.map(stamp) != (!seen.is_vacant).then_some(seen.newest));
-        if is_known && is_news {
-            let sighting = shown.map(|hold| Sighting { stamp: stamp(hold), value: hold.value().into() });
-            core.effects.reply(*call, OK, Outcome::Leader(sighting));
-            self.remove(core, key);
-            return;
-        }
-        let compared_with = Some(hold.map(stamp));
-        let new_group = Group { waiting: BTreeSet::new(), due: BTreeSet::new(), compared_with };
-        let group = self.groups.entry(name.clone()).or_insert(new_group);
-        if group.compared_with != compared_with {
-            group.compared_with = None;
-        }
-        group.waiting.insert(key);
-        core.agenda.await_change(Job::ShowLeader(name.clone()));
     }
 
-    fn remove(&mut self, core: &mut Core, key: WatcherKey) -> Option<CallId> {
-        let Watcher { call, name, .. } = self.watchers.remove(&key)?;
-        core.allowance.refund(bytes_of(&name));
-        if let Some(group) = self.groups.get_mut(&name) {
-            group.waiting.remove(&key);
-            group.due.remove(&key);
-            if group.waiting.is_empty() && group.due.is_empty() {
-                self.groups.remove(&name);
-                core.agenda.stop_awaiting(&Job::ShowLeader(name));
-            }
-        }
-        Some(call)
+    fn first_watcher_of(&self, name: &Name) -> Option<(&Place, &WatcherKey)> {
+        self.places.range((name.clone(), None, Ticket(0))..).next().filter(|(place, _)| place.0 == *name)
     }
 
     fn first_of(&self, caller: Caller) -> Option<WatcherKey> {
@@ -182,15 +158,30 @@ impl Leaders {
     }
 }
 
-/// The oldest holder, if that is a client: so a later leader always has a higher token.
-fn leader<'a>(core: &'a Core, name: &Name) -> Option<&'a Hold> {
-    core.table().lock(name).holders.oldest_unreleased().filter(|hold| hold.owner != OwnerKey::BEFORE_RESTART)
+impl Watcher {
+    /// The leader is the oldest holder, if that is a client: so a later one always has a higher token.
+    fn news(&self, register: &Register) -> Option<Outcome> {
+        let oldest = register.table().lock(&self.name).holders().oldest_unreleased();
+        let hold = oldest.filter(|hold| hold.owner != OwnerKey::BEFORE_RESTART);
+        // An older holder may yet reclaim, unless this one rules that out.
+        let is_known = register.is_complete() || hold.is_some_and(|hold| hold.kind() == Kind::Exclusive);
+        // A restart takes back an upgrade whose reply was lost, and the older token must not show again.
+        let shown = hold.filter(|hold| self.seen.is_none_or(|seen| stamp(hold) >= seen.newest));
+        let is_news =
+            self.seen.is_none_or(|seen| shown.map(stamp) != (!seen.is_vacant).then_some(seen.newest));
+        let sighting = |hold: &Hold| Sighting { stamp: stamp(hold), value: hold.value().into() };
+        (is_known && is_news).then(|| Outcome::Leader(shown.map(sighting)))
+    }
+
+    fn place(&self) -> Place {
+        (self.name.clone(), self.seen.map(|seen| (seen.is_vacant, seen.newest)), self.ticket)
+    }
+
+    fn bytes(&self) -> usize {
+        WATCHER_BYTES + self.name.as_bytes().len()
+    }
 }
 
 fn stamp(hold: &Hold) -> Stamp {
     (hold.token, hold.edition())
-}
-
-fn bytes_of(name: &Name) -> usize {
-    WATCHER_BYTES + name.as_bytes().len()
 }

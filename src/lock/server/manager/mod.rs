@@ -1,129 +1,130 @@
 //! The lock server for one term, as a state machine: messages, notices, store results and the
 //! time go in; effects come out, to be carried out in order.
 //!
-//! This file only hands each message and each job to the module that it is for. Read `core` for the
-//! way from an acquire to its release, and `sessions` for the lease; the other features build on those.
+//! This file hands each message and each job to the part that it is for. Read `acquires` for the way to a
+//! grant, `register` for the release, and `session` for the lease. The other features build on those.
 //!
 //! A lock that is lent may be free although the table has it. So its loan ends before a message about it
-//! is handed on, and before an acquire, a waiter's return or a status page looks at it.
+//! is handed on, and before a status page looks at it.
 //!
 //! An input costs no more than its own size times a logarithm. Whatever else it sets off goes on the
 //! `agenda`, and [`LockManager::tick`] does one slice of that. So that this is safe, an input first notes
 //! what every later step must respect: that a session has ended, or that a caller has left.
 
-// The plain path.
+// The plain path, and what it stands on.
 mod acquires;
-mod core;
+mod agenda;
+mod beginning;
+mod effects;
+mod jobs;
+mod register;
+mod room;
+mod session;
 mod sessions;
+mod tokens;
 
 // What builds on it.
 mod breaks;
-mod broken_holds;
+mod client_files;
 mod conversions;
 mod deadlocks;
 mod leaders;
-mod local_sessions;
+mod recovery;
 mod reports;
-mod restarts;
 mod store_results;
 mod timed_holds;
 
 use std::sync::Arc;
 
-use self::acquires::Acquires;
+use self::agenda::Agenda;
+pub use self::beginning::{Beginning, Policy};
 use self::breaks::Breaks;
-use self::core::{ClassicName, Core, Job, Journal, Stage, Standing, Tokens};
-pub use self::core::{Effect, Outcome, PoolMaker};
+use self::client_files::ClientFiles;
+pub use self::client_files::LocalFolder;
 use self::deadlocks::Deadlocks;
-use self::leaders::Leaders;
-pub use self::local_sessions::LocalFolder;
-use self::reports::{Report, Reports};
-use self::sessions::SESSION_COST;
+pub use self::effects::{Effect, Outcome};
+use self::jobs::Job;
+use self::leaders::{Leaders, Watcher};
+use self::recovery::RecoveryPeriod;
+#[cfg(test)]
+pub use self::register::PoolMaker;
+use self::register::{Register, Standing};
+use self::reports::{Report, Reports, View};
+use self::room::Share;
+use self::session::{SESSION_COST, Session};
+use self::sessions::Sessions;
 use self::timed_holds::TimedHolds;
+use self::tokens::Tokens;
 use super::access::{Right, Rules};
-use super::store::Snapshot;
-use super::table::Waiter;
+use super::store::{SessionRecord, Snapshot};
+use super::table::{TimeLimit, Waiter};
 use super::work::Budget;
-use crate::limits::MAX_LOCK_SERVER_BYTES;
 use crate::lock::protocol::messages::{IOERR, Message, NOENT, OK, Profile, RETRY, SessionId, Term};
-use crate::lock::protocol::name::{Token, check_names};
+use crate::lock::protocol::name::check_names;
 use crate::lock::protocol::report::Metrics;
-use crate::lock::protocol::session_file::{FileId, ServerFolder};
-use crate::lock::protocol::terms::Amendment;
+use crate::lock::protocol::session_file::FileId;
+use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::rpc::server::reply_cache::{CallId, Notice, Ticket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 /// The units of work in one tick: a millisecond or two.
 const SLICE: usize = 2_048;
 /// The most that one job spends before the next has its turn.
 const TURN: usize = 32;
 
-/// What a term begins with.
-#[derive(Default)]
-pub struct Beginning {
-    pub term: Term,
-    /// The date in microseconds. Tokens start there or above.
-    pub token_floor: Token,
-    /// `None` without a state store.
-    pub stored: Option<Snapshot>,
-    /// With this it also serves sessions that have a file.
-    pub local: Option<LocalFolder>,
-    /// With this it also lends words to sessions that have a lifeline.
-    pub pool_maker: Option<PoolMaker>,
-    /// What the terms before have counted.
-    pub counters: Metrics,
-    pub policy: Policy,
-}
-
-#[derive(Clone, Copy)]
-pub struct Policy {
-    /// Otherwise their locks are free after a restart, as in the lab.
-    pub pins_for_classic_clients: bool,
-    /// For all that clients can make it keep.
-    pub memory_limit: usize,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self { pins_for_classic_clients: true, memory_limit: MAX_LOCK_SERVER_BYTES }
-    }
-}
-
 pub struct LockManager {
     term: Term,
     policy: Policy,
-    core: Core,
+    /// The service has checked each message by them. Here they decide what an answer may show.
+    rules: Rules,
+    agenda: Agenda,
+    register: Register,
+    tokens: Tokens,
+    sessions: Sessions,
+    recovery: RecoveryPeriod,
+    files: ClientFiles,
     breaks: Breaks,
     timed: TimedHolds,
     leaders: Leaders,
     deadlocks: Deadlocks,
     reports: Reports,
-    folder: Option<Box<dyn ServerFolder>>,
     slice: usize,
 }
 
 impl LockManager {
-    pub fn new(
-        now: Time,
-        Beginning { term, token_floor, stored, local, pool_maker, counters, policy }: Beginning,
-    ) -> Self {
-        let mut journal = Journal::new(stored.is_some());
-        let Snapshot { token_ceiling, sessions, pinned, timed } = stored.unwrap_or_default();
-        let token_ceiling = token_ceiling.max(local.as_ref().map_or(Token::NONE, LocalFolder::token_ceiling));
-        let tokens = Tokens::new(now, token_floor, token_ceiling, &mut journal);
-        let mut core = Core::new(now, journal, tokens, pinned, pool_maker, counters, policy.memory_limit);
-        let timed = TimedHolds::inherit(&mut core, now, timed);
-        restarts::await_sessions(&mut core, now, sessions);
-        let (folder, files) = local.map(|local| (local.folder, local.sessions)).unzip();
-        for found in files.unwrap_or_default() {
-            local_sessions::inherit(&mut core, &timed, now, found);
+    pub fn new(now: Time, beginning: Beginning) -> Self {
+        let Beginning { term, token_floor, stored, local, pool_maker, counters, policy } = beginning;
+        let mut agenda = Agenda::new(now, stored.is_some(), counters);
+        let Snapshot { token_ceiling, sessions: records, pinned, timed } = stored.unwrap_or_default();
+        let (folder, found) = local.map_or((None, Vec::new()), |it| (Some(it.folder), it.sessions));
+        let tokens =
+            Tokens::new(&mut agenda, token_floor, token_ceiling.max(client_files::token_ceiling(&found)));
+        let timed = TimedHolds::inherit(&mut agenda, timed);
+        let (mut register, mut sessions) = (Register::new(&pinned, pool_maker), Sessions::default());
+        let recovery = RecoveryPeriod::begin(&mut register, &mut agenda, &mut sessions, records, pinned);
+        let mut files = ClientFiles::new(folder);
+        for found in found {
+            files.inherit(&mut register, &mut agenda, &mut sessions, &timed, found);
         }
-        core.agenda.add(Job::Recover);
-        let (breaks, leaders, deadlocks, reports) = Default::default();
-        let mut manager =
-            Self { term, policy, core, breaks, timed, leaders, deadlocks, reports, folder, slice: SLICE };
+        let mut manager = Self {
+            term,
+            policy,
+            rules: Rules::default(),
+            agenda,
+            register,
+            tokens,
+            sessions,
+            recovery,
+            files,
+            breaks: Breaks::default(),
+            timed,
+            leaders: Leaders::default(),
+            deadlocks: Deadlocks::default(),
+            reports: Reports::default(),
+            slice: SLICE,
+        };
         // With nothing to recover, the first request finds it ready.
         manager.tick(now, now);
         manager
@@ -136,79 +137,81 @@ impl LockManager {
     /// `Hello` is the driver's to answer.
     #[inline]
     pub fn handle(&mut self, now: Time, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) {
-        match self.dispatch(now, call, ticket, peer, message) {
+        self.agenda.advance_to(now);
+        match self.dispatch(call, ticket, peer, message) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.core.effects.reply(call, NOENT, Outcome::Nothing)
+                self.agenda.reply(call, NOENT, Outcome::Nothing)
             }
-            Err(error) => self.core.effects.fail(call, error),
+            Err(error) => self.agenda.fail(call, error),
         }
     }
 
     /// A closed socket is not a dead holder: only calls that wait are affected.
     pub fn notice(&mut self, now: Time, notice: Notice) {
-        let core = &mut self.core;
+        let Self { agenda, register, .. } = self;
+        agenda.advance_to(now);
         match notice {
             Notice::Absent(caller) => {
-                core.set_standing(caller, Standing::PassedOver);
-                local_sessions::note_connected(core, caller, false);
-                self.leaders.note_absent(core, caller);
+                register.set_standing(agenda, caller, Standing::PassedOver);
+                self.files.note_connected(agenda, caller, false);
+                self.leaders.note_absent(agenda, caller);
             }
             Notice::Present(caller) => {
-                core.set_standing(caller, Standing::Eligible);
-                local_sessions::note_connected(core, caller, true);
+                register.set_standing(agenda, caller, Standing::Eligible);
+                self.files.note_connected(agenda, caller, true);
             }
             Notice::Gone(caller) => {
-                core.set_standing(caller, Standing::Abandoned);
-                self.leaders.note_absent(core, caller);
-                self.breaks.forget(&mut core.agenda, |call| call.caller == caller);
+                register.set_standing(agenda, caller, Standing::Abandoned);
+                self.leaders.note_absent(agenda, caller);
+                self.breaks.forget(agenda, |call| call.caller == caller);
             }
             Notice::GaveUp(_, None) => {}
             Notice::GaveUp(call, Some(ticket)) => {
-                self.breaks.forget(&mut core.agenda, |other| other == call);
-                core.give_up(now, call.caller, ticket);
+                self.breaks.forget(agenda, |other| other == call);
+                register.give_up(agenda, call.caller, ticket);
             }
         }
     }
 
     /// The kernel says that the session's process has ended.
     pub fn process_died(&mut self, id: SessionId) {
-        if let Some((key, _)) = self.core.owners.find(id) {
-            sessions::note_death(&mut self.core, key);
+        if let Some(session) = self.sessions.live(id) {
+            session.note_death(&mut self.register, &mut self.agenda);
         }
     }
 
-    /// The next `count` changes are in the store.
-    pub fn stored(&mut self, count: usize) {
-        self.core.note_stored(count);
-    }
-
-    /// A write failed, and the driver keeps trying it. Sessions that are recorded carry on;
-    /// callers that would have to wait for the store are refused.
-    pub fn store_failed(&mut self, error: Error) {
-        self.core.journal.fail(error);
+    /// A write has stored so many more changes. Or it has failed, and the driver keeps trying it: sessions
+    /// that are recorded then carry on, and callers that would have to wait for the store are refused.
+    pub fn end_write(&mut self, outcome: Result<usize>) {
+        self.agenda.end_write(outcome);
+        self.tokens.follow_store(&self.agenda);
     }
 
     pub fn set_rules(&mut self, rules: Rules) {
-        self.core.rules = rules;
+        self.rules = rules;
         // The next take must pass the new rules.
-        self.core.loans().stop_all();
-        self.leaders.dismiss_all(&mut self.core);
+        self.register.loans().stop_all();
+        self.leaders.dismiss_all(&mut self.agenda);
     }
 
     /// Does one slice of the jobs that are due, and of those whose time had come by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
+        self.agenda.advance_to(now);
         let mut slice = Budget::new(self.slice);
-        while slice.is_left()
-            && let Some(job) = self.core.next_job(now, settled)
-        {
+        while slice.is_left() {
+            self.tokens.replenish(now);
+            if acquires::can_pass_on(&self.register, &self.tokens) {
+                self.agenda.add(Job::PassLocksOn);
+            }
+            let Some(job) = self.agenda.next_job(settled) else { return };
             let (mut turn, mut goes_on) = (Budget::new(TURN.min(self.slice)), true);
             while goes_on && turn.is_left() {
                 turn.spend(1);
-                goes_on = self.step(now, settled, &job, &mut turn);
+                goes_on = self.step(settled, &job, &mut turn);
             }
             if goes_on {
-                self.core.agenda.add(job);
+                self.agenda.add(job);
             }
             slice.spend(turn.spent());
         }
@@ -217,113 +220,83 @@ impl LockManager {
     /// When to tick. It is in the past while work is left.
     #[inline]
     pub fn next_deadline(&self) -> Time {
-        self.core.next_deadline()
+        self.agenda.next_deadline().min(acquires::next_deadline(&self.register, &self.tokens))
     }
 
     #[inline]
     pub fn next_effect(&mut self) -> Option<Effect> {
-        match self.core.journal.next_change() {
-            Some(change) => Some(Effect::Store(change)),
-            None => self.core.effects.pop(),
+        let mut effect = self.agenda.next_effect();
+        if let Some(Effect::Reply { result: Outcome::Outage(outage), .. }) = &mut effect {
+            *outage = self.view().outage(!self.rules.are_in_force());
         }
+        effect
     }
 
-    /// For a clean stop, after which only names really held should stay locked.
-    pub fn unpin_unused_names(&mut self) {
-        self.core.pins.unpin_all_unused(&mut self.core.journal);
-    }
-
-    /// Ends the term. The driver refuses the calls that still wait, and the manager is only to be dropped.
-    pub fn resign(&mut self) {
-        assert!(self.next_effect().is_none(), "a term ended with effects not carried out");
-        self.core.loans().stop_all();
+    /// Ends the term. After a clean stop, only the names that are really held stay locked. The driver carries
+    /// out the last effects, and refuses the calls that still wait.
+    pub fn resign(&mut self, is_clean_stop: bool) {
+        self.register.loans().stop_all();
+        if is_clean_stop {
+            for name in self.register.pinned_names() {
+                self.register.unpin_if_unused(&mut self.agenda, &name);
+            }
+        }
     }
 
     pub fn metrics(&self) -> Metrics {
-        let (table, totals) = (self.core.table(), self.core.table().totals());
-        let (takes, put_back) = self.core.loans().figures(|name| table.lock(name).holders.count() == 1);
-        Metrics {
-            active: true,
-            recovering: self.core.recovery.is_some(),
-            store_failing: self.core.journal.failure().is_some(),
-            sessions: self.core.owners.session_count() as u64,
-            grants: self.core.metrics.grants + takes,
-            held_locks: (totals.held_locks - put_back) as u64,
-            held_slots: totals.held_slots as u64,
-            minimum_holds: self.timed.minimum_count() as u64,
-            watchers: self.leaders.count() as u64,
-            waiters: totals.waiters as u64,
-            ..self.core.metrics.clone()
-        }
+        Metrics { watchers: self.leaders.count() as u64, ..self.view().metrics() }
     }
 
     /// What has been counted, which the next term goes on from.
     pub fn counters(&self) -> Metrics {
-        Metrics { grants: self.metrics().grants, ..self.core.metrics.clone() }
+        Metrics { grants: self.metrics().grants, ..self.agenda.counters().clone() }
     }
 
+    /// About what clients have made it keep.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.core.bytes()
+        self.register.bytes() + self.sessions.bytes() + self.timed.bytes() + self.leaders.bytes()
     }
 
     /// Without an error, the call has been answered or will be.
-    fn dispatch(
-        &mut self,
-        now: Time,
-        call: CallId,
-        ticket: Ticket,
-        peer: &Arc<Peer>,
-        message: Message,
-    ) -> Result<()> {
-        let core = &mut self.core;
-        if let Some(name) = message.lock_in_question() {
-            core.end_loan(now, name);
-        }
-        let (mut status, mut result) = (OK, Outcome::Nothing);
+    fn dispatch(&mut self, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) -> Result<()> {
+        let Self { agenda, register, sessions, timed, .. } = self;
+        let (mut status, mut result, since) = (OK, Outcome::Nothing, agenda.now());
         match message {
             Message::Acquire { session, request, is_try, locks, releases, terms } => {
                 check_names(locks.iter().map(|(name, _)| name))?;
-                let (owner, request) = (core.owners.active(session, call.caller)?, Some(request));
+                let owner = sessions.active(session, call.caller)?.owner();
                 for (name, token) in releases.iter() {
-                    core.release(now, owner, name, *token);
+                    register.release(agenda, owner, name, *token);
                 }
-                let waiter = Waiter {
-                    owner,
-                    call,
-                    ticket,
-                    request,
-                    locks,
-                    terms,
-                    is_try,
-                    awaits_pins: false,
-                    since: now,
-                };
-                return self.acquires(now).begin(waiter);
+                let waiter =
+                    Waiter { owner, call, ticket, request, locks, terms, is_try, awaits_pins: false, since };
+                return self.acquire(waiter);
             }
             Message::Release { session, grants } => {
-                let owner = core.owners.active(session, call.caller)?;
+                let owner = sessions.active(session, call.caller)?.owner();
                 for (name, token) in grants.iter() {
-                    core.release(now, owner, name, *token);
+                    register.release(agenda, owner, name, *token);
                 }
             }
             Message::Cancel { session, request } => {
-                let owner = core.owners.active(session, call.caller)?;
-                if let Some(id) = core.owners.expect_session(owner).wait(request) {
-                    core.turn_away(now, id);
-                } else if let Some(acquire) = self.timed.take_back(core, now, (session, request)) {
-                    core.answer_retry(now, acquire);
+                let owner = sessions.active(session, call.caller)?.owner();
+                if let Some(&id) = register.owner(owner).waits().get(&request) {
+                    register.withdraw(agenda, id, None);
+                } else if let Some(call) = timed.take_back(register, agenda, Some(owner), (session, request))
+                {
+                    agenda.turn_away(call);
                 }
             }
             Message::ClassicAcquire { clt, lid } => {
-                let pins_names = self.policy.pins_for_classic_clients;
-                return self.acquires(now).begin_classic(call, ticket, peer, clt, lid, pins_names);
+                let owner =
+                    register.classic_owner(call.caller, clt, peer, self.policy.pins_for_classic_clients);
+                let outcome = self.acquire(Waiter::classic(since, owner, call, ticket, lid));
+                self.register.remove_owner_if_idle(owner);
+                return outcome;
             }
             Message::ClassicRelease { clt, lid } => {
-                let (name, owner) =
-                    (lid.into(), core.owners.find_classic(ClassicName::new(call.caller, clt)));
-                let hold = owner.zip(core.table().lock(&name).holders.oldest().map(|hold| hold.token));
-                let is_released = hold.is_some_and(|(owner, token)| core.release(now, owner, &name, token));
+                let is_released = acquires::release_classic(register, agenda, call.caller, clt, &lid.into());
                 (status, result) = (if is_released { OK } else { IOERR }, Outcome::Int(0));
             }
             // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
@@ -332,137 +305,235 @@ impl LockManager {
             }
             Message::Open { profile, file, .. } => return self.open(call, peer, *profile, file),
             Message::Reclaim { session, claims, attachments, last, .. } => {
-                let (owner, session) = core.owners.find(session).ok_or(ErrorKind::NotFound)?;
-                session.check_own(call.caller, peer)?;
-                if session.stage() != Stage::Awaited {
-                    return Err(ErrorKind::NotFound.into());
-                }
-                let (has_file, claims) =
-                    (session.has_file(), restarts::holds(now, owner, claims, attachments));
-                core.owners.tie(owner, call.caller, peer);
-                if has_file {
-                    local_sessions::confirm(core, &mut self.breaks, now, owner, claims, last);
+                let (claims, room) =
+                    (recovery::claims(claims, attachments), self.check_memory(Share::Reclaim));
+                let (agenda, register, session) =
+                    (&mut self.agenda, &mut self.register, self.sessions.find(session)?);
+                session.begin_reclaim(register, call.caller, peer)?;
+                if register.owner(session.owner()).ledger().is_some() {
+                    self.files.tie(agenda, session.id(), call.caller);
+                    self.files.confirm(register, agenda, session, claims, last, room);
+                    self.breaks.start_again(agenda);
                 } else {
-                    restarts::reclaim(core, &self.timed, claims)?;
+                    room?;
+                    recovery::reclaim(register, agenda, &self.timed, session, claims, self.tokens.next())?;
                 }
-                if last {
-                    restarts::finish_session(core, owner);
-                }
-                if restarts::renew(core, now, owner) {
-                    result = Outcome::Renewed;
-                }
+                result = self.recovery.answer_reclaim(register, agenda, session, last);
             }
             Message::Renew { session } => {
-                let owner = core.owners.active(session, call.caller)?;
-                status = if core.owners.expect_session(owner).renew(now) { OK } else { RETRY };
+                status =
+                    if sessions.active(session, call.caller)?.renew(register, since) { OK } else { RETRY };
             }
             Message::Watch { session } => {
-                let owner = core.owners.active(session, call.caller)?;
-                sessions::watch(core, owner, call);
+                sessions.active(session, call.caller)?.watch(agenda, call);
                 return Ok(());
             }
-            Message::Close { session } => return sessions::close(core, call, peer, session),
-            Message::Evict { session } => return sessions::evict(core, call, peer, session),
+            Message::Close { session } => return sessions.find(session)?.close(register, agenda, call, peer),
+            Message::Evict { session } => return sessions.find(session)?.evict(register, agenda, call, peer),
             Message::Break { name, below } => {
-                return self.breaks.begin(core, now, call, name, below, sessions::operator(peer));
+                let below = below.map(|below| below.min(self.tokens.bound()));
+                return self.breaks.begin(register, agenda, call, name, below, session::operator(peer));
             }
             Message::Busy { session, name, token } => {
-                let owner = core.owners.active(session, call.caller)?;
-                conversions::mark_in_use(core, owner, &name, token);
-                core.note_possible_deadlock(now, owner);
+                let owner = sessions.active(session, call.caller)?.owner();
+                register.end_loan(agenda, &name);
+                register.mark_in_use(agenda, owner, &name, token);
             }
             Message::Amend { session, name, token, amendment } => {
-                let owner = core.owners.active(session, call.caller)?;
-                match amendment {
-                    Amendment::Decline => self.timed.decline(core, now, owner, &name, token),
-                    _ if core.table().hold(&name, token).is_none_or(|hold| hold.owner != owner) => {
-                        status = IOERR
+                let owner = sessions.active(session, call.caller)?.owner();
+                register.end_loan(agenda, &name);
+                let room = self.check_memory(self.register.owner(owner).share());
+                let Self { agenda, register, breaks, .. } = self;
+                match (amendment, register.table().hold_of(owner, &name, token)) {
+                    (Amendment::Decline, _) => self.timed.decline(register, agenda, owner, &name, token),
+                    (_, None) => status = IOERR,
+                    (Amendment::Downgrade, _) => {
+                        conversions::downgrade(register, agenda, breaks, &name, token)?
                     }
-                    Amendment::Value { edition, value } => {
-                        conversions::set_value(core, &name, token, edition, value)?
+                    (Amendment::Value { edition, value }, Some(hold)) => {
+                        if let Some(changed) = conversions::with_value(hold, edition, value, room)? {
+                            register.reattach(agenda, &name, changed)?;
+                        }
                     }
-                    Amendment::Downgrade => conversions::downgrade(core, &self.breaks, owner, &name, token)?,
                 }
             }
             Message::Observe { request, name, seen } => {
-                return self.leaders.watch(core, call, request, name, seen);
+                register.end_loan(agenda, &name);
+                self.check_memory(Share::Modest)?;
+                return self.leaders.watch(
+                    &self.register,
+                    &mut self.agenda,
+                    request,
+                    Watcher { call, ticket, name, seen },
+                );
             }
-            Message::Unobserve { request } => self.leaders.dismiss(core, (call.caller, request)),
+            Message::Unobserve { request } => self.leaders.dismiss(agenda, (call.caller, request)),
             Message::WaiterCount { name } => {
-                result = Outcome::Number(core.table().lock(&name).waiter_count() as u64)
+                result = Outcome::Number(register.table().lock(&name).waiter_count() as u64)
             }
             Message::Status(query) => {
-                let report = Report::Status(query, core.rules.visible_to(peer));
-                return self.reports.ask(core, call, report);
+                return self.reports.ask(
+                    register,
+                    agenda,
+                    call,
+                    Report::Status(query, self.rules.visible_to(peer)),
+                );
             }
             Message::Condition => {
                 // An awaited client may hold any lock.
-                let shows_clients = core.rules.allows_all(peer, Right::See);
-                return self.reports.ask(core, call, Report::Condition { shows_clients });
+                let shows_clients = self.rules.allows_all(peer, Right::See);
+                return self.reports.ask(register, agenda, call, Report::Condition { shows_clients });
             }
             Message::ClassicStat { .. } => {
-                return self.reports.ask(core, call, Report::grant_count(true));
+                return self.reports.ask(register, agenda, call, Report::grant_count(true));
             }
             Message::GrantCount => {
-                return self.reports.ask(core, call, Report::grant_count(false));
+                return self.reports.ask(register, agenda, call, Report::grant_count(false));
             }
             Message::Hello { .. } => return Err(ErrorKind::NoProcedure.into()),
         }
-        self.core.effects.reply(call, status, result);
+        self.agenda.reply(call, status, result);
         Ok(())
     }
 
-    fn acquires(&mut self, now: Time) -> Acquires<'_> {
-        let Self { core, timed, breaks, leaders, reports, folder, .. } = self;
-        Acquires { now, core, timed, breaks, leaders, reports, is_local: folder.is_some() }
+    /// Leads an acquire past the features that have a say in it, and then along the plain path.
+    fn acquire(&mut self, mut waiter: Waiter) -> Result<()> {
+        let Self { agenda, register, .. } = self;
+        let tokens_to_lend = register.end_loans_for(agenda, &waiter);
+        if waiter.is_try && self.files.has_folder() {
+            client_files::free_from_the_dead(register, agenda, &mut self.sessions, &waiter)?;
+        }
+        if let Some(terms) = &waiter.terms {
+            terms.check(&waiter.locks)?;
+            if terms.has_time_limit() {
+                self.timed.prepare(register, agenda, &waiter)?;
+            }
+            // Until every holder has reclaimed, only a holder's word on a lock's slots counts.
+            register.table().check_slot_counts(&waiter, register.is_complete())?;
+            conversions::prepare_upgrade(register, agenda, &self.breaks, &waiter)?;
+        }
+        self.check_memory(self.register.owner(waiter.owner).share())?;
+        if acquires::admit(&mut self.register, &mut self.agenda, &mut self.tokens, &mut waiter)? {
+            self.grant(&waiter, tokens_to_lend);
+        } else {
+            acquires::enqueue(&mut self.register, &mut self.agenda, waiter);
+        }
+        Ok(())
+    }
+
+    /// For an acquire that its locks admit.
+    fn grant(&mut self, waiter: &Waiter, tokens_to_lend: u16) {
+        let Self { agenda, register, tokens, .. } = self;
+        let mut result = match waiter.terms.as_deref() {
+            Some(Terms { upgrades: Some(_), .. }) => {
+                Ok(conversions::upgrade(register, agenda, tokens, waiter))
+            }
+            Some(terms) if terms.has_time_limit() => {
+                match self.timed.grant(register, agenda, tokens, waiter, terms) {
+                    Ok(()) => return,
+                    Err(error) => Err(error),
+                }
+            }
+            _ => acquires::grant(register, agenda, tokens, waiter, TimeLimit::None),
+        };
+        // A word is lent only while nobody is looking on.
+        if let (Ok(Outcome::Granted(granted)), [(name, _)]) = (&result, &waiter.locks[..])
+            && register.owner(waiter.owner).can_borrow()
+            && waiter.is_plain()
+            && self.reports.is_empty()
+            && !self.leaders.is_watched(name)
+            && let Some(offer) = register.lend(agenda, tokens, name, tokens_to_lend)
+        {
+            result = Ok(Outcome::Lent(*granted, offer));
+        }
+        agenda.answer(waiter.call, result);
     }
 
     fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile, file: Option<FileId>) -> Result<()> {
-        let id = sessions::take_id(&mut self.core, &profile)?;
-        let file = match (file, &self.folder) {
-            (None, _) => None,
-            (Some(file), Some(folder)) => Some(local_sessions::begin(&**folder, file, id, &profile)?),
-            (Some(_), None) => return Err(ErrorKind::NoProcedure.into()),
-        };
-        sessions::open(&mut self.core, call, peer, id, profile, file);
+        self.sessions.check_room(&profile)?;
+        self.check_memory(Share::Modest)?;
+        let Self { agenda, register, .. } = self;
+        agenda.check_writable()?;
+        let id = SessionId(self.tokens.take(agenda).0);
+        let ledger = file.map(|file| self.files.begin(file, id, &profile)).transpose()?;
+        if ledger.is_some() {
+            self.files.tie(agenda, id, call.caller);
+        }
+        let record = SessionRecord { profile, identity: peer.identity.clone(), broken: Vec::new() };
+        self.sessions.insert(Session::new(register, id, record, ledger)).open(register, agenda, call, peer);
         Ok(())
     }
 
     /// One step of a job. True if it has more to do.
-    fn step(&mut self, now: Time, settled: Time, job: &Job, budget: &mut Budget) -> bool {
-        let core = &mut self.core;
+    fn step(&mut self, settled: Time, job: &Job, budget: &mut Budget) -> bool {
+        let Self { agenda, register, sessions, timed, .. } = self;
         match job {
-            Job::PassLocksOn => return self.acquires(now).pass_on(budget),
-            Job::FollowStore => return store_results::follow(core, &mut self.timed, now, budget),
-            Job::FollowCaller(caller) => return core.follow_caller(now, *caller, budget),
-            Job::CheckSession(id) => {
-                budget.spend(SESSION_COST);
-                let Some((key, _)) = core.owners.find(*id) else { return false };
-                local_sessions::check(core, &mut self.timed, now, key, budget);
-                sessions::check(core, now, settled, key);
-            }
-            Job::ClearSession(id) => return sessions::clear(core, now, *id, budget),
-            Job::RecordSession(id) => budget.spend(sessions::record(core, *id)),
-            Job::AnswerWatch(id) => sessions::answer_watch(core, *id, budget),
-            Job::Recover if core.recovery.is_some() => {
-                let goes_on = restarts::recover(core, &mut self.timed, now);
-                if core.recovery.is_none() {
-                    self.breaks.start_again(&mut core.agenda);
-                    self.leaders.dismiss_all(core);
+            Job::PassLocksOn => {
+                if let Some(waiter) = acquires::next_admitted(register, agenda, &self.tokens, budget) {
+                    let token = self.tokens.next();
+                    self.grant(&waiter, 1);
+                    self.files.note_tentative(&self.register, self.agenda.now(), waiter, token);
                 }
-                return goes_on;
+                return acquires::can_pass_on(&self.register, &self.tokens);
             }
-            Job::Recover => {}
-            Job::Break(name) => return self.breaks.step(core, &mut self.timed, now, name),
-            Job::TakeBroken(token, name) => broken_holds::take(core, now, name, *token),
-            Job::CheckTimeLimit(token, name) => self.timed.check(core, now, name, *token),
-            Job::ShowLeader(name) => return self.leaders.show(core, name),
-            Job::DismissWatchers(caller) => return self.leaders.dismiss_next(core, *caller),
-            Job::SearchForDeadlocks => return self.deadlocks.search(core, now, budget),
-            Job::Unpin(name) => core.pins.unpin_if_idle(now, name, &mut core.journal, &mut core.agenda),
-            Job::Report => return self.reports.answer_next(core, &self.timed, now, budget),
+            Job::FollowStore => return store_results::follow(register, agenda, sessions, timed, budget),
+            Job::FollowCaller(caller) => return register.follow_caller(agenda, *caller, budget),
+            Job::CheckLease(id) | Job::LookAtFile(id) | Job::RecordSession(id) | Job::AnswerWatch(id) => {
+                budget.spend(SESSION_COST);
+                match (job, sessions.live(*id)) {
+                    (_, None) => self.files.forget(agenda, *id),
+                    (Job::CheckLease(_), Some(session)) => session.check_lease(register, agenda, settled),
+                    (Job::LookAtFile(_), Some(session)) => {
+                        budget.spend(self.files.look(register, agenda, timed, session))
+                    }
+                    (Job::RecordSession(_), Some(session)) => budget.spend(session.record(register, agenda)),
+                    (_, Some(session)) => session.answer_watch(register, agenda, budget),
+                }
+            }
+            Job::ClearSession(id) => {
+                let Ok(session) = sessions.find(*id) else { return false };
+                if session.clear(register, agenda, budget) {
+                    return true;
+                }
+                // Only then is it certain that it will reclaim nothing, even after another restart.
+                if session.is_end_stored(agenda) {
+                    self.recovery.stop_awaiting(agenda, session);
+                    sessions.remove(*id).finish(register, agenda, budget);
+                }
+            }
+            Job::Recover if register.is_complete() => {
+                self.breaks.start_again(agenda);
+                self.leaders.dismiss_all(agenda);
+            }
+            Job::Recover => return self.recovery.step(register, agenda, timed),
+            Job::Break(name) => return self.breaks.step(register, agenda, timed, name, self.tokens.bound()),
+            Job::TakeBroken(token, name) => register.take_broken(agenda, name, *token),
+            Job::CheckTimeLimit(token, name) => timed.check(register, agenda, name, *token),
+            Job::ShowLeader(name) => return self.leaders.show(register, agenda, name),
+            Job::DismissWatchers(caller) => return self.leaders.dismiss_next(agenda, *caller),
+            Job::SuspectDeadlock => self.deadlocks.suspect(agenda),
+            Job::SearchForDeadlocks => return self.deadlocks.search(register, agenda, &self.rules, budget),
+            Job::Unpin(name) => register.unpin_if_unused(agenda, name),
+            Job::Report if self.reports.look_at_a_loan(register, agenda) => return true,
+            Job::Report => {
+                let Some((call, report)) = self.reports.pop() else { return false };
+                let result = self.view().answer(report, budget);
+                self.agenda.reply(call, OK, result);
+                return true;
+            }
         }
         false
+    }
+
+    /// For a message that adds to what it keeps.
+    #[inline]
+    fn check_memory(&self, share: Share) -> Result<()> {
+        room::check_memory(self.bytes(), self.policy.memory_limit, share)
+    }
+
+    fn view(&self) -> View<'_> {
+        let Self { agenda, register, sessions, recovery, timed, .. } = self;
+        View { agenda, register, sessions, recovery, timed }
     }
 }
 

@@ -3,20 +3,27 @@
 use std::collections::VecDeque;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use super::core::{Core, Job, Outcome, Role, check_limit};
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::jobs::Job;
+use super::recovery::RecoveryPeriod;
+use super::register::{Register, Role};
+use super::room::check_limit;
+use super::sessions::Sessions;
 use super::timed_holds::TimedHolds;
-use crate::Result;
 use crate::limits::{
     MAX_AWAITED_LISTED, MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, MAX_PENDING_REPORTS,
 };
+use crate::lock::protocol::condition::{CLIENTS_IN_A_SENTENCE, Condition};
 use crate::lock::protocol::messages::{OK, Profile};
 use crate::lock::protocol::name::{Mode, Name};
-use crate::lock::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
+use crate::lock::protocol::report::{LockStatus, Metrics, Page, Party, PartyKind, Query};
 use crate::lock::server::access::Prefixes;
 use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage};
 use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
+use crate::{Error, Result};
 
 pub enum Report {
     /// With the names that the caller may see.
@@ -35,22 +42,6 @@ impl Report {
     pub fn grant_count(is_classic: bool) -> Self {
         Self::GrantCount { is_classic, counted_up_to: None }
     }
-
-    /// False if its answer needs no more of them. No new loan is made meanwhile, so that time comes.
-    fn look_at_a_loan(&mut self, core: &mut Core, now: Time) -> bool {
-        match self {
-            Self::Status(query, _) => {
-                let lent = core.loans().first().filter(|_| !query.contended);
-                let Some(name) = query.name.clone().or(lent) else { return false };
-                core.end_loan(now, &name).is_some()
-            }
-            Self::GrantCount { counted_up_to, .. } => {
-                *counted_up_to = core.count_next_loan(counted_up_to.as_ref());
-                counted_up_to.is_some()
-            }
-            Self::Condition { .. } => false,
-        }
-    }
 }
 
 /// The reports that have been asked for.
@@ -58,11 +49,17 @@ impl Report {
 pub struct Reports(VecDeque<(CallId, Report)>);
 
 impl Reports {
-    pub fn ask(&mut self, core: &mut Core, call: CallId, mut report: Report) -> Result<()> {
+    pub fn ask(
+        &mut self,
+        register: &Register,
+        agenda: &mut Agenda,
+        call: CallId,
+        mut report: Report,
+    ) -> Result<()> {
         if let Report::GrantCount { is_classic, .. } = report
-            && core.loans().is_empty()
+            && register.loans().is_empty()
         {
-            core.effects.reply(call, OK, grant_count(core, is_classic));
+            agenda.reply(call, OK, grant_count(register, agenda, is_classic));
             return Ok(());
         }
         check_limit(self.0.len() + 1, MAX_PENDING_REPORTS, "waiting requests for the status")?;
@@ -75,45 +72,27 @@ impl Reports {
             }
         }
         self.0.push_back((call, report));
-        core.agenda.add(Job::Report);
+        agenda.add(Job::Report);
         Ok(())
     }
 
-    /// False if none was left.
-    pub fn answer_next(
-        &mut self,
-        core: &mut Core,
-        timed: &TimedHolds,
-        now: Time,
-        budget: &mut Budget,
-    ) -> bool {
-        if self.0.front_mut().is_some_and(|(_, report)| report.look_at_a_loan(core, now)) {
-            return true;
+    /// False if the next answer needs no more of them. No new loan is made meanwhile, so that time comes.
+    pub fn look_at_a_loan(&mut self, register: &mut Register, agenda: &mut Agenda) -> bool {
+        match self.0.front_mut() {
+            Some((_, Report::Status(query, _))) => {
+                let lent = register.loans().first().filter(|_| !query.contended);
+                query.name.clone().or(lent).is_some_and(|name| register.end_loan(agenda, &name).is_some())
+            }
+            Some((_, Report::GrantCount { counted_up_to, .. })) => {
+                *counted_up_to = register.count_next_loan(counted_up_to.as_ref());
+                counted_up_to.is_some()
+            }
+            _ => false,
         }
-        let Some((call, report)) = self.0.pop_front() else { return false };
-        let result = match report {
-            Report::Status(query, visible) => {
-                let page = View { now, core, timed }.page(&query, &visible);
-                budget.spend(visible.count());
-                budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
-                Outcome::Page(Page(page))
-            }
-            Report::GrantCount { is_classic, .. } => grant_count(core, is_classic),
-            Report::Condition { shows_clients } => {
-                let recovery = core
-                    .recovery
-                    .as_ref()
-                    .map(|recovery| recovery.report(now, &core.owners, MAX_AWAITED_LISTED));
-                budget.spend(recovery.as_ref().map_or(0, |recovery| recovery.awaited.len()));
-                let mut condition = core.condition(recovery);
-                if !shows_clients {
-                    condition.hide_clients();
-                }
-                Outcome::Condition(Box::new(condition))
-            }
-        };
-        core.effects.reply(call, OK, result);
-        true
+    }
+
+    pub fn pop(&mut self) -> Option<(CallId, Report)> {
+        self.0.pop_front()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -121,19 +100,74 @@ impl Reports {
     }
 }
 
-fn grant_count(core: &Core, is_classic: bool) -> Outcome {
-    let grants = core.metrics.grants + core.loans().takes();
+fn grant_count(register: &Register, agenda: &Agenda, is_classic: bool) -> Outcome {
+    let grants = agenda.counters().grants + register.loans().takes();
     if is_classic { Outcome::Int(grants.min(i32::MAX as u64) as u32) } else { Outcome::Number(grants) }
 }
 
-/// What a status page is made from.
+/// What reports are made from.
 pub struct View<'a> {
-    pub now: Time,
-    pub core: &'a Core,
+    pub agenda: &'a Agenda,
+    pub register: &'a Register,
+    pub sessions: &'a Sessions,
+    pub recovery: &'a RecoveryPeriod,
     pub timed: &'a TimedHolds,
 }
 
 impl View<'_> {
+    pub fn answer(&self, report: Report, budget: &mut Budget) -> Outcome {
+        match report {
+            Report::Status(query, visible) => {
+                let page = self.page(&query, &visible);
+                budget.spend(visible.count());
+                budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
+                Outcome::Page(Page(page))
+            }
+            Report::GrantCount { is_classic, .. } => grant_count(self.register, self.agenda, is_classic),
+            Report::Condition { shows_clients } => {
+                budget.spend(if self.register.is_complete() { 0 } else { MAX_AWAITED_LISTED });
+                Outcome::Condition(Box::new(self.condition(MAX_AWAITED_LISTED, shows_clients)))
+            }
+        }
+    }
+
+    /// Why the server grants nothing, if it does not. It costs the same however many clients are awaited.
+    #[cold]
+    pub fn outage(&self, shows_clients: bool) -> Option<String> {
+        let condition = self.condition(CLIENTS_IN_A_SENTENCE, shows_clients);
+        (condition != Condition::default()).then(|| condition.to_string())
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        let (table, totals) = (self.register.table(), self.register.table().totals());
+        let (takes, put_back) = self.register.loans().figures(|name| table.lock(name).holders().count() == 1);
+        Metrics {
+            active: true,
+            recovering: !self.register.is_complete(),
+            store_failing: self.agenda.store_failure().is_some(),
+            sessions: self.sessions.count() as u64,
+            grants: self.agenda.counters().grants + takes,
+            held_locks: (totals.held_locks - put_back) as u64,
+            held_slots: totals.held_slots as u64,
+            minimum_holds: self.timed.minimum_count() as u64,
+            waiters: totals.waiters as u64,
+            ..self.agenda.counters().clone()
+        }
+    }
+
+    fn condition(&self, listed: usize, shows_clients: bool) -> Condition {
+        let mut condition =
+            Condition { recovery: None, store_failure: self.agenda.store_failure().map(Error::to_string) };
+        if !self.register.is_complete() {
+            let recovery =
+                condition.recovery.insert(self.recovery.report(self.agenda.now(), self.sessions, listed));
+            if !shows_clients {
+                recovery.awaited.clear();
+            }
+        }
+        condition
+    }
+
     pub fn page(&self, query: &Query, visible: &Prefixes) -> Vec<LockStatus> {
         let mut page = Vec::new();
         if let Some(name) = &query.name {
@@ -146,7 +180,7 @@ impl View<'_> {
         }
         let (mut parties, mut after) = (0, query.after.as_ref().map_or(Unbounded, Excluded));
         while parties < MAX_PARTIES_PER_PAGE
-            && let Some(name) = self.core.table().next_name(after, query.contended)
+            && let Some(name) = self.register.table().next_name(after, query.contended)
         {
             // One jump, however many locks are hidden: their number must not set a page's cost.
             if !visible.cover(name) {
@@ -163,25 +197,25 @@ impl View<'_> {
     }
 
     fn lock_status(&self, name: &Name) -> LockStatus {
-        let (table, mut waiters) = (self.core.table(), Vec::new());
+        let (table, mut waiters) = (self.register.table(), Vec::new());
         let lock = table.lock(name);
-        for (id, kind) in lock.queue.iter().flat_map(|queue| queue.first(MAX_PARTIES_PER_LOCK)) {
+        for (id, kind) in lock.queue().iter().flat_map(|queue| queue.first(MAX_PARTIES_PER_LOCK)) {
             let waiter = table.waiter(id).expect("a queued waiter is in the table");
             waiters.push(self.party(waiter.owner, kind, waiter.since));
         }
-        let holders = lock.holders.after(None).take(MAX_PARTIES_PER_LOCK).map(|hold| self.holder(name, hold));
-        let (holder_count, waiter_count) = (lock.holders.count() as u64, lock.waiter_count() as u64);
+        let holders =
+            lock.holders().after(None).take(MAX_PARTIES_PER_LOCK).map(|hold| self.holder(name, hold));
+        let (holder_count, waiter_count) = (lock.holders().count() as u64, lock.waiter_count() as u64);
         LockStatus { name: name.clone(), holders: holders.collect(), waiters, holder_count, waiter_count }
     }
 
     fn holder(&self, name: &Name, hold: &Hold) -> Party {
         let (first_owner, minimum_left) =
-            self.timed.minimum_of(self.now, name, hold.token).unwrap_or_default();
-        let session = self.core.owners.session(hold.owner);
+            self.timed.minimum_of(self.agenda.now(), name, hold.token).unwrap_or_default();
         let party = Party {
             token: hold.token.0,
             cached: hold.usage != Usage::InUse,
-            breaking: session.is_some_and(|session| session.broken().contains(&(hold.token, name.clone()))),
+            breaking: self.register.owner(hold.owner).is_broken(name, hold.token),
             minimum_left,
             slots: hold.slots().iter().map(|&slot| slot.into()).collect(),
             ..self.party(hold.owner, hold.kind(), hold.since)
@@ -194,13 +228,13 @@ impl View<'_> {
     }
 
     fn party(&self, owner: OwnerKey, how: Kind, since: Time) -> Party {
-        let owner = &self.core.owners[owner];
+        let owner = self.register.owner(owner);
         let (client, kind, Profile { host, pid, label, .. }) = match owner.role() {
-            Role::Session(session) => {
-                let kind = if session.has_lease() { PartyKind::Leased } else { PartyKind::Unleased };
-                (session.id().0, kind, session.profile().clone())
+            Role::Session(id, profile) => {
+                let kind = if profile.lease.is_some() { PartyKind::Leased } else { PartyKind::Unleased };
+                (id.0, kind, Profile::clone(profile))
             }
-            Role::Classic(name) => (name.clt.into(), PartyKind::Classic, Profile::default()),
+            &Role::Classic { clt, .. } => (clt.into(), PartyKind::Classic, Profile::default()),
             Role::StandIn => (0, PartyKind::BeforeRestart, Profile::default()),
         };
         let mode = if matches!(how, Kind::Shared | Kind::Slots(_)) { Mode::Shared } else { Mode::Exclusive };
@@ -213,7 +247,7 @@ impl View<'_> {
             slot_count,
             take,
             upgrading: how == Kind::Upgrade,
-            ..Party::new(client, kind, mode, self.now - since)
+            ..Party::new(client, kind, mode, self.agenda.now() - since)
         }
     }
 }

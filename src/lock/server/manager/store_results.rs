@@ -1,43 +1,47 @@
 //! What goes on once a write has been stored, or has failed.
 
-use super::core::{Core, Ending, Outcome, Pending};
-use super::sessions::{self, SESSION_COST};
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::jobs::{Job, Pending};
+use super::register::Register;
+use super::session::{SESSION_COST, session_ended};
+use super::sessions::Sessions;
 use super::timed_holds::TimedHolds;
+use crate::lock::protocol::messages::OK;
 use crate::lock::server::work::Budget;
-use crate::sys::Time;
 
 /// Goes on with one thing that waited for the store. False if there is none.
-pub fn follow(core: &mut Core, timed: &mut TimedHolds, now: Time, budget: &mut Budget) -> bool {
-    core.journal.check_progress(now, &mut core.agenda);
-    if let Some(id) = core.journal.next_end() {
-        let (_, session) = core.owners.find_mut(id).expect("a session lasts until its end is stored");
-        session.end(Ending::Stored, &mut core.agenda);
-        return true;
-    }
-    let Some((pending, stored)) = core.journal.next_call() else { return false };
+pub fn follow(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    sessions: &mut Sessions,
+    timed: &mut TimedHolds,
+    budget: &mut Budget,
+) -> bool {
+    let Some((pending, stored)) = agenda.next_pending() else { return false };
     budget.spend(SESSION_COST);
     match (pending, stored) {
-        (Pending::Open(id, call), stored) => sessions::answer_open(core, now, id, call, stored),
-        (Pending::Close(id, call) | Pending::Evict(id, call), Ok(())) => {
-            sessions::answer_when_free(core, id, call)
-        }
+        (Pending::End(id), _) => agenda.add(Job::ClearSession(id)),
+        (Pending::Open(id, call), stored) => match sessions.live(id) {
+            Some(session) => session.answer_open(register, agenda, call, stored),
+            // Its file was unlocked while it waited.
+            None => agenda.fail(call, session_ended()),
+        },
+        (Pending::Close(id, call) | Pending::Evict(id, call), Ok(())) => match sessions.find(id) {
+            Ok(session) => session.await_end(agenda, call),
+            Err(_) => agenda.reply(call, OK, Outcome::Nothing),
+        },
         (Pending::Evict(_, call), Err(cause)) => {
-            let text =
-                format!("{cause}; the client's session has ended, but its locks stay until that is stored");
-            core.effects.fail(call, cause.kind().because(text));
+            let rest = "the client's session has ended, but its locks stay until that is stored";
+            agenda.fail(call, cause.kind().because(format!("{cause}; {rest}")));
         }
         (Pending::Close(_, call) | Pending::Break(call), stored) => {
-            core.effects.answer(call, stored.map(|()| Outcome::Nothing));
+            agenda.answer(call, stored.map(|()| Outcome::Nothing))
         }
-        (Pending::Acquire(id), _) if core.table().waiter(id).is_none() => {}
-        (Pending::Acquire(id), Ok(())) => budget.spend(core.note_pinned(now, id)),
-        (Pending::Acquire(id), Err(error)) => {
-            let waiter = core.withdraw(now, id);
-            budget.spend(waiter.locks.len());
-            core.effects.fail(waiter.call, error);
-        }
-        (Pending::Grant(session, request, token), stored) => {
-            budget.spend(timed.answer(core, now, (session, request), token, stored));
+        (Pending::Acquire(id), stored) => budget.spend(register.follow_pins(agenda, id, stored)),
+        (Pending::Grant(acquire, token), stored) => {
+            let owner = sessions.live(acquire.0).map(|session| session.owner());
+            budget.spend(timed.answer(register, agenda, owner, (acquire, token), stored));
         }
     }
     true

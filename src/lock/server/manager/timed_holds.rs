@@ -9,8 +9,13 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::time::Duration;
 
-use super::broken_holds::{self, BREAK_TIME};
-use super::core::{Core, Job, Outcome, Pending, Session, check_limit, request_number_in_use};
+use super::acquires;
+use super::agenda::Agenda;
+use super::effects::Outcome;
+use super::jobs::{Job, Pending};
+use super::register::{BREAK_TIME, Register, request_number_in_use};
+use super::room::check_limit;
+use super::tokens::Tokens;
 use crate::limits::{MAX_TIMED_HOLD_BYTES, MAX_TIMED_HOLDS};
 use crate::lock::protocol::messages::{OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
@@ -21,6 +26,8 @@ use crate::rpc::server::reply_cache::CallId;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
+/// About what one takes, here and in the store's copy, besides its name and slots.
+const TIMED_HOLD_BYTES: usize = 800;
 /// The stored date is that of the grant. After a write that took longer than this, it is put right.
 const SLOW_WRITE: Duration = Duration::from_millis(100);
 
@@ -32,7 +39,7 @@ struct TimedHold {
     record: TimedRecord,
     /// `NEVER` until its client is told of the grant.
     started: Time,
-    timer: Time,
+    timer: Option<Time>,
 }
 
 impl TimedHold {
@@ -53,7 +60,7 @@ struct Unanswered {
 #[derive(Default)]
 pub struct TimedHolds {
     by_grant: BTreeMap<TimedGrant, TimedHold>,
-    minimum_count: usize,
+    /// Of their names and slots.
     bytes: usize,
     unanswered: BTreeMap<Acquire, Unanswered>,
     /// Those of the last term, whose clients may never have heard of them.
@@ -62,68 +69,73 @@ pub struct TimedHolds {
 }
 
 impl TimedHolds {
-    pub fn inherit(core: &mut Core, now: Time, records: BTreeMap<TimedGrant, TimedRecord>) -> Self {
+    pub fn inherit(agenda: &mut Agenda, records: BTreeMap<TimedGrant, TimedRecord>) -> Self {
         let mut timed = Self::default();
         for ((token, name), mut record) in records {
             timed.inherited.insert((record.session, record.request), token);
             if record.written == Date::UNKNOWN {
                 // Or every restart would start its time again.
-                store(core, &name, token, &record);
+                store(agenda, &name, token, &record);
             }
             if record.is_unleased {
                 // Nobody can tell its holder of the break, so the margin comes first.
                 record.at_most = record.at_most.map(|left| left + BREAK_TIME);
             }
-            timed.insert(core, (token, name), record, now);
+            timed.insert((token, name), record, agenda.now());
         }
         timed
     }
 
     /// Takes up one of the last term's, after all other holds are back. False if none is left.
-    pub fn place_next(&mut self, core: &mut Core, now: Time) -> bool {
+    pub fn place_next(&mut self, register: &mut Register, agenda: &mut Agenda) -> bool {
         let after = self.placed_up_to.as_ref().map_or(Unbounded, Excluded);
         let Some((grant, timed)) = self.by_grant.range((after, Unbounded)).next() else { return false };
         let ((token, name), record) = (grant.clone(), &timed.record);
         let attachment =
             Attachment { slot_count: record.slot_count, slots: record.slots.clone(), ..Default::default() };
-        let (mode, is_valid) =
-            (if record.shared { Mode::Shared } else { Mode::Exclusive }, attachment.is_valid());
+        let mode = if record.shared { Mode::Shared } else { Mode::Exclusive };
         let owner = if record.is_unleased { OwnerKey::BEFORE_RESTART } else { OwnerKey::MINIMUM_HOLD };
-        let stand_in = Hold { limit: timed.limit(), ..Hold::new(now, owner, token, mode).with(attachment) };
+        let stand_in =
+            Hold { limit: timed.limit(), ..Hold::new(agenda.now(), owner, token, mode).with(attachment) };
         // If it has no room, its holder has reclaimed it; or it had run out, and the lock had passed on.
-        if is_valid && core.table().lock(&name).can_restore(&stand_in) {
-            core.put_hold(&name, stand_in);
-        }
-        self.check(core, now, &name, token);
+        register.restore(agenda, &name, stand_in);
+        self.check(register, agenda, &name, token);
         self.placed_up_to = Some((token, name));
         true
     }
 
     /// Before an acquire with a time limit joins its queues.
-    pub fn prepare(&mut self, core: &mut Core, now: Time, waiter: &Waiter) -> Result<()> {
-        let acquire = acquire_of(core, waiter);
+    pub fn prepare(&mut self, register: &mut Register, agenda: &mut Agenda, waiter: &Waiter) -> Result<()> {
+        let acquire = acquire_of(register, waiter);
         if self.unanswered.contains_key(&acquire) {
             return Err(request_number_in_use());
         }
         // It asks again, so it never heard of that grant, and would wait for itself.
         while let Some(&token) = self.inherited.get(&acquire)
-            && let Some(name) = self.first_name_of(token).cloned()
+            && let Some(name) = self.first_of(token).map(|(name, _)| name.clone())
         {
-            self.remove(core, now, &name, token);
+            self.remove(register, agenda, &name, token);
         }
-        self.check_room(core, waiter)
+        self.check_room(agenda, waiter)
     }
 
     /// For an acquire that its locks admit. Without an error, it will be answered.
-    pub fn grant(&mut self, core: &mut Core, now: Time, waiter: &Waiter, terms: &Terms) -> Result<()> {
-        if let Err(error) = self.check_room(core, waiter) {
-            core.stop_wanting(now, waiter);
+    pub fn grant(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        tokens: &mut Tokens,
+        waiter: &Waiter,
+        terms: &Terms,
+    ) -> Result<()> {
+        if let Err(error) = self.check_room(agenda, waiter) {
+            register.stop_wanting(agenda, waiter);
             return Err(error);
         }
-        let (token, result) = core.grant(now, waiter, next_limit(terms.at_least))?;
-        let (session, request) = acquire_of(core, waiter);
+        let result = acquires::grant(register, agenda, tokens, waiter, next_limit(terms.at_least))?;
+        let (token, (session, request)) = (tokens.last(), acquire_of(register, waiter));
         for (name, mode) in &waiter.locks {
-            let hold = core.table().hold(name, token).expect("it was just granted");
+            let hold = register.table().hold(name, token).expect("it was just granted");
             let record = TimedRecord {
                 session,
                 request,
@@ -132,25 +144,26 @@ impl TimedHolds {
                 slots: hold.slots().to_vec(),
                 at_least: terms.at_least,
                 at_most: terms.at_most,
-                is_unleased: core.owners[waiter.owner].pins_names() && waiter.has_maximum(),
+                is_unleased: register.owner(waiter.owner).pins_names() && waiter.has_maximum(),
                 written: Date::UNKNOWN,
             };
-            store(core, name, token, &record);
-            self.insert(core, (token, name.clone()), record, Time::NEVER);
+            store(agenda, name, token, &record);
+            self.insert((token, name.clone()), record, Time::NEVER);
         }
-        let grant = Unanswered { call: waiter.call, token, made: now, locks: waiter.locks.clone(), result };
+        let grant =
+            Unanswered { call: waiter.call, token, made: agenda.now(), locks: waiter.locks.clone(), result };
         self.unanswered.insert((session, request), grant);
-        core.journal.hold_back(Pending::Grant(session, request, token));
+        agenda.await_store(Pending::Grant((session, request), token));
         Ok(())
     }
 
-    /// The grant is stored, or cannot be. Returns how many locks it has.
+    /// The grant is stored, or cannot be. A session that has ended has no `owner`. Returns how many locks it has.
     pub fn answer(
         &mut self,
-        core: &mut Core,
-        now: Time,
-        acquire: Acquire,
-        token: Token,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        owner: Option<OwnerKey>,
+        (acquire, token): (Acquire, Token),
         stored: Result<()>,
     ) -> usize {
         // It may have been cancelled, and its number used again.
@@ -158,111 +171,116 @@ impl TimedHolds {
             return 0;
         };
         let count = grant.locks.len();
-        let is_whole = core.owners.find(acquire.0).is_some_and(|(_, session)| !session.is_ending())
+        let is_whole = owner.is_some()
             && grant.locks.iter().all(|(name, _)| self.by_grant.contains_key(&(token, name.clone())));
         let lost = || ErrorKind::Lost.because("the lock was broken, or its session ended, as it was granted");
         if let Some(error) = stored.err().or((!is_whole).then(lost)) {
-            let call = self.take_back(core, now, acquire).expect("it is unanswered");
-            core.effects.fail(call, error);
+            let call = self.take_back(register, agenda, owner, acquire).expect("it is unanswered");
+            agenda.fail(call, error);
         } else if let Some(grant) = self.unanswered.remove(&acquire) {
             for (name, _) in &grant.locks {
                 let timed = self.by_grant.get_mut(&(token, name.clone())).expect("the grant is whole");
-                timed.started = now;
-                if now - grant.made > SLOW_WRITE {
-                    store(core, name, token, &timed.record);
+                timed.started = agenda.now();
+                if agenda.now() - grant.made > SLOW_WRITE {
+                    store(agenda, name, token, &timed.record);
                 }
-                self.check(core, now, name, token);
+                self.check(register, agenda, name, token);
             }
-            core.effects.reply(grant.call, OK, grant.result);
+            agenda.reply(grant.call, OK, grant.result);
         }
         count
     }
 
     /// Undoes a grant that its client has not been told of, if there is one, and returns its call.
-    pub fn take_back(&mut self, core: &mut Core, now: Time, acquire: Acquire) -> Option<CallId> {
+    pub fn take_back(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        owner: Option<OwnerKey>,
+        acquire: Acquire,
+    ) -> Option<CallId> {
         let Unanswered { call, token, locks, .. } = self.unanswered.remove(&acquire)?;
         for (name, _) in &locks {
-            self.remove(core, now, name, token);
-            if let Some((owner, _)) = core.owners.find(acquire.0) {
-                core.release(now, owner, name, token);
+            self.remove(register, agenda, name, token);
+            if let Some(owner) = owner {
+                register.release(agenda, owner, name, token);
             }
         }
         Some(call)
     }
 
     /// Does what the time, or a release, calls for.
-    pub fn check(&mut self, core: &mut Core, now: Time, name: &Name, token: Token) {
+    pub fn check(&mut self, register: &mut Register, agenda: &mut Agenda, name: &Name, token: Token) {
         let Some(timed) = self.by_grant.get_mut(&(token, name.clone())) else { return };
-        let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) else {
-            return self.remove(core, now, name, token);
+        let Some(owner) = register.table().hold(name, token).map(|hold| hold.owner) else {
+            return self.remove(register, agenda, name, token);
         };
         let job = Job::CheckTimeLimit(token, name.clone());
         if timed.limit() == TimeLimit::Minimum {
             let ends = timed.started + timed.record.at_least;
-            if now < ends {
-                return core.agenda.move_timer(&mut timed.timer, ends, job);
+            if agenda.now() < ends {
+                return agenda.move_timer(&mut timed.timer, Some(ends), job);
             }
-            self.pass_minimum(core, name, token);
-            return self.check(core, now, name, token);
+            timed.record.at_least = Duration::ZERO;
+            register.set_limit(agenda, name, token, TimeLimit::Maximum);
         }
         match timed.record.at_most.filter(|_| owner != OwnerKey::MINIMUM_HOLD) {
-            None => self.remove(core, now, name, token),
-            Some(at_most) if now < timed.started + at_most => {
-                core.agenda.move_timer(&mut timed.timer, timed.started + at_most, job);
+            None => self.remove(register, agenda, name, token),
+            Some(at_most) if agenda.now() < timed.started + at_most => {
+                agenda.move_timer(&mut timed.timer, Some(timed.started + at_most), job);
             }
             // The record stays as long as the hold, so a restart breaks it again.
-            Some(_) => broken_holds::begin(core, now, owner, name, token, "its at_most limit".into()),
+            Some(_) => register.break_hold(agenda, owner, name, token, "its at_most limit".into()),
         }
     }
 
     /// Takes the time limits off a hold, if it has any. What was left of its minimum goes with them.
-    pub fn remove(&mut self, core: &mut Core, now: Time, name: &Name, token: Token) {
+    pub fn remove(&mut self, register: &mut Register, agenda: &mut Agenda, name: &Name, token: Token) {
         let Some(mut timed) = self.by_grant.remove(&(token, name.clone())) else { return };
-        self.minimum_count -= usize::from(timed.limit() == TimeLimit::Minimum);
-        core.allowance.refund(memory_of(name));
         self.bytes -= bytes_of(name, timed.record.slots.len());
-        if self.first_name_of(token).is_none() {
+        if self.first_of(token).is_none() {
             self.inherited.remove(&(timed.record.session, timed.record.request));
         }
-        core.agenda.move_timer(&mut timed.timer, Time::NEVER, Job::CheckTimeLimit(token, name.clone()));
-        core.journal.record(Change::EndTimed(token, name.clone()));
-        if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
-            core.change_hold(owner, name, token, &|hold| hold.limit = TimeLimit::None);
-            core.release(now, OwnerKey::MINIMUM_HOLD, name, token);
-        }
+        agenda.move_timer(&mut timed.timer, None, Job::CheckTimeLimit(token, name.clone()));
+        agenda.write(Change::EndTimed(token, name.clone()));
+        register.set_limit(agenda, name, token, TimeLimit::None);
+        register.release(agenda, OwnerKey::MINIMUM_HOLD, name, token);
     }
 
     /// For a break. A maximum stays, since a restart may forget the break.
-    pub fn end_minimum(&mut self, core: &mut Core, now: Time, name: &Name, token: Token) {
+    pub fn end_minimum(&mut self, register: &mut Register, agenda: &mut Agenda, name: &Name, token: Token) {
         let Some(timed) = self.by_grant.get_mut(&(token, name.clone())) else { return };
         let Some(at_most) = timed.record.at_most.filter(|_| timed.started != Time::NEVER) else {
-            return self.remove(core, now, name, token);
+            return self.remove(register, agenda, name, token);
         };
         if timed.limit() == TimeLimit::Minimum {
-            let left = Some(timed.started + at_most - now);
-            let record = TimedRecord { at_least: Duration::ZERO, at_most: left, ..timed.record.clone() };
-            store(core, name, token, &record);
-            self.pass_minimum(core, name, token);
-            self.check(core, now, name, token);
+            timed.record.at_least = Duration::ZERO;
+            let at_most = Some(timed.started + at_most - agenda.now());
+            store(agenda, name, token, &TimedRecord { at_most, ..timed.record.clone() });
+            register.set_limit(agenda, name, token, TimeLimit::Maximum);
+            self.check(register, agenda, name, token);
         }
     }
 
     /// A release of a grant that was never used, which so ends its minimum hold too.
-    pub fn decline(&mut self, core: &mut Core, now: Time, owner: OwnerKey, name: &Name, token: Token) {
-        if core
-            .owners
-            .session(owner)
-            .is_some_and(|session| self.limit_of(session.id(), name, token) != TimeLimit::None)
+    pub fn decline(
+        &mut self,
+        register: &mut Register,
+        agenda: &mut Agenda,
+        owner: OwnerKey,
+        name: &Name,
+        token: Token,
+    ) {
+        if register.owner(owner).session().is_some_and(|id| self.limit_of(id, name, token) != TimeLimit::None)
         {
-            self.remove(core, now, name, token);
+            self.remove(register, agenda, name, token);
         }
-        core.release(now, owner, name, token);
+        register.release(agenda, owner, name, token);
     }
 
     /// Whether its client has yet to be told of it.
-    pub fn is_unanswered(&self, session: SessionId, token: Token) -> bool {
-        let of_session = (session, RequestNumber(0))..=(session, RequestNumber(u64::MAX));
-        self.unanswered.range(of_session).any(|(_, grant)| grant.token == token)
+    pub fn is_unanswered(&self, token: Token) -> bool {
+        self.first_of(token).is_some_and(|(_, timed)| timed.started == Time::NEVER)
     }
 
     pub fn limit_of(&self, session: SessionId, name: &Name, token: Token) -> TimeLimit {
@@ -277,25 +295,19 @@ impl TimedHolds {
     }
 
     pub fn minimum_count(&self) -> usize {
-        self.minimum_count
+        self.by_grant.values().filter(|timed| timed.limit() == TimeLimit::Minimum).count()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.by_grant.len() * TIMED_HOLD_BYTES + 2 * self.bytes
     }
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.by_grant.len() + self.minimum_count + self.bytes + self.unanswered.len() + self.inherited.len()
-            == 0
+        self.unanswered.len() + self.inherited.len() == 0
     }
 
-    fn pass_minimum(&mut self, core: &mut Core, name: &Name, token: Token) {
-        self.by_grant.get_mut(&(token, name.clone())).expect("it has a minimum").record.at_least =
-            Duration::ZERO;
-        self.minimum_count -= 1;
-        if let Some(owner) = core.table().hold(name, token).map(|hold| hold.owner) {
-            core.change_hold(owner, name, token, &|hold| hold.limit = TimeLimit::Maximum);
-        }
-    }
-
-    fn check_room(&self, core: &Core, waiter: &Waiter) -> Result<()> {
+    fn check_room(&self, agenda: &Agenda, waiter: &Waiter) -> Result<()> {
         let mut bytes = self.bytes;
         for (name, kind) in waiter.wants() {
             bytes += bytes_of(name, kind.slots().map_or(0, |slots| slots.take.into()));
@@ -303,38 +315,30 @@ impl TimedHolds {
         let count = self.by_grant.len() + waiter.locks.len();
         check_limit(count, MAX_TIMED_HOLDS, "minimum holds and maximum holds on one server")?;
         check_limit(bytes, MAX_TIMED_HOLD_BYTES, "bytes for the names and slots of such holds")?;
-        core.journal.check_writable()
+        agenda.check_writable()
     }
 
-    fn insert(&mut self, core: &mut Core, grant: TimedGrant, record: TimedRecord, started: Time) {
-        self.minimum_count += usize::from(!record.at_least.is_zero());
+    fn insert(&mut self, grant: TimedGrant, record: TimedRecord, started: Time) {
         self.bytes += bytes_of(&grant.1, record.slots.len());
-        core.allowance.charge(memory_of(&grant.1));
-        self.by_grant.insert(grant, TimedHold { record, started, timer: Time::NEVER });
+        self.by_grant.insert(grant, TimedHold { record, started, timer: None });
     }
 
-    fn first_name_of(&self, token: Token) -> Option<&Name> {
-        let ((found, name), _) = self.by_grant.range((token, Name::from(""))..).next()?;
-        (*found == token).then_some(name)
+    fn first_of(&self, token: Token) -> Option<(&Name, &TimedHold)> {
+        let ((found, name), timed) = self.by_grant.range((token, Name::from(""))..).next()?;
+        (*found == token).then_some((name, timed))
     }
 }
 
-fn store(core: &mut Core, name: &Name, token: Token, record: &TimedRecord) {
-    core.journal.record(Change::PutTimed(token, name.clone(), Box::new(record.clone())));
+fn store(agenda: &mut Agenda, name: &Name, token: Token, record: &TimedRecord) {
+    agenda.write(Change::PutTimed(token, name.clone(), Box::new(record.clone())));
 }
 
 fn next_limit(at_least: Duration) -> TimeLimit {
     if at_least.is_zero() { TimeLimit::Maximum } else { TimeLimit::Minimum }
 }
 
-fn acquire_of(core: &Core, waiter: &Waiter) -> Acquire {
-    let session = core.owners.session(waiter.owner).map(Session::id);
-    session.zip(waiter.request).expect("an acquire with terms is a session's")
-}
-
-/// About what one takes, here and in the store's copy.
-fn memory_of(name: &Name) -> usize {
-    800 + 2 * name.as_bytes().len()
+fn acquire_of(register: &Register, waiter: &Waiter) -> Acquire {
+    (register.owner(waiter.owner).session().expect("an acquire with terms is a session's"), waiter.request)
 }
 
 fn bytes_of(name: &Name, slots: usize) -> usize {

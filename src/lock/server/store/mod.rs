@@ -16,4 +16,4 @@ pub mod writer;
 pub use batch::Batch;
 pub use events::{Reporter, StoreEvent};
 pub use queue::ChangeQueue;
-pub use state::{Change, Date, SessionRecord, Snapshot, StoredProfile, TimedRecord};
+pub use state::{Change, Date, SessionRecord, Snapshot, TimedRecord};

@@ -1,5 +1,5 @@
-//! The stored types. They are not the wire's, since their bytes are a format: a change to one needs a
-//! new version in `format`, which goes on reading the old.
+//! The stored types. Their bytes are a format, those of a [`Profile`] too: a change to one needs a new
+//! version in `format`, which goes on reading the old.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -9,34 +9,9 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::protocol::marshal::wire_struct;
 
 wire_struct! {
-    /// What is kept of a client's [`Profile`].
-    #[derive(Clone, Debug, Default, PartialEq, Eq)]
-    pub struct StoredProfile {
-        pub lease: Option<Duration>,
-        pub cache: bool,
-        pub pid: u32,
-        pub host: Vec<u8>,
-        pub label: Vec<u8>,
-    }
-}
-
-impl From<Profile> for StoredProfile {
-    /// Names every field, so that whoever adds one must decide whether it survives a restart.
-    fn from(Profile { lease, cache, pid, host, label }: Profile) -> Self {
-        Self { lease, cache, pid, host, label }
-    }
-}
-
-impl From<StoredProfile> for Profile {
-    fn from(StoredProfile { lease, cache, pid, host, label }: StoredProfile) -> Self {
-        Self { lease, cache, pid, host, label }
-    }
-}
-
-wire_struct! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct SessionRecord {
-        pub profile: StoredProfile,
+        pub profile: Profile,
         /// The TLS identity that opened it.
         pub identity: Option<String>,
         /// Grants that an operator has broken, and that the client has yet to give up.

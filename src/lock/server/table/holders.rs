@@ -73,6 +73,13 @@ impl Hold {
         Self { attachment: (!attachment.is_empty()).then(|| Box::new(attachment)), ..self }
     }
 
+    pub fn convert(&mut self, mode: Mode, token: Token) {
+        if token > self.token {
+            self.attachment.get_or_insert_default().note_upgrade_from(self.token);
+        }
+        (self.token, self.mode) = (token, mode);
+    }
+
     pub fn kind(&self) -> Kind {
         match self.attachment.as_deref() {
             None | Some(Attachment { slot_count: 0, .. }) => self.mode.into(),
@@ -169,6 +176,10 @@ impl Holders {
         let rest = (token.map_or(Unbounded, Excluded), Unbounded);
         let crowded = self.crowd().into_iter().flat_map(move |crowd| crowd.holds.range(rest));
         listed.chain(crowded.map(|(_, hold)| hold))
+    }
+
+    pub fn next_after(&self, token: Option<Token>) -> Option<&Hold> {
+        self.after(token).next()
     }
 
     pub fn get(&self, token: Token) -> Option<&Hold> {

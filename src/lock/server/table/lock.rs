@@ -27,6 +27,14 @@ pub(super) enum Need {
 impl Lock {
     pub(super) const FREE: Self = Self { holders: Holders::NONE, queue: None };
 
+    pub fn holders(&self) -> &Holders {
+        &self.holders
+    }
+
+    pub fn queue(&self) -> Option<&Queue> {
+        self.queue.as_deref()
+    }
+
     /// Only a reader passes an earlier waiter, and only another reader, so nobody starves. An upgrade
     /// goes first, since the others wait for its hold.
     #[inline]

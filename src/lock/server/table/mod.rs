@@ -76,6 +76,8 @@ pub struct Totals {
     pub holds: usize,
     pub held_slots: usize,
     pub waiters: usize,
+    /// The locks that fallible waiters want.
+    pub fallible_waits: usize,
     pub bytes: usize,
 }
 
@@ -89,6 +91,8 @@ pub struct Table {
     waiters: Slab<Box<Positioned>>,
     /// Two would wait for each other, so a lock has one at the most, queued or not.
     upgraders: BTreeMap<Name, WaiterId>,
+    /// Those that asked to fail in a deadlock. Nobody else is part of a cycle.
+    fallible: BTreeSet<WaiterId>,
     /// The locks that may have a [`Need`].
     changed: RoundRobin<Name>,
     ready: BTreeSet<WaiterId>,
@@ -105,6 +109,10 @@ impl Table {
 
     pub fn hold(&self, name: &Name, token: Token) -> Option<&Hold> {
         self.lock(name).holders.get(token)
+    }
+
+    pub fn hold_of(&self, owner: OwnerKey, name: &Name, token: Token) -> Option<&Hold> {
+        self.hold(name, token).filter(|hold| hold.owner == owner)
     }
 
     /// For a hold that the lock has room for.
@@ -173,15 +181,25 @@ impl Table {
     }
 
     /// It starts suspended.
-    pub fn add_waiter(&mut self, waiter: Waiter) -> WaiterId {
+    pub fn add_waiter(&mut self, waiter: Waiter) -> (WaiterId, &Waiter) {
         let id = WaiterId { arrival: waiter.ticket, index: self.waiters.vacant_key() };
         self.totals.waiters += 1;
         self.totals.bytes += bytes_of_waiter(&waiter);
         if waiter.upgrades().is_some() {
             self.upgraders.insert(waiter.locks[0].0.clone(), id);
         }
-        self.waiters.insert(Box::new(Positioned { id, position: Position::Suspended, waiter }));
-        id
+        if waiter.fails_on_deadlock() {
+            self.fallible.insert(id);
+            self.totals.fallible_waits += waiter.locks.len();
+        }
+        (
+            id,
+            &self
+                .waiters
+                .vacant_entry()
+                .insert(Box::new(Positioned { id, position: Position::Suspended, waiter }))
+                .waiter,
+        )
     }
 
     /// Puts a suspended waiter in its queues.
@@ -241,11 +259,18 @@ impl Table {
         if waiter.upgrades().is_some() {
             self.upgraders.remove(&waiter.locks[0].0);
         }
+        if self.fallible.remove(&id) {
+            self.totals.fallible_waits -= waiter.locks.len();
+        }
         waiter
     }
 
     pub fn waiter(&self, id: WaiterId) -> Option<&Waiter> {
         self.waiters.get(id.index).filter(|it| it.id == id).map(|it| &it.waiter)
+    }
+
+    pub fn fallible_waiters(&self) -> &BTreeSet<WaiterId> {
+        &self.fallible
     }
 
     pub fn note_pinned(&mut self, id: WaiterId) {

@@ -52,7 +52,7 @@ impl Model {
             owner: OwnerKey(self.arrivals),
             call: CallId { caller: Caller::for_test(1), lane: Lane(0), xid: Xid(self.arrivals) },
             ticket: Ticket(self.arrivals.into()),
-            request: None,
+            request: Default::default(),
             locks: locks.clone(),
             terms: None,
             is_try: false,
@@ -63,7 +63,7 @@ impl Model {
             self.waiting.insert(self.arrivals, (WaiterId::LAST, locks));
             self.grant(&waiter);
         } else {
-            let id = self.table.add_waiter(waiter);
+            let (id, _) = self.table.add_waiter(waiter);
             self.table.resume(id);
             self.waiting.insert(self.arrivals, (id, locks));
         }

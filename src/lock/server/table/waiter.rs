@@ -60,8 +60,8 @@ pub struct Waiter {
     pub owner: OwnerKey,
     pub call: CallId,
     pub ticket: Ticket,
-    /// The client's number for it; a classic client has none.
-    pub request: Option<RequestNumber>,
+    /// The client's number for it. For one of the lab's, that is its ticket.
+    pub request: RequestNumber,
     pub locks: Locks,
     pub terms: Option<Box<Terms>>,
     /// Waits only for cached locks to come back.
@@ -72,6 +72,11 @@ pub struct Waiter {
 }
 
 impl Waiter {
+    pub fn classic(since: Time, owner: OwnerKey, call: CallId, ticket: Ticket, lid: u64) -> Self {
+        let (request, locks) = (RequestNumber(ticket.0), Locks::from_buf([(lid.into(), Mode::Exclusive)]));
+        Self { owner, call, ticket, request, locks, terms: None, is_try: false, awaits_pins: false, since }
+    }
+
     /// How it wants the lock with this index.
     #[inline]
     pub fn kind(&self, index: usize) -> Kind {
@@ -90,6 +95,10 @@ impl Waiter {
     /// The hold of its one lock that it replaces. It must be withdrawn before that hold ends.
     pub fn upgrades(&self) -> Option<Token> {
         self.terms.as_ref()?.upgrades
+    }
+
+    pub fn is_plain(&self) -> bool {
+        self.terms.as_deref().is_none_or(Terms::is_plain)
     }
 
     pub fn has_maximum(&self) -> bool {

@@ -81,8 +81,8 @@ fn a_waiter_past_one_clients_limit_is_refused_and_others_still_queue() {
 fn a_lock_past_one_clients_limit_is_refused_until_it_releases_one() {
     let mut counter = Counter::new(None);
     let Ok(Some(Outcome::Number(session))) = counter.ask(open(None, 0)) else { panic!("no session") };
-    let (owner, _) = counter.0.core.owners.find(SessionId(session)).unwrap();
-    counter.0.core.owners[owner].pretend_to_hold(MAX_LOCKS_PER_CLIENT as u64 - 1);
+    let owner = counter.0.sessions.get(SessionId(session)).unwrap().owner();
+    counter.0.register.pretend_to_hold(owner, MAX_LOCKS_PER_CLIENT as u64 - 1);
     let acquire = |request: RequestNumber| Message::Acquire {
         releases: Default::default(),
         terms: None,

@@ -68,12 +68,12 @@ impl Bench {
                     Effect::Reply { result, .. } => answers.push(Ok(result)),
                     Effect::Fail { error, .. } => answers.push(Err(error.kind())),
                     Effect::Store(_) if self.store_fails => {
-                        self.manager.store_failed(ErrorKind::Store.into())
+                        self.manager.end_write(Err(ErrorKind::Store.into()))
                     }
                     Effect::Store(mut change) => {
                         change.set_date(self.today);
                         self.store.apply(&change);
-                        self.manager.stored(1);
+                        self.manager.end_write(Ok(1));
                     }
                     _ => {}
                 }
@@ -185,7 +185,13 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
     };
     for request in 0..MAX_WATCHES {
         let call = CallId { caller: CALLER, lane: Lane(1), xid: Xid(request as u32) };
-        bench.manager.handle(bench.now, call, Ticket(0), &Arc::default(), observe(request));
+        bench.manager.handle(
+            bench.now,
+            call,
+            Ticket(request as u64 + 1_000),
+            &Arc::default(),
+            observe(request),
+        );
     }
     assert!(matches!(bench.ask(observe(MAX_WATCHES))[..], [Err(ErrorKind::Limit)]));
     assert_eq!(bench.acquire(session, [0], Terms::default()).len(), 1 + MAX_WATCHES / 2);

@@ -41,7 +41,7 @@ impl Race {
             while let Some(effect) = self.manager.next_effect() {
                 match effect {
                     Effect::Reply { result, .. } => return result,
-                    Effect::Store(_) => self.manager.stored(1),
+                    Effect::Store(_) => self.manager.end_write(Ok(1)),
                     _ => {}
                 }
             }

@@ -63,7 +63,7 @@ impl Player {
             ["tick"] => self.manager.tick(now, now),
             ["store", "fails"] => {
                 self.store_stalled = true;
-                self.manager.store_failed(ErrorKind::Store.into());
+                self.manager.end_write(Err(ErrorKind::Store.into()));
             }
             ["store", state] => self.store_stalled = *state == "stalls",
             ["restart"] => {
@@ -195,7 +195,7 @@ impl Player {
                     for change in &self.unwritten {
                         self.store.apply(change);
                     }
-                    self.manager.stored(std::mem::take(&mut self.unwritten).len());
+                    self.manager.end_write(Ok(std::mem::take(&mut self.unwritten).len()));
                     continue;
                 }
             };

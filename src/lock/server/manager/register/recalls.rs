@@ -7,6 +7,7 @@ use crate::limits::MAX_NAMES_PER_MESSAGE;
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::table::OwnerKey;
+use crate::lock::server::work::Budget;
 
 /// About the memory that one takes, besides its name.
 const RECALL_BYTES: usize = 150;
@@ -21,7 +22,7 @@ pub struct Untold {
 }
 
 impl Untold {
-    pub(super) fn add(&mut self, owner: OwnerKey, name: Name, token: Token, breaker: Breaker) {
+    pub fn add(&mut self, owner: OwnerKey, name: Name, token: Token, breaker: Breaker) {
         let earlier = self.remove(owner, &name, token).flatten();
         self.bytes += bytes_of(&name);
         self.recalls.insert((owner, token, name), earlier.or(breaker));
@@ -38,25 +39,23 @@ impl Untold {
         Some(breaker)
     }
 
-    /// The owner's oldest, as many as one answer has room for.
-    pub fn take(&mut self, owner: OwnerKey) -> Recalls {
+    /// The owner's oldest, as many as one answer has room for. `None` if it has none.
+    pub fn take(&mut self, owner: OwnerKey, budget: &mut Budget) -> Option<Recalls> {
         let mut taken = Recalls::default();
         while taken.grants.len() < MAX_NAMES_PER_MESSAGE
-            && let Some((name, token)) = self.oldest_of(owner)
+            && let Some((next, _)) = self.recalls.range((owner, Token::NONE, Name::from(""))..).next()
+            && let (_, token, name) = next.clone()
+            && next.0 == owner
             && let Some(breaker) = self.remove(owner, &name, token)
         {
             taken.grants.push(Recall { name, token, broken: breaker.is_some() });
             taken.breakers.extend(breaker.as_deref().map(String::from));
         }
-        taken
+        budget.spend(taken.grants.len());
+        (!taken.grants.is_empty()).then_some(taken)
     }
 
-    pub fn oldest_of(&self, owner: OwnerKey) -> Option<(Name, Token)> {
-        let ((found, token, name), _) = self.recalls.range((owner, Token::NONE, Name::from(""))..).next()?;
-        (*found == owner).then(|| (name.clone(), *token))
-    }
-
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 }

@@ -1,11 +1,11 @@
 //! What the manager asks of its driver.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
+use crate::Error;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::leader::Sighting;
-use crate::lock::protocol::messages::{Granted, OK, Recalls, SessionId};
+use crate::lock::protocol::messages::{Granted, Recalls, SessionId};
 use crate::lock::protocol::report::Page;
 use crate::lock::protocol::terms::Slot;
 use crate::lock::protocol::word::Offer;
@@ -13,7 +13,6 @@ use crate::lock::server::store::Change;
 use crate::rpc::Encode;
 use crate::rpc::server::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
-use crate::{Error, Result};
 
 #[derive(Debug)]
 pub enum Effect {
@@ -26,7 +25,7 @@ pub enum Effect {
         call: CallId,
         error: Error,
     },
-    /// Write these, and report the count with `LockManager::stored`.
+    /// Write these, and report each write with `LockManager::end_write`.
     Store(Change),
     /// Call `LockManager::process_died` if this peer's lifeline ends before the session does.
     WatchProcess {
@@ -74,34 +73,5 @@ impl Encode for Outcome {
             Self::Condition(condition) => condition.encode(out),
             Self::Outage(outage) => outage.encode(out),
         }
-    }
-}
-
-#[derive(Default)]
-pub struct Effects(VecDeque<Effect>);
-
-impl Effects {
-    pub fn push(&mut self, effect: Effect) {
-        self.0.push_back(effect);
-    }
-
-    pub fn reply(&mut self, call: CallId, status: i32, result: Outcome) {
-        self.push(Effect::Reply { call, status, result });
-    }
-
-    #[inline]
-    pub fn answer(&mut self, call: CallId, result: Result<Outcome>) {
-        match result {
-            Ok(result) => self.reply(call, OK, result),
-            Err(error) => self.fail(call, error),
-        }
-    }
-
-    pub fn fail(&mut self, call: CallId, error: Error) {
-        self.push(Effect::Fail { call, error });
-    }
-
-    pub fn pop(&mut self) -> Option<Effect> {
-        self.0.pop_front()
     }
 }

@@ -73,12 +73,12 @@ pub struct Loans {
 }
 
 impl Loans {
-    pub(super) fn new(pool_maker: Option<PoolMaker>) -> Self {
+    pub fn new(pool_maker: Option<PoolMaker>) -> Self {
         Self { pool_maker, ..Self::default() }
     }
 
     #[inline]
-    pub(super) fn is_lent_to(&self, owner: OwnerKey, name: &Name) -> bool {
+    pub fn is_lent_to(&self, owner: OwnerKey, name: &Name) -> bool {
         !self.is_empty() && self.by_name.get(name).is_some_and(|loan| loan.owner == owner)
     }
 
@@ -114,7 +114,7 @@ impl Loans {
     }
 
     /// The caller brings the table up to date.
-    pub(super) fn end(&mut self, name: &Name) -> Option<EndedLoan> {
+    pub fn end(&mut self, name: &Name) -> Option<EndedLoan> {
         let Loan { owner, word, index, counted, .. } = self.by_name.remove(name)?;
         self.borrowers.get_mut(&owner).expect("a loan has its borrower").names.remove(index);
         let (reading, Offer { tokens, .. }) = (word.end(), word.offer());
@@ -123,7 +123,7 @@ impl Loans {
         Some(EndedLoan { owner, grant: word.grant(), reading, next_tokens })
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.pool_count * POOL_BYTES
     }
 

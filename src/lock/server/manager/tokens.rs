@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::journal::{ChangeNumber, Journal};
+use super::agenda::{Agenda, ChangeNumber};
 use crate::lock::protocol::name::Token;
 use crate::lock::server::store::Change;
 use crate::sys::Time;
@@ -37,18 +37,22 @@ pub struct Tokens {
 
 impl Tokens {
     /// Starts with none that a grant may use.
-    pub fn new(now: Time, Token(date): Token, Token(ceiling): Token, journal: &mut Journal) -> Self {
+    pub fn new(agenda: &mut Agenda, Token(date): Token, Token(ceiling): Token) -> Self {
         let next = ceiling.max(date).max(1);
         let ahead = (next > date).then_some(next + HEAD_START);
         let (reserved, reserved_by, too_early) = Default::default();
         let mut tokens =
-            Self { next, reserved, reserved_by, stored: next, too_early, began: now, date, ahead };
-        tokens.reserve(journal);
+            Self { next, reserved, reserved_by, stored: next, too_early, began: agenda.now(), date, ahead };
+        tokens.reserve(agenda);
         tokens
     }
 
     pub fn next(&self) -> Token {
         Token(self.next)
+    }
+
+    pub fn last(&self) -> Token {
+        Token(self.next - 1)
     }
 
     /// Above every grant so far, and above none to come, even after a crash.
@@ -71,7 +75,14 @@ impl Tokens {
         self.began + Duration::from_micros(self.next.saturating_sub(self.date).min(from_ahead))
     }
 
-    pub fn follow_clock(&mut self, now: Time) {
+    #[inline]
+    pub fn replenish(&mut self, now: Time) {
+        if !self.are_left() {
+            self.follow_clock(now);
+        }
+    }
+
+    fn follow_clock(&mut self, now: Time) {
         let elapsed = (now - self.began).as_micros() as u64;
         let from_ahead = self.ahead.map_or(0, |ahead| ahead + elapsed - elapsed.div_ceil(CATCH_UP));
         self.too_early = (self.date + elapsed).max(from_ahead) + 1;
@@ -79,41 +90,41 @@ impl Tokens {
 
     /// It is under a stored ceiling once every change so far is stored.
     #[inline]
-    pub fn take(&mut self, journal: &mut Journal) -> Token {
+    pub fn take(&mut self, agenda: &mut Agenda) -> Token {
         self.next += 1;
         // Early, so that grants need not wait for it.
         if self.next + BLOCK / 2 > self.reserved {
-            self.reserve(journal);
+            self.reserve(agenda);
         }
         Token(self.next - 1)
     }
 
-    /// Takes up to so many more in a row, and says how many. It leaves half of what there is for grants.
-    pub fn take_spare(&mut self, now: Time, wanted: u16, journal: &mut Journal) -> u16 {
-        if wanted == 0 {
-            return 0;
+    /// Makes the last token the first of up to so many in a row, and says how many. It leaves half of what
+    /// there is for grants.
+    pub fn extend(&mut self, agenda: &mut Agenda, wanted: u16) -> u16 {
+        if wanted > 1 {
+            self.follow_clock(agenda.now());
         }
-        self.follow_clock(now);
-        let count = u64::from(wanted).min(self.stored.min(self.too_early).saturating_sub(self.next) / 2);
-        if count > 0 {
-            self.next += count - 1;
-            self.take(journal);
+        let more = u64::from(wanted - 1).min(self.stored.min(self.too_early).saturating_sub(self.next) / 2);
+        if more > 0 {
+            self.next += more - 1;
+            self.take(agenda);
         }
-        count as u16
+        1 + more as u16
     }
 
-    pub fn follow_store(&mut self, journal: &Journal) {
-        if journal.is_stored(self.reserved_by) {
+    pub fn follow_store(&mut self, agenda: &Agenda) {
+        if agenda.is_stored(self.reserved_by) {
             assert!(self.reserved >= self.stored, "the token ceiling went backwards");
             self.stored = self.reserved;
         }
     }
 
-    fn reserve(&mut self, journal: &mut Journal) {
+    fn reserve(&mut self, agenda: &mut Agenda) {
         self.reserved = self.next + BLOCK;
-        self.reserved_by = journal.record(Change::TokenCeiling(Token(self.reserved)));
+        self.reserved_by = agenda.write(Change::TokenCeiling(Token(self.reserved)));
         // Without a store it counts at once.
-        self.follow_store(journal);
+        self.follow_store(agenda);
     }
 }
 
@@ -123,13 +134,13 @@ mod tests {
 
     #[test]
     fn neither_a_grant_nor_the_bound_for_a_break_goes_past_the_ceiling_that_is_stored() {
-        let mut journal = Journal::new(true);
-        let mut tokens = Tokens::new(Time::ZERO, Token(0), Token(1), &mut journal);
+        let mut agenda = Agenda::new(Time::ZERO, true, Default::default());
+        let mut tokens = Tokens::new(&mut agenda, Token(0), Token(1));
         tokens.follow_clock(Time::ZERO);
-        tokens.follow_store(&journal);
+        tokens.follow_store(&agenda);
         assert!(!tokens.are_left());
         tokens.stored = 3;
-        let after_each = [(); 3].map(|()| (tokens.take(&mut journal).0, tokens.are_left(), tokens.bound().0));
+        let after_each = [(); 3].map(|()| (tokens.take(&mut agenda).0, tokens.are_left(), tokens.bound().0));
         assert_eq!(after_each, [(1, true, 2), (2, false, 3), (3, false, 3)]);
     }
 }

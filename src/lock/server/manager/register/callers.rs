@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included};
 
-use super::agenda::{Agenda, Job};
 use crate::Map;
+use crate::lock::server::manager::agenda::Agenda;
+use crate::lock::server::manager::jobs::Job;
 use crate::lock::server::table::{Waiter, WaiterId};
 use crate::rpc::server::reply_cache::{Caller, Ticket};
 
@@ -63,7 +64,7 @@ impl Callers {
     }
 
     /// For a caller that has left, come back, or gone for good.
-    pub fn set_standing(&mut self, caller: Caller, standing: Standing, agenda: &mut Agenda) {
+    pub fn set_standing(&mut self, agenda: &mut Agenda, caller: Caller, standing: Standing) {
         if self.has_waiters(caller) {
             self.unsettled.insert(caller, Presence { standing, visited_up_to: Ticket(0) });
             agenda.add(Job::FollowCaller(caller));
