@@ -100,7 +100,7 @@ impl<P> Channel<P> {
     }
 
     pub(super) fn polls(&self) -> bool {
-        self.dialler.transport().poll
+        self.dialler.polls()
     }
 
     /// A bind has succeeded, if perhaps to a server that has gone since.
@@ -254,9 +254,8 @@ impl<P> Channel<P> {
                 Err(cause) => self.broke(cause),
             }
         }
-        if self.dialler.is_open()
-            && let Some(check) =
-                self.rebinding.as_mut().and_then(|it| it.begin_check(self.now, &mut self.calls))
+        if let Some(rebinding) = self.rebinding.as_mut().filter(|_| self.dialler.is_open())
+            && let Some(check) = rebinding.begin_check(self.now, &mut self.calls)
         {
             self.send(check);
         }
@@ -285,11 +284,7 @@ impl<P> Channel<P> {
 
     fn ask_for_memory(&mut self) {
         let bytes = if self.is_for_locks() { NARROW_RINGS_BYTES } else { WIDE_RINGS_BYTES };
-        if self.dialler.transport().shm
-            && self.calls.is_extended()
-            && let Some(shm) = self.dialler.link().and_then(|link| link.stream().shm())
-        {
-            shm.expect(bytes);
+        if self.calls.is_extended() && self.dialler.expect_memory(bytes) {
             self.send_one_way(self.calls.share_memory_frame(bytes as u32));
         }
     }
@@ -347,13 +342,10 @@ impl<P> Channel<P> {
     #[inline(always)]
     pub(super) fn next_frame<'a>(&mut self, turn: &'a mut ReadTurn) -> Option<&'a [u8]> {
         self.dialler.link().filter(|link| link.is_being_read())?;
-        match turn.next_frame() {
-            Ok(frame) => frame,
-            Err(cause) => {
-                self.broke(io::Error::other(ErrorKind::BadReply.because(cause.to_string())));
-                None
-            }
-        }
+        turn.next_frame().unwrap_or_else(|cause| {
+            self.broke(cause);
+            None
+        })
     }
 
     /// Ends the call that a frame answers.
@@ -362,7 +354,10 @@ impl<P> Channel<P> {
         let (header, body) = wire::split_frame::<ReplyHeader>(frame);
         let mut answer = self.calls.read_answer(header.status, body);
         if header.xid == Xid::NONE {
-            self.receive_control(answer);
+            match self.dialler.link_mut()?.receive_control(answer) {
+                Ok(()) => self.opened(),
+                Err(cause) => self.broke(cause),
+            }
             return None;
         }
         let found = self.calls.find(&header);
@@ -405,21 +400,6 @@ impl<P> Channel<P> {
         }
         self.ask_for_memory();
         Ok(())
-    }
-
-    /// A frame about the connection itself.
-    #[cold]
-    fn receive_control(&mut self, answer: Result<Answer<'_>>) {
-        match answer {
-            Ok(Answer { status: 0, body: [] }) if self.dialler.link_mut().is_some_and(Link::welcome) => {
-                self.opened()
-            }
-            Ok(Answer { status, .. }) => {
-                let cause = format!("the server sent an unknown control message, with status {status}");
-                self.broke(io::Error::other(ErrorKind::BadReply.because(cause)));
-            }
-            Err(refusal) => self.broke(io::Error::other(refusal)),
-        }
     }
 
     /// Timers run only here, just after a read, since an answer may have lain unread for long.

@@ -68,8 +68,8 @@ impl Dialler {
         self.host.endpoint()
     }
 
-    pub fn transport(&self) -> &Transport {
-        &self.transport
+    pub fn polls(&self) -> bool {
+        self.transport.poll
     }
 
     pub fn trouble(&self) -> Option<&Trouble> {
@@ -172,6 +172,16 @@ impl Dialler {
         Ok(Some(Link::new(now, stream)))
     }
 
+    /// False if the connection cannot have shared memory.
+    pub fn expect_memory(&self, bytes: usize) -> bool {
+        let Some(shm) = self.link().and_then(|link| link.stream().shm()).filter(|_| self.transport.shm)
+        else {
+            return false;
+        };
+        shm.expect(bytes);
+        true
+    }
+
     // Listening.
 
     /// The calls may be slow, or cannot be sent again, so a silence no longer speaks against the address.
@@ -182,7 +192,7 @@ impl Dialler {
     }
 
     /// A reply has come, if perhaps only to a ping.
-    #[inline]
+    #[inline(always)]
     pub fn answered(&mut self, ends_a_call: bool) {
         if ends_a_call {
             self.silence.reset();

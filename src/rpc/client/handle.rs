@@ -178,9 +178,7 @@ impl Client {
 
     #[inline]
     fn lock_for(&self, procedure: u32) -> Result<Locked<'_, Results>> {
-        if wire::is_reserved(procedure) {
-            return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
-        }
+        wire::check_not_reserved(procedure)?;
         let state = self.shared.lock()?;
         crate::fault::Site::RpcCall.pass();
         if !state.connection.channel.has_bound() {

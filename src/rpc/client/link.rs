@@ -7,12 +7,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Result;
 use crate::limits::MAX_STALL;
+use crate::rpc::protocol::wire::Answer;
 use crate::rpc::transport::buffer::{Inbox, Outbox};
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::rpc::transport::stream::Stream;
 use crate::sys::{self, Alarm, Event, Readiness, Time};
+use crate::{ErrorKind, Result};
 
 /// After this a dial starts afresh, since the kernel's own retries grow far apart.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -102,11 +103,11 @@ impl Link {
     pub fn advance_handshake(&mut self, now: Time) -> io::Result<bool> {
         match self.stage {
             LinkStage::Connecting if self.stream.finish_connecting()? => {
-                // A server that all its clients dial at once needs longer than a host that is down.
-                (self.stage, self.fails_at) = (LinkStage::AwaitingWelcome, now + MAX_STALL);
-                if !self.stream.is_tls() {
-                    self.welcome();
-                }
+                (self.stage, self.fails_at) = match self.stream.is_tls() {
+                    // A server that all its clients dial at once needs longer than a host that is down.
+                    true => (LinkStage::AwaitingWelcome, now + MAX_STALL),
+                    false => (LinkStage::Open, Time::NEVER),
+                };
                 Ok(true)
             }
             _ if now < self.fails_at => Ok(false),
@@ -115,24 +116,32 @@ impl Link {
         }
     }
 
-    /// Opens a connection that awaits its welcome. False if it does not.
-    pub fn welcome(&mut self) -> bool {
-        let is_awaited = self.stage == LinkStage::AwaitingWelcome;
-        if is_awaited {
-            (self.stage, self.fails_at) = (LinkStage::Open, Time::NEVER);
+    /// A frame about the connection itself: the welcome that opens it, or else the reason for closing it.
+    pub fn receive_control(&mut self, answer: Result<Answer<'_>>) -> io::Result<()> {
+        let Answer { status, body } = answer.map_err(io::Error::other)?;
+        if status != 0 || !body.is_empty() || self.stage != LinkStage::AwaitingWelcome {
+            return Err(bad_reply(format!(
+                "the server sent an unknown control message, with status {status}"
+            )));
         }
-        is_awaited
+        (self.stage, self.fails_at) = (LinkStage::Open, Time::NEVER);
+        Ok(())
     }
 
-    /// Only while it is open. A small frame waits for `flush`, so that it can share a write.
+    /// Only while it is open. A small frame waits for `flush`, to share a system call; on a ring there is none.
+    #[inline(always)]
     pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
-        if frame.len() > MAX_QUEUED_FRAME_BYTES {
-            self.flush()?;
-            return self.outbox.send(&self.stream, frame);
+        if frame.len() > MAX_QUEUED_FRAME_BYTES || self.stream.shm().is_some_and(|shm| shm.sends_on_ring()) {
+            return self.send_now(frame);
         }
         self.outbox.end().extend_from_slice(frame);
         self.queued += 1;
         if self.queued < MAX_QUEUED_FRAMES { Ok(()) } else { self.flush() }
+    }
+
+    fn send_now(&mut self, frame: &[u8]) -> io::Result<()> {
+        self.flush()?;
+        self.outbox.send(&self.stream, frame)
     }
 
     #[inline(always)]
@@ -216,10 +225,15 @@ impl ReadTurn {
     }
 
     #[inline(always)]
-    pub fn next_frame(&mut self) -> Result<Option<&[u8]>> {
+    pub fn next_frame(&mut self) -> io::Result<Option<&[u8]>> {
         match &mut self.inlet {
-            Some(Inlet { inbox, .. }) if !inbox.is_empty() => inbox.next_frame(),
+            Some(Inlet { inbox, .. }) if !inbox.is_empty() => inbox.next_frame().map_err(bad_reply),
             _ => Ok(None),
         }
     }
+}
+
+#[cold]
+fn bad_reply(cause: impl ToString) -> io::Error {
+    io::Error::other(ErrorKind::BadReply.because(cause.to_string()))
 }

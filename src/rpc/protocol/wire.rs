@@ -21,8 +21,16 @@ pub const PING: u32 = 0xffff_ff03;
 /// One-way: "pass me this many bytes of shared memory".
 pub const SHARE_MEMORY: u32 = 0xffff_ff04;
 
-pub fn is_reserved(procedure: u32) -> bool {
+fn is_reserved(procedure: u32) -> bool {
     procedure == BIND || procedure >= 0xffff_ff00
+}
+
+#[inline]
+pub fn check_not_reserved(procedure: u32) -> Result<()> {
+    if is_reserved(procedure) {
+        return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
+    }
+    Ok(())
 }
 
 /// Whether our own clients call it to learn if it is there: a reserved one, or the lock protocol's hello.

@@ -39,7 +39,7 @@ pub struct ServerConnection {
     input: Option<Box<ConnectionInput>>,
     inbox_bytes: usize,
     outbox: Outbox,
-    /// Readiness is reported once, so it is remembered until a read comes up short.
+    /// Readiness is reported once, so it is remembered until a read comes up short and its frames are served.
     readable: bool,
     /// The peer has closed its side, so reading goes on until the end.
     hung_up: bool,
@@ -132,18 +132,14 @@ impl ServerConnection {
         self.unsent() > 0 && shm.sends_on_ring()
     }
 
-    pub fn ring_became_readable(&mut self) {
+    /// True if it is going to be read.
+    pub fn ring_became_readable(&mut self, queue: &mut ReadQueue) -> bool {
         self.readable = true;
+        self.queue_for_reading(queue)
     }
 
     fn sends_on_ring(&self) -> bool {
         self.stream.shm().is_some_and(|shm| shm.sends_on_ring())
-    }
-
-    /// Whether whole frames were left in the inbox.
-    #[inline]
-    fn has_frames(&self) -> bool {
-        self.input.as_ref().is_some_and(|input| input.inbox.has_frame())
     }
 
     /// The peer is behind with its replies, so its requests wait.
@@ -154,7 +150,7 @@ impl ServerConnection {
     /// Joins the queue if reading would lead to something. True if it is there now.
     #[inline]
     pub fn queue_for_reading(&mut self, queue: &mut ReadQueue) -> bool {
-        if (self.readable || self.has_frames()) && !self.awaits_read && !self.is_throttled() {
+        if self.readable && !self.awaits_read && !self.is_throttled() {
             self.awaits_read = true;
             queue.push(if self.hung_up { Class::HungUp } else { self.weight.class() }, self.id);
         }
@@ -204,6 +200,7 @@ impl ServerConnection {
         if input.has_progressed {
             self.last_progress = now;
         }
+        self.readable |= input.inbox.has_frame();
         self.input = Some(input);
         if let Some(took) = took {
             self.weight.record(took);
@@ -296,8 +293,7 @@ impl ServerConnection {
 
     /// When it counts as stalled, if the peer has left something unfinished.
     pub fn stalls_at(&self) -> Option<Time> {
-        let half_sent =
-            !self.has_frames() && self.input.as_ref().is_some_and(|input| !input.inbox.is_empty());
+        let half_sent = self.input.as_ref().is_some_and(|it| !it.inbox.is_empty() && !it.inbox.has_frame());
         (self.unidentified || half_sent || self.outbox.unsent() > 0).then_some(self.last_progress + MAX_STALL)
     }
 

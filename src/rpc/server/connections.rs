@@ -124,11 +124,7 @@ impl Connections {
     #[inline]
     pub fn poll_rings(&mut self, now: Time) {
         if self.rings.are_polled() {
-            self.rings.poll(now, |id| {
-                let connection = &mut self.open[id.slot];
-                connection.ring_became_readable();
-                connection.queue_for_reading(&mut self.read_queue)
-            });
+            self.rings.poll(now, |id| self.open[id.slot].ring_became_readable(&mut self.read_queue));
         }
     }
 

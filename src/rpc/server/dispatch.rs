@@ -6,7 +6,7 @@ use super::call_counts::CallCounts;
 use super::commands::{CommandReceiver, NetworkCommand};
 use super::complaints::Complaints;
 use super::event_loop::SLICE;
-use super::handlers::{Handlers, Thread};
+use super::handlers::Handlers;
 use super::procedure::Arrival;
 use super::reply_cache::{CacheLink, CallId, Notice};
 use super::service::{Context, Request, Service};
@@ -109,7 +109,7 @@ impl Dispatcher {
     }
 
     /// False if no service has the procedure.
-    #[inline]
+    #[inline(always)]
     fn offer_to_service(
         &mut self,
         context: &mut Context,
@@ -137,7 +137,7 @@ impl Dispatcher {
             if self.given_up > 0 && pool.drop_unwanted(self.given_up) {
                 self.given_up = 0;
             }
-            if self.handlers.run(context.now, handler, arrival) == Thread::Pool {
+            if self.handlers.run(context.now, handler, arrival) {
                 self.retry_at = self.retry_at.min(pool.catch_up(context.now));
                 return true;
             }
@@ -249,7 +249,7 @@ impl Dispatcher {
     }
 
     /// Only between frames, so that a call never outlives the news that its caller left.
-    #[inline]
+    #[inline(always)]
     pub fn report_closed_connections(&mut self, context: &mut Context) {
         while let Some(link) = context.connections.next_closed() {
             context.reply_cache.disconnected(context.now, link);

@@ -1,6 +1,5 @@
 //! The user's handlers and the threads that run them: what a server's handle shares with its network thread.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,13 +7,13 @@ use std::time::Duration;
 use super::call::Call;
 use super::commands::{CommandSender, NetworkCommand};
 use super::metrics::ProcedureMetrics;
-use super::overload::{Load, Turn};
+use super::overload::Load;
 use super::procedure::{Arrival, Procedure};
 use crate::rpc::pool::{self, Pool};
 use crate::rpc::protocol::wire;
-use crate::sys::{Time, locked, log_later};
+use crate::sys::{Time, locked};
 
-/// On which thread a handler runs, or a call was dealt with.
+/// On which thread a handler runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Thread {
     Network,
@@ -26,15 +25,6 @@ pub struct Handler {
     code: Box<dyn Fn(Call) + Send + Sync>,
     thread: Thread,
     procedure: Arc<Procedure>,
-}
-
-impl Handler {
-    fn run(&self, arrival: Arrival, turn: Option<Turn>) {
-        let call = Call::new(arrival, self.procedure.clone(), turn);
-        if catch_unwind(AssertUnwindSafe(|| (self.code)(call))).is_err() {
-            log_later!(Error, "the handler of procedure {:#x} panicked", self.number);
-        }
-    }
 }
 
 pub struct Handlers {
@@ -137,25 +127,19 @@ impl Handlers {
         self.pool.stop(patience)
     }
 
-    /// Runs, queues or refuses a call that arrives now.
-    pub fn run(&self, now: Time, handler: Arc<Handler>, arrival: Arrival) -> Thread {
-        if self.is_stopping.load(Ordering::Relaxed) {
-            handler.procedure.turn_away(&arrival, pool::stopping());
-        } else if handler.thread == Thread::Network && !arrival.is_abandoned_at(now) {
-            handler.procedure.start_inline();
-            handler.run(arrival, None);
-        } else if let Some(turn) = handler.procedure.admit(now, &arrival) {
-            let (bytes, wanted) = (arrival.arguments.len(), arrival.wanted.clone());
-            let job = move |thread| {
-                let now = Time::now();
-                if handler.procedure.take_turn(now, &arrival, turn, thread) {
-                    handler.run(arrival, Some(turn));
-                    handler.procedure.end_turn(turn, Time::now() - now);
-                }
-            };
-            self.pool.run(bytes, wanted, job);
-            return Thread::Pool;
+    /// Runs, queues or refuses a call that arrives now. True if it has gone to the pool.
+    pub fn run(&self, now: Time, handler: Arc<Handler>, arrival: Arrival) -> bool {
+        let mut admitted = handler.procedure.admit(now, arrival.deadline, handler.thread == Thread::Pool);
+        if let Ok(turn @ Some(_)) = admitted {
+            self.pool.run(arrival.arguments.len(), arrival.wanted.clone(), move |start| {
+                handler.procedure.serve(Time::now(), arrival, turn, start, &handler.code);
+            });
+            return true;
         }
-        Thread::Network
+        if self.is_stopping.load(Ordering::Relaxed) {
+            admitted = Err(pool::stopping());
+        }
+        handler.procedure.serve(now, arrival, None, admitted.map(drop), &handler.code);
+        false
     }
 }

@@ -141,24 +141,19 @@ impl Server {
         procedure: u32,
         handler: Box<dyn Fn(Call) + Send + Sync>,
     ) -> Result<()> {
-        self.origin.check()?;
-        if wire::is_reserved(procedure) {
-            return Err(ErrorKind::Invalid.because(format!("procedure {procedure:#x} is reserved")));
-        }
-        self.handlers.register(procedure, thread, handler);
+        wire::check_not_reserved(procedure)?;
+        self.handlers()?.register(procedure, thread, handler);
         Ok(())
     }
 
     /// Removes a procedure's handler, and its metrics. Calls that have arrived run on.
     pub fn unregister(&self, procedure: u32) -> Result<()> {
-        self.origin.check()?;
-        self.handlers.unregister(procedure).map(drop).ok_or_else(|| not_registered(procedure))
+        self.handlers()?.unregister(procedure).map(drop).ok_or_else(|| not_registered(procedure))
     }
 
     /// The figures of each registered procedure, in the order of their numbers.
     pub fn metrics(&self) -> Result<Vec<ProcedureMetrics>> {
-        self.origin.check()?;
-        Ok(self.handlers.metrics())
+        Ok(self.handlers()?.metrics())
     }
 
     /// The same figures in Prometheus's text format, for the program to serve or to write to a file.
@@ -177,8 +172,7 @@ impl Server {
 
     /// While unreachable the server discards requests. For testing partitions.
     pub fn set_reachable(&self, reachable: bool) -> Result<()> {
-        self.origin.check()?;
-        self.handlers.set_reachable(reachable);
+        self.handlers()?.set_reachable(reachable);
         Ok(())
     }
 
@@ -219,6 +213,10 @@ impl Server {
             }
         }
         Ok(())
+    }
+
+    fn handlers(&self) -> Result<&Handlers> {
+        self.origin.check().map(|()| &*self.handlers)
     }
 
     /// What it has bound.

@@ -2,15 +2,16 @@
 //!
 //! A call either starts, and from then on only its handler answers it, or is refused here as not run.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
 
+use super::call::Call;
 use super::commands::{CommandSender, NetworkCommand};
 use super::metrics::ProcedureMetrics;
 use super::overload::{Estimate, Load, Turn};
 use super::reply_cache::CallId;
 use crate::rpc::transport::stream::Peer;
-use crate::sys::{Time, locked};
+use crate::sys::{Time, locked, log_later};
 use crate::{Error, ErrorKind, Result};
 
 /// A request that has yet to find its handler.
@@ -41,78 +42,69 @@ pub struct Procedure {
     server: Arc<CommandSender>,
     /// That of all the server's procedures.
     load: Arc<Mutex<Load>>,
-    figures: Mutex<Figures>,
-}
-
-struct Figures {
-    metrics: ProcedureMetrics,
-    estimate: Estimate,
+    figures: Mutex<(ProcedureMetrics, Estimate)>,
 }
 
 impl Procedure {
     pub fn new(number: u32, server: Arc<CommandSender>, load: Arc<Mutex<Load>>) -> Self {
-        let figures = Figures { metrics: ProcedureMetrics::new(number), estimate: Estimate::default() };
-        Self { server, load, figures: Mutex::new(figures) }
+        Self { server, load, figures: Mutex::new((ProcedureMetrics::new(number), Estimate::default())) }
     }
 
     pub fn metrics(&self) -> ProcedureMetrics {
-        locked(&self.figures).metrics.clone()
+        locked(&self.figures).0.clone()
     }
 
-    /// A call arrives and starts, on the network thread.
-    pub fn start_inline(&self) {
-        let metrics = &mut locked(&self.figures).metrics;
+    /// A call arrives, and is owed a `serve`. One that needs a thread gets its turn, unless that would be too late.
+    pub fn admit(&self, now: Time, deadline: Time, needs_thread: bool) -> Result<Option<Turn>> {
+        let (metrics, estimate) = &mut *locked(&self.figures);
         metrics.calls += 1;
-        metrics.running += 1;
-    }
-
-    /// A call arrives and is refused.
-    pub fn turn_away(&self, arrival: &Arrival, reason: Error) {
-        let metrics = &mut locked(&self.figures).metrics;
-        metrics.calls += 1;
-        metrics.refusals += 1;
-        self.send(arrival, Err(reason));
-    }
-
-    /// A call arrives, and is owed a `take_turn` unless this refuses it.
-    pub fn admit(&self, now: Time, arrival: &Arrival) -> Option<Turn> {
-        let mut figures = locked(&self.figures);
-        let turn = locked(&self.load).admit(now, arrival.deadline, figures.estimate);
-        if turn.is_some() {
-            figures.metrics.calls += 1;
-            figures.metrics.queued += 1;
-        } else {
-            drop(figures);
-            self.turn_away(arrival, overloaded());
+        metrics.queued += 1;
+        if !needs_thread {
+            return Ok(None);
         }
-        turn
+        locked(&self.load).admit(now, deadline, *estimate).map(Some).ok_or_else(overloaded)
     }
 
-    /// A call leaves the queue, and starts unless this refuses it. `thread` is an error if none can be had.
-    pub fn take_turn(&self, now: Time, arrival: &Arrival, turn: Turn, thread: Result<()>) -> bool {
-        let mut figures = locked(&self.figures);
-        figures.metrics.queued -= 1;
-        let reason = if arrival.is_abandoned_at(now) {
-            figures.metrics.abandoned += 1;
-            ErrorKind::Limit.because("the caller's time ran out before its turn; the call did not run")
-        } else if thread.is_err() || figures.estimate.is_too_late(arrival.at, now, arrival.deadline) {
-            figures.metrics.refusals += 1;
-            thread.err().unwrap_or_else(overloaded)
-        } else {
-            figures.metrics.running += 1;
+    /// Runs the handler, unless `start` is a refusal or the call is no longer worth running.
+    pub fn serve(
+        self: &Arc<Self>,
+        now: Time,
+        arrival: Arrival,
+        turn: Option<Turn>,
+        start: Result<()>,
+        handler: &dyn Fn(Call),
+    ) {
+        if let Err(refusal) = self.leave_queue(now, &arrival, turn, start) {
+            self.end_turn(turn);
+            return self.send(&arrival, Err(refusal));
+        }
+        let number = arrival.procedure;
+        if catch_unwind(AssertUnwindSafe(|| handler(Call::new(arrival, self.clone(), turn)))).is_err() {
+            log_later!(Error, "the handler of procedure {number:#x} panicked");
+        }
+        if turn.is_some() {
+            self.end_turn(turn);
+            locked(&self.figures).1.record(Time::now() - now);
+        }
+    }
+
+    fn leave_queue(&self, now: Time, arrival: &Arrival, turn: Option<Turn>, start: Result<()>) -> Result<()> {
+        let (metrics, estimate) = &mut *locked(&self.figures);
+        metrics.queued -= 1;
+        if arrival.is_abandoned_at(now) {
+            metrics.abandoned += 1;
+            let cause = "the caller's time ran out before its turn; the call did not run";
+            return Err(ErrorKind::Limit.because(cause));
+        }
+        if start.is_err() || (turn.is_some() && estimate.is_too_late(arrival.at, now, arrival.deadline)) {
+            metrics.refusals += 1;
+            return start.and(Err(overloaded()));
+        }
+        metrics.running += 1;
+        if let Some(turn) = turn {
             locked(&self.load).start(now, turn);
-            return true;
-        };
-        drop(figures);
-        locked(&self.load).end(turn);
-        self.send(arrival, Err(reason));
-        false
-    }
-
-    /// The handler has given its thread back.
-    pub fn end_turn(&self, turn: Turn, took: Duration) {
-        locked(&self.load).end(turn);
-        locked(&self.figures).estimate.record(took);
+        }
+        Ok(())
     }
 
     pub fn answer(&self, arrival: &Arrival, turn: Option<Turn>, outcome: Result<(i32, Vec<u8>)>) {
@@ -121,12 +113,16 @@ impl Procedure {
             return;
         }
         // Before the reply, or the caller's next call might find this one in its way.
+        self.end_turn(turn);
+        let took = Time::now() - arrival.at;
+        locked(&self.figures).0.answered(took, outcome.is_ok());
+        self.send(arrival, outcome);
+    }
+
+    fn end_turn(&self, turn: Option<Turn>) {
         if let Some(turn) = turn {
             locked(&self.load).end(turn);
         }
-        let took = Time::now() - arrival.at;
-        locked(&self.figures).metrics.answered(took, outcome.is_ok());
-        self.send(arrival, outcome);
     }
 
     fn send(&self, arrival: &Arrival, outcome: Result<(i32, Vec<u8>)>) {
