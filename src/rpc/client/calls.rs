@@ -263,15 +263,11 @@ impl<P> Calls<P> {
         self.next_deadline
     }
 
-    /// The calls whose deadline has come, for the driver to time out.
+    /// The calls whose deadline has come.
     pub fn overdue(&mut self, now: Time) -> Vec<Ticket> {
         let next = self.iter().map(|call| call.deadline).filter(|&deadline| deadline > now).min();
         self.next_deadline = next.unwrap_or(Time::NEVER).max(now + DEADLINE_GRAIN);
         self.tickets(&|call| call.deadline <= now)
-    }
-
-    pub fn forget_deadlines_of_ended_calls(&mut self) {
-        self.next_deadline = self.iter().map(|call| call.deadline).min().unwrap_or(Time::NEVER);
     }
 
     /// The pending call that a reply answers. A late or repeated reply answers none.
@@ -375,10 +371,10 @@ impl<P> Calls<P> {
         true
     }
 
-    /// True if any of these calls had been sent.
-    pub fn time_out(&mut self, now: Time, tickets: Vec<Ticket>, server: &Endpoint, cause: &str) -> bool {
+    /// Ends the calls whose deadline is no later than `by`. True if any had been sent.
+    pub fn time_out(&mut self, now: Time, by: Time, server: &Endpoint, cause: &str) -> bool {
         let mut any_was_sent = false;
-        for ticket in tickets {
+        for ticket in self.overdue(by) {
             let &PendingCall { was_sent, began, .. } =
                 self.get(ticket).expect("only a pending call times out");
             let error = if was_sent {

@@ -78,8 +78,8 @@ impl<P> Channel<P> {
     /// For a probe that has found its server.
     pub fn adopt(&mut self) {
         (self.duty, self.disturbed) = (Duty::Session, true);
-        // A session's calls have none, so its waits need no timer.
-        self.calls.forget_deadlines_of_ended_calls();
+        // A session's calls have none, so its waits need no timer once those of ended calls are forgotten.
+        self.calls.overdue(Time::ZERO);
     }
 
     pub fn calls(&self) -> &Calls<Option<P>> {
@@ -422,9 +422,8 @@ impl<P> Channel<P> {
 
     #[cold]
     fn end_overdue_calls(&mut self) {
-        let overdue = self.calls.overdue(self.now);
         // A classic server has no ping, so only a call that timed out speaks against its connection.
-        if self.calls.time_out(self.now, overdue, self.dialler.endpoint(), &self.cause_of_silence())
+        if self.calls.time_out(self.now, self.now, self.dialler.endpoint(), &self.cause_of_silence())
             && !self.calls.may_ping()
             && (self.calls.may_resend() || self.calls.iter().all(|call| !call.was_sent))
             && self.dialler.look_into_silence(self.now, true).is_some()
@@ -466,8 +465,7 @@ impl<P> Channel<P> {
             self.calls.fail_where(&|call| !call.was_sent, &denial);
         }
         if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
-            let all = self.calls.tickets(&|_| true);
-            self.calls.time_out(self.now, all, self.dialler.endpoint(), &self.cause_of_silence());
+            self.calls.time_out(self.now, Time::NEVER, self.dialler.endpoint(), &self.cause_of_silence());
         }
     }
 
