@@ -9,13 +9,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use humantime::format_duration;
+use humantime::Duration as Timeout;
 
 use super::encoding::Encoding;
 use super::limits::{MAX_REDUCES, MEMORY, MIN_TIMEOUT};
 use super::program::Program;
 use super::shuffle::order::ValueOrder;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 pub(super) const DEFAULT_SPLIT_SIZE: u64 = 32 << 20;
 
@@ -125,15 +125,10 @@ impl Job {
         check_range("memory", ByteSize(self.memory), MEMORY)?;
         check_range("split-size", self.split_size, 1..)?;
         check_range("attempts", self.attempts, 1..)?;
-        let check_timeout = |name, timeout: Duration| {
-            if timeout >= MIN_TIMEOUT {
-                return Ok(());
-            }
-            Err(refusal(name, format_duration(timeout), "least", format_duration(MIN_TIMEOUT)))
-        };
-        check_timeout("worker-timeout", self.worker_timeout)?;
-        check_timeout("task-timeout", self.task_timeout)?;
-        check_timeout("backup-after", self.backup_after)?;
+        let least = Timeout::from(MIN_TIMEOUT);
+        check_range("worker-timeout", Timeout::from(self.worker_timeout), least..)?;
+        check_range("task-timeout", Timeout::from(self.task_timeout), least..)?;
+        check_range("backup-after", Timeout::from(self.backup_after), least..)?;
         Encoding::named(self.encoding.as_deref())?;
         match self.conflict() {
             Some(reason) => Err(ErrorKind::Invalid.because(reason)),
@@ -161,15 +156,12 @@ impl Job {
 }
 
 pub(super) fn check_range<T: Ord + Display>(name: &str, value: T, range: impl RangeBounds<T>) -> Result<()> {
-    match (range.start_bound(), range.end_bound()) {
-        (Included(least), _) if value < *least => Err(refusal(name, value, "least", least)),
-        (_, Included(most)) if value > *most => Err(refusal(name, value, "most", most)),
-        _ => Ok(()),
-    }
-}
-
-fn refusal(name: &str, value: impl Display, side: &str, limit: impl Display) -> Error {
-    ErrorKind::Invalid.because(format!("{name} is {value}, and must be at {side} {limit}"))
+    let (side, limit) = match (range.start_bound(), range.end_bound()) {
+        (Included(least), _) if value < *least => ("least", least),
+        (_, Included(most)) if value > *most => ("most", most),
+        _ => return Ok(()),
+    };
+    Err(ErrorKind::Invalid.because(format!("{name} is {value}, and must be at {side} {limit}")))
 }
 
 /// How far a job has come. The last one is its summary.

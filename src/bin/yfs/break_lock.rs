@@ -57,15 +57,14 @@ impl BreakArguments {
             }
             _ => error.into(),
         })?;
-        if let Some(client) = awaited {
-            let _ = writeln!(
-                io::stdout(),
-                "evicted client {client:016x}, which was awaited and may have held {name}"
-            );
-            return Ok(());
-        }
-        let holders = holders.map(|holders| format!(", {holders}")).unwrap_or_default();
-        let _ = writeln!(io::stdout(), "broke {name}{holders}");
+        let done = match (awaited.map(text::client_id), holders) {
+            (Some(client), _) => {
+                format!("evicted client {client}, which was awaited and may have held {name}")
+            }
+            (None, Some(holders)) => format!("broke {name}, {holders}"),
+            (None, None) => format!("broke {name}"),
+        };
+        let _ = writeln!(io::stdout(), "{done}");
         Ok(())
     }
 }

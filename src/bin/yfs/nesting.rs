@@ -5,6 +5,8 @@ use std::env;
 
 use yfs::lock::MAX_LABEL_BYTES;
 
+use crate::text::list;
+
 /// Set for the command: the pids under which its locks are held, the innermost first.
 pub const VARIABLE: &str = "YFS_LOCK_PIDS";
 const MARK: &str = " under pid ";
@@ -13,12 +15,12 @@ const MAX_MARKED_DEPTH: usize = 4;
 
 /// The variable's value for a command that `wrapper` runs.
 pub fn variable_under(wrapper: u32) -> String {
-    list([wrapper].into_iter().chain(inherited()))
+    list(&[vec![wrapper], inherited()].concat())
 }
 
 /// The label, marked if this job runs under others' locks and there is room.
 pub fn marked(label: &[u8]) -> Vec<u8> {
-    let pids = list(inherited());
+    let pids = list(&inherited());
     let marked = [label, MARK.as_bytes(), pids.as_bytes()].concat();
     if pids.is_empty() || marked.len() > MAX_LABEL_BYTES { label.into() } else { marked }
 }
@@ -34,8 +36,4 @@ fn inherited() -> Vec<u32> {
 
 fn parse(pids: &str) -> Vec<u32> {
     pids.split(',').map_while(|pid| pid.parse().ok()).take(MAX_MARKED_DEPTH).collect()
-}
-
-fn list(pids: impl IntoIterator<Item = u32>) -> String {
-    pids.into_iter().map(|pid| pid.to_string()).collect::<Vec<_>>().join(",")
 }

@@ -23,8 +23,8 @@ pub fn time(argument: &str) -> Result<Duration, &'static str> {
 }
 
 /// Such as `0,2`.
-pub fn slots(slots: &[u32]) -> String {
-    slots.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+pub fn list(numbers: &[u32]) -> String {
+    numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
 }
 
 pub fn client_id(id: u64) -> String {

@@ -165,7 +165,7 @@ impl Scheduler {
         state.started = true;
         state.running += 1;
         let attempt = self.next_attempt;
-        self.next_attempt.number = attempt.number.wrapping_add(1);
+        self.next_attempt = AttemptId { number: attempt.number.wrapping_add(1) };
         let worker = self.workers.get_mut(&id).expect("it was found above");
         worker.attempt = Some(Attempt { id: attempt, task, progress: 0, progressed_at: now });
         Decision::Run { task, attempt }

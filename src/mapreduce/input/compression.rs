@@ -1,7 +1,8 @@
 //! Reads every frame of a compressed file. A frame that is cut short or damaged is an error, and so
 //! is anything but padding between or after the frames, since it may be data.
 
-use std::io::{self, BufRead, Cursor, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 
 use bzip2::bufread::BzDecoder;
 use flate2::bufread::GzDecoder;
@@ -30,7 +31,7 @@ pub enum Signature {
 }
 
 impl Signature {
-    const LONGEST: usize = 6;
+    const LONGEST: u64 = 6;
 
     pub fn of(head: &[u8]) -> Option<Self> {
         match head {
@@ -46,114 +47,100 @@ impl Signature {
     }
 }
 
-pub fn decompress<R: Read>(source: R) -> impl Read {
-    Frames { stored: Some(Stored { source, buffer: Vec::new(), at: 0 }), frame: None }
+type Stored<'a> = BufReader<&'a File>;
+
+/// The file, which is inside the decoder of its current frame.
+pub enum Decompressor<'a> {
+    Bzip2(BzDecoder<Stored<'a>>),
+    Gzip(Box<GzDecoder<Stored<'a>>>),
+    Lz4(Box<lz4_flex::frame::FrameDecoder<Stored<'a>>>),
+    LegacyLz4(Stored<'a>, Cursor<Vec<u8>>),
+    Xz(Box<XzReader<Stored<'a>>>),
+    Zstd(Stored<'a>, Box<FrameDecoder>),
+    Ended,
 }
 
-/// The file is either here, between frames, or inside the decoder of a frame.
-struct Frames<R: Read> {
-    stored: Option<Stored<R>>,
-    frame: Option<Frame<R>>,
-}
-
-impl<R: Read> Read for Frames<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        loop {
-            if let Some(stored) = self.stored.take() {
-                self.frame = Frame::next(stored)?;
-            }
-            let Some(frame) = &mut self.frame else { return Ok(0) };
-            let count = frame.read(out)?;
-            if count > 0 || out.is_empty() {
-                return Ok(count);
-            }
-            self.stored = self.frame.take().map(Frame::into_stored);
-        }
+impl<'a> Decompressor<'a> {
+    pub fn new(mut file: &'a File) -> io::Result<Self> {
+        file.rewind()?;
+        Self::at_next_frame(BufReader::with_capacity(BLOCK_BYTES, file))
     }
-}
 
-enum Frame<R: Read> {
-    Bzip2(BzDecoder<Stored<R>>),
-    Gzip(Box<GzDecoder<Stored<R>>>),
-    Lz4(Box<lz4_flex::frame::FrameDecoder<Stored<R>>>),
-    LegacyLz4(Stored<R>, Cursor<Vec<u8>>),
-    Xz(Box<XzReader<Stored<R>>>),
-    Zstd(Stored<R>, Box<FrameDecoder>),
-}
-
-impl<R: Read> Frame<R> {
-    fn next(mut stored: Stored<R>) -> io::Result<Option<Self>> {
+    fn at_next_frame(mut stored: Stored<'a>) -> io::Result<Self> {
         loop {
-            let head = stored.peek(Signature::LONGEST)?;
-            let Some(first) = head.first() else { return Ok(None) };
-            match Signature::of(head) {
-                None if PADDING.contains(first) => stored.consume(1),
+            let Some(first) = stored.fill_buf()?.first() else { return Ok(Self::Ended) };
+            if PADDING.contains(first) {
+                stored.consume(1);
+                continue;
+            }
+            return Ok(match Signature::of(&peek(&mut stored, Signature::LONGEST)?) {
                 None => return Err(io::Error::other("something else follows its last compressed frame")),
                 Some(Signature::Skippable) => {
-                    stored.consume(4);
-                    let length = stored.read_length()? as u64;
+                    stored.seek_relative(4)?;
+                    let length = read_length(&mut stored)? as u64;
                     if io::copy(&mut stored.by_ref().take(length), &mut io::sink())? < length {
                         return Err(io::ErrorKind::UnexpectedEof.into());
                     }
+                    continue;
                 }
-                Some(Signature::Bzip2) => return Ok(Some(Self::Bzip2(BzDecoder::new(stored)))),
-                Some(Signature::Gzip) => return Ok(Some(Self::Gzip(GzDecoder::new(stored).into()))),
-                Some(Signature::Lz4) => {
-                    return Ok(Some(Self::Lz4(lz4_flex::frame::FrameDecoder::new(stored).into())));
-                }
+                Some(Signature::Bzip2) => Self::Bzip2(BzDecoder::new(stored)),
+                Some(Signature::Gzip) => Self::Gzip(GzDecoder::new(stored).into()),
+                Some(Signature::Lz4) => Self::Lz4(lz4_flex::frame::FrameDecoder::new(stored).into()),
                 Some(Signature::LegacyLz4) => {
-                    stored.consume(4);
-                    return Ok(Some(Self::LegacyLz4(stored, Cursor::default())));
+                    stored.seek_relative(4)?;
+                    Self::LegacyLz4(stored, Cursor::default())
                 }
                 Some(Signature::Xz) => {
                     // The decoder's own tables take less than the mebibyte that is added.
                     let kibibytes = (MAX_WINDOW_BYTES >> 10) + 1024;
-                    return Ok(Some(Self::Xz(XzReader::new_mem_limit(stored, true, kibibytes).into())));
+                    Self::Xz(XzReader::new_mem_limit(stored, true, kibibytes).into())
                 }
                 Some(Signature::Zstd) => {
                     let mut frame = Box::new(FrameDecoder::new());
                     frame.set_max_window_size(MAX_WINDOW_BYTES.into());
                     frame.reset(&mut stored).map_err(io::Error::other)?;
-                    return Ok(Some(Self::Zstd(stored, frame)));
+                    Self::Zstd(stored, frame)
                 }
-            }
+            });
         }
     }
+}
 
+impl Read for Decompressor<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        match self {
-            Self::Bzip2(frame) => frame.read(out),
-            Self::Gzip(frame) => frame.read(out),
-            Self::Lz4(frame) => frame.read(out),
-            Self::LegacyLz4(stored, block) => read_legacy_lz4(stored, block, out),
-            Self::Xz(frame) => frame.read(out),
-            Self::Zstd(stored, frame) => read_zstd(stored, frame, out),
-        }
-    }
-
-    fn into_stored(self) -> Stored<R> {
-        match self {
-            Self::Bzip2(frame) => frame.into_inner(),
-            Self::Gzip(frame) => frame.into_inner(),
-            Self::Lz4(frame) => frame.into_inner(),
-            Self::Xz(frame) => frame.into_inner(),
-            Self::LegacyLz4(stored, _) | Self::Zstd(stored, _) => stored,
+        loop {
+            let count = match self {
+                Self::Bzip2(frame) => frame.read(out),
+                Self::Gzip(frame) => frame.read(out),
+                Self::Lz4(frame) => frame.read(out),
+                Self::LegacyLz4(stored, block) => read_legacy_lz4(stored, block, out),
+                Self::Xz(frame) => frame.read(out),
+                Self::Zstd(stored, frame) => read_zstd(stored, frame, out),
+                Self::Ended => Ok(0),
+            }?;
+            if count > 0 || out.is_empty() {
+                return Ok(count);
+            }
+            *self = Self::at_next_frame(match std::mem::replace(self, Self::Ended) {
+                Self::Bzip2(frame) => frame.into_inner(),
+                Self::Gzip(frame) => frame.into_inner(),
+                Self::Lz4(frame) => frame.into_inner(),
+                Self::Xz(frame) => frame.into_inner(),
+                Self::LegacyLz4(stored, _) | Self::Zstd(stored, _) => stored,
+                Self::Ended => return Ok(0),
+            })?;
         }
     }
 }
 
 /// Such a frame has no end mark. It ends where the next length is none that a block can have.
-fn read_legacy_lz4<R: Read>(
-    stored: &mut Stored<R>,
-    block: &mut Cursor<Vec<u8>>,
-    out: &mut [u8],
-) -> io::Result<usize> {
+fn read_legacy_lz4(stored: &mut Stored, block: &mut Cursor<Vec<u8>>, out: &mut [u8]) -> io::Result<usize> {
     while block.fill_buf()?.is_empty() {
-        let length = stored.peek(4)?.first_chunk().map_or(0, |&length| u32::from_le_bytes(length) as usize);
+        let length = peek(stored, 4)?.first_chunk().map_or(0, |&length| u32::from_le_bytes(length) as usize);
         if !(1..=MAX_LEGACY_STORED_BYTES).contains(&length) {
             return Ok(0);
         }
-        let mut packed = vec![0; stored.read_length()?];
+        let mut packed = vec![0; read_length(stored)?];
         stored.read_exact(&mut packed)?;
         let mut text = vec![0; LEGACY_BLOCK_BYTES];
         let length = lz4_flex::block::decompress_into(&packed, &mut text).map_err(io::Error::other)?;
@@ -175,44 +162,16 @@ fn read_zstd(stored: &mut impl Read, frame: &mut FrameDecoder, out: &mut [u8]) -
     frame.read(out)
 }
 
-/// Like `BufReader`, but it can look ahead across the end of its buffer.
-struct Stored<R> {
-    source: R,
-    buffer: Vec<u8>,
-    at: usize,
+/// The next `count` bytes, unless the file ends first.
+fn peek(stored: &mut Stored, count: u64) -> io::Result<Vec<u8>> {
+    let mut next = Vec::new();
+    stored.take(count).read_to_end(&mut next)?;
+    stored.seek_relative(-(next.len() as i64))?;
+    Ok(next)
 }
 
-impl<R: Read> Stored<R> {
-    /// At least `count` bytes, unless the file ends first.
-    fn peek(&mut self, count: usize) -> io::Result<&[u8]> {
-        if self.buffer.len() - self.at < count {
-            self.buffer.drain(..std::mem::take(&mut self.at));
-            self.source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut self.buffer)?;
-        }
-        Ok(&self.buffer[self.at..])
-    }
-
-    fn read_length(&mut self) -> io::Result<usize> {
-        let mut length = [0; 4];
-        self.read_exact(&mut length)?;
-        Ok(u32::from_le_bytes(length) as usize)
-    }
-}
-
-impl<R: Read> Read for Stored<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let count = self.peek(1)?.read(out)?;
-        self.consume(count);
-        Ok(count)
-    }
-}
-
-impl<R: Read> BufRead for Stored<R> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.peek(1)
-    }
-
-    fn consume(&mut self, count: usize) {
-        self.at += count;
-    }
+fn read_length(stored: &mut Stored) -> io::Result<usize> {
+    let mut length = [0; 4];
+    stored.read_exact(&mut length)?;
+    Ok(u32::from_le_bytes(length) as usize)
 }

@@ -9,7 +9,7 @@ use std::io::{self, BufReader, Seek};
 
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder, Terminator};
 
-use super::lines::{LineEnds, count_lines};
+use super::lines::count_lines;
 use super::split::Split;
 use super::text::{BYTE_ORDER_MARK, read_split};
 use crate::Result;
@@ -217,8 +217,7 @@ impl RecordEnds {
 /// For a plain file that starts with the clean text `head`: gives the length in which its header is
 /// stored, and where each piece of at least `piece` bytes starts.
 pub fn find_cuts(whole: &Split, file: &File, head: &[u8], piece: u64) -> io::Result<(u64, Vec<u64>)> {
-    let (ends, mut stored) =
-        (LineEnds::new(whole.ends_at_returns), BufReader::with_capacity(BLOCK_BYTES, file));
+    let (ends, mut stored) = (whole.line_ends(), BufReader::with_capacity(BLOCK_BYTES, file));
     stored.rewind()?;
     let mut header_bytes = 0;
     for _ in 0..count_lines(&head[..whole.clean_header as usize]) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use encoding_rs::UTF_8;
 
-use super::compression::{Signature, decompress};
+use super::compression::{Decompressor, Signature};
 use super::lines::{LineEnds, ends_lines_with_returns};
 use super::text::BYTE_ORDER_MARK;
 use crate::mapreduce::encoding::Encoding;
@@ -52,7 +52,9 @@ impl FileFormat {
         let mut head = first_bytes(file, head_bytes).map_err(&unreadable)?;
         let compressed = is_compressed(&head, name);
         if compressed {
-            head = first_bytes(decompress(head.as_slice().chain(file)), head_bytes).map_err(&unreadable)?;
+            head = Decompressor::new(file)
+                .and_then(|text| first_bytes(text, head_bytes))
+                .map_err(&unreadable)?;
         }
         let is_all = head.len() < head_bytes;
         let Encoding::Text(named) = named else {

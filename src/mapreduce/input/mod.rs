@@ -1,9 +1,9 @@
 //! From the files that a job names to the text that its mappers get.
 
-pub mod compression;
+mod compression;
 pub mod csv;
 pub mod find;
-pub mod format;
+mod format;
 mod hadoop;
 mod header;
 mod lines;

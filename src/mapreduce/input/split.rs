@@ -5,6 +5,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use super::lines::LineEnds;
 use crate::mapreduce::errors::cannot;
 use crate::rpc::protocol::marshal::wire_struct;
 use crate::{Error, ErrorKind, Result};
@@ -36,6 +37,10 @@ wire_struct! {
 }
 
 impl Split {
+    pub fn line_ends(&self) -> LineEnds {
+        LineEnds::new(self.ends_at_returns)
+    }
+
     pub fn check_unchanged(&self, file: &File) -> Result<()> {
         let now = file.metadata().map_err(cannot("read", &self.name))?;
         if (now.len(), modified(&now)) == (self.size, self.modified) {

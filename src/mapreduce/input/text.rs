@@ -6,8 +6,8 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use encoding_rs::{Decoder, DecoderResult};
 
-use super::compression::decompress;
-use super::lines::{LineEnds, count_lines, last_line};
+use super::compression::Decompressor;
+use super::lines::{count_lines, last_line};
 use super::split::Split;
 use crate::mapreduce::encoding::Encoding;
 use crate::mapreduce::errors::cannot;
@@ -20,146 +20,135 @@ pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Passes the split's content to `take`: once, or for `Lines` a block at a time.
 pub fn read_split(split: &Split, unit: InputUnit, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let unreadable = cannot("read", &split.name);
-    let file = File::open(&split.path).map_err(&unreadable)?;
+    let file = &File::open(&split.path).map_err(&unreadable)?;
     if unit == InputUnit::WholeBytes {
         let mut content = Vec::new();
-        (&file).take(MAX_CONTENT_BYTES as u64 + 1).read_to_end(&mut content).map_err(&unreadable)?;
+        file.take(MAX_CONTENT_BYTES as u64 + 1).read_to_end(&mut content).map_err(&unreadable)?;
         check_length(&content, unit).map_err(&unreadable)?;
         take(&content)?;
-        return split.check_unchanged(&file);
+        return split.check_unchanged(file);
     }
-    let text = Text { split, file: &file, encoding: Encoding::named(Some(&split.encoding))? };
-    let fault = text.read_split(unit, &mut take)?;
-    split.check_unchanged(&file)?;
+    // Files under /proc claim a size of 0, so a whole file is read to its real end.
+    let is_whole = (split.start, split.end) == (0, split.size);
+    let fault = if is_whole {
+        read_whole(split, file, unit, &mut take)?
+    } else {
+        read_piece(split, file, &mut take)?
+    };
+    split.check_unchanged(file)?;
     match fault {
-        Some(_) => Err(text.first_fault()?),
+        Some(_) => Err(first_fault(split, file)?),
         None => Ok(()),
     }
 }
 
 /// A byte that is no text, and what came between the last lines that were taken and it.
-struct Fault {
+struct BadByte {
     is_nul: bool,
     before: Vec<u8>,
 }
 
-struct Text<'a> {
-    split: &'a Split,
-    file: &'a File,
-    encoding: Encoding,
-}
-
 type Take<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
-impl Text<'_> {
-    fn read_split(&self, unit: InputUnit, take: Take) -> Result<Option<Fault>> {
-        let Self { split, mut file, .. } = *self;
-        // Files under /proc claim a size of 0, so a whole file is read to its real end.
-        if (split.start, split.end) == (0, split.size) {
-            return self.read(self.content(), true, unit, take);
+fn read_whole(split: &Split, file: &File, unit: InputUnit, take: Take) -> Result<Option<BadByte>> {
+    if !split.compressed {
+        return read_text(split, file, true, unit, take);
+    }
+    read_text(split, Decompressor::new(file).map_err(cannot("read", &split.name))?, true, unit, take)
+}
+
+fn read_piece(split: &Split, mut file: &File, take: Take) -> Result<Option<BadByte>> {
+    if let Some(fault) = read_text(split, file.take(split.header), true, InputUnit::Lines, take)? {
+        return Ok(Some(fault));
+    }
+    let unreadable = cannot("read", &split.name);
+    let start = line_start(split, file, split.start).map_err(&unreadable)?;
+    let end = line_start(split, file, split.end).map_err(&unreadable)?;
+    file.seek(SeekFrom::Start(start)).map_err(&unreadable)?;
+    read_text(split, file.take(end.saturating_sub(start)), start == 0, InputUnit::Lines, take)
+}
+
+/// Where the first line at or after `offset` starts.
+fn line_start(split: &Split, file: &File, offset: u64) -> io::Result<u64> {
+    let Some(before) = offset.checked_sub(1) else {
+        return Ok(0);
+    };
+    let mut stored = BufReader::new(file);
+    stored.seek(SeekFrom::Start(before))?;
+    Ok(before + split.line_ends().read_line(&mut stored, |_| {})?)
+}
+
+fn read_text(
+    split: &Split,
+    mut source: impl Read,
+    mut at_start: bool,
+    unit: InputUnit,
+    take: Take,
+) -> Result<Option<BadByte>> {
+    let (unreadable, ends) = (cannot("read", &split.name), split.line_ends());
+    let mut decoder = match Encoding::named(Some(&split.encoding))? {
+        Encoding::Text(encoding) => Some(encoding.new_decoder_without_bom_handling()),
+        Encoding::Bytes => None,
+    };
+    let (mut block, mut text) = (Vec::with_capacity(BLOCK_BYTES), Vec::new());
+    loop {
+        block.clear();
+        source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block).map_err(&unreadable)?;
+        let at_end = block.len() < BLOCK_BYTES;
+        // The last byte may be a CR that waited for the next.
+        let searched = text.len().saturating_sub(1);
+        if let Some(decoder) = &mut decoder {
+            if let Some(fault) = decode(decoder, &block, at_end, &mut text) {
+                return Ok(Some(fault));
+            }
+        } else {
+            text.extend_from_slice(&block);
         }
-        if let Some(fault) = self.read(file.take(split.header), true, unit, take)? {
-            return Ok(Some(fault));
+        check_length(&text, unit).map_err(&unreadable)?;
+        if std::mem::take(&mut at_start) && text.starts_with(BYTE_ORDER_MARK) {
+            text.drain(..BYTE_ORDER_MARK.len());
         }
-        let unreadable = cannot("read", &split.name);
-        let start = self.line_start(split.start).map_err(&unreadable)?;
-        let end = self.line_start(split.end).map_err(&unreadable)?;
-        file.seek(SeekFrom::Start(start)).map_err(&unreadable)?;
-        self.read(file.take(end.saturating_sub(start)), start == 0, unit, take)
-    }
-
-    fn ends(&self) -> LineEnds {
-        LineEnds::new(self.split.ends_at_returns)
-    }
-
-    fn content(&self) -> Box<dyn Read + '_> {
-        if self.split.compressed { Box::new(decompress(self.file)) } else { Box::new(self.file) }
-    }
-
-    /// Where the first line at or after `offset` starts.
-    fn line_start(&self, offset: u64) -> io::Result<u64> {
-        let Some(before) = offset.checked_sub(1) else {
-            return Ok(0);
+        if at_end && text.last().is_some_and(|&last| last != b'\n') {
+            text.push(b'\n');
+        }
+        let ready = match unit {
+            InputUnit::Lines => ends.whole_lines(&text[searched..]).map(|length| searched + length),
+            _ => at_end.then_some(text.len()),
         };
-        let mut stored = BufReader::new(self.file);
-        stored.seek(SeekFrom::Start(before))?;
-        Ok(before + self.ends().read_line(&mut stored, |_| {})?)
-    }
-
-    fn read(
-        &self,
-        mut source: impl Read,
-        mut at_start: bool,
-        unit: InputUnit,
-        take: Take,
-    ) -> Result<Option<Fault>> {
-        let unreadable = cannot("read", &self.split.name);
-        let ends = self.ends();
-        let mut decoder = match self.encoding {
-            Encoding::Text(encoding) => Some(encoding.new_decoder_without_bom_handling()),
-            Encoding::Bytes => None,
-        };
-        let (mut block, mut text) = (Vec::with_capacity(BLOCK_BYTES), Vec::new());
-        loop {
-            block.clear();
-            source.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block).map_err(&unreadable)?;
-            let at_end = block.len() < BLOCK_BYTES;
-            // The last byte may be a CR that waited for the next.
-            let searched = text.len().saturating_sub(1);
-            if let Some(decoder) = &mut decoder {
-                if let Some(fault) = decode(decoder, &block, at_end, &mut text) {
-                    return Ok(Some(fault));
-                }
-            } else {
-                text.extend_from_slice(&block);
-            }
-            check_length(&text, unit).map_err(&unreadable)?;
-            if std::mem::take(&mut at_start) && text.starts_with(BYTE_ORDER_MARK) {
-                text.drain(..BYTE_ORDER_MARK.len());
-            }
-            if at_end && text.last().is_some_and(|&last| last != b'\n') {
-                text.push(b'\n');
-            }
-            let ready = match unit {
-                InputUnit::Lines => ends.whole_lines(&text[searched..]).map(|length| searched + length),
-                _ => at_end.then_some(text.len()),
-            };
-            if let Some(ready) = ready {
-                take(ends.normalize(&mut text[..ready]))?;
-                text.drain(..ready);
-            }
-            if at_end {
-                return Ok(None);
-            }
+        if let Some(ready) = ready {
+            take(ends.normalize(&mut text[..ready]))?;
+            text.drain(..ready);
+        }
+        if at_end {
+            return Ok(None);
         }
     }
+}
 
-    /// Reads the file from its start, so that the message is the same however it was cut.
-    fn first_fault(&self) -> Result<Error> {
-        let Self { split: Split { name, .. }, mut file, encoding } = *self;
-        file.rewind().map_err(cannot("read", name))?;
-        let mut line = 1;
-        let mut count = |lines: &[u8]| {
-            line += count_lines(lines);
-            Ok(())
-        };
-        let Some(mut fault) = self.read(self.content(), true, InputUnit::Lines, &mut count)? else {
-            return Ok(self.split.changed());
-        };
-        let before = self.ends().normalize(&mut fault.before);
-        line += count_lines(before);
-        let column = String::from_utf8_lossy(last_line(before)).chars().count() + 1;
-        let (what, likely) = if fault.is_nul { ("a NUL", "utf-16le") } else { ("an invalid byte", "latin1") };
-        Ok(ErrorKind::Invalid.because(format!(
-            "{name:?} is not {} text: line {line} has {what} in column {column}; name its encoding, as in \
-             --encoding {likely}, or pass it unchecked with --encoding bytes",
-            encoding.name()
-        )))
-    }
+/// Reads the file from its start, so that the message is the same however it was cut.
+fn first_fault(split: &Split, mut file: &File) -> Result<Error> {
+    let Split { name, encoding, .. } = split;
+    file.rewind().map_err(cannot("read", name))?;
+    let mut line = 1;
+    let mut count = |lines: &[u8]| {
+        line += count_lines(lines);
+        Ok(())
+    };
+    let Some(mut fault) = read_whole(split, file, InputUnit::Lines, &mut count)? else {
+        return Ok(split.changed());
+    };
+    let before = split.line_ends().normalize(&mut fault.before);
+    line += count_lines(before);
+    let column = String::from_utf8_lossy(last_line(before)).chars().count() + 1;
+    let (what, likely) = if fault.is_nul { ("a NUL", "utf-16le") } else { ("an invalid byte", "latin1") };
+    Ok(ErrorKind::Invalid.because(format!(
+        "{name:?} is not {encoding} text: line {line} has {what} in column {column}; name its encoding, as in \
+         --encoding {likely}, or pass it unchecked with --encoding bytes"
+    )))
 }
 
 /// Appends `block` to `text`, as UTF-8.
-fn decode(decoder: &mut Decoder, block: &[u8], at_end: bool, text: &mut Vec<u8>) -> Option<Fault> {
+fn decode(decoder: &mut Decoder, block: &[u8], at_end: bool, text: &mut Vec<u8>) -> Option<BadByte> {
     let most = decoder.max_utf8_buffer_length_without_replacement(block.len()).expect("a block is small");
     let mut decoded = String::with_capacity(most);
     let (result, _) = decoder.decode_to_string_without_replacement(block, &mut decoded, at_end);
@@ -168,7 +157,7 @@ fn decode(decoder: &mut Decoder, block: &[u8], at_end: bool, text: &mut Vec<u8>)
     if nul.is_none() && result == DecoderResult::InputEmpty {
         return None;
     }
-    Some(Fault { is_nul: nul.is_some(), before: std::mem::take(text) })
+    Some(BadByte { is_nul: nul.is_some(), before: std::mem::take(text) })
 }
 
 fn check_length(content: &[u8], unit: InputUnit) -> io::Result<()> {

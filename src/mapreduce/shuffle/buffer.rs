@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::radix::{Entry, sort};
+use super::radix::{SortEntry, sort};
 use super::record::{field_at, put_record, short};
 use super::segment::SegmentWriter;
 use crate::Result;
@@ -18,35 +18,30 @@ struct Partition {
     /// Where the chunk that is being filled starts, and the part of it that is free.
     start: u32,
     free: Range<u32>,
-    /// How many chunks were full once this partition's last one was; 0 if it has none.
-    previous: u32,
+    /// The records in its earlier chunks.
+    full: Vec<Range<u32>>,
     records: u32,
 }
 
-struct FullChunk {
-    records: Range<u32>,
-    previous: u32,
-}
-
-pub struct Buffer {
+pub struct SortBuffer {
     chunks: Vec<u8>,
     chunk_bytes: usize,
-    full_chunks: Vec<FullChunk>,
+    full_chunks: usize,
     partitions: Vec<Partition>,
     /// In any one partition.
     most_records: u32,
     /// Those of the partition that is being sorted, and as many again.
-    entries: Vec<Entry>,
+    entries: Vec<SortEntry>,
     encoded: Vec<u8>,
 }
 
-impl Buffer {
+impl SortBuffer {
     pub fn new(partitions: u32, memory: usize) -> Self {
         Self {
             chunks: Vec::new(),
             // So that the unused ends of chunks take little of the memory.
             chunk_bytes: (memory / 32 / partitions as usize).min(BLOCK_BYTES),
-            full_chunks: Vec::new(),
+            full_chunks: 0,
             partitions: vec![Partition::default(); partitions as usize],
             most_records: 0,
             entries: Vec::new(),
@@ -57,8 +52,8 @@ impl Buffer {
     /// With what the sort will need.
     #[inline]
     pub fn bytes(&self) -> usize {
-        let entries = 2 * size_of::<Entry>() * self.most_records as usize;
-        self.chunks.len() + size_of_val(self.full_chunks.as_slice()) + entries
+        let entries = 2 * size_of::<SortEntry>() * self.most_records as usize;
+        self.chunks.len() + 2 * size_of::<Range<u32>>() * self.full_chunks + entries
     }
 
     /// Huge pages are far quicker to get and to read in no order. Only what is used takes memory.
@@ -87,7 +82,7 @@ impl Buffer {
 
     #[inline(never)]
     fn push_any(&mut self, partition: u32, key: &[u8], value: &[u8]) {
-        let Partition { start, free, previous, .. } = &mut self.partitions[partition as usize];
+        let Partition { start, free, full, .. } = &mut self.partitions[partition as usize];
         if key.len() + value.len() < free.len() {
             self.encoded.clear();
             put_record(&mut self.encoded, key, value);
@@ -98,8 +93,8 @@ impl Buffer {
             }
         }
         if *start < free.start {
-            self.full_chunks.push(FullChunk { records: *start..free.start, previous: *previous });
-            *previous = self.full_chunks.len() as u32;
+            full.push(*start..free.start);
+            self.full_chunks += 1;
         }
         *start = self.chunks.len() as u32;
         put_record(&mut self.chunks, key, value);
@@ -113,25 +108,20 @@ impl Buffer {
 
     /// Sorts one partition's records, and writes them.
     pub fn write(&mut self, partition: u32, writer: &mut SegmentWriter) -> Result<()> {
-        let Partition { start, ref free, mut previous, records } = self.partitions[partition as usize];
-        let mut filled = Vec::from_iter(std::iter::once(start..free.start));
-        while let Some(chunk) = previous.checked_sub(1).map(|number| &self.full_chunks[number as usize]) {
-            filled.push(chunk.records.clone());
-            previous = chunk.previous;
-        }
+        let Partition { start, ref free, ref full, records } = self.partitions[partition as usize];
         let (chunks, entries) = (self.chunks.as_slice(), &mut self.entries);
         let end_of = |place| field_at(chunks, field_at(chunks, place).end).end;
         entries.clear();
         entries.reserve_exact(2 * self.most_records as usize);
-        for chunk in filled.into_iter().rev() {
+        for chunk in full.iter().chain([&(start..free.start)]) {
             let mut place = chunk.start as usize;
             while place < chunk.end as usize {
-                entries.push(Entry::at(place));
+                entries.push(SortEntry::at(place));
                 place = end_of(place);
             }
         }
         assert_eq!(entries.len(), records as usize, "a partition's records are miscounted");
-        entries.resize(2 * records as usize, Entry::default());
+        entries.resize(2 * records as usize, SortEntry::default());
         let (entries, spare) = entries.split_at_mut(records as usize);
         sort(entries, spare, chunks);
         for (index, entry) in entries.iter().enumerate() {
@@ -148,8 +138,7 @@ impl Buffer {
 
     pub fn clear(&mut self) {
         self.chunks.clear();
-        self.full_chunks.clear();
         self.partitions.fill(Partition::default());
-        (self.most_records, self.entries) = (0, Vec::new());
+        (self.full_chunks, self.most_records, self.entries) = (0, 0, Vec::new());
     }
 }

@@ -19,14 +19,14 @@ const DIGIT_BITS: usize = 11;
 const DIGITS: usize = 3;
 
 #[derive(Clone, Copy, Default)]
-pub struct Entry {
+pub struct SortEntry {
     /// Sorts as the keys do, but may be equal where they are not.
     rank: u32,
     /// Where the record starts. A later record has a higher place.
     pub place: u32,
 }
 
-impl Entry {
+impl SortEntry {
     pub fn at(place: usize) -> Self {
         Self { rank: 0, place: place as u32 }
     }
@@ -49,19 +49,19 @@ impl Entry {
 }
 
 /// The entries are in the order of their places. `spare` is as long as they are.
-pub fn sort(entries: &mut [Entry], spare: &mut [Entry], records: &[u8]) {
+pub fn sort(entries: &mut [SortEntry], spare: &mut [SortEntry], records: &[u8]) {
     Sort { records, spare, few: Vec::new() }.run(entries, 0);
 }
 
 struct Sort<'a> {
     records: &'a [u8],
-    spare: &'a mut [Entry],
+    spare: &'a mut [SortEntry],
     few: Vec<u128>,
 }
 
 impl Sort<'_> {
     /// The keys agree in their first `depth` bytes, if those that end sooner are padded with zeros.
-    fn run(&mut self, entries: &mut [Entry], depth: usize) {
+    fn run(&mut self, entries: &mut [SortEntry], depth: usize) {
         let records = self.records;
         if depth >= MAX_DEPTH {
             return entries.sort_unstable_by_key(|entry| (entry.key(records), entry.place));
@@ -87,7 +87,7 @@ impl Sort<'_> {
     }
 
     /// Sorts and ranks the entries by 12 bytes, and gives that number, or 0 if all keys have ended.
-    fn sort_few(&mut self, entries: &mut [Entry], depth: usize) -> usize {
+    fn sort_few(&mut self, entries: &mut [SortEntry], depth: usize) -> usize {
         const BYTES: usize = 12;
         let mut longest = 0;
         self.few.clear();
@@ -103,14 +103,14 @@ impl Sort<'_> {
         let (mut rank, mut last) = (0, 0);
         for (entry, &sorted) in entries.iter_mut().zip(&self.few) {
             rank += u32::from(sorted >> u32::BITS != last);
-            (*entry, last) = (Entry { rank, place: sorted as u32 }, sorted >> u32::BITS);
+            (*entry, last) = (SortEntry { rank, place: sorted as u32 }, sorted >> u32::BITS);
         }
         BYTES
     }
 }
 
 /// Ranks the entries by as many bytes as fit, and gives that number. It is 0 if all keys have ended.
-fn rank(entries: &mut [Entry], records: &[u8], depth: usize) -> usize {
+fn rank(entries: &mut [SortEntry], records: &[u8], depth: usize) -> usize {
     let (mut occurs, mut shortest, mut longest) = ([[false; 256]; WINDOW], WINDOW, 0);
     for entry in entries.iter() {
         let window = entry.window(records, depth, WINDOW);
@@ -144,7 +144,7 @@ fn rank(entries: &mut [Entry], records: &[u8], depth: usize) -> usize {
     ranked
 }
 
-fn sort_by_rank(entries: &mut [Entry], spare: &mut [Entry]) {
+fn sort_by_rank(entries: &mut [SortEntry], spare: &mut [SortEntry]) {
     let mut counts = [[0u32; 1 << DIGIT_BITS]; DIGITS];
     for entry in entries.iter() {
         for (number, counts) in counts.iter_mut().enumerate() {
@@ -190,7 +190,7 @@ mod tests {
             for _ in 0..4 * FEWEST {
                 let mut key = vec![if random.bool() { 0 } else { 7 }; shared];
                 key.extend((0..random.usize(..=longest)).map(|_| random.u16(..values) as u8));
-                entries.push(Entry::at(records.len()));
+                entries.push(SortEntry::at(records.len()));
                 put_record(&mut records, &key, b"\xff");
             }
             let mut expected = entries.clone();

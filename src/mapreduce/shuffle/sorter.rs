@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use super::buffer::Buffer;
+use super::buffer::SortBuffer;
 use super::merge::{Merge, Scratch};
 use super::order::ValueOrder;
 use super::record::partition;
@@ -18,7 +18,7 @@ pub struct Sorter<'a> {
     reduces: u32,
     order: Option<ValueOrder>,
     stored_key: Vec<u8>,
-    buffer: Buffer,
+    buffer: SortBuffer,
     /// At this size the buffer is enlarged, or spilled if that is its budget.
     full_at: usize,
     spill_file: Option<SegmentWriter>,
@@ -33,7 +33,7 @@ impl<'a> Sorter<'a> {
             reduces,
             order,
             stored_key: Vec::new(),
-            buffer: Buffer::new(reduces, scratch.memory),
+            buffer: SortBuffer::new(reduces, scratch.memory),
             full_at: scratch.memory.min(SMALL_BUFFER_BYTES),
             spill_file: None,
             spills: Vec::new(),

@@ -11,6 +11,7 @@ use crate::mapreduce::input::csv::read_records;
 use crate::mapreduce::input::text::read_split;
 use crate::mapreduce::program::{InputUnit, no_reducer};
 use crate::mapreduce::shuffle::combiner::Combiner;
+use crate::mapreduce::shuffle::merge::Scratch;
 use crate::mapreduce::shuffle::record::check_size;
 use crate::mapreduce::shuffle::sorter::Sorter;
 use crate::sys::plugin::Plugin;
@@ -22,13 +23,13 @@ pub fn map(task: &TaskSpec, plugin: &Plugin, activity: &Activity) -> Result<u64>
         map_splits(task, plugin, activity, |key, value| output.write_pair(key, value, task.tab_output))?;
         return output.finish();
     }
-    let mut scratch = task.scratch(activity);
+    let scratch = task.scratch(activity);
     let (mut sorter, records);
     // A combiner joins values that are neighbours in the input, which a sort would have parted.
     if let Some(combine) = plugin.combiner().filter(|_| task.sort_values.is_none()) {
-        scratch.memory /= 2;
-        sorter = Sorter::new(task.reduces, None, scratch);
-        let mut combiner = Combiner::new(combine, scratch.memory, &mut sorter);
+        let memory = scratch.memory / 2;
+        sorter = Sorter::new(task.reduces, None, Scratch { memory, ..scratch });
+        let mut combiner = Combiner::new(combine, memory, &mut sorter);
         records = map_splits(task, plugin, activity, |key, value| combiner.push(key, value))?;
         combiner.flush()?;
     } else {

@@ -31,7 +31,7 @@ pub fn go_ahead(
     slots: &[u32],
     lifeline: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
-    command.send(&[&token.to_ne_bytes(), text::slots(slots).as_bytes()].concat(), lifeline)
+    command.send(&[&token.to_ne_bytes(), text::list(slots).as_bytes()].concat(), lifeline)
 }
 
 /// For a command whose process has ended. It says something only if the program could not be run.

@@ -127,7 +127,7 @@ fn row(lock: &LockStatus, party: &Party, holds: bool) -> Row {
     let mode = match party {
         Party { upgrading: true, .. } => "upgrade".into(),
         Party { slot_count: 0, .. } => text::mode(party.mode).into(),
-        _ if holds => format!("slot:{}/{}", text::slots(&party.slots), party.slot_count),
+        _ if holds => format!("slot:{}/{}", text::list(&party.slots), party.slot_count),
         _ => format!("take:{}/{}", party.take, party.slot_count),
     };
     let mut label = text::inert(&party.label);
