@@ -32,7 +32,7 @@ impl Received {
 }
 
 /// What ends a wait.
-pub enum Arrival {
+pub enum WaitEnd {
     Signal(Received),
     /// The link has one, or has closed.
     Message,
@@ -55,17 +55,17 @@ impl Signals {
     }
 
     /// None at the deadline, or if it is interrupted.
-    pub fn wait(&self, link: Option<&ProcessLink>, deadline: Option<Instant>) -> Option<Arrival> {
+    pub fn wait(&self, link: Option<&ProcessLink>, deadline: Option<Instant>) -> Option<WaitEnd> {
         let mut sources = vec![PollFd::new(&self.0, PollFlags::IN)];
         sources.extend(link.map(|link| PollFd::new(link, PollFlags::IN)));
         let left = deadline.and_then(|at| at.saturating_duration_since(Instant::now()).try_into().ok());
         poll(&mut sources, left.as_ref()).ok()?;
         if sources.iter().position(|source| !source.revents().is_empty())? > 0 {
-            return Some(Arrival::Message);
+            return Some(WaitEnd::Message);
         }
         let info = self.0.read_signal().ok()??;
         let signal = Signal::try_from(info.ssi_signo.cast_signed()).ok()?;
         let typed = info.ssi_code == libc::SI_KERNEL && matches!(signal, SIGINT | SIGQUIT);
-        Some(Arrival::Signal(Received { signal, typed }))
+        Some(WaitEnd::Signal(Received { signal, typed }))
     }
 }

@@ -21,7 +21,7 @@ use super::acquire::{Acquisition, Obtained};
 use super::background::Background;
 use super::descendants::{self, Descendants};
 use super::job::LockJob;
-use super::signals::{Arrival, Received, Signals};
+use super::signals::{Received, Signals, WaitEnd};
 use super::subprocess::ProcessLink;
 use super::{command, wrapper};
 use crate::failure::{Failure, Status, say};
@@ -165,9 +165,9 @@ impl Supervisor {
     fn wait(&mut self) {
         let wrapper = Some(&*self.to_wrapper).filter(|_| !self.wrapper_has_ended);
         match self.signals.wait(wrapper, self.kill_at) {
-            Some(Arrival::Signal(Received { signal: Signal::SIGCHLD, .. })) => self.reap(),
-            Some(Arrival::Signal(received)) => self.pass_on(received),
-            Some(Arrival::Message) => {
+            Some(WaitEnd::Signal(Received { signal: Signal::SIGCHLD, .. })) => self.reap(),
+            Some(WaitEnd::Signal(received)) => self.pass_on(received),
+            Some(WaitEnd::Message) => {
                 if let Some(received) = Received::from_bytes(&self.to_wrapper.receive().0) {
                     return self.pass_on(received);
                 }

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 use super::descendants::Descendants;
 use super::job::LockJob;
-use super::signals::{Arrival, Signals};
+use super::signals::{Signals, WaitEnd};
 use super::subprocess::ProcessLink;
 use super::terminal::SavedModes;
 use crate::common::start_thread;
@@ -80,14 +80,14 @@ impl Wrapper {
         loop {
             match signals.wait(Some(link), None) {
                 // A stopped supervisor would let the lease run out under a running command.
-                Some(Arrival::Signal(received)) if received.signal == Signal::SIGCHLD => {
+                Some(WaitEnd::Signal(received)) if received.signal == Signal::SIGCHLD => {
                     let _ = kill(supervisor, Signal::SIGCONT);
                 }
-                Some(Arrival::Signal(received)) => {
+                Some(WaitEnd::Signal(received)) => {
                     self.received.add(received.signal);
                     let _ = link.send(&received.to_bytes(), None);
                 }
-                Some(Arrival::Message) => {
+                Some(WaitEnd::Message) => {
                     let (message, descriptor) = link.receive();
                     match message[..] {
                         [LIFELINE] => _lifeline = descriptor,
