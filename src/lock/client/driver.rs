@@ -46,7 +46,7 @@ pub struct Driver {
     pub schedule: LeaseSchedule,
     /// With how long a wait lasts before its first call.
     wait_hook: Option<(Duration, WaitHook)>,
-    /// Threads in `await_until`, which look again after every change.
+    /// Threads in `await_until`, which look again after every change. Each has a lower key than the last.
     watchers: Vec<WakeKey>,
     /// The program's threads that are inside the return callback, once for each call.
     flushing: Vec<ThreadId>,
@@ -139,54 +139,52 @@ impl Driver {
                 self.callbacks.run(&DueCallback { gives_back: false, ..due });
             }
         }
-        while let Some((_, recipient, result)) = self.session.next_result() {
-            if let Recipient::Listener(listener) = recipient {
-                listener(result.map(Done::token));
-            }
+        while let Some((id, recipient, result)) = self.session.next_result() {
+            self.results.deliver(id, recipient, result);
         }
         self.results.wake_event_loop();
     }
 
-    #[inline]
-    fn pump(&mut self, connection: &mut Connection<CallTag>) {
-        while !self.carry_out(connection) {}
-    }
-
-    /// False if that gave the session another input. Inside its loop, it would set up every rare case first.
+    /// Carries out what follows from an input.
     #[inline(never)]
-    fn carry_out(&mut self, connection: &mut Connection<CallTag>) -> bool {
-        let (now, mut has_had_input) = (connection.channel.now(), false);
-        self.session.advance(now, &mut |tag, procedure, arguments: &dyn Encode| {
+    fn pump(&mut self, connection: &mut Connection<CallTag>) {
+        self.session.advance(connection.channel.now(), &mut |tag, procedure, arguments: &dyn Encode| {
             if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
                 self.refused.push((tag, error));
             }
         });
-        if !self.refused.is_empty() {
-            self.fail_refused(now);
-            return false;
+        if !self.refused.is_empty() || self.session.holds().has_callbacks() {
+            return self.follow_up(connection);
         }
-        while let Some(due) = self.session.next_callback() {
-            self.call_back(connection, due);
-            has_had_input = true;
-        }
-        while let Some((id, recipient, result)) = self.session.next_result() {
-            self.deliver(connection, id, recipient, result);
-        }
-        if has_had_input {
-            return false;
+        while let Some((id, recipient, mut result)) = self.session.next_result() {
+            if let Err(error) = &mut result {
+                self.add_cause_of_silence(connection, error);
+            }
+            self.results.deliver(id, recipient, result);
+            connection.wake(WakeKey(id.0));
         }
         self.follow_connection(connection);
         for &watcher in &self.watchers {
             connection.wake(watcher);
         }
-        true
     }
 
+    /// Fails the calls that were refused, and queues the callbacks. Both may be inputs in their turn.
     #[cold]
-    fn fail_refused(&mut self, now: Time) {
+    fn follow_up(&mut self, connection: &mut Connection<CallTag>) {
+        let now = connection.channel.now();
         for (tag, error) in std::mem::take(&mut self.refused) {
             self.session.receive(now, tag, Err(error));
         }
+        while let Some(due) = self.session.next_callback() {
+            if !self.callbacks.run(&due) && due.gives_back {
+                let _ = self.session.give_back(now, &[(due.name, due.token)], Recipient::Nobody);
+            }
+            if self.callbacks.pool(due.callback).is_short_of_threads() {
+                connection.wake(LEASE_THREAD);
+            }
+        }
+        self.pump(connection);
     }
 
     /// Sees to it that the lease thread is there when it is needed.
@@ -201,44 +199,10 @@ impl Driver {
         }
     }
 
-    #[inline]
-    fn deliver(
-        &mut self,
-        connection: &mut Connection<CallTag>,
-        id: RequestId,
-        to: Recipient,
-        mut result: Result<Done>,
-    ) {
-        if let Err(error) = &mut result {
-            self.add_cause_of_silence(connection, error);
-        }
-        match to {
-            Recipient::Thread(waiting) => {
-                self.results.leave_for(waiting.thread, id, result);
-                connection.wake(WakeKey(id.0));
-            }
-            Recipient::Queue => self.results.queue(id, result.map(Done::token)),
-            Recipient::Listener(listener) => listener(result.map(Done::token)),
-            Recipient::Nobody => {}
-        }
-    }
-
     #[cold]
     fn add_cause_of_silence(&self, connection: &Connection<CallTag>, error: &mut Error) {
         if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::Unreachable) {
             *error = error.kind().because(format!("{error}: {}", self.cause_of_silence(connection)));
-        }
-    }
-
-    #[inline(never)]
-    fn call_back(&mut self, connection: &mut Connection<CallTag>, due: DueCallback) {
-        let kind = due.callback;
-        if !self.callbacks.run(&due) && due.gives_back {
-            let _ =
-                self.session.give_back(connection.channel.now(), &[(due.name, due.token)], Recipient::Nobody);
-        }
-        if self.callbacks.pool(kind).is_short_of_threads() {
-            connection.wake(LEASE_THREAD);
         }
     }
 }
@@ -387,7 +351,7 @@ impl Locked<'_, Driver> {
 
     /// Waits until `done`, or until the time runs out.
     pub fn await_until(&mut self, until: Time, done: &dyn Fn(&Driver) -> bool) -> Result<()> {
-        let key = WakeKey(self.user.session.new_id().0);
+        let key = WakeKey(self.user.watchers.last().unwrap_or(&SEARCH_THREAD).0 - 1);
         self.user.watchers.push(key);
         while !done(&self.user) && self.connection.channel.now() < until {
             self.wait(key, Role::Listener, until)?;

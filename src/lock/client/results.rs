@@ -3,9 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::session::{Done, RequestId};
+use super::session::{Done, Recipient, RequestId};
 use crate::Result;
-use crate::lock::protocol::name::Token;
 use crate::sys::{Event, ThreadId};
 
 /// How an acquire begun with [`Client::start`](crate::lock::Client::start) ended.
@@ -29,8 +28,18 @@ pub struct ResultQueue {
 
 impl ResultQueue {
     #[inline]
-    pub fn leave_for(&mut self, thread: ThreadId, id: RequestId, result: Result<Done>) {
-        self.awaited.push((id, thread, result));
+    pub fn deliver(&mut self, request: RequestId, to: Recipient, result: Result<Done>) {
+        match to {
+            Recipient::Thread(waiting) => self.awaited.push((request, waiting.thread, result)),
+            Recipient::Queue => {
+                self.queue.push_back(Finished { request, result: result.map(|done| done.token().0) });
+                if self.queue.len() == 1 {
+                    self.wake_event_loop();
+                }
+            }
+            Recipient::Listener(listener) => listener(result.map(Done::token)),
+            Recipient::Nobody => {}
+        }
     }
 
     #[inline]
@@ -41,13 +50,6 @@ impl ResultQueue {
 
     pub fn has_one_for(&self, thread: ThreadId) -> bool {
         self.awaited.iter().any(|&(_, other, _)| other == thread)
-    }
-
-    pub fn queue(&mut self, request: RequestId, result: Result<Token>) {
-        self.queue.push_back(Finished { request, result: result.map(|token| token.0) });
-        if self.queue.len() == 1 {
-            self.wake_event_loop();
-        }
     }
 
     pub fn queued(&self) -> usize {

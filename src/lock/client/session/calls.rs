@@ -60,10 +60,9 @@ pub trait Outlet: FnMut(CallTag, u32, &dyn Encode) {}
 
 impl<F: FnMut(CallTag, u32, &dyn Encode)> Outlet for F {}
 
+#[derive(Default)]
 pub struct BoundServer {
     binding: Option<Binding>,
-    /// Since when there has been no binding, or its connection has been down; else `NEVER`.
-    down_since: Time,
     /// The answers to calls of an earlier one are ignored.
     epoch: u32,
     /// When each unanswered prompt call was made.
@@ -71,10 +70,6 @@ pub struct BoundServer {
 }
 
 impl BoundServer {
-    pub fn new(now: Time) -> Self {
-        Self { binding: None, down_since: now, epoch: 0, prompt: VecDeque::new() }
-    }
-
     pub fn binding(&self) -> Option<Binding> {
         self.binding
     }
@@ -92,17 +87,9 @@ impl BoundServer {
         if self.is_classic() { Err(errors::unsupported()) } else { Ok(()) }
     }
 
-    pub fn set_binding(&mut self, now: Time, binding: Option<Binding>) {
+    pub fn set_binding(&mut self, binding: Option<Binding>) {
         self.forget_calls();
-        if self.binding.is_some() || binding.is_some() {
-            (self.binding, self.down_since) = (binding, if binding.is_some() { Time::NEVER } else { now });
-        }
-    }
-
-    pub fn set_down_since(&mut self, since: Option<Time>) {
-        if self.binding.is_some() {
-            self.down_since = since.unwrap_or(Time::NEVER);
-        }
+        self.binding = binding;
     }
 
     #[inline]
@@ -143,10 +130,6 @@ impl BoundServer {
     /// No prompt call is in flight.
     pub fn is_quiet(&self) -> bool {
         self.prompt.is_empty()
-    }
-
-    pub fn down_since(&self) -> Time {
-        self.down_since
     }
 
     /// When the oldest prompt call that is in flight was made; else `NEVER`.

@@ -86,17 +86,12 @@ impl Grant {
         (self.state, self.word) = (GrantState::Held, word.map(Box::new));
     }
 
-    /// An acquire that it serves, if it can. A word is taken only if `word_time` gives a time to note in it.
+    /// An acquire that it serves, if it can.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        mode: Mode,
-        taker: Option<Waiting>,
-        word_time: impl Fn() -> Option<Time>,
-    ) -> Option<Token> {
+    pub fn take(&mut self, now: Time, mode: Mode, taker: Option<Waiting>) -> Option<Token> {
         let is_idle = self.state == GrantState::Idle;
         if let Some(word) = &mut self.word {
-            if !(is_idle && mode == self.mode && word.take(word_time()?)) {
+            if !(is_idle && mode == self.mode && word.take(now)) {
                 return None;
             }
             self.token = word.peek_token();
@@ -196,11 +191,22 @@ impl Grant {
         }
     }
 
+    pub fn drop_idle_word(&mut self) {
+        if self.is_idle_word() {
+            self.lose(GrantState::Lost, &|_| false);
+        }
+    }
+
     /// That thread has acquired the lock again.
     pub fn move_on(&mut self, thread: ThreadId) {
         for it in &mut self.uses {
             it.move_on(thread);
         }
+    }
+
+    /// It is lost, and each thread that used it has acquired the lock again since.
+    pub fn is_left_behind(&self) -> bool {
+        self.state == GrantState::Lost && self.uses.iter().all(|it| it.has_moved_on())
     }
 
     pub fn check_convertible(&self, name: &Name, from: Mode) -> Result<()> {
@@ -262,13 +268,16 @@ impl Grant {
         self.extras().is_taken_over = true;
     }
 
-    /// For one that is on its way back, and whose callback has run. Returns the tokens that the server is to have.
-    pub fn give_back(&mut self) -> [Option<Token>; 2] {
+    /// Its callback has run. Returns the tokens that the server is to have; `None` unless it is on its way back.
+    pub fn give_back(&mut self) -> Option<[Option<Token>; 2]> {
+        if !self.is_on_its_way_back() {
+            return None;
+        }
         if self.is_being_flushed() && self.extras.as_ref().is_some_and(|extras| extras.is_taken_over) {
-            return [None, None];
+            return Some([None, None]);
         }
         self.lose(GrantState::Lost, &|_| false);
-        [Some(self.token), self.extras.take().and_then(|extras| extras.successor)]
+        Some([Some(self.token), self.extras.take().and_then(|extras| extras.successor)])
     }
 
     fn extras(&mut self) -> &mut GrantExtras {

@@ -100,7 +100,7 @@ impl Holds {
     }
 
     pub fn any(&self, matches: fn(&Grant) -> bool) -> bool {
-        !self.is_empty() && self.records.any(&|record| record.grants().any(matches))
+        !self.is_empty() && self.records.any(matches)
     }
 
     /// Every change that could move a line, or add or end a grant, goes through this or `change_all`.
@@ -109,9 +109,10 @@ impl Holds {
         self.records.change(name, |record| track(record, &mut self.count, &mut self.stirred, change))
     }
 
-    fn change_all(&mut self, change: &mut dyn FnMut(&Name, &mut LockRecord)) {
+    fn change_all(&mut self, change: &mut dyn FnMut(&Name, &mut Grant)) {
         self.records.change_all(&mut |name, record| {
-            track(record, &mut self.count, &mut self.stirred, |record| change(name, record));
+            let change = |record: &mut LockRecord| record.change_grants(&mut |grant| change(name, grant));
+            track(record, &mut self.count, &mut self.stirred, change);
         });
     }
 
@@ -120,9 +121,17 @@ impl Holds {
         &mut self,
         name: &Name,
         token: Token,
-        change: impl FnOnce(&mut Grant) -> R,
+        change: impl Fn(&mut Grant) -> R,
     ) -> Option<R> {
-        self.change(name, |record| record.grant(token).map(change))
+        let mut result = None;
+        self.change(name, |record| {
+            record.change_grants(&mut |grant| {
+                if grant.token() == token && grant.is_the_servers() {
+                    result = Some(change(grant));
+                }
+            });
+        });
+        result
     }
 
     /// Likewise, for a grant that the program must be using.
@@ -130,12 +139,12 @@ impl Holds {
         &mut self,
         name: &Name,
         token: Token,
-        step: impl FnOnce(&mut Grant) -> Result<R>,
+        step: impl Fn(&mut Grant) -> Result<R>,
     ) -> Result<R> {
         self.check(name, Asker::here(Some(token)))?;
-        let result =
-            self.change(name, |record| record.grant(token).filter(|grant| grant.is_in_use()).map(step));
-        result.unwrap_or_else(|| Err(errors::not_held(name)))
+        let step =
+            |grant: &mut Grant| if grant.is_in_use() { step(grant) } else { Err(errors::not_held(name)) };
+        self.change_grant(name, token, step).unwrap_or_else(|| Err(errors::not_held(name)))
     }
 
     #[inline]
@@ -190,7 +199,7 @@ impl Holds {
     pub fn give_back(&mut self, now: Time, grants: &[(Name, Token)], ops: &mut Ops) -> Result<Grants> {
         let (mut free, mut are_all_lost) = (Grants::new(), true);
         for (name, token) in grants {
-            let Some(tokens) = self.change(name, |record| record.give_back(*token)) else { continue };
+            let Some(Some(tokens)) = self.change_grant(name, *token, Grant::give_back) else { continue };
             let [own, successor] = tokens.map(|token| Some((name.clone(), token?)));
             free.extend(own);
             ops.release(now, successor.into_iter().collect());
@@ -202,35 +211,46 @@ impl Holds {
     /// For a close, which flushes the grants that are in use. Returns them; only the session's end frees them now.
     pub fn take_over(&mut self) -> Vec<(Name, Token)> {
         let mut in_use = Vec::new();
-        self.change_all(&mut |name, record| {
-            record.take_over(&mut |token| in_use.push((name.clone(), token)))
+        self.change_all(&mut |name, grant| {
+            if grant.is_in_use() {
+                grant.take_over();
+                in_use.push((name.clone(), grant.token()));
+            }
         });
         in_use
     }
 
     pub fn claims(&mut self) -> Unreclaimed {
         let mut claims = Unreclaimed::default();
-        self.change_all(&mut |name, record| {
-            for grant in record.grants() {
-                let claim = (name.clone(), grant.mode(), grant.token());
-                match grant.attachment() {
-                    Some(attachment) => claims.attached.push((claim, attachment.clone())),
-                    None => claims.plain.push(claim),
-                }
+        self.change_all(&mut |name, grant| {
+            let claim = (name.clone(), grant.mode(), grant.token());
+            match grant.attachment() {
+                _ if !grant.is_the_servers() => {}
+                Some(attachment) => claims.attached.push((claim, attachment.clone())),
+                None => claims.plain.push(claim),
             }
         });
         claims
     }
 
-    /// From here on no lock is taken or released by its word, so what the client holds stays as it is.
+    /// Drops the idle ones, and those that are held become ordinary grants. So what the client holds stays as it is.
     pub fn call_in_words(&mut self) {
         if std::mem::take(&mut self.has_words) {
-            self.change_all(&mut |_, record| record.call_in_words());
+            self.change_all(&mut |_, grant| {
+                grant.drop_idle_word();
+                if grant.word().is_some() {
+                    grant.recall();
+                }
+            });
         }
     }
 
     pub fn drop_ended_words(&mut self) {
-        self.change_all(&mut |_, record| record.drop_idle_words(|word| !word.is_untouched()));
+        self.change_all(&mut |_, grant| {
+            if grant.word().is_some_and(|word| !word.is_untouched()) {
+                grant.drop_idle_word();
+            }
+        });
     }
 
     /// Whether the client's path has stopped leading to its folder, if it has one. One look serves for a moment.
@@ -311,10 +331,12 @@ impl Holds {
         let mut breaks = Recalls::default();
         for listed in taken {
             // The reply to its upgrade may still be on its way.
-            let mut tokens =
-                self.records.change(&listed.name, |record| Vec::from_iter(record.grants().map(Grant::token)));
-            tokens.retain(|&token| token < listed.token && listed.began_as(token));
-            for token in tokens.into_iter().chain([listed.token]) {
+            let mut tokens = vec![listed.token];
+            self.records.change(&listed.name, |record| {
+                let sound = record.grants().iter().filter(|grant| grant.is_the_servers()).map(Grant::token);
+                tokens.extend(sound.filter(|&token| token < listed.token && listed.began_as(token)));
+            });
+            for token in tokens {
                 breaks.grants.push(Recall { name: listed.name.clone(), token, broken: true });
             }
         }
@@ -326,8 +348,12 @@ impl Holds {
     pub fn end_all(&mut self, loss: Option<Loss>, told: &[ThreadId]) -> Vec<(Name, Token)> {
         let (has_callback, mut ended) = (self.has_loss_callback, Vec::new());
         let is_told = |thread: Option<_>| has_callback || thread.is_some_and(|it| told.contains(&it));
-        self.change_all(&mut |name, record| {
-            record.lose_all(&is_told, |token| ended.push((name.clone(), token)))
+        self.change_all(&mut |name, grant| {
+            // One that is being flushed is among them, since the flush counts on it.
+            if !grant.is_lost() && !grant.is_idle_word() {
+                ended.push((name.clone(), grant.token()));
+            }
+            grant.lose(GrantState::Lost, &is_told);
         });
         self.breaking.clear();
         let tokens = ended.iter().map(|&(_, token)| token);
@@ -344,7 +370,10 @@ impl Holds {
         self.due.push_back(DueCallback { callback, name, token, gives_back });
     }
 
-    #[inline]
+    pub fn has_callbacks(&self) -> bool {
+        !self.due.is_empty()
+    }
+
     pub fn next_callback(&mut self) -> Option<DueCallback> {
         self.due.pop_front()
     }
@@ -381,9 +410,14 @@ fn track<R>(
     stirred: &mut Vec<RequestId>,
     change: impl FnOnce(&mut LockRecord) -> R,
 ) -> R {
-    *count -= record.count();
+    let count_of = |record: &LockRecord| match record.grants() {
+        [] => 0,
+        [grant] => usize::from(grant.state() != GrantState::Lost),
+        grants => grants.iter().filter(|grant| grant.state() != GrantState::Lost).count(),
+    };
+    *count -= count_of(record);
     let result = change(record);
-    *count += record.count();
+    *count += count_of(record);
     if let Some(first) = record.first_in_line() {
         stirred.push(first);
     }
@@ -391,29 +425,38 @@ fn track<R>(
 }
 
 #[cfg(test)]
-impl Holds {
-    /// `None` if the server has no such grant.
-    pub fn attachment(&self, name: &Name, token: Token) -> Option<crate::lock::protocol::terms::Attachment> {
-        self.records
-            .change(name, |record| Some(record.grant(token)?.attachment().cloned().unwrap_or_default()))
-    }
+mod tests {
+    use super::*;
+    use crate::lock::protocol::terms::Attachment;
 
-    pub fn has_idle_word(&self, name: &Name) -> bool {
-        self.records.change(name, |record| record.every_grant().iter().any(Grant::is_idle_word))
-    }
+    // What the simulation looks at.
+    impl Holds {
+        /// `None` if the server has no such grant.
+        pub fn attachment(&self, name: &Name, token: Token) -> Option<Attachment> {
+            self.records.change(name, |record| {
+                let grant =
+                    record.grants().iter().find(|grant| grant.token() == token && grant.is_the_servers())?;
+                Some(grant.attachment().cloned().unwrap_or_default())
+            })
+        }
 
-    pub fn has_loss_to_report(&self) -> bool {
-        self.due.iter().any(|notice| notice.callback == Callback::Loss)
-    }
+        pub fn has_idle_word(&self, name: &Name) -> bool {
+            self.records.change(name, |record| record.grants().iter().any(Grant::is_idle_word))
+        }
 
-    /// It remembers nothing but idle cached locks.
-    pub fn is_at_rest(&self) -> bool {
-        let (mut count, mut is_idle) = (0, true);
-        self.records.change_all(&mut |_, record| {
-            count += record.every_grant().len();
-            is_idle &= record.first_in_line().is_none();
-            is_idle &= record.every_grant().iter().all(|grant| grant.state() == GrantState::Idle);
-        });
-        count == self.count && is_idle
+        pub fn has_loss_to_report(&self) -> bool {
+            self.due.iter().any(|notice| notice.callback == Callback::Loss)
+        }
+
+        /// It remembers nothing but idle cached locks.
+        pub fn is_at_rest(&self) -> bool {
+            let (mut count, mut is_idle) = (0, true);
+            self.records.change_all(&mut |_, record| {
+                count += record.grants().len();
+                is_idle &= record.first_in_line().is_none();
+                is_idle &= record.grants().iter().all(|grant| grant.state() == GrantState::Idle);
+            });
+            count == self.count && is_idle
+        }
     }
 }

@@ -54,15 +54,17 @@ impl KeptGrants {
                 record.join_line(id);
             }
             let is_next = record.first_in_line().is_none_or(|first| first == id);
-            let word_time = || holds.records().word_time(now);
-            let token = if is_next { record.take(*mode, op.recipient.waiting(), &word_time) } else { None };
-            (token, is_next, record.is_cached_for(*mode))
+            let token = if is_next { record.take(now, *mode, op.recipient.waiting()) } else { None };
+            (token, is_next, record.grants().iter().any(|grant| grant.is_cached_for(*mode)))
         });
         if joins_line {
             self.in_lines.push_back((id, name.clone()));
         }
         match token {
-            Some(token) => ops.finish(id, Ok(Done::Token(token))),
+            Some(token) => {
+                holds.records().note_use();
+                ops.finish(id, Ok(Done::Token(token)));
+            }
             None if acquire.is_try() && is_cached => ops.finish(id, Err(op.kind.gave_up(ErrorKind::Retry))),
             None if (joins_line || op.is_in_line()) && (is_cached || !is_next) => ops.keep_in_line(id),
             None => ops.ask(id),
@@ -126,5 +128,5 @@ impl KeptGrants {
 /// For an acquire in a line: whether it waits for a grant that this client has, and not for another acquire.
 pub fn is_granted_here(op: &Op, holds: &Holds) -> bool {
     let (name, _) = &op.kind.as_acquire().expect("only acquires wait in a line").locks()[0];
-    holds.records().change(name, |record| record.grants().next().is_some())
+    holds.records().change(name, |record| record.grants().iter().any(Grant::is_the_servers))
 }

@@ -54,6 +54,8 @@ pub struct Leaseholder {
     server: BoundServer,
     stage: ClientStage,
     patience: Patience,
+    /// Since when there has been no server, or its connection has been down; else `NEVER`.
+    down_since: Time,
     /// Why the server is not heard from, while it is not.
     trouble: Option<Error>,
     /// An overdue server is not looked into again before this.
@@ -64,8 +66,17 @@ pub struct Leaseholder {
 
 impl Leaseholder {
     pub fn new(now: Time, lease: Lease, patience: Patience) -> Self {
-        let (server, stage, next_look) = (BoundServer::new(now), ClientStage::Running, now + STALLED_TICK);
-        Self { lease, server, stage, patience, trouble: None, next_look, ping_at: Time::NEVER }
+        let (server, stage, next_look) = (BoundServer::default(), ClientStage::Running, now + STALLED_TICK);
+        Self {
+            lease,
+            server,
+            stage,
+            patience,
+            down_since: now,
+            trouble: None,
+            next_look,
+            ping_at: Time::NEVER,
+        }
     }
 
     pub fn lease(&self) -> &Lease {
@@ -214,9 +225,9 @@ impl Leaseholder {
         if self.stage == ClientStage::Running { self.lease.word(offer, token) } else { None }
     }
 
-    /// A session that has been idle for a while is closed instead, so an idle client costs no traffic and
+    /// Renews. A session that has been idle for a while is closed instead, so an idle client costs no traffic and
     /// delays no restart.
-    pub fn renew_if_due(&mut self, now: Time, ops: &mut Ops, holds: &mut Holds) {
+    pub fn tick(&mut self, now: Time, ops: &mut Ops, holds: &mut Holds) {
         if holds.records().take_was_used() {
             self.lease.mark_used(now);
         }
@@ -227,6 +238,7 @@ impl Leaseholder {
             }
         }
         self.lease.renew_if_due(now);
+        self.review_waits(now, ops, holds);
     }
 
     #[inline(always)]
@@ -316,7 +328,8 @@ impl Leaseholder {
             lose(Loss::answered(&error), &error, &Op::was_sent, ops, holds);
         }
         holds.call_in_words();
-        self.server.set_binding(now, binding);
+        self.down_since = if binding.is_some() { Time::NEVER } else { now };
+        self.server.set_binding(binding);
         self.lease.detach();
         ops.unsend();
         if let Some(term) = term
@@ -356,7 +369,9 @@ impl Leaseholder {
             // A server that has lost its state may come back and grant them to others.
             holds.call_in_words();
         }
-        self.server.set_down_since(since);
+        if self.server.binding().is_some() {
+            self.down_since = since.unwrap_or(Time::NEVER);
+        }
     }
 
     /// The driver's word on why the server is not heard from.
@@ -388,16 +403,12 @@ impl Leaseholder {
     /// A connection that is down counts only while the server is needed.
     #[inline]
     fn down_since(&self, ops: &Ops) -> Time {
-        let since = self.server.down_since();
-        if since != Time::NEVER && (!ops.is_empty() || self.lease.needs_server()) {
-            since
-        } else {
-            Time::NEVER
-        }
+        let is_needed = || !ops.is_empty() || self.lease.needs_server();
+        if self.down_since != Time::NEVER && is_needed() { self.down_since } else { Time::NEVER }
     }
 
     /// Gives up on the requests that a silent server has kept waiting for too long.
-    pub fn review_waits(&mut self, now: Time, ops: &mut Ops, holds: &Holds) {
+    fn review_waits(&mut self, now: Time, ops: &mut Ops, holds: &Holds) {
         self.next_look = now + STALLED_TICK;
         if self.ping_at <= now {
             let is_needed = ops.iter().any(|op| !op.kind.needs_session());

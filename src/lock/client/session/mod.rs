@@ -294,11 +294,10 @@ impl ClientSession {
     pub fn tick(&mut self, now: Time) {
         self.check_lease(now);
         let Self { ops, holds, holder, .. } = self;
-        holder.renew_if_due(now, ops, holds);
         holds.tick(now, ops);
         let has_server = holder.server().binding().is_some();
         ops.tick(now, &|op| if op.is_in_line() { !kept::is_granted_here(op, holds) } else { has_server });
-        holder.review_waits(now, ops, holds);
+        holder.tick(now, ops, holds);
     }
 
     /// Before a new request.
@@ -332,7 +331,6 @@ impl ClientSession {
 
     /// See [`Ops::disown`].
     pub fn disown(&mut self, now: Time, id: RequestId) -> Recipient {
-        self.check_lease(now);
         self.ops.disown(now, id)
     }
 
@@ -372,7 +370,7 @@ impl ClientSession {
         &mut self,
         now: Time,
         grant: GrantRef<'_>,
-        change: impl FnOnce(&mut Grant) -> Result<R>,
+        change: impl Fn(&mut Grant) -> Result<R>,
     ) -> Result<R> {
         self.admit(now)?;
         self.server().check_extended()?;
@@ -485,10 +483,6 @@ impl ClientSession {
     #[inline]
     pub fn next_result(&mut self) -> Option<OpResult> {
         self.ops.next_result()
-    }
-
-    pub fn new_id(&mut self) -> RequestId {
-        self.ops.new_id()
     }
 
     pub fn ops(&self) -> &Ops {

@@ -289,8 +289,8 @@ impl Ops {
             let error = op.kind.gave_up(why);
             self.finish(id, Err(error));
         } else if op.cancelled.is_none() {
-            op.cancelled = Some(why);
-            self.set_timer(id, now + CANCEL_TIME);
+            (op.cancelled, op.timer) = (Some(why), now + CANCEL_TIME);
+            self.next_timer = self.next_timer.min(now + CANCEL_TIME);
             self.send_cancel(id);
         }
     }
@@ -463,11 +463,6 @@ impl Ops {
 
     pub fn need_session(&self) -> bool {
         self.iter().any(|op| op.kind.needs_session() && !(op.id < self.put_off_below && op.is_waiting()))
-    }
-
-    fn set_timer(&mut self, id: RequestId, at: Time) {
-        self.existing(id).timer = at;
-        self.next_timer = self.next_timer.min(at);
     }
 
     fn existing(&mut self, id: RequestId) -> &mut Op {

@@ -11,13 +11,12 @@ use super::op::RequestId;
 use super::uses::{Asker, HandsOver, Waiting};
 use crate::limits::MAX_UNRELEASED_LOSSES;
 use crate::lock::protocol::name::{Mode, Token};
-use crate::lock::protocol::word::SharedWord;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
 
 #[derive(Default)]
 pub struct LockRecord {
-    /// Oldest first.
+    /// Oldest first. A lost one stays only while it has a use.
     grants: SmallVec<[Grant; 1]>,
     /// With caching, the acquires that wait for this lock alone. Only the first asks the server.
     line: VecDeque<RequestId>,
@@ -29,14 +28,16 @@ impl LockRecord {
         self.grants.is_empty() && self.line.is_empty()
     }
 
-    /// How many of its grants are not lost.
-    #[inline]
-    pub fn count(&self) -> usize {
-        match &self.grants[..] {
-            [] => 0,
-            [grant] => usize::from(grant.state() != GrantState::Lost),
-            grants => grants.iter().filter(|grant| grant.state() != GrantState::Lost).count(),
-        }
+    pub fn grants(&self) -> &[Grant] {
+        &self.grants
+    }
+
+    #[inline(never)]
+    pub fn change_grants(&mut self, change: &mut dyn FnMut(&mut Grant)) {
+        self.grants.retain(|grant| {
+            change(grant);
+            grant.state() != GrantState::Lost || !grant.uses().is_empty()
+        });
     }
 
     #[inline]
@@ -53,25 +54,6 @@ impl LockRecord {
         self.line.remove(place.expect("an acquire leaves its line once"));
     }
 
-    /// Those that the server has too.
-    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
-        self.grants.iter().filter(|grant| grant.is_the_servers())
-    }
-
-    pub fn grant(&mut self, token: Token) -> Option<&mut Grant> {
-        self.grants.iter_mut().find(|grant| grant.token() == token && grant.is_the_servers())
-    }
-
-    /// For the short way, which leaves a lock with several grants to `take` and `release`.
-    #[inline]
-    pub fn only_grant(&mut self) -> Option<&mut Grant> {
-        if let [grant] = &mut self.grants[..] { Some(grant) } else { None }
-    }
-
-    pub fn is_cached_for(&self, mode: Mode) -> bool {
-        self.grants.iter().any(|grant| grant.is_cached_for(mode))
-    }
-
     /// It replaces any idle words.
     #[inline]
     pub fn add(&mut self, grant: Grant) {
@@ -80,54 +62,49 @@ impl LockRecord {
             return;
         }
         self.move_on(grant.uses()[0].thread());
-        self.drop_idle_words(|_| true);
+        self.change_grants(&mut Grant::drop_idle_word);
         self.grants.push(grant);
     }
 
-    pub fn drop_idle_words(&mut self, matches: fn(&SharedWord) -> bool) {
-        self.drop_grants(&|grant| grant.is_idle_word() && grant.word().is_some_and(matches));
-    }
-
-    /// Drops the idle ones. Those that are held become ordinary grants.
-    pub fn call_in_words(&mut self) {
-        self.drop_idle_words(|_| true);
-        for grant in self.grants.iter_mut().filter(|grant| grant.word().is_some()) {
-            grant.recall();
+    /// See [`Grant::take`].
+    #[inline(always)]
+    pub fn take(&mut self, now: Time, mode: Mode, taker: Option<Waiting>) -> Option<Token> {
+        match &mut self.grants[..] {
+            [grant] => grant.take(now, mode, taker),
+            _ => self.take_among_several(now, mode, taker),
         }
     }
 
-    /// See [`Grant::take`].
-    #[inline(never)]
-    pub fn take(
-        &mut self,
-        mode: Mode,
-        taker: Option<Waiting>,
-        word_time: &dyn Fn() -> Option<Time>,
-    ) -> Option<Token> {
-        let token = self.grants.iter_mut().find_map(|grant| grant.take(mode, taker, word_time))?;
+    #[cold]
+    fn take_among_several(&mut self, now: Time, mode: Mode, taker: Option<Waiting>) -> Option<Token> {
+        let token = self.grants.iter_mut().find_map(|grant| grant.take(now, mode, taker))?;
         self.move_on(taker.map(|taker| taker.thread));
         Some(token)
     }
 
+    /// That thread has acquired the lock again.
     #[cold]
     fn move_on(&mut self, thread: Option<ThreadId>) {
         let Some(thread) = thread else { return };
-        for grant in &mut self.grants {
-            grant.move_on(thread);
-        }
-        let is_left_behind = |grant: &Grant| {
-            grant.state() == GrantState::Lost && grant.uses().iter().all(|it| it.has_moved_on())
-        };
-        if self.grants.iter().filter(|grant| is_left_behind(grant)).count() > MAX_UNRELEASED_LOSSES
-            && let Some(oldest) = self.grants.iter().position(is_left_behind)
+        self.change_grants(&mut |grant| grant.move_on(thread));
+        if self.grants.iter().filter(|grant| grant.is_left_behind()).count() > MAX_UNRELEASED_LOSSES
+            && let Some(oldest) = self.grants.iter().position(Grant::is_left_behind)
         {
             self.grants.remove(oldest);
         }
     }
 
     /// See [`Grant::put_back`].
-    #[cold]
+    #[inline(always)]
     pub fn put_back(&mut self, asker: Asker, hands_over: &HandsOver) -> bool {
+        match &mut self.grants[..] {
+            [grant] => grant.put_back(asker, hands_over),
+            _ => self.put_back_among_several(asker, hands_over),
+        }
+    }
+
+    #[cold]
+    fn put_back_among_several(&mut self, asker: Asker, hands_over: &HandsOver) -> bool {
         self.choose_use(asker, hands_over)
             .is_some_and(|(index, _)| self.grants[index].put_back(asker, hands_over))
     }
@@ -141,7 +118,7 @@ impl LockRecord {
             // The last is dropped where it lies, which is far quicker than taking it out.
             Released::Free(_) if index + 1 == self.grants.len() => self.grants.truncate(index),
             Released::Free(_) => drop(self.grants.remove(index)),
-            Released::Lost(_) => self.drop_settled_losses(),
+            Released::Lost(_) => self.change_grants(&mut |_| {}),
             Released::Stays | Released::NeedsFlush(_) => {}
         }
         Some(released)
@@ -193,46 +170,5 @@ impl LockRecord {
             }
         }
         best.map(|(_, found)| found)
-    }
-
-    /// See [`Grant::give_back`]. `None` if no such grant is on its way back.
-    pub fn give_back(&mut self, token: Token) -> Option<[Option<Token>; 2]> {
-        let tokens = self.grant(token).filter(|grant| grant.is_on_its_way_back())?.give_back();
-        self.drop_settled_losses();
-        Some(tokens)
-    }
-
-    /// Calls `report` with each grant that is in use.
-    pub fn take_over(&mut self, report: &mut dyn FnMut(Token)) {
-        for grant in self.grants.iter_mut().filter(|grant| grant.is_in_use()) {
-            grant.take_over();
-            report(grant.token());
-        }
-    }
-
-    /// Calls `report` with each grant that the program has yet to hear of. One that is being flushed is among
-    /// them, since the flush counts on it.
-    pub fn lose_all(&mut self, is_told: &dyn Fn(Option<ThreadId>) -> bool, mut report: impl FnMut(Token)) {
-        for grant in &mut self.grants {
-            if !grant.is_lost() && !grant.is_idle_word() {
-                report(grant.token());
-            }
-            grant.lose(GrantState::Lost, is_told);
-        }
-        self.drop_settled_losses();
-    }
-
-    fn drop_settled_losses(&mut self) {
-        self.drop_grants(&|grant| grant.state() == GrantState::Lost && grant.uses().is_empty());
-    }
-
-    #[cold]
-    fn drop_grants(&mut self, matches: &dyn Fn(&Grant) -> bool) {
-        self.grants.retain(|grant| !matches(grant));
-    }
-
-    #[cfg(test)]
-    pub fn every_grant(&self) -> &[Grant] {
-        &self.grants
     }
 }

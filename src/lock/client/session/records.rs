@@ -12,7 +12,7 @@ use crossbeam::utils::CachePadded;
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
-use super::grant::GrantState;
+use super::grant::{Grant, GrantState};
 use super::lease::Lease;
 use super::record::LockRecord;
 use super::uses::{Asker, HandsOver, Waiting};
@@ -169,9 +169,9 @@ pub struct LockRecords {
     shards: Box<[CachePadded<SpinMutex<Shard>>]>,
     /// The lease's end, in nanoseconds.
     valid_until: AtomicU64,
-    /// Until when no look at the folder's path is needed to take a word.
+    /// Likewise for a take. On `local:` it is sooner, when the next look at the folder's path is due.
     takes_until: AtomicU64,
-    /// A word has been taken since the session last asked.
+    /// A lock has been taken since the session last asked.
     was_used: AtomicBool,
     hands_over: HandsOver,
 }
@@ -182,7 +182,7 @@ impl LockRecords {
         Self {
             shards: (0..if keeps_locks { SHARDS } else { 1 }).map(|_| CachePadded::default()).collect(),
             valid_until: 0.into(),
-            takes_until: Time::NEVER.as_nanos().into(),
+            takes_until: 0.into(),
             was_used: false.into(),
             hands_over: HandsOver::default(),
         }
@@ -204,34 +204,11 @@ impl LockRecords {
         let mut shard = self.shard(lock);
         let (record, clock) = shard.open(lock)?;
         let now = now(clock);
-        if now >= self.valid_until() {
+        if now >= self.takes_until() {
             return None;
         }
-        match record.only_grant() {
-            Some(grant) => grant.take(mode, taker, || self.word_time(now)),
-            None => self.take_among_several(record, mode, taker, now),
-        }
-    }
-
-    #[cold]
-    fn take_among_several(
-        &self,
-        record: &mut LockRecord,
-        mode: Mode,
-        taker: Option<Waiting>,
-        now: Time,
-    ) -> Option<Token> {
-        record.take(mode, taker, &|| self.word_time(now))
-    }
-
-    /// For a word that is about to be taken. `None` if a look at the folder's path must come first.
-    #[inline]
-    pub(super) fn word_time(&self, now: Time) -> Option<Time> {
-        // Threads write to no common memory while it is set.
-        if !self.was_used.load(Relaxed) {
-            self.was_used.store(true, Relaxed);
-        }
-        (now < self.takes_until()).then_some(now)
+        self.note_use();
+        record.take(now, mode, taker)
     }
 
     /// The whole of a release.
@@ -239,20 +216,14 @@ impl LockRecords {
     pub fn put_back(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> bool {
         let mut shard = self.shard(lock);
         let Some((record, clock)) = shard.open(lock) else { return false };
-        if !self.is_valid(clock, now) {
-            return false;
-        }
-        match record.only_grant() {
-            Some(grant) => grant.put_back(asker, &self.hands_over),
-            None => record.put_back(asker, &self.hands_over),
-        }
+        self.is_valid(clock, now) && record.put_back(asker, &self.hands_over)
     }
 
     /// The whole of a token check that succeeds, for a kept grant of which the server has taken no notice.
     pub fn check(&self, lock: Lookup<'_>, asker: Asker, now: impl Clock) -> Option<Token> {
         let mut shard = self.shard(lock);
         let (record, clock) = shard.open(lock)?;
-        let grant = record.only_grant()?;
+        let [grant] = record.grants() else { return None };
         let is_undisturbed =
             grant.state() == GrantState::Held && grant.word().is_none_or(|word| word.is_untouched());
         if !is_undisturbed || !self.is_valid(clock, now) {
@@ -319,8 +290,10 @@ impl LockRecords {
         }
     }
 
-    pub(super) fn any(&self, matches: &dyn Fn(&LockRecord) -> bool) -> bool {
-        self.shards.iter().any(|shard| shard.lock().rows.iter().any(|row| matches(&row.record)))
+    pub(super) fn any(&self, matches: fn(&Grant) -> bool) -> bool {
+        self.shards
+            .iter()
+            .any(|shard| shard.lock().rows.iter().any(|row| row.record.grants().iter().any(matches)))
     }
 
     /// Tells the short way how long it may go on.
@@ -341,11 +314,19 @@ impl LockRecords {
     }
 
     pub(super) fn set_takes_until(&self, time: Time) {
-        self.takes_until.store(time.as_nanos(), Relaxed);
+        self.takes_until.store(time.min(self.valid_until()).as_nanos(), Relaxed);
     }
 
     pub(super) fn hands_over(&self) -> &HandsOver {
         &self.hands_over
+    }
+
+    #[inline]
+    pub(super) fn note_use(&self) {
+        // Threads write to no common memory while it is set.
+        if !self.was_used.load(Relaxed) {
+            self.was_used.store(true, Relaxed);
+        }
     }
 
     pub(super) fn take_was_used(&self) -> bool {

@@ -29,6 +29,11 @@ impl ClientSession {
         Some((self.lease().id()?, self.lease().valid_until()))
     }
 
+    /// Above that of every request so far.
+    pub fn new_id(&mut self) -> RequestId {
+        self.ops.new_id()
+    }
+
     /// Advances, and returns each call with its procedure and arguments.
     pub fn take_calls(&mut self, now: Time) -> Vec<(CallTag, u32, Vec<u8>)> {
         let mut calls = Vec::new();
