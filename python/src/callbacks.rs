@@ -51,7 +51,7 @@ impl FromPyObject<'_, '_> for Wanted {
 
 /// A callback that is due. Its lock does not pass on before `done`.
 #[pyclass(frozen, module = "yfs_lock._native")]
-pub struct Call {
+pub struct CallbackRun {
     #[pyo3(get)]
     is_loss: bool,
     name: Name,
@@ -61,7 +61,7 @@ pub struct Call {
 }
 
 #[pymethods]
-impl Call {
+impl CallbackRun {
     #[getter]
     fn name<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         text(py, self.name.as_bytes())
@@ -78,9 +78,15 @@ impl Call {
 }
 
 /// Hands a call to Python, and waits until it is done or `gives_up`.
-fn pass_on(calls: &Sender<Call>, is_loss: bool, name: &Name, token: Token, gives_up: impl Fn() -> bool) {
+fn pass_on(
+    calls: &Sender<CallbackRun>,
+    is_loss: bool,
+    name: &Name,
+    token: Token,
+    gives_up: impl Fn() -> bool,
+) {
     let (hold, done) = channel();
-    let _ = calls.send(Call { is_loss, name: name.clone(), token, hold: Mutex::new(Some(hold)) });
+    let _ = calls.send(CallbackRun { is_loss, name: name.clone(), token, hold: Mutex::new(Some(hold)) });
     while !gives_up()
         && interpreter::is_running()
         && done.recv_timeout(CLOSE_POLL) == Err(RecvTimeoutError::Timeout)
@@ -89,13 +95,13 @@ fn pass_on(calls: &Sender<Call>, is_loss: bool, name: &Name, token: Token, gives
 
 /// The calls of one connection, for one thread to read.
 #[pyclass(frozen, module = "yfs_lock._native")]
-pub struct Calls {
-    calls: Mutex<Receiver<Call>>,
+pub struct CallbackQueue {
+    calls: Mutex<Receiver<CallbackRun>>,
     client: Weak<Client>,
     is_closing: Arc<AtomicBool>,
 }
 
-impl Calls {
+impl CallbackQueue {
     pub fn start(
         py: Python<'_>,
         wanted: &Wanted,
@@ -122,9 +128,9 @@ impl Calls {
 }
 
 #[pymethods]
-impl Calls {
+impl CallbackQueue {
     /// `None` once the client is closed.
-    fn next(&self, py: Python<'_>) -> Option<Call> {
+    fn next(&self, py: Python<'_>) -> Option<CallbackRun> {
         RUNS_CALLBACKS.set(true);
         py.detach(|| self.calls.lock().ok()?.recv().ok())
     }

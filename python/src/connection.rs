@@ -10,7 +10,7 @@ use pyo3::types::PyDict;
 use yfs::ErrorKind;
 use yfs::lock::{Client, Finished, Name, Query, RequestId, Token};
 
-use crate::callbacks::{self, Calls, Wanted};
+use crate::callbacks::{self, CallbackQueue, Wanted};
 use crate::convert::{self, raise};
 use crate::interpreter::{self, SIGNAL_POLL, briefly, wait};
 use crate::orphans::{self, Orphans};
@@ -19,11 +19,11 @@ use crate::status;
 /// Names a request that was started.
 #[pyclass(frozen, eq, hash, module = "yfs_lock._native")]
 #[derive(PartialEq, Hash)]
-pub struct Ticket(pub RequestId);
+pub struct StartedRequest(pub RequestId);
 
 /// It closes when the last of its users is gone, unless it still holds a lock.
 #[pyclass(frozen, weakref, module = "yfs_lock._native")]
-pub struct Connection {
+pub struct ProcessClient {
     pub client: Arc<Client>,
     is_closing: Arc<AtomicBool>,
     /// Its close waits for a callback.
@@ -32,7 +32,7 @@ pub struct Connection {
     generation: usize,
 }
 
-impl Connection {
+impl ProcessClient {
     fn open(py: Python<'_>, address: &str, flushes: bool) -> PyResult<Py<Self>> {
         orphans::close_idle(py);
         // On a thread, so that Ctrl-C need not wait for a silent server.
@@ -75,7 +75,7 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for ProcessClient {
     fn drop(&mut self) {
         let orphans = std::mem::take(&mut *briefly(&self.orphans));
         if orphans.are_any_held(&self.client) || Python::attach(|py| self.close(py)).is_err() {
@@ -85,13 +85,13 @@ impl Drop for Connection {
 }
 
 #[pymethods]
-impl Connection {
+impl ProcessClient {
     fn fileno(&self) -> PyResult<i32> {
         Ok(self.client.fd().map_err(raise)?.as_raw_fd())
     }
 
     /// The oldest request that has ended, with its token or its exception.
-    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<(Ticket, Bound<'py, PyAny>)>> {
+    fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<(StartedRequest, Bound<'py, PyAny>)>> {
         let Some(Finished { request, result, .. }) = self.client.next().map_err(raise)? else {
             return Ok(None);
         };
@@ -99,16 +99,16 @@ impl Connection {
             Ok(token) => token.into_pyobject(py)?.into_any(),
             Err(error) => raise(error).into_value(py).into_bound(py).into_any(),
         };
-        Ok(Some((Ticket(request), result)))
+        Ok(Some((StartedRequest(request), result)))
     }
 
     /// For a request that is not an acquire: `next` will not return it.
-    fn abandon(&self, ticket: &Ticket) {
+    fn abandon(&self, ticket: &StartedRequest) {
         self.client.abandon(ticket.0, &[]);
     }
 
     /// `next` will still return it, perhaps with a success that came first.
-    fn cancel(&self, ticket: &Ticket) {
+    fn cancel(&self, ticket: &StartedRequest) {
         // It fails only if the request has ended.
         let _ = self.client.cancel_request(ticket.0);
     }
@@ -150,24 +150,24 @@ impl Connection {
 
 /// What a `Client` and its locks share.
 #[pyclass(frozen, module = "yfs_lock._native")]
-pub struct Handle {
+pub struct ClientHandle {
     address: String,
     callbacks: Option<Wanted>,
-    connection: Mutex<Py<Connection>>,
+    connection: Mutex<Py<ProcessClient>>,
     is_closed: AtomicBool,
 }
 
-fn connect(py: Python<'_>, address: &str, callbacks: Option<&Wanted>) -> PyResult<Py<Connection>> {
-    let connection = Connection::open(py, address, callbacks.is_some_and(Wanted::has_on_return))?;
+fn connect(py: Python<'_>, address: &str, callbacks: Option<&Wanted>) -> PyResult<Py<ProcessClient>> {
+    let connection = ProcessClient::open(py, address, callbacks.is_some_and(Wanted::has_on_return))?;
     if let Some(wanted) = callbacks {
-        let Connection { client, is_closing, .. } = connection.get();
-        Calls::start(py, wanted, client, is_closing.clone())?;
+        let ProcessClient { client, is_closing, .. } = connection.get();
+        CallbackQueue::start(py, wanted, client, is_closing.clone())?;
     }
     Ok(connection)
 }
 
 #[pymethods]
-impl Handle {
+impl ClientHandle {
     #[new]
     fn new(py: Python<'_>, address: String, callbacks: Option<Wanted>) -> PyResult<Self> {
         let connection = Mutex::new(connect(py, &address, callbacks.as_ref())?);
@@ -175,7 +175,7 @@ impl Handle {
     }
 
     /// This process's connection. The first call in a forked child makes it.
-    pub fn connection(&self, py: Python<'_>) -> PyResult<Py<Connection>> {
+    pub fn connection(&self, py: Python<'_>) -> PyResult<Py<ProcessClient>> {
         if self.is_closed.load(Ordering::Relaxed) {
             return Err(raise(ErrorKind::Cancelled.because("the client was closed")));
         }

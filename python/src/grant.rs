@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use yfs::ErrorKind;
 use yfs::lock::{Client, Name, Token};
 
-use crate::connection::{Connection, Ticket};
+use crate::connection::{ProcessClient, StartedRequest};
 use crate::convert::{self, raise, text};
 use crate::interpreter::{gevent, is_only_reference, wait};
 use crate::lock::BaseLock;
@@ -18,7 +18,7 @@ use crate::lock::BaseLock;
 #[pyclass(frozen, subclass, module = "yfs_lock._native")]
 pub struct BaseGrant {
     #[pyo3(get, name = "_connection")]
-    connection: Py<Connection>,
+    connection: Py<ProcessClient>,
     names: Arc<[Name]>,
     token: AtomicU64,
     is_token_read: AtomicBool,
@@ -29,7 +29,7 @@ impl BaseGrant {
     /// Makes a `yfs_lock.Grant`.
     pub fn create<'py>(
         lock: &Bound<'py, BaseLock>,
-        connection: Py<Connection>,
+        connection: Py<ProcessClient>,
         token: Token,
     ) -> PyResult<Bound<'py, Self>> {
         let class = lock.getattr(intern!(lock.py(), "_grant_class"))?;
@@ -141,7 +141,7 @@ impl BaseGrant {
 #[pymethods]
 impl BaseGrant {
     #[new]
-    fn new(lock: &BaseLock, connection: Py<Connection>, token: Token) -> Self {
+    fn new(lock: &BaseLock, connection: Py<ProcessClient>, token: Token) -> Self {
         let (names, token) = (lock.names.clone(), token.into());
         Self { connection, names, token, is_token_read: false.into(), is_released: false.into() }
     }
@@ -224,10 +224,10 @@ impl BaseGrant {
         })
     }
 
-    fn _start_upgrade(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<Ticket> {
+    fn _start_upgrade(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<StartedRequest> {
         let (name, timeout) = (self.only_name()?, convert::duration("timeout", timeout)?);
         let started = self.client().start_upgrade(name, self.token(), timeout);
-        started.map(Ticket).map_err(|error| self.raise(py, error))
+        started.map(StartedRequest).map_err(|error| self.raise(py, error))
     }
 
     fn _upgraded(&self, token: Token) {
@@ -243,12 +243,12 @@ impl BaseGrant {
         !self.is_released() && !self.is_inherited()
     }
 
-    fn _start_release(&self, py: Python<'_>) -> PyResult<Option<Ticket>> {
+    fn _start_release(&self, py: Python<'_>) -> PyResult<Option<StartedRequest>> {
         if !self.begin_release() {
             return Ok(None);
         }
         let started = self.client().start_release(&self.names, self.token());
-        Ok(started.map_err(|error| self.raise(py, error))?.map(Ticket))
+        Ok(started.map_err(|error| self.raise(py, error))?.map(StartedRequest))
     }
 
     fn _release_in_background(&self) {

@@ -28,8 +28,8 @@ fn set_server_program(program: PathBuf) {
 mod _native {
     #[pymodule_export]
     use super::{
-        callbacks::{Call, Calls},
-        connection::{Connection, Handle, Ticket},
+        callbacks::{CallbackQueue, CallbackRun},
+        connection::{ClientHandle, ProcessClient, StartedRequest},
         grant::BaseGrant,
         interpreter::gevent,
         lock::BaseLock,

@@ -8,18 +8,18 @@ use pyo3::types::{PyBool, PyTuple};
 use yfs::ErrorKind;
 use yfs::lock::{Guard, Mode, Name, Request, Token};
 
-use crate::connection::{Connection, Handle, Ticket};
+use crate::connection::{ClientHandle, ProcessClient, StartedRequest};
 use crate::convert::{self, raise, text};
 use crate::grant::BaseGrant;
 use crate::interpreter::{calling_frame, gevent, wait_or_undo};
 use crate::owners::{Acquired, Blocks};
 
-type Time<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+type Seconds<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pyclass(frozen, subclass, module = "yfs_lock._native")]
 pub struct BaseLock {
     #[pyo3(get, name = "_handle")]
-    handle: Py<Handle>,
+    handle: Py<ClientHandle>,
     request: Request,
     pub names: Arc<[Name]>,
     blocks: Blocks,
@@ -27,14 +27,14 @@ pub struct BaseLock {
 }
 
 impl BaseLock {
-    fn with_timeout(&self, timeout: Time) -> PyResult<Request> {
+    fn with_timeout(&self, timeout: Seconds) -> PyResult<Request> {
         match timeout {
             None => Ok(self.request.clone()),
             Some(_) => Ok(self.request.clone().timeout(convert::duration("timeout", timeout)?)),
         }
     }
 
-    fn obtain<'py>(this: &Bound<'py, Self>, timeout: Time<'_, 'py>) -> PyResult<Bound<'py, BaseGrant>> {
+    fn obtain<'py>(this: &Bound<'py, Self>, timeout: Seconds<'_, 'py>) -> PyResult<Bound<'py, BaseGrant>> {
         let (py, lock) = (this.py(), this.get());
         if let Some(gevent) = gevent(py)? {
             return Ok(gevent.call_method1(intern!(py, "acquire"), (this, timeout))?.cast_into()?);
@@ -57,13 +57,13 @@ impl BaseLock {
 impl BaseLock {
     #[new]
     fn new(
-        handle: Py<Handle>,
+        handle: Py<ClientHandle>,
         locks: (Bound<'_, PyTuple>, Bound<'_, PyAny>),
-        timeout: Time,
+        timeout: Seconds,
         slots: Option<(u32, u32)>,
         value: Option<&Bound<'_, PyAny>>,
-        at_least: Time,
-        at_most: Time,
+        at_least: Seconds,
+        at_most: Seconds,
     ) -> PyResult<Self> {
         let (names, shared) = locks;
         let mut request = Request::new().timeout(convert::duration("timeout", timeout)?);
@@ -129,7 +129,7 @@ impl BaseLock {
         self.names.iter().map(|name| text(py, name.as_bytes())).collect()
     }
 
-    fn _acquire<'py>(this: &Bound<'py, Self>, timeout: Time<'_, 'py>) -> PyResult<Bound<'py, BaseGrant>> {
+    fn _acquire<'py>(this: &Bound<'py, Self>, timeout: Seconds<'_, 'py>) -> PyResult<Bound<'py, BaseGrant>> {
         let grant = Self::obtain(this, timeout)?;
         this.get()._keep(grant.clone());
         Ok(grant)
@@ -147,15 +147,15 @@ impl BaseLock {
         self.blocks.leave(frame)
     }
 
-    fn _start(&self, connection: &Connection, timeout: Time) -> PyResult<Ticket> {
-        connection.client.start_request(&self.with_timeout(timeout)?).map(Ticket).map_err(raise)
+    fn _start(&self, connection: &ProcessClient, timeout: Seconds) -> PyResult<StartedRequest> {
+        connection.client.start_request(&self.with_timeout(timeout)?).map(StartedRequest).map_err(raise)
     }
 
-    fn _abandon(&self, connection: &Connection, ticket: &Ticket) {
+    fn _abandon(&self, connection: &ProcessClient, ticket: &StartedRequest) {
         connection.client.abandon(ticket.0, &self.names);
     }
 
-    fn _decline(&self, connection: &Connection, token: Token) {
+    fn _decline(&self, connection: &ProcessClient, token: Token) {
         // It fails only if the locks are gone already.
         let _ = connection.client.decline(&self.names, token);
     }

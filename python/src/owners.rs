@@ -19,14 +19,14 @@ const ASYNC_GENERATOR: u32 = 0x200;
 
 /// Who is running.
 #[derive(Clone, Copy, PartialEq)]
-enum Owner {
+enum Runner {
     /// Numbered by us, since the system gives a dead thread's number to the next.
     Thread(usize),
     /// An asyncio task or a greenlet, by its address.
     Task(usize),
 }
 
-impl Owner {
+impl Runner {
     fn current(py: Python<'_>) -> Self {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static THREAD: usize = THREADS.fetch_add(1, Ordering::Relaxed));
@@ -52,18 +52,18 @@ fn current_greenlet(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
 
 /// The grants of `acquire()`, oldest first.
 #[derive(Default)]
-pub struct Acquired(Mutex<Vec<(Owner, Py<BaseGrant>)>>);
+pub struct Acquired(Mutex<Vec<(Runner, Py<BaseGrant>)>>);
 
 impl Acquired {
     pub fn push(&self, grant: Bound<'_, BaseGrant>) {
-        let owner = Owner::current(grant.py());
+        let owner = Runner::current(grant.py());
         self.forget_released();
         briefly(&self.0).push((owner, grant.unbind()));
     }
 
     /// The caller's latest. One that has none, such as a thread that releases for another, gets the oldest.
     pub fn pop(&self, py: Python<'_>) -> Option<Py<BaseGrant>> {
-        let owner = Owner::current(py);
+        let owner = Runner::current(py);
         self.forget_released();
         let mut grants = briefly(&self.0);
         let index = grants.iter().rposition(|(other, _)| *other == owner).unwrap_or(0);
@@ -78,7 +78,7 @@ impl Acquired {
 }
 
 struct Block {
-    owner: Owner,
+    owner: Runner,
     /// Where `__enter__` was called. Kept, so that no other frame gets its address.
     frame: Py<PyAny>,
     grant: Py<BaseGrant>,
@@ -93,7 +93,7 @@ pub struct Blocks(Mutex<Vec<Block>>);
 
 impl Blocks {
     pub fn enter(&self, frame: Bound<'_, PyAny>, grant: &Bound<'_, BaseGrant>) -> PyResult<()> {
-        let (py, owner) = (frame.py(), Owner::current(frame.py()));
+        let (py, owner) = (frame.py(), Runner::current(frame.py()));
         let mut blocks = briefly(&self.0);
         let latest = blocks.iter().rfind(|block| block.owner == owner && !block.grant.get().is_inherited());
         if let Some(latest) = latest.map(|block| block.frame.clone_ref(py)) {
@@ -113,7 +113,7 @@ impl Blocks {
     pub fn leave(&self, frame: &Bound<'_, PyAny>) -> PyResult<Py<BaseGrant>> {
         let mut left = self.take_latest(|block| block.frame.is(frame));
         if left.is_none() {
-            let owner = Owner::current(frame.py());
+            let owner = Runner::current(frame.py());
             left = self.take_latest(|block| block.owner == owner);
         }
         if let Some(block) = left {
@@ -138,7 +138,7 @@ impl Blocks {
 }
 
 /// For a frame of the running owner's: it is neither on the stack, nor of a kind that may be suspended.
-fn has_returned(frame: &Bound<'_, PyAny>, owner: Owner) -> PyResult<bool> {
+fn has_returned(frame: &Bound<'_, PyAny>, owner: Runner) -> PyResult<bool> {
     let py = frame.py();
     let mut running = calling_frame(py);
     while !running.is_none() {
@@ -153,8 +153,8 @@ fn has_returned(frame: &Bound<'_, PyAny>, owner: Owner) -> PyResult<bool> {
     let flags: u32 = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_flags"))?.extract()?;
     // While a task runs, all its coroutines are on the stack.
     let may_suspend = match owner {
-        Owner::Task(_) => GENERATOR | ASYNC_GENERATOR,
-        Owner::Thread(_) => GENERATOR | ASYNC_GENERATOR | COROUTINE,
+        Runner::Task(_) => GENERATOR | ASYNC_GENERATOR,
+        Runner::Thread(_) => GENERATOR | ASYNC_GENERATOR | COROUTINE,
     };
     Ok(flags & may_suspend == 0)
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use yfs::ErrorKind;
 use yfs::lock::{Leader, Token, Watch};
 
-use crate::connection::{Connection, Ticket};
+use crate::connection::{ProcessClient, StartedRequest};
 use crate::convert::{self, raise, text};
 use crate::interpreter::wait;
 
@@ -35,17 +35,21 @@ impl BaseWatch {
     fn wait<'py>(
         &self,
         py: Python<'py>,
-        connection: &Connection,
+        connection: &ProcessClient,
         timeout: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Fields<'py>> {
         let timeout = convert::duration("timeout", timeout)?;
         fields(py, wait(py, || connection.client.next_leader(&mut *self.watch()?, timeout))?)
     }
 
-    fn start(&self, connection: &Connection, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<Ticket> {
+    fn start(
+        &self,
+        connection: &ProcessClient,
+        timeout: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<StartedRequest> {
         let timeout = convert::duration("timeout", timeout)?;
         let started = self.watch().and_then(|mut watch| connection.client.start_watch(&mut watch, timeout));
-        started.map(Ticket).map_err(raise)
+        started.map(StartedRequest).map_err(raise)
     }
 
     /// What the request that `start` began has heard.

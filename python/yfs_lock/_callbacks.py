@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._native import BaseGrant, Call, Calls
+from ._native import BaseGrant, CallbackQueue, CallbackRun
 
 Callback = Callable[[str, int], object]
 
 # Of the connections that have an `on_return`.
-_flushing: set[Calls] = set()
+_flushing: set[CallbackQueue] = set()
 # The grants of `async with` blocks, which a loss cancels.
 in_async_blocks: set[BaseGrant] = set()
 _BLOCK_POLL = 0.005
@@ -22,25 +22,25 @@ class Callbacks(NamedTuple):
     on_loss: Callback | None
     on_return: Callback | None
 
-    def listen(self, calls: Calls) -> None:
+    def listen(self, calls: CallbackQueue) -> None:
         """Starts the thread that waits for calls, so that one is there before any lock is granted."""
         _start_thread(lambda: self._dispatch(calls))
         if self.on_return is not None:
             _flushing.add(calls)
 
-    def _dispatch(self, calls: Calls) -> None:
+    def _dispatch(self, calls: CallbackQueue) -> None:
         while call := calls.next():
             self._begin(call)
         _flushing.discard(calls)
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: CallbackRun) -> None:
         try:
             # A thread each, so that a slow callback holds up no other. The library bounds their number.
             _start_thread(lambda: self._run(call))
         except RuntimeError:
             self._run(call)
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: CallbackRun) -> None:
         callback = self.on_loss if call.is_loss else self.on_return
         assert callback is not None, "only what was asked for is called"
         try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ._callbacks import Callback, Callbacks
 from ._errors import Invalid, Loss
 from ._lock import Lock
-from ._native import Handle
+from ._native import ClientHandle
 from ._requests import blocking, running_loop
 from ._types import Name, Seconds, Text
 from ._watch import Leader, Watch
@@ -105,7 +105,7 @@ class Client:
             if callback is not None and not callable(callback):
                 raise TypeError(f"{name} must be callable")
         callbacks = None if on_loss is None and on_return is None else self._callbacks
-        self._handle = blocking(lambda: Handle(self._address, callbacks))
+        self._handle = blocking(lambda: ClientHandle(self._address, callbacks))
 
     @classmethod
     async def connect(

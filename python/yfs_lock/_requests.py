@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from ._errors import Error
-from ._native import BaseGrant, BaseWatch, Connection, Handle, Ticket, gevent
+from ._native import BaseGrant, BaseWatch, ClientHandle, ProcessClient, StartedRequest, gevent
 from ._types import Seconds
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def running_loop() -> Loop:
 class _Waiter:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self.ticket: Ticket | None = None
+        self.ticket: StartedRequest | None = None
         # Not in the future, which forgets its result if it is cancelled first.
         self.result: int | Error | None = None
         self._woken: Any = None
@@ -77,10 +77,10 @@ class _Router:
     def __init__(self) -> None:
         # Re-entrant, since the collector may end an orphaned task at any point. gevent leaves this one be.
         self.mutex = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        self.waiters: dict[Ticket, _Waiter] = {}
+        self.waiters: dict[StartedRequest, _Waiter] = {}
         self.readers: Counter[Loop] = Counter()
 
-    def deliver(self, connection: Connection, reader: Loop) -> None:
+    def deliver(self, connection: ProcessClient, reader: Loop) -> None:
         with self.mutex:
             try:
                 while finished := connection.next():
@@ -92,12 +92,12 @@ class _Router:
                     self.waiters.popitem()[1].finish(failure, reader)
 
 
-_routers: WeakKeyDictionary[Connection, _Router] = WeakKeyDictionary()
+_routers: WeakKeyDictionary[ProcessClient, _Router] = WeakKeyDictionary()
 
 
 @contextlib.contextmanager
 def _request(
-    loop: Loop, connection: Connection, start: Callable[[], Ticket | None], lock: "Lock | None" = None
+    loop: Loop, connection: ProcessClient, start: Callable[[], StartedRequest | None], lock: "Lock | None" = None
 ) -> Iterator[_Waiter]:
     """Starts a request, and reads for it. If that is an acquire of `lock`, an exception undoes it."""
     router = _routers.get(connection) or _routers.setdefault(connection, _Router())
@@ -123,7 +123,7 @@ def _request(
             loop.remove_reader(descriptor)
 
 
-def _give_up(router: _Router, connection: Connection, waiter: _Waiter, lock: "Lock | None") -> None:
+def _give_up(router: _Router, connection: ProcessClient, waiter: _Waiter, lock: "Lock | None") -> None:
     """The library does the rest, so the loop may close at once."""
     if waiter.ticket is None:
         return
@@ -137,7 +137,7 @@ def _give_up(router: _Router, connection: Connection, waiter: _Waiter, lock: "Lo
             lock._abandon(connection, waiter.ticket)
 
 
-async def _connection_of(loop: Loop, handle: Handle) -> Connection:
+async def _connection_of(loop: Loop, handle: ClientHandle) -> ProcessClient:
     if handle.must_connect():
         await loop.run_in_executor(None, handle.connection)
     return handle.connection()
@@ -179,7 +179,7 @@ async def upgrade(loop: Loop, grant: BaseGrant, timeout: Seconds | None) -> None
 
 
 async def next_leader(
-    loop: Loop, handle: Handle, watch: BaseWatch, timeout: Seconds | None
+    loop: Loop, handle: ClientHandle, watch: BaseWatch, timeout: Seconds | None
 ) -> tuple[int, str] | None:
     connection = await _connection_of(loop, handle)
     with _request(loop, connection, lambda: watch.start(connection, timeout)) as waiter:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from . import _requests
-from ._native import BaseWatch, Handle, gevent
+from ._native import BaseWatch, ClientHandle, gevent
 from ._types import Name, Seconds
 
 
@@ -27,7 +27,7 @@ class Watch:
 
     __module__ = "yfs_lock"
 
-    def __init__(self, handle: Handle, name: Name) -> None:
+    def __init__(self, handle: ClientHandle, name: Name) -> None:
         self._handle, self._watch = handle, BaseWatch(name)
 
     def next(self, timeout: Seconds | None = None) -> Leader | None:

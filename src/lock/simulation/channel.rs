@@ -12,7 +12,7 @@ use crate::rpc::client::redial::Redial;
 use crate::rpc::protocol::wire::{self, Answer, Nonce, ReplyHeader, Xid};
 use crate::sys::Time;
 
-pub struct Channel {
+pub struct SimulatedChannel {
     /// Each with the oracle's serial number.
     pub calls: Calls<(CallTag, usize)>,
     address: Address,
@@ -25,7 +25,7 @@ pub struct Channel {
     pid: Pid,
 }
 
-impl Channel {
+impl SimulatedChannel {
     pub fn new(env: &mut Env, pid: Pid, address: Address) -> Self {
         let nonce = 1 + env.oracle.new_call() as u32;
         Self {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::channel::Channel;
+use super::channel::SimulatedChannel;
 use super::coverage::Path;
 use super::env::Env;
 use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
-use super::program_state::Program;
+use super::program_state::LockProgram;
 use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
 use crate::lock::client::session::{
     Binding, CallTag, Callback, ClientSession, DueCallback, Patience, Postponed, SessionOptions,
@@ -21,7 +21,7 @@ use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ClientKind {
     Leased,
     Unleased,
     /// Makes no offer in bind, and so speaks the lab's protocol.
@@ -30,26 +30,27 @@ pub enum Kind {
     Operator,
 }
 
-pub struct Client {
+pub struct ClientProcess {
     pub pid: Pid,
-    pub kind: Kind,
+    pub kind: ClientKind,
     pub caches: bool,
     pub fails_on_deadlock: bool,
     pub session: ClientSession,
-    pub program: Program,
-    pub channel: Option<Channel>,
+    pub program: LockProgram,
+    pub channel: Option<SimulatedChannel>,
     binding: Option<Binding>,
     search: ServerSearch,
-    probe: Option<Channel>,
+    probe: Option<SimulatedChannel>,
     probe_until: Time,
 }
 
-impl Client {
-    pub fn start(env: &mut Env, kind: Kind) -> Self {
+impl ClientProcess {
+    pub fn start(env: &mut Env, kind: ClientKind) -> Self {
         let pid = env.add_host(CLIENT_DRIFT);
         env.hosts[pid].local |= env.plan.favours_words;
-        let caches = matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.cache_rate);
-        let lease = (kind == Kind::Leased).then(|| Duration::from_millis(env.rng.u64(500..2500)));
+        let caches =
+            matches!(kind, ClientKind::Leased | ClientKind::Unleased) && env.chance(env.plan.cache_rate);
+        let lease = (kind == ClientKind::Leased).then(|| Duration::from_millis(env.rng.u64(500..2500)));
         let profile = Profile { lease, cache: caches, pid: pid as u32, ..Profile::default() };
         trace!(env, "p{pid} is {kind:?}, {profile:?}");
         let patience = Duration::from_millis(env.rng.u64(300..3000));
@@ -57,13 +58,13 @@ impl Client {
         env.rng.shuffle(&mut servers);
         env.set_alarm(pid, Time::ZERO);
         let mut folder = None;
-        if matches!(kind, Kind::Leased | Kind::Unleased) && env.chance(env.plan.file_rate) {
+        if matches!(kind, ClientKind::Leased | ClientKind::Unleased) && env.chance(env.plan.file_rate) {
             trace!(env, "p{pid} has files");
             env.hosts[pid].has_files = true;
             folder = Some(Arc::new(env.folder.for_process(pid)) as _);
         }
         let fails_on_deadlock =
-            kind != Kind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));
+            kind != ClientKind::Classic && (env.plan.single_owners || env.chance(env.plan.terms_rate / 2));
         let has_files = folder.is_some();
         let options = SessionOptions {
             profile,
@@ -74,7 +75,7 @@ impl Client {
         };
         let (now, postponed) = (env.clock(pid), Postponed::slowed_to(Duration::from_micros(env.plan.pace)));
         let inbox =
-            (env.hosts[pid].local && kind != Kind::Classic && !has_files).then(|| env.pools.inbox(pid));
+            (env.hosts[pid].local && kind != ClientKind::Classic && !has_files).then(|| env.pools.inbox(pid));
         let mut session = ClientSession::new(now, options, inbox, postponed);
         if caches || env.chance(700) {
             session.expect(Callback::Loss);
@@ -88,7 +89,7 @@ impl Client {
             caches,
             fails_on_deadlock,
             session,
-            program: Program::default(),
+            program: LockProgram::default(),
             channel: None,
             binding: None,
             search: ServerSearch::new(servers, Some(patience)),
@@ -162,7 +163,7 @@ impl Client {
                 break;
             }
         }
-        self.session.set_down_since(self.channel.as_ref().and_then(Channel::down_since));
+        self.session.set_down_since(self.channel.as_ref().and_then(SimulatedChannel::down_since));
     }
 
     /// The lab's client times out in silence, and so may strand a lock.
@@ -182,14 +183,14 @@ impl Client {
     }
 
     fn on_frame(&mut self, env: &mut Env, wire: Wire, frame: &[u8]) {
-        let is_on_wire = |channel: &&mut Channel| channel.wire == Some(wire);
+        let is_on_wire = |channel: &&mut SimulatedChannel| channel.wire == Some(wire);
         if let Some(channel) = self.channel.as_mut().filter(is_on_wire) {
             let Some((tag, answer)) = channel.receive(frame) else { return };
             trace!(env, "p{} hears for {tag:?}: {answer:?}", self.pid);
             let forgotten = answer.as_ref().is_err_and(|error| error.kind() == ErrorKind::Forgotten);
             assert!(!forgotten || env.plan.forgetful, "a reply was forgotten while its call was pending");
             env.coverage.reach_if(forgotten, Path::CallerForgotten);
-            let was_valid = self.kind == Kind::Leased
+            let was_valid = self.kind == ClientKind::Leased
                 && self.session.id().is_some_and(|(_, until)| env.clock(self.pid) < until);
             let evicted = self.session.id().is_some_and(|(id, _)| env.oracle.is_evicted(id));
             self.session.receive(env.clock(self.pid), tag, answer);
@@ -200,7 +201,7 @@ impl Client {
                 "a valid lease was disowned"
             );
             // A program can do no better with a classic server that has forgotten it.
-            self.program.closing |= forgotten && self.kind == Kind::Classic;
+            self.program.closing |= forgotten && self.kind == ClientKind::Classic;
         } else if let Some((_, answer)) =
             self.probe.as_mut().filter(is_on_wire).and_then(|it| it.receive(frame))
         {
@@ -225,8 +226,8 @@ impl Client {
             SearchStep::Wait(until) => until,
             SearchStep::Probe { server, timeout } => {
                 let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
-                let mut probe = Channel::new(env, self.pid, address);
-                let offer = if self.kind == Kind::Classic { 0 } else { probe.calls.bind_argument() };
+                let mut probe = SimulatedChannel::new(env, self.pid, address);
+                let offer = if self.kind == ClientKind::Classic { 0 } else { probe.calls.bind_argument() };
                 probe.begin(env, CallTag::default(), wire::BIND, &offer);
                 (self.probe, self.probe_until) = (Some(probe), now + timeout);
                 self.probe_until

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::client::{Client, Kind};
+use super::client::{ClientKind, ClientProcess};
 use super::coverage::Path;
 use super::env::Env;
 use super::event::{Event, Job, MS, Micros};
 use super::oracle::Claim;
-use super::program_state::{Program, Thread, Use};
+use super::program_state::{LockProgram, ProgramThread, Use};
 use super::promises::Share;
 use super::sockets;
 use crate::lock::client::session::{Asker, Done, EndCause, Recipient, Releasing, RequestId, Waiting};
@@ -26,23 +26,23 @@ fn short_rate(env: &Env) -> u32 {
     if env.plan.favours_words { 930 } else { 700 }
 }
 
-impl Client {
+impl ClientProcess {
     pub fn start_threads(&mut self, env: &mut Env) {
         let most = if env.plan.favours_words { 2 } else { 3 };
-        for thread in 0..if self.kind == Kind::Operator { 0 } else { env.rng.usize(1..=most) } {
-            self.program.threads.push(Thread::Resting);
+        for thread in 0..if self.kind == ClientKind::Operator { 0 } else { env.rng.usize(1..=most) } {
+            self.program.threads.push(ProgramThread::Resting);
             self.after_a_while(env, Job::Resume(thread));
         }
-        if self.kind == Kind::Operator && env.plan.terms_rate > 0 {
+        if self.kind == ClientKind::Operator && env.plan.terms_rate > 0 {
             self.watch(env);
         }
     }
 
     pub fn is_finished(&self) -> bool {
-        let Program { threads, callbacks, closing, .. } = &self.program;
+        let LockProgram { threads, callbacks, closing, .. } = &self.program;
         self.channel.is_some()
             && (*callbacks, *closing) == (0, false)
-            && threads.iter().all(|thread| matches!(thread, Thread::Finished))
+            && threads.iter().all(|thread| matches!(thread, ProgramThread::Finished))
     }
 
     pub fn run_job(&mut self, env: &mut Env, job: Job) {
@@ -51,25 +51,25 @@ impl Client {
             Job::Resume(thread) => {
                 let backs_off = self.is_backing_off();
                 self.program.threads[thread] =
-                    match std::mem::replace(&mut self.program.threads[thread], Thread::Resting) {
-                        Thread::Resting if self.program.closing => Thread::Finished,
-                        Thread::Resting if backs_off => self.rest(env, thread),
-                        Thread::Resting => self.acquire(env, thread),
-                        Thread::Holding(held) if self.must_keep_holding(env) => {
+                    match std::mem::replace(&mut self.program.threads[thread], ProgramThread::Resting) {
+                        ProgramThread::Resting if self.program.closing => ProgramThread::Finished,
+                        ProgramThread::Resting if backs_off => self.rest(env, thread),
+                        ProgramThread::Resting => self.acquire(env, thread),
+                        ProgramThread::Holding(held) if self.must_keep_holding(env) => {
                             self.after_a_while(env, Job::Resume(thread));
-                            Thread::Holding(held)
+                            ProgramThread::Holding(held)
                         }
-                        Thread::Holding(held) => match self.amend(env, thread, held) {
+                        ProgramThread::Holding(held) => match self.amend(env, thread, held) {
                             Ok(amending) => amending,
                             Err(held) => self.release(env, thread, &held),
                         },
-                        Thread::Flushing(grants) => self.give_back(env, thread, grants),
+                        ProgramThread::Flushing(grants) => self.give_back(env, thread, grants),
                         other => unreachable!("{other:?} waits for no job"),
                     }
             }
             Job::Cancel(id) => {
                 let accepted = self.session.cancel(now, id).is_ok();
-                if let Some(Thread::Acquiring { cancelled, .. }) =
+                if let Some(ProgramThread::Acquiring { cancelled, .. }) =
                     self.thread_of(id).map(|it| &mut self.program.threads[it])
                 {
                     *cancelled = accepted;
@@ -123,14 +123,14 @@ impl Client {
             Message::Break { name: name.clone(), below: None },
             Recipient::Queue,
         );
-        self.program.threads.retain(|thread| !matches!(thread, Thread::Finished));
-        self.program.threads.extend(asked.map(|op| Thread::Breaking(op, Some(name))));
+        self.program.threads.retain(|thread| !matches!(thread, ProgramThread::Finished));
+        self.program.threads.extend(asked.map(|op| ProgramThread::Breaking(op, Some(name))));
         self.finish_turn(env);
     }
 
     pub fn evict(&mut self, env: &mut Env, session: SessionId) {
         let asked = self.session.query(env.clock(self.pid), Message::Evict { session }, Recipient::Queue);
-        self.program.threads.extend(asked.map(|op| Thread::Breaking(op, None)));
+        self.program.threads.extend(asked.map(|op| ProgramThread::Breaking(op, None)));
         self.finish_turn(env);
     }
 
@@ -140,8 +140,8 @@ impl Client {
         }
         let Some(thread) = self.thread_of(id) else { return };
         self.program.threads[thread] =
-            match (std::mem::replace(&mut self.program.threads[thread], Thread::Resting), result) {
-                (Thread::Acquiring { locks, cancelled, .. }, Ok(Done::Token(token))) => {
+            match (std::mem::replace(&mut self.program.threads[thread], ProgramThread::Resting), result) {
+                (ProgramThread::Acquiring { locks, cancelled, .. }, Ok(Done::Token(token))) => {
                     env.coverage.reach_if(cancelled, Path::GrantBeatCancel);
                     if cancelled && !self.caches && env.rng.bool() {
                         let names = Vec::from_iter(locks.into_iter().map(|(name, _)| name));
@@ -151,8 +151,8 @@ impl Client {
                         self.hold(env, thread, locks, token)
                     }
                 }
-                (Thread::Amending(_, held), result) => self.on_amended(env, thread, held, result),
-                (Thread::Acquiring { timeout, started, cancelled, .. }, Err(error)) => {
+                (ProgramThread::Amending(_, held), result) => self.on_amended(env, thread, held, result),
+                (ProgramThread::Acquiring { timeout, started, cancelled, .. }, Err(error)) => {
                     let waited = Duration::from_micros(env.now - started);
                     let was_paused = env.hosts[self.pid].paused_until >= started;
                     assert!(
@@ -175,33 +175,34 @@ impl Client {
                         ErrorKind::Conflict => env.coverage.reach(Path::SlotCountRefused),
                         ErrorKind::Deadlock => self.on_deadlock(env),
                         ErrorKind::Lost | ErrorKind::Store => {}
-                        ErrorKind::ServerRestarted | ErrorKind::Forgotten if self.kind == Kind::Classic => {}
+                        ErrorKind::ServerRestarted | ErrorKind::Forgotten
+                            if self.kind == ClientKind::Classic => {}
                         _ => panic!("an acquire failed with {error:?}"),
                     }
                     self.after_a_while(env, Job::Resume(thread));
-                    Thread::Resting
+                    ProgramThread::Resting
                 }
-                (Thread::Breaking(_, Some(name)), Ok(Done::Answer(body))) => {
+                (ProgramThread::Breaking(_, Some(name)), Ok(Done::Answer(body))) => {
                     let below = Some(decode_result(&body).expect("it is a token"));
                     let asked = self.session.query(
                         env.clock(self.pid),
                         Message::Break { name, below },
                         Recipient::Queue,
                     );
-                    asked.map_or(Thread::Finished, |op| Thread::Breaking(op, None))
+                    asked.map_or(ProgramThread::Finished, |op| ProgramThread::Breaking(op, None))
                 }
-                (Thread::Breaking(..), _) => Thread::Finished,
+                (ProgramThread::Breaking(..), _) => ProgramThread::Finished,
                 _ => self.rest(env, thread),
             };
     }
 
     pub fn on_loss(&mut self, env: &mut Env, name: Name, token: Token, broken: bool) {
         env.coverage.reach(if broken { Path::LockBroken } else { Path::LockLost });
-        let flushing = |thread: &Thread| matches!(thread, Thread::Flushing(grants) if grants.contains(&(name.clone(), token)));
+        let flushing = |thread: &ProgramThread| matches!(thread, ProgramThread::Flushing(grants) if grants.contains(&(name.clone(), token)));
         env.coverage.reach_if(self.program.threads.iter().any(flushing), Path::LossDuringFlush);
         // Drift may eat half of the margin, and a pause all of it.
         let margin = self.session.lease().margin().as_micros() as Micros;
-        let in_time = self.kind == Kind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
+        let in_time = self.kind == ClientKind::Leased && env.hosts[self.pid].paused_until + margin < env.now;
         let until = if in_time { env.now + margin / 2 } else { 0 };
         for claim in &mut env.oracle.claims {
             if claim.pid == self.pid && claim.name == name && (claim.token == token || token == Token(0)) {
@@ -223,7 +224,7 @@ impl Client {
             self.session.wind_down(now, Time::NEVER);
             self.pump(env);
             if self.program.callbacks > 0
-                || self.program.threads.iter().any(|it| matches!(it, Thread::Flushing(_)))
+                || self.program.threads.iter().any(|it| matches!(it, ProgramThread::Flushing(_)))
             {
                 return;
             }
@@ -244,8 +245,11 @@ impl Client {
             && !self.session.is_winding_down(env.clock(self.pid))
             && env.hosts[self.pid].alive
         {
-            let waiting = self.program.threads.iter().filter_map(Thread::op).next();
-            assert!(waiting.is_none() || self.kind == Kind::Classic, "closing left op {waiting:?} waiting");
+            let waiting = self.program.threads.iter().filter_map(ProgramThread::op).next();
+            assert!(
+                waiting.is_none() || self.kind == ClientKind::Classic,
+                "closing left op {waiting:?} waiting"
+            );
             if let Some(channel) = self.channel.take() {
                 channel.close(env);
             }
@@ -253,8 +257,8 @@ impl Client {
         }
     }
 
-    fn acquire(&mut self, env: &mut Env, thread: usize) -> Thread {
-        let classic = self.kind == Kind::Classic;
+    fn acquire(&mut self, env: &mut Env, thread: usize) -> ProgramThread {
+        let classic = self.kind == ClientKind::Classic;
         let mut ids: Vec<_> = (0..env.plan.lock_count).collect();
         env.rng.shuffle(&mut ids);
         let several_rate = if env.plan.favours_words { 50 } else { 250 };
@@ -289,12 +293,12 @@ impl Client {
         if !classic && env.mishap(150) {
             self.after_a_while(env, Job::Cancel(op));
         }
-        Thread::Acquiring { op, locks, timeout, started: env.now, cancelled: false }
+        ProgramThread::Acquiring { op, locks, timeout, started: env.now, cancelled: false }
     }
 
-    pub fn hold(&mut self, env: &mut Env, thread: usize, locks: Locks, token: Token) -> Thread {
+    pub fn hold(&mut self, env: &mut Env, thread: usize, locks: Locks, token: Token) -> ProgramThread {
         let true_token = match &self.channel {
-            Some(channel) if self.kind == Kind::Classic => {
+            Some(channel) if self.kind == ClientKind::Classic => {
                 env.oracle.classic_token(channel.nonce, channel.xid)
             }
             _ => token,
@@ -304,7 +308,7 @@ impl Client {
         for (name, mode) in locks.iter().cloned() {
             let share = Share::new(mode, &self.attachment(&name, token).slots);
             shares.push(share);
-            let leased = self.kind == Kind::Leased;
+            let leased = self.kind == ClientKind::Leased;
             env.claim(Claim { pid: self.pid, name, share, token: true_token, leased, until: Micros::MAX });
         }
         self.program.granted.push(thread);
@@ -318,10 +322,10 @@ impl Client {
             env.a_while()
         };
         env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
-        Thread::Holding(Use { locks, token, true_token, shares })
+        ProgramThread::Holding(Use { locks, token, true_token, shares })
     }
 
-    fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> Thread {
+    fn release(&mut self, env: &mut Env, thread: usize, held: &Use) -> ProgramThread {
         trace!(env, "p{} thread {thread} releases {held:?}", self.pid);
         let names: Vec<_> = held.locks.iter().map(|(name, _)| name.clone()).collect();
         let (now, is_unread) = (env.clock(self.pid), env.rng.bool());
@@ -337,7 +341,7 @@ impl Client {
                     // On `local:`, a word serves only for a few milliseconds after a look at the path.
                     let wait = env.span(if env.plan.favours_words { 4 * MS } else { env.plan.pace / 4 });
                     env.schedule(wait, self.pid, Event::Job(Job::Resume(thread)));
-                    return Thread::Resting;
+                    return ProgramThread::Resting;
                 }
             }
             return self.rest(env, thread);
@@ -355,12 +359,12 @@ impl Client {
         if !to_flush.is_empty() {
             env.coverage.reach(Path::FlushOnRelease);
             self.after_a_while(env, Job::Resume(thread));
-            return Thread::Flushing(to_flush);
+            return ProgramThread::Flushing(to_flush);
         }
         self.released(env, thread, grants, request)
     }
 
-    fn give_back(&mut self, env: &mut Env, thread: usize, grants: Grants) -> Thread {
+    fn give_back(&mut self, env: &mut Env, thread: usize, grants: Grants) -> ProgramThread {
         for (name, token) in &grants {
             env.oracle.drop_claim(self.pid, name, *token);
         }
@@ -383,9 +387,9 @@ impl Client {
         thread: usize,
         mut grants: Grants,
         request: Option<RequestId>,
-    ) -> Thread {
+    ) -> ProgramThread {
         if let Some(op) = request {
-            return Thread::Releasing(op);
+            return ProgramThread::Releasing(op);
         }
         grants.retain(|(name, token)| self.find_grant(name, *token).is_none());
         grants.retain(|(name, _)| !self.session.holds().has_idle_word(name));
@@ -397,12 +401,12 @@ impl Client {
         self.rest(env, thread)
     }
 
-    fn rest(&mut self, env: &mut Env, thread: usize) -> Thread {
+    fn rest(&mut self, env: &mut Env, thread: usize) -> ProgramThread {
         if self.program.proven & (1 << thread) != 0 {
-            return Thread::Finished;
+            return ProgramThread::Finished;
         }
         self.after_a_while(env, Job::Resume(thread));
-        Thread::Resting
+        ProgramThread::Resting
     }
 
     fn call_back(&mut self, env: &mut Env, name: Name, token: Token, gives_back: bool) {

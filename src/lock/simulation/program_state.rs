@@ -19,7 +19,7 @@ pub struct Use {
 }
 
 #[derive(Debug)]
-pub enum Thread {
+pub enum ProgramThread {
     Resting,
     Acquiring { op: RequestId, locks: Locks, timeout: Duration, started: Micros, cancelled: bool },
     Holding(Use),
@@ -31,8 +31,8 @@ pub enum Thread {
 }
 
 #[derive(Default)]
-pub struct Program {
-    pub threads: Vec<Thread>,
+pub struct LockProgram {
+    pub threads: Vec<ProgramThread>,
     /// Threads whose acquire has just succeeded.
     pub granted: Vec<usize>,
     /// It gave up on a classic acquire.
@@ -50,7 +50,7 @@ pub struct Program {
     pub watched: Option<Watch>,
 }
 
-impl Thread {
+impl ProgramThread {
     pub fn op(&self) -> Option<RequestId> {
         match *self {
             Self::Acquiring { op, .. }

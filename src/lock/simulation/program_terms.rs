@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::client::{Client, Kind};
+use super::client::{ClientKind, ClientProcess};
 use super::coverage::Path;
 use super::env::Env;
 use super::event::{Job, MS};
-use super::program_state::{Thread, Use};
+use super::program_state::{ProgramThread, Use};
 use crate::lock::client::session::{Done, Recipient, Watch};
 use crate::lock::protocol::name::{Locks, Mode};
 use crate::lock::protocol::terms::{Slots, Terms};
@@ -20,10 +20,10 @@ fn value_of(edition: u64) -> Vec<u8> {
     vec![edition as u8]
 }
 
-impl Client {
+impl ClientProcess {
     /// A lock that is given slots becomes exclusive.
     pub fn draw_terms(&self, env: &mut Env, locks: &mut Locks) -> Option<Box<Terms>> {
-        if self.kind == Kind::Classic || !env.chance(env.plan.terms_rate) {
+        if self.kind == ClientKind::Classic || !env.chance(env.plan.terms_rate) {
             return None;
         }
         let mut terms = Terms::default();
@@ -50,9 +50,9 @@ impl Client {
     }
 
     /// Does something with a hold other than releasing it. `Err` gives it back, to be released.
-    pub fn amend(&mut self, env: &mut Env, thread: usize, mut held: Use) -> Result<Thread, Use> {
+    pub fn amend(&mut self, env: &mut Env, thread: usize, mut held: Use) -> Result<ProgramThread, Use> {
         let [(name, mode)] = &held.locks[..] else { return Err(held) };
-        if self.kind == Kind::Classic || !env.mishap(env.plan.terms_rate) {
+        if self.kind == ClientKind::Classic || !env.mishap(env.plan.terms_rate) {
             return Err(held);
         }
         let (now, name, mode, token) = (env.clock(self.pid), name.clone(), *mode, held.token);
@@ -80,7 +80,7 @@ impl Client {
             asked
         };
         match asked {
-            Ok(op) => Ok(Thread::Amending(op, held)),
+            Ok(op) => Ok(ProgramThread::Amending(op, held)),
             Err(_) => Err(held),
         }
     }
@@ -91,7 +91,7 @@ impl Client {
         thread: usize,
         mut held: Use,
         result: Result<Done>,
-    ) -> Thread {
+    ) -> ProgramThread {
         match result.map_err(|error| error.kind()) {
             Ok(Done::Token(token)) => {
                 env.coverage.reach(Path::Upgraded);
@@ -107,7 +107,7 @@ impl Client {
             Err(kind) => panic!("an amendment failed with {kind:?}"),
         }
         self.after_a_while(env, Job::Resume(thread));
-        Thread::Holding(held)
+        ProgramThread::Holding(held)
     }
 
     pub fn on_deadlock(&mut self, env: &mut Env) {
@@ -118,13 +118,17 @@ impl Client {
 
     /// As one owner it releases nothing while it waits, and so only an error ends a cycle.
     pub fn must_keep_holding(&self, env: &Env) -> bool {
-        let waits = |thread: &Thread| matches!(thread, Thread::Acquiring { .. } | Thread::Amending(..));
+        let waits = |thread: &ProgramThread| {
+            matches!(thread, ProgramThread::Acquiring { .. } | ProgramThread::Amending(..))
+        };
         env.plan.single_owners && self.program.threads.iter().any(waits)
     }
 
     /// After a deadlock it releases everything before it asks again.
     pub fn is_backing_off(&mut self) -> bool {
-        let holds = |thread: &Thread| matches!(thread, Thread::Holding(_) | Thread::Amending(..));
+        let holds = |thread: &ProgramThread| {
+            matches!(thread, ProgramThread::Holding(_) | ProgramThread::Amending(..))
+        };
         self.program.backs_off &= self.program.threads.iter().any(holds);
         self.program.backs_off
     }

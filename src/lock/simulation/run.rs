@@ -1,6 +1,6 @@
 //! One run: faults, then healing, then the demand for progress and for empty tables.
 
-use super::client::Client;
+use super::client::ClientProcess;
 use super::env::Env;
 use super::event::{MS, Micros};
 use super::faults::inject_fault;
@@ -23,7 +23,7 @@ pub fn run(seed: u64, tracing: bool) -> Env {
     world.restart_dead_servers();
     world.replace_dead_clients();
     run_until(&mut world, "every thread to get a lock", |world| {
-        world.live_clients().all(Client::is_finished)
+        world.live_clients().all(ClientProcess::is_finished)
     });
     run_until(&mut world, "the clients' tables to empty", |world| {
         world.live_clients().all(|client| client.session.is_at_rest())

@@ -1,11 +1,11 @@
 //! The processes of one run, and the operator who clears up after those without a lease.
 
-use super::client::{Client, Kind};
+use super::client::{ClientKind, ClientProcess};
 use super::coverage::Path;
 use super::env::Env;
 use super::etcd;
 use super::event::{Event, Micros};
-use super::program_state::{Thread, Use};
+use super::program_state::{ProgramThread, Use};
 use super::server::Server;
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::{Party, PartyKind};
@@ -14,8 +14,8 @@ use crate::lock::server::manager::LockManager;
 pub struct World {
     pub env: Env,
     pub servers: Vec<Server>,
-    pub clients: Vec<Client>,
-    pub operator: Client,
+    pub clients: Vec<ClientProcess>,
+    pub operator: ClientProcess,
 }
 
 impl World {
@@ -23,11 +23,11 @@ impl World {
         let mut env = Env::new(seed, tracing);
         trace!(env, "{:?}", env.plan);
         let servers = (0..env.plan.server_count()).map(|address| Server::start(&mut env, address)).collect();
-        let operator = Client::start(&mut env, Kind::Operator);
+        let operator = ClientProcess::start(&mut env, ClientKind::Operator);
         Self { env, servers, clients: Vec::new(), operator }
     }
 
-    pub fn live_clients(&self) -> impl Iterator<Item = &Client> {
+    pub fn live_clients(&self) -> impl Iterator<Item = &ClientProcess> {
         self.clients.iter().filter(|client| self.env.hosts[client.pid].alive)
     }
 
@@ -54,10 +54,13 @@ impl World {
         self.clients.retain(|client| env.hosts[client.pid].alive);
         while self.clients.len() < env.plan.client_count {
             // A cycle through a classic client would last.
-            let unleased =
-                if env.plan.single_owners || env.rng.bool() { Kind::Unleased } else { Kind::Classic };
-            let kind = if env.chance(env.plan.unleased_rate) { unleased } else { Kind::Leased };
-            self.clients.push(Client::start(env, kind));
+            let unleased = if env.plan.single_owners || env.rng.bool() {
+                ClientKind::Unleased
+            } else {
+                ClientKind::Classic
+            };
+            let kind = if env.chance(env.plan.unleased_rate) { unleased } else { ClientKind::Leased };
+            self.clients.push(ClientProcess::start(env, kind));
         }
     }
 
@@ -87,10 +90,10 @@ impl World {
         }
     }
 
-    pub fn client_behind(&self, party: &Party) -> Option<&Client> {
+    pub fn client_behind(&self, party: &Party) -> Option<&ClientProcess> {
         self.live_clients().find(|client| {
             client.party() == Some(party.client)
-                && (client.kind == Kind::Classic) == (party.kind == PartyKind::Classic)
+                && (client.kind == ClientKind::Classic) == (party.kind == PartyKind::Classic)
         })
     }
 
@@ -120,13 +123,15 @@ impl World {
             .flat_map(|index| {
                 let threads = self.clients[index].program.threads.iter().enumerate();
                 threads.filter_map(move |(thread, state)| match state {
-                    Thread::Holding(held) | Thread::Amending(_, held) => Some((index, thread, held.clone())),
+                    ProgramThread::Holding(held) | ProgramThread::Amending(_, held) => {
+                        Some((index, thread, held.clone()))
+                    }
                     _ => None,
                 })
             })
             .collect();
         let Some((_, _, new)) = uses.iter().find(|it| (it.0, it.1) == (index, thread)) else { return };
-        let new_is_leased = self.clients[index].kind == Kind::Leased;
+        let new_is_leased = self.clients[index].kind == ClientKind::Leased;
         for (other_index, other_thread, other) in uses.iter().filter(|it| (it.0, it.1) != (index, thread)) {
             for ((name, _), share) in new.locks.iter().zip(&new.shares) {
                 let Some(other_lock) = other.locks.iter().position(|(held, _)| held == name) else {
@@ -144,11 +149,12 @@ impl World {
                     let is_stale = env.oracle.is_void(name, new.true_token, new_is_leased);
                     let has_two = !is_stale && rival.believes(env, *other_thread, name, other.token);
                     assert!(!has_two, "lock {name} has two holders: {new:?}, and {other:?} with a file");
-                    env.coverage.reach_if(!is_stale && rival.kind == Kind::Unleased, Path::FencedByFile);
-                } else if env.oracle.is_void(name, other.true_token, rival.kind == Kind::Leased) {
+                    env.coverage
+                        .reach_if(!is_stale && rival.kind == ClientKind::Unleased, Path::FencedByFile);
+                } else if env.oracle.is_void(name, other.true_token, rival.kind == ClientKind::Leased) {
                     env.coverage
                         .reach_if(env.oracle.is_of_evicted(other.true_token), Path::EvictedHolderOverruled);
-                    env.coverage.reach_if(rival.kind != Kind::Leased, Path::UnleasedHolderOverruled);
+                    env.coverage.reach_if(rival.kind != ClientKind::Leased, Path::UnleasedHolderOverruled);
                 } else if !env.oracle.is_void(name, new.true_token, new_is_leased) {
                     let believes = rival.believes(env, *other_thread, name, other.token);
                     assert!(
