@@ -97,7 +97,10 @@ _routers: WeakKeyDictionary[ProcessClient, _Router] = WeakKeyDictionary()
 
 @contextlib.contextmanager
 def _request(
-    loop: Loop, connection: ProcessClient, start: Callable[[], StartedRequest | None], lock: "Lock | None" = None
+    loop: Loop,
+    connection: ProcessClient,
+    start: Callable[[], StartedRequest | None],
+    lock: "Lock | None" = None,
 ) -> Iterator[_Waiter]:
     """Starts a request, and reads for it. If that is an acquire of `lock`, an exception undoes it."""
     router = _routers.get(connection) or _routers.setdefault(connection, _Router())

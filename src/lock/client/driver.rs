@@ -1,5 +1,5 @@
 //! Joins a client's parts under one mutex, and carries out the session's outputs on whichever
-//! thread produced them. Nothing here blocks, runs the program's code, or writes to the log.
+//! thread produced them. Nothing blocks, runs the program's code, or writes to the log while it has that mutex.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
@@ -335,7 +335,7 @@ impl Locked<'_, Driver> {
             self.user.longest_wait = CLOSE_TIME;
             self.cancel_each(&|op| op.recipient.thread().is_some());
             let in_use = self.drive(|session, now| {
-                session.wind_down(now, Time::NEVER);
+                session.wind_down(now, now);
                 session.take_over()
             });
             self.flush(&in_use)?;

@@ -76,8 +76,8 @@ impl Client {
         Ok(Self { shared, records, origin, threads, ready, margin, timeout, close_time, lifeline, _log })
     }
 
-    /// Releases locks that no [`Guard`](super::Guard) stands for. Without a token it means the calling thread's own grant,
-    /// if it has one, but a loss that the program has not heard of may come first.
+    /// Releases locks that no [`Guard`](super::Guard) stands for. Without a token it means the calling
+    /// thread's own grant, if it has one, but a loss that the program has not heard of may come first.
     ///
     /// [`ErrorKind::NotHeld`] changes nothing. [`ErrorKind::Lost`] means that they were lost first.
     /// With `release=async` it does not wait for the server, and reports only a loss that is known.

@@ -30,13 +30,9 @@ pub fn find_first(
                 std::thread::sleep(until - Time::now());
                 continue;
             }
-            SearchStep::Idle => unreachable!("a first server is always wanted"),
         };
         match search.probed(Time::now(), session, found) {
-            ProbeVerdict::Connect(binding) => {
-                session.connect(Time::now(), binding);
-                return Ok(channel.expect("a server that answered has a channel"));
-            }
+            ProbeVerdict::Connect => return Ok(channel.expect("a server that answered has a channel")),
             ProbeVerdict::GiveUp(error) => return Err(error),
             ProbeVerdict::Redial | ProbeVerdict::Discard => {}
         }

@@ -27,16 +27,11 @@ pub struct ResultQueue {
 }
 
 impl ResultQueue {
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, request: RequestId, to: Recipient, result: Result<Done>) {
         match to {
             Recipient::Thread(waiting) => self.awaited.push((request, waiting.thread, result)),
-            Recipient::Queue => {
-                self.queue.push_back(Finished { request, result: result.map(|done| done.token().0) });
-                if self.queue.len() == 1 {
-                    self.wake_event_loop();
-                }
-            }
+            Recipient::Queue => self.queue(request, result),
             Recipient::Listener(listener) => listener(result.map(Done::token)),
             Recipient::Nobody => {}
         }
@@ -50,6 +45,14 @@ impl ResultQueue {
 
     pub fn has_one_for(&self, thread: ThreadId) -> bool {
         self.awaited.iter().any(|&(_, other, _)| other == thread)
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, request: RequestId, result: Result<Done>) {
+        self.queue.push_back(Finished { request, result: result.map(|done| done.token().0) });
+        if self.queue.len() == 1 {
+            self.wake_event_loop();
+        }
     }
 
     pub fn queued(&self) -> usize {

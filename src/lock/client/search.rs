@@ -38,14 +38,10 @@ const MOST_TELLING: [ErrorKind; 8] = [
 /// What the driver does next.
 #[derive(Debug, PartialEq, Eq)]
 pub enum SearchStep {
-    /// Nothing, until [`ServerSearch::is_wanted`].
-    Idle,
+    /// Or until [`ServerSearch::is_wanted`].
     Wait(Time),
     /// Then call [`ServerSearch::probed`].
-    Probe {
-        server: Endpoint,
-        timeout: Duration,
-    },
+    Probe { server: Endpoint, timeout: Duration },
 }
 
 /// What a probe found.
@@ -71,8 +67,8 @@ impl ProbeResult {
 /// What the driver does with the probe's RPC client. It is dropped in every case but the first.
 #[derive(Debug, PartialEq, Eq)]
 pub enum ProbeVerdict {
-    /// Use it from now on, and call `ClientSession::connect`.
-    Connect(Binding),
+    /// The session is now bound to its server, so use it from here on.
+    Connect,
     /// The bound server answers a new connection, so it is the old one that is dead. Dial as the probe did.
     Redial,
     Discard,
@@ -136,7 +132,7 @@ impl ServerSearch {
         if !self.is_wanted(now, session) {
             self.round = Round::default();
             self.redial.forget_failures();
-            return SearchStep::Idle;
+            return SearchStep::Wait(Time::NEVER);
         }
         if self.round.untried.is_empty() {
             if now < self.redial.at() {
@@ -160,7 +156,12 @@ impl ServerSearch {
         SearchStep::Probe { server, timeout }
     }
 
-    pub fn probed(&mut self, now: Time, session: &ClientSession, found: Result<ProbeResult>) -> ProbeVerdict {
+    pub fn probed(
+        &mut self,
+        now: Time,
+        session: &mut ClientSession,
+        found: Result<ProbeResult>,
+    ) -> ProbeVerdict {
         assert!(self.probing, "a probe ended twice");
         self.probing = false;
         let server = self.round.tried.last().expect("it was tried").clone();
@@ -203,7 +204,7 @@ impl ServerSearch {
     fn found_active(
         &mut self,
         now: Time,
-        session: &ClientSession,
+        session: &mut ClientSession,
         server: Endpoint,
         binding: Binding,
     ) -> ProbeVerdict {
@@ -213,7 +214,8 @@ impl ServerSearch {
         let same_term = self.in_use.as_ref().is_some_and(|(_, old)| old.term() == binding.term());
         if !same_term || session.server().binding().is_none() {
             self.in_use = Some((server, binding));
-            return ProbeVerdict::Connect(binding);
+            session.connect(now, binding);
+            return ProbeVerdict::Connect;
         }
         if !session.wants_server(now) {
             return ProbeVerdict::Discard;

@@ -57,7 +57,8 @@ impl ClientSettings {
             );
         }
         let pid = options.parsed("pid", "a process id", |value| value.parse().ok())?;
-        // `yfs lock` lends its file or its lifeline to the processes that it holds locks for. No error suggests the option.
+        // `yfs lock` lends its file or its lifeline to the processes that it holds locks for. No error
+        // suggests the option.
         let lends = options.has("lend") && options.switch("lend")? == Some(true);
         let ends_with_process = pid.is_none() || lends;
         let has_file = starter.is_some() && ends_with_process;

@@ -46,7 +46,8 @@ impl ClientThreads {
         }
     }
 
-    /// For a client that has stopped or failed: waits for these, and for its callbacks. A probe can take long, so it is left to end by itself.
+    /// For a client that has stopped or failed: waits for these, and for its callbacks.
+    /// A probe can take long, so it is left to end by itself.
     pub fn join(self, shared: &SharedDriver) {
         let _ = self.lease.join();
         if !shared.salvage(|driver| driver.search.is_probing()) {
@@ -88,7 +89,6 @@ fn search(shared: &SharedDriver, settings: &mut ClientSettings) -> Result<()> {
     while !state.user.is_stopped() {
         let Driver { search, session, .. } = &mut state.user;
         match search.poll(Time::now(), session) {
-            SearchStep::Idle => state.wait(SEARCH_THREAD, Role::Bystander, Time::NEVER)?,
             SearchStep::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
             SearchStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
@@ -119,18 +119,14 @@ fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel
         state.user.session.end(Time::now(), EndCause::FolderGone(Some(error.clone())));
         state.connection.channel.fail_all(error);
     }
-    let (now, Driver { search, session, .. }) = (Time::now(), &mut state.user);
-    match search.probed(now, session, found) {
-        ProbeVerdict::Connect(binding) => {
-            let channel = channel.expect("a server that answered has a channel");
+    let Guarded { connection, user: Driver { search, session, .. } } = &mut **state;
+    match (search.probed(Time::now(), session, found), channel) {
+        (ProbeVerdict::Connect, Some(channel)) => {
             log_later!(Info, "now using the lock server at {}", channel.endpoint());
-            state.connection.replace_channel(channel);
-            state.user.session.connect(now, binding);
+            connection.replace_channel(channel);
         }
-        ProbeVerdict::Redial => {
-            state.connection.channel.redial_as(channel.expect("a server that answered has a channel"));
-        }
-        ProbeVerdict::Discard | ProbeVerdict::GiveUp(_) => {}
+        (ProbeVerdict::Redial, Some(channel)) => connection.channel.redial_as(channel),
+        _ => {}
     }
     state.drive(|_, _| ());
 }

@@ -222,7 +222,6 @@ impl ClientProcess {
             }
         }
         match self.search.poll(now, &self.session) {
-            SearchStep::Idle => Time::NEVER,
             SearchStep::Wait(until) => until,
             SearchStep::Probe { server, timeout } => {
                 let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
@@ -256,14 +255,14 @@ impl ClientProcess {
     fn end_probe(&mut self, env: &mut Env, found: Result<ProbeResult>) {
         let now = env.clock(self.pid);
         let mut unwanted = self.probe.take();
-        match self.search.probed(now, &self.session, found) {
-            ProbeVerdict::Connect(binding) => {
+        match self.search.probed(now, &mut self.session, found) {
+            ProbeVerdict::Connect => {
+                let binding = self.session.server().binding().expect("it has connected");
                 trace!(env, "p{} now uses {binding:?}", self.pid);
                 std::mem::swap(&mut self.channel, &mut unwanted);
                 if self.binding.replace(binding).is_none() {
                     self.start_threads(env);
                 }
-                self.session.connect(now, binding);
             }
             ProbeVerdict::Redial => {
                 env.coverage.reach(Path::SilentConnectionCut);

@@ -27,7 +27,7 @@ impl Script {
         script.probe(1, active(1));
         script.session.query(script.now, Message::GrantCount, Recipient::Queue).unwrap();
         script.session.take_calls(script.now);
-        assert_eq!(script.poll(), SearchStep::Idle);
+        assert_eq!(script.poll(), SearchStep::Wait(Time::NEVER));
         script.now = script.now + 1000 * MS;
         script
     }
@@ -40,9 +40,8 @@ impl Script {
     fn probe(&mut self, expected: u16, found: Result<ProbeResult>) -> ProbeVerdict {
         let step = self.poll();
         assert!(matches!(&step, SearchStep::Probe { server: it, .. } if *it == server(expected)), "{step:?}");
-        let verdict = self.search.probed(self.now, &self.session, found);
-        if let ProbeVerdict::Connect(binding) = verdict {
-            self.session.connect(self.now, binding);
+        let verdict = self.search.probed(self.now, &mut self.session, found);
+        if verdict == ProbeVerdict::Connect {
             self.session.take_calls(self.now);
         }
         verdict
@@ -129,7 +128,7 @@ fn silent_servers_share_the_timeout_of_a_first_search() {
     for port in 1..=4 {
         assert_eq!(script.poll(), SearchStep::Probe { server: server(port), timeout: 250 * MS });
         script.now = script.now + 250 * MS;
-        let verdict = script.search.probed(script.now, &script.session, Err(ErrorKind::Timeout.into()));
+        let verdict = script.search.probed(script.now, &mut script.session, Err(ErrorKind::Timeout.into()));
         assert_eq!(matches!(verdict, ProbeVerdict::GiveUp(_)), port == 4);
     }
 }
@@ -159,8 +158,8 @@ fn the_silent_server_is_asked_last_even_if_a_standby_names_it() {
     script.probe(3, down());
     assert_eq!(script.probe(1, active(1)), ProbeVerdict::Redial);
     script.pause();
-    assert!(matches!(script.probe(2, active(2)), ProbeVerdict::Connect(_)));
-    assert_eq!(script.poll(), SearchStep::Idle);
+    assert_eq!(script.probe(2, active(2)), ProbeVerdict::Connect);
+    assert_eq!(script.poll(), SearchStep::Wait(Time::NEVER));
 }
 
 #[test]
@@ -177,7 +176,7 @@ fn a_later_search_backs_off_to_a_limit_and_outlasts_any_failure() {
         (200 * MS..220 * MS).contains(least) && (280 * MS..=PACE.longest_pause).contains(most),
         "{pauses:?}"
     );
-    assert!(matches!(script.probe(1, active(2)), ProbeVerdict::Connect(_)));
+    assert_eq!(script.probe(1, active(2)), ProbeVerdict::Connect);
     assert!(script.search.failure().is_none());
 }
 

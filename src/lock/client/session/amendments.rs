@@ -4,7 +4,7 @@
 //! A client's belief never exceeds its hold, and is what it would reclaim. So a downgrade changes the
 //! belief first, and an upgrade changes it last.
 
-use super::grant::Released;
+use super::grant::{Grant, Released};
 use super::holds::{Callback, Holds};
 use super::op::{Done, RequestId};
 use super::ops::Ops;
@@ -16,11 +16,16 @@ use crate::{ErrorKind, Result};
 /// One grant of one lock.
 pub type GrantRef<'a> = (&'a Name, Token);
 
-pub fn check_not_upgrading(ops: &Ops, (name, token): GrantRef<'_>) -> Result<()> {
+pub fn change<R>(
+    holds: &mut Holds,
+    ops: &Ops,
+    (name, token): GrantRef<'_>,
+    change: impl Fn(&mut Grant) -> Result<R>,
+) -> Result<R> {
     if ops.iter().any(|op| op.kind.upgrades() == Some(token) && op.kind.wants(name)) {
         return Err(ErrorKind::Conflict.because(format!("this grant of lock {name} is being upgraded")));
     }
-    Ok(())
+    holds.in_use(name, token, change)
 }
 
 /// The server has granted an upgrade.

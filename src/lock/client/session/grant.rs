@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 use super::uses::{Asker, GrantUse, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::terms::{Amendment, Attachment, check_value};
+use crate::lock::protocol::terms::{Amendment, Attachment, Slot, check_value};
 use crate::lock::protocol::word::SharedWord;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
@@ -210,7 +210,7 @@ impl Grant {
     }
 
     pub fn check_convertible(&self, name: &Name, from: Mode) -> Result<()> {
-        let (kind, reason) = if self.attachment().is_some_and(|attachment| attachment.slot_count > 0) {
+        let (kind, reason) = if !self.slots().is_empty() {
             (ErrorKind::Invalid, "it has slots")
         } else if self.has_time_limit() {
             (ErrorKind::Invalid, "it has a minimum hold, or a maximum one")
@@ -306,6 +306,10 @@ impl Grant {
 
     pub fn attachment(&self) -> Option<&Attachment> {
         self.extras.as_ref().map(|extras| &extras.attachment).filter(|attachment| !attachment.is_empty())
+    }
+
+    pub fn slots(&self) -> &[Slot] {
+        self.attachment().map_or(&[], |attachment| &attachment.slots)
     }
 
     pub fn has_time_limit(&self) -> bool {

@@ -320,7 +320,6 @@ impl ClientSession {
 // The program's other requests.
 impl ClientSession {
     pub fn cancel(&mut self, now: Time, id: RequestId) -> Result<()> {
-        self.check_lease(now);
         if !self.ops.get(id).is_some_and(Op::can_be_cancelled) {
             return Err(ErrorKind::NotFound.because("that request is not waiting"));
         }
@@ -360,9 +359,7 @@ impl ClientSession {
 
     pub fn slots(&mut self, now: Time, (name, token): GrantRef<'_>) -> Result<Vec<Slot>> {
         self.check_lease(now);
-        self.holds.in_use(name, token, |grant| {
-            Ok(grant.attachment().map(|it| it.slots.clone()).unwrap_or_default())
-        })
+        self.holds.in_use(name, token, |grant| Ok(grant.slots().to_vec()))
     }
 
     /// Changes a grant that is in use. See [`amendments`] for the order in which a conversion does.
@@ -374,8 +371,7 @@ impl ClientSession {
     ) -> Result<R> {
         self.admit(now)?;
         self.server().check_extended()?;
-        amendments::check_not_upgrading(&self.ops, grant)?;
-        self.holds.in_use(grant.0, grant.1, change)
+        amendments::change(&mut self.holds, &self.ops, grant, change)
     }
 
     /// Likewise, and tells the server.

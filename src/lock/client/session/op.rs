@@ -238,7 +238,7 @@ impl Acquiring {
     }
 
     /// That of one of its locks.
-    #[inline]
+    #[inline(always)]
     pub fn grant(&self, index: usize, token: Token, taker: Option<Waiting>, slots: &[Vec<Slot>]) -> Grant {
         let mut grant = Grant::new(token, self.locks[index].1, taker);
         if let Some(terms) = self.terms().filter(|terms| !terms.is_plain()) {
