@@ -103,7 +103,7 @@ fn while_the_server_is_stopped_holders_keep_their_locks_and_other_calls_fail() {
     let client = place.client("d");
     let (guard, other) = (client.lock("a").unwrap(), place.client("d?timeout=300ms"));
     let server = place.server("d").unwrap();
-    kill(server, Signal::SIGSTOP).unwrap();
+    stop(server);
     let refusal = other.lock("b").map(drop);
     let mut newcomer = place.shell("yfs lock --server local:d?timeout=300ms b true");
     newcomer.wait();
