@@ -1,7 +1,7 @@
 //! Threads for users' code, which may block. A job never waits while the pool can still grow.
 //!
 //! When the system refuses a thread, jobs wait for those that there are, and the pool's owner calls
-//! [`Pool::catch_up`] until more can start. A job that is accepted always runs, or is told why not.
+//! [`ThreadPool::catch_up`] until more can start. A job that is accepted always runs, or is told why not.
 //!
 //! At most one thread at a time is woken for the queue. If it leaves jobs behind it wakes the next, so a burst
 //! of short jobs costs few switches between threads. It is the one that worked last, so the others can idle and end.
@@ -29,7 +29,7 @@ struct PoolJob {
 }
 
 #[derive(Clone)]
-pub struct Pool(Arc<PoolInner>);
+pub struct ThreadPool(Arc<PoolInner>);
 
 struct PoolInner {
     name: &'static str,
@@ -68,7 +68,7 @@ struct Workers {
 
 type LockedWorkers<'a> = MutexGuard<'a, Workers>;
 
-impl Pool {
+impl ThreadPool {
     /// Has no thread until it has a job.
     pub fn new(name: &'static str, max_threads: usize, max_queued: usize) -> Self {
         Self::with_settings(name, max_threads, max_queued, sys::default_stack_bytes(), false)
@@ -344,7 +344,7 @@ fn not_run(cause: &Error) -> Error {
 
 /// For the simulation, which plays the threads itself.
 #[cfg(test)]
-impl Pool {
+impl ThreadPool {
     pub fn without_threads(threads: usize, max_queued: usize) -> Self {
         let pool = Self::new("simulated", threads, max_queued);
         pool.state().threads = threads;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::session::{Callback, DueCallback};
 use crate::limits::{MAX_CALLBACK_THREADS, MAX_WAITING_CALLBACKS};
-use crate::rpc::pool::Pool;
+use crate::rpc::pool::ThreadPool;
 use crate::sys::Time;
 use crate::{Error, ErrorKind, Result};
 
@@ -18,14 +18,14 @@ pub struct Callbacks {
     /// By [`Callback`].
     functions: [Option<CallbackFn>; 2],
     /// Likewise, and then the one that calls the wakers of futures.
-    pools: [Pool; 3],
+    pools: [ThreadPool; 3],
 }
 
 impl Callbacks {
     pub fn new() -> Self {
         let pools =
             [("yfs-loss", MAX_CALLBACK_THREADS), ("yfs-return", MAX_CALLBACK_THREADS), ("yfs-wake", 1)];
-        let pools = pools.map(|(name, threads)| Pool::new(name, threads, MAX_WAITING_CALLBACKS));
+        let pools = pools.map(|(name, threads)| ThreadPool::new(name, threads, MAX_WAITING_CALLBACKS));
         Self { functions: [None, None], pools }
     }
 
@@ -38,12 +38,12 @@ impl Callbacks {
         self.functions[kind as usize].clone()
     }
 
-    pub fn pool(&self, kind: Callback) -> &Pool {
+    pub fn pool(&self, kind: Callback) -> &ThreadPool {
         &self.pools[kind as usize]
     }
 
     /// Reserves it, so that a future is woken even if no thread can start later.
-    pub fn waking_thread(&self) -> Result<Pool> {
+    pub fn waking_thread(&self) -> Result<ThreadPool> {
         let [.., wakes] = &self.pools;
         wakes.reserve_thread()?;
         Ok(wakes.clone())
@@ -71,7 +71,7 @@ impl Callbacks {
     }
 
     /// To drop, and to stop and wait for, without the client's mutex.
-    pub fn take_all(&mut self) -> ([Option<CallbackFn>; 2], [Pool; 3]) {
+    pub fn take_all(&mut self) -> ([Option<CallbackFn>; 2], [ThreadPool; 3]) {
         (std::mem::take(&mut self.functions), self.pools.clone())
     }
 }

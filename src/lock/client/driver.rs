@@ -17,7 +17,7 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::rpc::Encode;
 use crate::rpc::client::Ticket;
 use crate::rpc::client::shared_connection::{
-    Connection, Guarded, Locked, Receiver, Role, SharedConnection, WakeKey,
+    Connection, Guarded, Locked, Receiver, SharedConnection, WaitRole, WakeKey,
 };
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::{ThreadId, Time, log_later};
@@ -264,7 +264,7 @@ impl Locked<'_, Driver> {
             if hook_at <= self.connection.channel.now() {
                 hook_at = self.call_hook(id)?;
             } else {
-                self.wait(WakeKey(id.0), Role::Caller, hook_at)?;
+                self.wait(WakeKey(id.0), WaitRole::Caller, hook_at)?;
             }
             if let Some(result) = self.user.results.take_awaited(id) {
                 return result;
@@ -354,7 +354,7 @@ impl Locked<'_, Driver> {
         let key = WakeKey(self.user.watchers.last().unwrap_or(&SEARCH_THREAD).0 - 1);
         self.user.watchers.push(key);
         while !done(&self.user) && self.connection.channel.now() < until {
-            self.wait(key, Role::Listener, until)?;
+            self.wait(key, WaitRole::Listener, until)?;
         }
         self.user.watchers.retain(|&other| other != key);
         Ok(())

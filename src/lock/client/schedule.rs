@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rpc::client::shared_connection::Role;
+use crate::rpc::client::shared_connection::WaitRole;
 use crate::sys::Time;
 
 /// While callers come and go they read their own replies, which saves waking a thread for each.
@@ -24,14 +24,14 @@ pub struct LeaseSchedule {
 
 impl LeaseSchedule {
     /// The lease thread's next wait. It `must_read` if replies are due that no caller waits for.
-    pub fn next_wait(&mut self, now: Time, due: Time, must_read: bool) -> (Role, Time) {
+    pub fn next_wait(&mut self, now: Time, due: Time, must_read: bool) -> (WaitRole, Time) {
         if std::mem::take(&mut self.callers_active) {
             self.stands_back_until = now + STAND_BACK;
         }
         let stands_back = now < self.stands_back_until && !must_read;
         (self.yields, self.must_read) = (!stands_back && !must_read, must_read);
         self.wakes_at = if stands_back { due.min(self.stands_back_until) } else { due };
-        (if stands_back { Role::Bystander } else { Role::Listener }, self.wakes_at)
+        (if stands_back { WaitRole::Bystander } else { WaitRole::Listener }, self.wakes_at)
     }
 
     /// A caller is about to wait. True if the lease thread must be woken, to step back.

@@ -16,7 +16,7 @@ use super::search::{ProbeResult, ProbeVerdict, SearchStep};
 use super::session::{CallTag, EndCause, Recipient};
 use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
-use crate::rpc::client::shared_connection::{Guarded, Locked, Role};
+use crate::rpc::client::shared_connection::{Guarded, Locked, WaitRole};
 use crate::sys::{self, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
@@ -89,7 +89,7 @@ fn search(shared: &SharedDriver, settings: &mut ClientSettings) -> Result<()> {
     while !state.user.is_stopped() {
         let Driver { search, session, .. } = &mut state.user;
         match search.poll(Time::now(), session) {
-            SearchStep::Wait(until) => state.wait(SEARCH_THREAD, Role::Bystander, until)?,
+            SearchStep::Wait(until) => state.wait(SEARCH_THREAD, WaitRole::Bystander, until)?,
             SearchStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
                 if is_short && session.server().binding().is_none() {

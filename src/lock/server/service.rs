@@ -10,7 +10,7 @@ use super::term::ActiveTerm;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId};
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::reply_cache::{Notice, Refusal};
-use crate::rpc::server::service::{Context, Request, Service};
+use crate::rpc::server::service::{Context, Service, ServiceRequest};
 use crate::sys::{self, Time, log_later};
 use crate::{Error, ErrorKind, Result};
 
@@ -118,7 +118,7 @@ impl LockService {
                 (StoreEvent::TermBegan(snapshot, store), _) => {
                     self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
-                    context.now = Time::now();
+                    context.read_clock();
                     self.begin_term(context.now, Some((snapshot, store)));
                     self.carry_out_effects(context);
                 }
@@ -167,7 +167,7 @@ impl LockService {
     fn serve(
         &mut self,
         context: &mut Context,
-        Request { call, ticket, procedure, arguments, peer }: Request<'_>,
+        ServiceRequest { call, ticket, procedure, arguments, peer }: ServiceRequest<'_>,
     ) -> Result<()> {
         let message = Message::parse(procedure, arguments)?;
         self.access.check(&message, peer)?;
@@ -219,7 +219,7 @@ impl Service for LockService {
         self.access.rules().are_in_force()
     }
 
-    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()> {
+    fn call(&mut self, context: &mut Context, request: ServiceRequest<'_>) -> Result<()> {
         let served = self.serve(context, request);
         self.carry_out_effects(context);
         served

@@ -16,7 +16,7 @@ use slab::Slab;
 
 use super::calls::Ticket;
 use super::reply::Reply;
-use super::shared_connection::{Connection, Guarded, Locked, Receiver, Role, SharedConnection, WakeKey};
+use super::shared_connection::{Connection, Guarded, Locked, Receiver, SharedConnection, WaitRole, WakeKey};
 use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_STARTED_BYTES};
 use crate::rpc::protocol::marshal::{Encode, Raw};
 use crate::rpc::protocol::wire::Answer;
@@ -175,7 +175,7 @@ impl Locked<'_, Results> {
         channel.begin(ReplyTo::Caller(slot), procedure, arguments, channel.now() + timeout)?;
         user.slots.insert(ReplySlot::default());
         loop {
-            self.wait(WakeKey(slot as u64), Role::Caller, Time::NEVER)?;
+            self.wait(WakeKey(slot as u64), WaitRole::Caller, Time::NEVER)?;
             if let Some(outcome) = self.user.slots[slot].outcome.take() {
                 self.user.slots.remove(slot);
                 return outcome;
@@ -231,7 +231,7 @@ impl Locked<'_, Results> {
             // The next replies are usually microseconds away, and going by way of the thread takes longer.
             self.user.reads_in_batch += 1;
             let polls = self.user.is_left_to_program() && self.user.reads_in_batch <= MAX_POLLS_IN_BATCH;
-            self.read_now(COLLECTOR, if polls { Role::Caller } else { Role::Listener })?;
+            self.read_now(COLLECTOR, if polls { WaitRole::Caller } else { WaitRole::Listener })?;
         }
         let finished = self.user.next_in_batch();
         if finished.is_none() {
@@ -305,11 +305,11 @@ fn run(shared: &SharedResults) -> Result<()> {
         }
         results.thread_stands_back = mem::take(&mut results.is_collecting) && results.is_ready;
         let (role, until) = match results.started {
-            _ if results.thread_stands_back => (Role::Bystander, channel.now() + STAND_BACK),
+            _ if results.thread_stands_back => (WaitRole::Bystander, channel.now() + STAND_BACK),
             // A cancel has yet to be sent.
-            0 if channel.needs_reader() => (Role::Listener, channel.now() + LAST_FRAMES_LOOK),
-            0 => (Role::Bystander, Time::NEVER),
-            _ => (Role::Caller, Time::NEVER),
+            0 if channel.needs_reader() => (WaitRole::Listener, channel.now() + LAST_FRAMES_LOOK),
+            0 => (WaitRole::Bystander, Time::NEVER),
+            _ => (WaitRole::Caller, Time::NEVER),
         };
         state.wait(THREAD, role, until)?;
     }

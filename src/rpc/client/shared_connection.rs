@@ -39,7 +39,7 @@ pub trait Receiver {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum WaitRole {
     /// Expects a reply soon, so it polls before it sleeps.
     Caller,
     /// Reads when nobody else does, without polling.
@@ -50,7 +50,7 @@ pub enum Role {
 
 struct Sleeper {
     key: WakeKey,
-    role: Role,
+    role: WaitRole,
     alarm: Arc<Alarm>,
 }
 
@@ -92,7 +92,7 @@ impl<P> Connection<P> {
     #[inline(never)]
     fn wake_sleeper(&mut self, index: usize) {
         let Sleeper { role, alarm, .. } = &self.sleepers[index];
-        self.woken_callers += usize::from(*role == Role::Caller && !alarm.has_rung());
+        self.woken_callers += usize::from(*role == WaitRole::Caller && !alarm.has_rung());
         if alarm.ring() {
             self.to_wake.push(alarm.clone());
         }
@@ -184,16 +184,16 @@ pub struct Locked<'a, T: Receiver> {
 
 impl<T: Receiver> Locked<'_, T> {
     /// Lets go of the state until `key` is woken or the time comes. It may return early.
-    pub fn wait(&mut self, key: WakeKey, role: Role, until: Time) -> Result<()> {
+    pub fn wait(&mut self, key: WakeKey, role: WaitRole, until: Time) -> Result<()> {
         // A renewal waits for no other thread.
-        let leaves_it_to_others = role == Role::Caller && self.connection.woken_callers > 0;
+        let leaves_it_to_others = role == WaitRole::Caller && self.connection.woken_callers > 0;
         if !leaves_it_to_others {
             self.connection.channel.flush();
         }
         if self.deliver_failures() {
             return Ok(());
         }
-        if self.connection.reader.is_some() || role == Role::Bystander || leaves_it_to_others {
+        if self.connection.reader.is_some() || role == WaitRole::Bystander || leaves_it_to_others {
             self.sleep(key, role, until);
         } else {
             self.connection.reader = Some((key, false));
@@ -215,12 +215,12 @@ impl<T: Receiver> Locked<'_, T> {
 
     /// Delivers what has arrived, without sleeping, unless another thread is the reader.
     /// It never joins the sleepers, so any number of threads may use one key.
-    pub fn read_now(&mut self, key: WakeKey, role: Role) -> Result<()> {
+    pub fn read_now(&mut self, key: WakeKey, role: WaitRole) -> Result<()> {
         if self.connection.reader.is_some() {
             return Ok(());
         }
         // A caller would leave the reading to those that have been woken.
-        let role = if self.connection.woken_callers > 0 { Role::Listener } else { role };
+        let role = if self.connection.woken_callers > 0 { WaitRole::Listener } else { role };
         self.wait(key, role, Time::ZERO)
     }
 
@@ -257,20 +257,20 @@ impl<T: Receiver> Locked<'_, T> {
     }
 
     #[inline(never)]
-    fn sleep(&mut self, key: WakeKey, role: Role, until: Time) {
+    fn sleep(&mut self, key: WakeKey, role: WaitRole, until: Time) {
         self.hand_over();
         let (alarm, connection) = (Arc::new(Alarm::default()), &mut self.connection);
         let place = connection.place_of(key).expect_err("a key is one thread's");
         connection.sleepers.insert(place, Sleeper { key, role, alarm: alarm.clone() });
         let mut spinner = connection.sleeper_spinner;
         self.unlock();
-        if role == Role::Caller {
+        if role == WaitRole::Caller {
             spinner.spin(FirstPoll::AfterYield, || alarm.has_rung().then_some(()));
         }
         alarm.sleep(until);
         let connection = &mut self.relock().connection;
         connection.sleepers.remove(connection.place_of(key).expect("only its thread removes a sleeper"));
-        if role == Role::Caller {
+        if role == WaitRole::Caller {
             connection.sleeper_spinner = spinner;
             connection.woken_callers -= usize::from(alarm.has_rung());
         }
@@ -302,7 +302,7 @@ impl<T: Receiver> Locked<'_, T> {
     }
 
     /// One round as the reader: send what is due, wait without the lock, deliver what came.
-    fn read(&mut self, role: Role, until: Time) {
+    fn read(&mut self, role: WaitRole, until: Time) {
         let SharedConnection { alarm, event, .. } = self.shared;
         let Guarded { connection, user } = &mut **self;
         connection.channel.advance();
@@ -314,7 +314,7 @@ impl<T: Receiver> Locked<'_, T> {
         }
         let connection = &mut self.connection;
         let mut turn = connection.channel.start_reading(until);
-        let polls = role == Role::Caller && connection.reader_spinner.is_enabled();
+        let polls = role == WaitRole::Caller && connection.reader_spinner.is_enabled();
         let mut spinner = polls.then_some(connection.reader_spinner);
         alarm.reset();
         self.unlock();
@@ -365,7 +365,7 @@ impl<T: Receiver> Locked<'_, T> {
             }
         } else if connection.woken_callers == 0
             && let Some(index) =
-                connection.sleepers.iter().position(|sleeper| sleeper.role != Role::Bystander)
+                connection.sleepers.iter().position(|sleeper| sleeper.role != WaitRole::Bystander)
         {
             connection.wake_sleeper(index);
         }

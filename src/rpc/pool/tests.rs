@@ -6,7 +6,7 @@ use crate::sys::refuse_threads;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Occupies a thread until the sender is dropped.
-fn block_a_thread(pool: &Pool) -> Sender<()> {
+fn block_a_thread(pool: &ThreadPool) -> Sender<()> {
     let ((gate, opened), (start, started)) = (unbounded(), unbounded());
     pool.run(0, Weak::new(), move |_| {
         start.send(()).unwrap();
@@ -16,7 +16,7 @@ fn block_a_thread(pool: &Pool) -> Sender<()> {
     gate
 }
 
-fn queue(pool: &Pool) -> Receiver<Result<()>> {
+fn queue(pool: &ThreadPool) -> Receiver<Result<()>> {
     let (sender, outcome) = unbounded();
     pool.run(0, Weak::new(), move |start| sender.send(start).unwrap());
     outcome
@@ -24,7 +24,7 @@ fn queue(pool: &Pool) -> Receiver<Result<()>> {
 
 #[test]
 fn with_no_thread_at_all_a_job_is_refused_at_once() {
-    let pool = Pool::new("test", 8, 8);
+    let pool = ThreadPool::new("test", 8, 8);
     refuse_threads(true);
     assert_eq!(queue(&pool).try_recv().unwrap().unwrap_err().kind(), ErrorKind::System);
     assert_eq!(pool.reserve_thread().unwrap_err().kind(), ErrorKind::System);
@@ -34,7 +34,7 @@ fn with_no_thread_at_all_a_job_is_refused_at_once() {
 fn a_job_without_a_thread_gets_the_first_that_is_free_or_can_start() {
     for frees_thread in [true, false] {
         refuse_threads(false);
-        let pool = Pool::new("test", 8, 8);
+        let pool = ThreadPool::new("test", 8, 8);
         let gate = block_a_thread(&pool);
         refuse_threads(true);
         let outcome = queue(&pool);
@@ -56,7 +56,7 @@ fn a_job_without_a_thread_gets_the_first_that_is_free_or_can_start() {
 fn a_job_that_is_stuck_is_told_so_unless_a_thread_is_reserved() {
     for reserved in [false, true] {
         refuse_threads(false);
-        let pool = Pool::new("test", 8, 8);
+        let pool = ThreadPool::new("test", 8, 8);
         if reserved {
             pool.reserve_thread().unwrap();
         }
@@ -75,7 +75,7 @@ fn a_job_that_is_stuck_is_told_so_unless_a_thread_is_reserved() {
 #[test]
 fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
     const JOBS: usize = 16;
-    let (pool, (end, ended)) = (Pool::with_settings("test", JOBS, JOBS, 1 << 20, true), unbounded());
+    let (pool, (end, ended)) = (ThreadPool::with_settings("test", JOBS, JOBS, 1 << 20, true), unbounded());
     for _ in 0..50 {
         let all_run = Arc::new(std::sync::Barrier::new(JOBS));
         for _ in 0..JOBS {
@@ -93,7 +93,7 @@ fn a_burst_of_jobs_that_wait_for_each_other_gets_every_sleeping_thread() {
 #[test]
 fn the_threads_of_a_burst_end_under_a_light_load() {
     const THREADS: usize = 8;
-    let mut pool = Pool::new("test", THREADS, THREADS);
+    let mut pool = ThreadPool::new("test", THREADS, THREADS);
     Arc::get_mut(&mut pool.0).unwrap().idle_life = Duration::from_millis(200);
     let gates = [(); THREADS].map(|()| block_a_thread(&pool));
     assert_eq!(pool.state().threads, THREADS);
@@ -113,7 +113,7 @@ fn the_threads_of_a_burst_end_under_a_light_load() {
 
 #[test]
 fn a_reserved_pool_takes_jobs_past_its_limit_and_says_that_it_is_full() {
-    let pool = Pool::new("test", 1, 2);
+    let pool = ThreadPool::new("test", 1, 2);
     pool.reserve_thread().unwrap();
     let (gate, (ran, runs)) = (block_a_thread(&pool), unbounded());
     for index in 0..5 {
@@ -128,7 +128,7 @@ fn a_reserved_pool_takes_jobs_past_its_limit_and_says_that_it_is_full() {
 
 #[test]
 fn a_job_that_stops_its_pool_runs_those_that_have_no_other_thread() {
-    let pool = Pool::new("test", 8, 8);
+    let pool = ThreadPool::new("test", 8, 8);
     pool.reserve_thread().unwrap();
     let ((go, gone), (stop, stopped)) = (unbounded::<Receiver<_>>(), unbounded());
     let its_pool = pool.clone();

@@ -9,7 +9,7 @@ use super::event_loop::SLICE;
 use super::handlers::Handlers;
 use super::procedure::Arrival;
 use super::reply_cache::{CacheLink, CallId, Notice};
-use super::service::{Context, Request, Service};
+use super::service::{Context, Service, ServiceRequest};
 use super::settings::ListenSettings;
 use crate::limits::{MAX_EARLY_CALL_BYTES, REGISTRATION_GRACE};
 use crate::rpc::protocol::marshal::Reader;
@@ -122,7 +122,8 @@ impl Dispatcher {
             return false;
         };
         let ticket = context.reply_cache.issue_ticket(call);
-        if let Err(error) = service.call(context, Request { call, ticket, procedure, arguments, peer }) {
+        if let Err(error) = service.call(context, ServiceRequest { call, ticket, procedure, arguments, peer })
+        {
             self.fail(context, call, procedure, &error);
         }
         true

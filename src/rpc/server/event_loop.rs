@@ -21,7 +21,7 @@ use super::read_queue::CLASSES;
 use super::service::{Context, SERVICE_TOKEN_BIT};
 use super::settings::ListenSettings;
 use crate::limits::{MAX_STALL, STOP_GRACE};
-use crate::rpc::pool::Pool;
+use crate::rpc::pool::ThreadPool;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::sys::Time;
 
@@ -63,7 +63,7 @@ impl EventLoop {
     pub fn new(
         listener: Listener,
         settings: &ListenSettings,
-        pool: Pool,
+        pool: ThreadPool,
     ) -> io::Result<(Box<Self>, Arc<Handlers>)> {
         let poll = Poll::new()?;
         poll.registry().register(&mut SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;

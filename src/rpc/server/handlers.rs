@@ -9,7 +9,7 @@ use super::commands::{CommandSender, NetworkCommand};
 use super::metrics::ProcedureMetrics;
 use super::overload::Load;
 use super::procedure::{Arrival, Procedure};
-use crate::rpc::pool::{self, Pool};
+use crate::rpc::pool::{self, ThreadPool};
 use crate::rpc::protocol::wire;
 use crate::sys::{Time, locked};
 
@@ -29,7 +29,7 @@ pub struct Handler {
 
 pub struct Handlers {
     commands: Arc<CommandSender>,
-    pool: Pool,
+    pool: ThreadPool,
     reachable: AtomicBool,
     /// Calls to procedures that are not registered. Peers choose the numbers, so one count is for all.
     unknown_calls: AtomicU64,
@@ -45,7 +45,7 @@ fn position(registered: &[Arc<Handler>], number: u32) -> Result<usize, usize> {
 }
 
 impl Handlers {
-    pub fn new(commands: Arc<CommandSender>, pool: Pool) -> Self {
+    pub fn new(commands: Arc<CommandSender>, pool: ThreadPool) -> Self {
         Self {
             commands,
             load: Arc::new(Load::new(pool.max_threads() as u32).into()),
@@ -61,7 +61,7 @@ impl Handlers {
         &self.commands
     }
 
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &ThreadPool {
         &self.pool
     }
 

@@ -39,7 +39,7 @@ pub use self::metrics::ProcedureMetrics;
 use self::service::Service;
 use self::settings::ListenSettings;
 use crate::limits::{MAX_POOL_QUEUE, MIN_NETWORK_STACK_BYTES};
-use crate::rpc::pool::Pool;
+use crate::rpc::pool::ThreadPool;
 use crate::rpc::protocol::wire;
 use crate::rpc::transport::address::{self, Endpoint, Options};
 use crate::rpc::transport::tls::{Acceptor, Credentials};
@@ -84,7 +84,8 @@ impl Server {
         let is_on_any_port = matches!(endpoint, Endpoint::Tcp { port: 0, .. });
         let (endpoint, stack_bytes, polls) =
             (listener.endpoint().clone(), settings.stack_bytes, settings.transport.poll);
-        let pool = Pool::with_settings("yfs-handler", settings.handlers, MAX_POOL_QUEUE, stack_bytes, polls);
+        let pool =
+            ThreadPool::with_settings("yfs-handler", settings.handlers, MAX_POOL_QUEUE, stack_bytes, polls);
         let _stdio = sys::ReservedStdio::new();
         let (mut event_loop, handlers) = EventLoop::new(listener, &settings, pool)
             .map_err(|cause| Error::system("start a server", cause))?;

@@ -7,7 +7,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
 use super::connections::Connections;
-use super::reply_cache::{Body, CallId, Notice, Refusal, ReplyCache, Ticket};
+use super::reply_cache::{Body, CallId, Notice, Refusal, ReplyCache, ServiceTicket};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{self, Time};
@@ -16,9 +16,9 @@ use crate::{Error, Result};
 /// Marks the event tokens that belong to the service.
 pub(super) const SERVICE_TOKEN_BIT: usize = 1 << (usize::BITS - 2);
 
-pub struct Request<'a> {
+pub struct ServiceRequest<'a> {
     pub call: CallId,
-    pub ticket: Ticket,
+    pub ticket: ServiceTicket,
     pub procedure: u32,
     pub arguments: &'a [u8],
     pub peer: &'a Arc<Peer>,
@@ -33,7 +33,7 @@ pub trait Service: Send {
     }
 
     /// The call is owed one reply, now or later. An error is that reply.
-    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()>;
+    fn call(&mut self, context: &mut Context, request: ServiceRequest<'_>) -> Result<()>;
 
     fn notice(&mut self, context: &mut Context, notice: Notice);
 

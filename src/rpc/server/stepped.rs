@@ -7,7 +7,7 @@ use super::handlers::Handlers;
 use super::listener::Listener;
 use super::service::Context;
 use super::settings::ListenSettings;
-use crate::rpc::pool::Pool;
+use crate::rpc::pool::ThreadPool;
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::{Peer, Stream};
 use crate::sys::Time;
@@ -19,7 +19,7 @@ pub struct SteppedServer {
 
 impl SteppedServer {
     /// Nobody dials its port.
-    pub fn new(pool: Pool, max_clients: usize) -> Self {
+    pub fn new(pool: ThreadPool, max_clients: usize) -> Self {
         let (endpoint, options) = address::split("0?poll=off&shm=off&count=0").unwrap();
         let mut settings = ListenSettings::from_options(options).unwrap();
         (settings.transport.loss_percent, settings.max_clients) = (0, max_clients);

@@ -4,7 +4,7 @@ use super::env::{DEFERRED, Env, Event, FAILING, INLINE, MS, POOLED, UNKNOWN, spa
 use super::oracle::{Oracle, Path};
 use crate::rpc::Ticket;
 use crate::rpc::client::channel::{Channel, Duty};
-use crate::rpc::client::shared_connection::{Connection, Receiver, Role, SharedConnection, WakeKey};
+use crate::rpc::client::shared_connection::{Connection, Receiver, SharedConnection, WaitRole, WakeKey};
 use crate::rpc::protocol::wire::{self, Answer, Nonce};
 use crate::rpc::transport::address::Endpoint;
 use crate::rpc::transport::address::host::Host;
@@ -125,7 +125,7 @@ impl Program {
         let mut state = client.lock().unwrap();
         // A break that the first round finds has the second dial again.
         for _ in 0..2 {
-            state.read_now(WakeKey(0), Role::Listener).unwrap();
+            state.read_now(WakeKey(0), WaitRole::Listener).unwrap();
         }
         let ended = std::mem::take(&mut state.user.0);
         drop(state);

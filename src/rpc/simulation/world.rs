@@ -12,7 +12,7 @@ use super::oracle::{Coverage, Oracle, Path};
 use super::program::Program;
 use crate::ErrorKind;
 use crate::rpc::Call;
-use crate::rpc::pool::Pool;
+use crate::rpc::pool::ThreadPool;
 use crate::rpc::server::Thread;
 use crate::rpc::server::stepped::SteppedServer;
 use crate::sys::{SIMULATED_TIME, Time};
@@ -106,7 +106,7 @@ impl World {
     }
 
     /// Returns the pool as soon as one of its threads has a job, or `None` when the time has come.
-    fn run_until_job(&mut self, until: Time) -> Option<Pool> {
+    fn run_until_job(&mut self, until: Time) -> Option<ThreadPool> {
         self.step_server();
         while Time::now() < until {
             if let Some(pool) = self
@@ -193,7 +193,7 @@ impl World {
     fn start_server(&mut self) {
         trace!("a server starts");
         let plan = &self.env.plan;
-        let pool = Pool::without_threads(plan.threads, plan.max_queued);
+        let pool = ThreadPool::without_threads(plan.threads, plan.max_queued);
         let server = SteppedServer::new(pool, plan.max_clients);
         for procedure in [POOLED, INLINE, DEFERRED, FAILING] {
             let thread = if procedure == INLINE { Thread::Network } else { Thread::Pool };

@@ -18,18 +18,18 @@ use crate::lock::protocol::leader::{Seen, Sighting, Stamp};
 use crate::lock::protocol::messages::{OK, RETRY, RequestNumber};
 use crate::lock::protocol::name::Name;
 use crate::lock::server::table::{Hold, Kind, OwnerKey};
-use crate::rpc::server::reply_cache::{CallId, Caller, Ticket};
+use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
 
 /// About the most memory that one takes, besides its name.
 const WATCHER_BYTES: usize = 1_200;
 
 type WatcherKey = (Caller, RequestNumber);
 /// A lock's watchers are in the order of what they have seen: nothing, then each leader, then each vacancy.
-type Place = (Name, Option<(bool, Stamp)>, Ticket);
+type Place = (Name, Option<(bool, Stamp)>, ServiceTicket);
 
 pub struct Watcher {
     pub call: CallId,
-    pub ticket: Ticket,
+    pub ticket: ServiceTicket,
     pub name: Name,
     pub seen: Option<Seen>,
 }
@@ -39,9 +39,9 @@ pub struct Leaders {
     watchers: BTreeMap<WatcherKey, Watcher>,
     places: BTreeMap<Place, WatcherKey>,
     bytes: usize,
-    newest: Ticket,
+    newest: ServiceTicket,
     /// The watchers up to this one are being dismissed.
-    stale_up_to: Ticket,
+    stale_up_to: ServiceTicket,
     dismissed_up_to: Option<WatcherKey>,
 }
 
@@ -71,7 +71,7 @@ impl Leaders {
     /// One step. False when all wait for the next change.
     pub fn show(&mut self, register: &Register, agenda: &mut Agenda, name: &Name) -> bool {
         // If any has news, then so has the first, the last that saw a leader, or the first that saw none.
-        let vacancies = (name.clone(), Some((true, Stamp::default())), Ticket(0));
+        let vacancies = (name.clone(), Some((true, Stamp::default())), ServiceTicket(0));
         let (last_leader, first_vacancy) =
             (self.places.range(..&vacancies).next_back(), self.places.range(&vacancies..).next());
         let ends = [self.first_watcher_of(name), last_leader, first_vacancy];
@@ -149,7 +149,10 @@ impl Leaders {
     }
 
     fn first_watcher_of(&self, name: &Name) -> Option<(&Place, &WatcherKey)> {
-        self.places.range((name.clone(), None, Ticket(0))..).next().filter(|(place, _)| place.0 == *name)
+        self.places
+            .range((name.clone(), None, ServiceTicket(0))..)
+            .next()
+            .filter(|(place, _)| place.0 == *name)
     }
 
     fn first_of(&self, caller: Caller) -> Option<WatcherKey> {

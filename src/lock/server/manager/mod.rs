@@ -64,7 +64,7 @@ use crate::lock::protocol::name::check_names;
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::session_file::FileId;
 use crate::lock::protocol::terms::{Amendment, Terms};
-use crate::rpc::server::reply_cache::{CallId, Notice, Ticket};
+use crate::rpc::server::reply_cache::{CallId, Notice, ServiceTicket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
@@ -136,7 +136,14 @@ impl LockManager {
 
     /// `Hello` is the driver's to answer.
     #[inline]
-    pub fn handle(&mut self, now: Time, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) {
+    pub fn handle(
+        &mut self,
+        now: Time,
+        call: CallId,
+        ticket: ServiceTicket,
+        peer: &Arc<Peer>,
+        message: Message,
+    ) {
         self.agenda.advance_to(now);
         match self.dispatch(call, ticket, peer, message) {
             Ok(()) => {}
@@ -259,7 +266,13 @@ impl LockManager {
     }
 
     /// Without an error, the call has been answered or will be.
-    fn dispatch(&mut self, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) -> Result<()> {
+    fn dispatch(
+        &mut self,
+        call: CallId,
+        ticket: ServiceTicket,
+        peer: &Arc<Peer>,
+        message: Message,
+    ) -> Result<()> {
         let Self { agenda, register, sessions, timed, .. } = self;
         let (mut status, mut result, since) = (OK, Outcome::Nothing, agenda.now());
         match message {

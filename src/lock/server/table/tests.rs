@@ -4,7 +4,7 @@ use proptest::sample::{Index, subsequence};
 use super::*;
 use crate::lock::protocol::name::{Locks, Mode, Token};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, Ticket};
+use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
 use crate::sys::Time;
 
 const NOW: Time = Time::ZERO;
@@ -51,7 +51,7 @@ impl Model {
         let waiter = Waiter {
             owner: OwnerKey(self.arrivals),
             call: CallId { caller: Caller::for_test(1), lane: Lane(0), xid: Xid(self.arrivals) },
-            ticket: Ticket(self.arrivals.into()),
+            ticket: ServiceTicket(self.arrivals.into()),
             request: Default::default(),
             locks: locks.clone(),
             terms: None,

@@ -4,20 +4,20 @@ use super::holders::OwnerKey;
 use crate::lock::protocol::messages::RequestNumber;
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::protocol::terms::{Slots, Terms};
-use crate::rpc::server::reply_cache::{CallId, Ticket};
+use crate::rpc::server::reply_cache::{CallId, ServiceTicket};
 use crate::sys::Time;
 
 /// Names a waiter, and orders it by arrival, which is its place in every queue. It is never reused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaiterId {
-    pub(super) arrival: Ticket,
+    pub(super) arrival: ServiceTicket,
     /// Where the table keeps it.
     pub(super) index: usize,
 }
 
 impl WaiterId {
     /// Behind all that wait, as an acquire is when it arrives.
-    pub const LAST: Self = Self { arrival: Ticket(u64::MAX), index: 0 };
+    pub const LAST: Self = Self { arrival: ServiceTicket(u64::MAX), index: 0 };
 }
 
 /// A way to hold or want a lock.
@@ -59,7 +59,7 @@ impl From<Mode> for Kind {
 pub struct Waiter {
     pub owner: OwnerKey,
     pub call: CallId,
-    pub ticket: Ticket,
+    pub ticket: ServiceTicket,
     /// The client's number for it. For one of the lab's, that is its ticket.
     pub request: RequestNumber,
     pub locks: Locks,
@@ -72,7 +72,7 @@ pub struct Waiter {
 }
 
 impl Waiter {
-    pub fn classic(since: Time, owner: OwnerKey, call: CallId, ticket: Ticket, lid: u64) -> Self {
+    pub fn classic(since: Time, owner: OwnerKey, call: CallId, ticket: ServiceTicket, lid: u64) -> Self {
         let (request, locks) = (RequestNumber(ticket.0), Locks::from_buf([(lid.into(), Mode::Exclusive)]));
         Self { owner, call, ticket, request, locks, terms: None, is_try: false, awaits_pins: false, since }
     }

@@ -9,7 +9,7 @@ use crate::rpc::Server;
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, Header, RequestHeader};
 use crate::rpc::server::reply_cache::Notice;
-use crate::rpc::server::service::{Context, Request, Service};
+use crate::rpc::server::service::{Context, Service, ServiceRequest};
 use crate::sys::Time;
 
 const GATE: u32 = 2;
@@ -28,7 +28,7 @@ impl Service for Recorder {
         true
     }
 
-    fn call(&mut self, context: &mut Context, request: Request<'_>) -> crate::Result<()> {
+    fn call(&mut self, context: &mut Context, request: ServiceRequest<'_>) -> crate::Result<()> {
         let _ = self.ran.send(request.procedure);
         let mut result = Vec::new();
         match request.procedure {

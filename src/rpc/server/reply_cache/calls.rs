@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::ids::CallId;
-use super::record::{CallRecord, CallStage, Verdict};
+use super::record::{CallRecord, CallStage, CallVerdict};
 use super::saved::SavedReply;
 use super::window::Window;
 use crate::rpc::protocol::wire::{Lane, RequestHeader};
@@ -49,13 +49,13 @@ impl ClientCalls {
         &mut self,
         request: RequestHeader,
         mut removed: impl FnMut(Lane, CallRecord),
-    ) -> (Lane, Verdict<'_>) {
+    ) -> (Lane, CallVerdict<'_>) {
         let (xid, lane) = (request.xid, if self.is_extended() { request.lane() } else { Lane::FIRST });
         let removed = |old| removed(lane, old);
         match self {
             Self::Lanes(lanes) => (lane, lanes[lane.index()].check_and_record(xid, removed)),
             Self::Window(window) => (lane, window.check_and_record(xid, request.xid_rep, removed)),
-            Self::Anonymous(calls) => (Lane(calls.insert(CallRecord::running(xid)) as u32), Verdict::New),
+            Self::Anonymous(calls) => (Lane(calls.insert(CallRecord::running(xid)) as u32), CallVerdict::New),
         }
     }
 

@@ -12,7 +12,7 @@ use slab::Slab;
 use super::calls::ClientCalls;
 use super::ids::{CallId, Caller, ConnectionId, Notice, Transmit};
 use super::nonces::Nonces;
-use super::record::{CallRecord, CallStage, Verdict};
+use super::record::{CallRecord, CallStage, CallVerdict};
 use super::saved::{SavedReplies, SavedReply};
 use crate::ErrorKind;
 use crate::limits::{
@@ -141,7 +141,7 @@ impl ClientTable {
 
     /// For the request of a client that is known and has the lane.
     #[inline(always)]
-    pub fn check(&mut self, caller: Caller, request: RequestHeader) -> (CallId, Verdict<'_>) {
+    pub fn check(&mut self, caller: Caller, request: RequestHeader) -> (CallId, CallVerdict<'_>) {
         let (lane, verdict) = self.slots[caller.index()].calls.check(request, |lane, old| {
             write_off(&mut self.saved, &mut self.notices, CallId { caller, lane, xid: old.xid }, old);
         });

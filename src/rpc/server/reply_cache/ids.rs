@@ -69,7 +69,7 @@ impl CallId {
 
 /// Numbers the calls that the service is given, in order and from 1. A call's lane keeps it while the call runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(pub u64);
+pub struct ServiceTicket(pub u64);
 
 /// News for a service that keeps calls waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,5 +80,5 @@ pub enum Notice {
     /// Nobody will read the replies to any of this caller's calls.
     Gone(Caller),
     /// A handler's call has no ticket.
-    GaveUp(CallId, Option<Ticket>),
+    GaveUp(CallId, Option<ServiceTicket>),
 }

@@ -25,8 +25,8 @@ use smallvec::SmallVec;
 
 use self::calls::ClientCalls;
 use self::clients::ClientTable;
-pub use self::ids::{CallId, Caller, ConnectionId, Notice, Ticket, Transmit};
-use self::record::{CallStage, Verdict};
+pub use self::ids::{CallId, Caller, ConnectionId, Notice, ServiceTicket, Transmit};
+use self::record::{CallStage, CallVerdict};
 pub use self::saved::Body;
 use self::saved::SavedReply;
 use self::window::Window;
@@ -59,14 +59,14 @@ impl CacheLink {
 /// Fails the calls that the service had when this began. They may be a million, so it goes in slices.
 pub struct Refusal {
     error: Error,
-    up_to: Ticket,
+    up_to: ServiceTicket,
     next_slot: usize,
 }
 
 pub struct ReplyCache {
     clients: ClientTable,
     keeps_users_apart: bool,
-    last_ticket: Ticket,
+    last_ticket: ServiceTicket,
     /// Retries that got a saved reply, or were recognised as still running.
     pub duplicates: u64,
 }
@@ -74,7 +74,7 @@ pub struct ReplyCache {
 impl ReplyCache {
     pub fn new(random: u64, max_clients: usize) -> Self {
         let clients = ClientTable::new(random, max_clients);
-        Self { clients, keeps_users_apart: false, last_ticket: Ticket::default(), duplicates: 0 }
+        Self { clients, keeps_users_apart: false, last_ticket: ServiceTicket::default(), duplicates: 0 }
     }
 
     /// From now on a client that one Unix user bound is refused to another. That is not the default,
@@ -156,7 +156,7 @@ impl ReplyCache {
 
     /// For a call that the service is about to get.
     #[inline]
-    pub fn issue_ticket(&mut self, call: CallId) -> Ticket {
+    pub fn issue_ticket(&mut self, call: CallId) -> ServiceTicket {
         self.last_ticket.0 += 1;
         if let Some(stage) = self.clients.running(call) {
             *stage = CallStage::InService(self.last_ticket);
@@ -219,13 +219,13 @@ impl ReplyCache {
                 self.clients.forget_call(CallId { caller, lane: request.lane(), xid: request.xid });
             }
             _ => match self.clients.check(caller, request) {
-                (call, Verdict::New) => return Some(call),
-                (_, Verdict::InProgress) => self.duplicates += 1,
-                (call, Verdict::Done(reply)) => {
+                (call, CallVerdict::New) => return Some(call),
+                (_, CallVerdict::InProgress) => self.duplicates += 1,
+                (call, CallVerdict::Done(reply)) => {
                     self.duplicates += 1;
                     out.transmit(connection, call.reply_header(reply.status), &reply.body);
                 }
-                (call, Verdict::Forgotten) => {
+                (call, CallVerdict::Forgotten) => {
                     out.transmit(connection, call.reply_header(ErrorKind::Forgotten.code()), &[]);
                 }
             },

@@ -12,7 +12,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::ids::Ticket;
+use super::ids::ServiceTicket;
 use super::saved::SavedReply;
 use crate::rpc::protocol::wire::Xid;
 
@@ -27,14 +27,14 @@ pub enum CallStage {
     /// A handler has a weak reference to this, and so sees when nobody wants its reply any more.
     Running(Option<Arc<()>>),
     /// Running too, but in the service.
-    InService(Ticket),
+    InService(ServiceTicket),
     Done(SavedReply),
     #[default]
     Forgotten,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict<'a> {
+pub enum CallVerdict<'a> {
     New,
     InProgress,
     Done(&'a SavedReply),
@@ -51,22 +51,22 @@ impl CallRecord {
     }
 
     /// For a copy of its request.
-    pub fn verdict(&self) -> Verdict<'_> {
+    pub fn verdict(&self) -> CallVerdict<'_> {
         match &self.stage {
-            CallStage::Running(_) | CallStage::InService(_) => Verdict::InProgress,
-            CallStage::Done(reply) => Verdict::Done(reply),
-            CallStage::Forgotten => Verdict::Forgotten,
+            CallStage::Running(_) | CallStage::InService(_) => CallVerdict::InProgress,
+            CallStage::Done(reply) => CallVerdict::Done(reply),
+            CallStage::Forgotten => CallVerdict::Forgotten,
         }
     }
 
     /// For a request on this lane, which acknowledges the lane's earlier calls.
     #[inline(always)]
-    pub fn check_and_record(&mut self, xid: Xid, removed: impl FnOnce(Self)) -> Verdict<'_> {
+    pub fn check_and_record(&mut self, xid: Xid, removed: impl FnOnce(Self)) -> CallVerdict<'_> {
         if xid > self.xid {
             removed(mem::replace(self, Self::running(xid)));
-            return Verdict::New;
+            return CallVerdict::New;
         }
-        if xid == self.xid { self.verdict() } else { Verdict::Forgotten }
+        if xid == self.xid { self.verdict() } else { CallVerdict::Forgotten }
     }
 
     /// The lane's calls up to this one never run from now on, even if their requests are yet to come.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::record::{CallRecord, Verdict};
+use super::record::{CallRecord, CallVerdict};
 use super::saved::SavedReply;
 use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_SAVED_PER_WINDOW};
 use crate::rpc::protocol::wire::Xid;
@@ -24,21 +24,21 @@ impl Window {
         xid: Xid,
         xid_rep: Xid,
         mut removed: impl FnMut(CallRecord),
-    ) -> Verdict<'_> {
+    ) -> CallVerdict<'_> {
         self.floor = self.floor.max(xid_rep);
         while self.calls.front().is_some_and(|call| call.xid <= xid_rep) {
             removed(self.remove_at(0));
         }
         match self.position(xid) {
             Ok(index) => self.calls[index].verdict(),
-            Err(_) if xid <= self.floor => Verdict::Forgotten,
+            Err(_) if xid <= self.floor => CallVerdict::Forgotten,
             Err(_) if self.calls.len() >= MAX_CALLS_PER_CLIENT + MAX_SAVED_PER_WINDOW => {
                 self.floor = xid;
-                Verdict::Forgotten
+                CallVerdict::Forgotten
             }
             Err(index) => {
                 self.calls.insert(index, CallRecord::running(xid));
-                Verdict::New
+                CallVerdict::New
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::Map;
 use crate::lock::server::manager::agenda::Agenda;
 use crate::lock::server::manager::jobs::Job;
 use crate::lock::server::table::{Waiter, WaiterId};
-use crate::rpc::server::reply_cache::{Caller, Ticket};
+use crate::rpc::server::reply_cache::{Caller, ServiceTicket};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
@@ -24,12 +24,12 @@ pub enum Standing {
 /// Kept for a caller with waiters that is absent, or whose waiters have yet to be visited.
 struct Presence {
     standing: Standing,
-    visited_up_to: Ticket,
+    visited_up_to: ServiceTicket,
 }
 
 #[derive(Default)]
 pub struct Callers {
-    waiters: BTreeMap<(Caller, Ticket), WaiterId>,
+    waiters: BTreeMap<(Caller, ServiceTicket), WaiterId>,
     unsettled: Map<Caller, Presence>,
 }
 
@@ -46,7 +46,7 @@ impl Callers {
         }
     }
 
-    pub fn waiter(&self, caller: Caller, ticket: Ticket) -> Option<WaiterId> {
+    pub fn waiter(&self, caller: Caller, ticket: ServiceTicket) -> Option<WaiterId> {
         self.waiters.get(&(caller, ticket)).copied()
     }
 
@@ -66,7 +66,7 @@ impl Callers {
     /// For a caller that has left, come back, or gone for good.
     pub fn set_standing(&mut self, agenda: &mut Agenda, caller: Caller, standing: Standing) {
         if self.has_waiters(caller) {
-            self.unsettled.insert(caller, Presence { standing, visited_up_to: Ticket(0) });
+            self.unsettled.insert(caller, Presence { standing, visited_up_to: ServiceTicket(0) });
             agenda.add(Job::FollowCaller(caller));
         }
     }
@@ -74,7 +74,7 @@ impl Callers {
     /// Its next waiter whose standing may have changed, oldest first.
     pub fn visit(&mut self, caller: Caller) -> Option<WaiterId> {
         let presence = self.unsettled.get_mut(&caller)?;
-        let rest = (Excluded((caller, presence.visited_up_to)), Included((caller, Ticket(u64::MAX))));
+        let rest = (Excluded((caller, presence.visited_up_to)), Included((caller, ServiceTicket(u64::MAX))));
         let Some((&(_, ticket), &id)) = self.waiters.range(rest).next() else {
             if presence.standing == Standing::Eligible {
                 self.unsettled.remove(&caller);
@@ -91,6 +91,6 @@ impl Callers {
     }
 
     fn has_waiters(&self, caller: Caller) -> bool {
-        self.waiters.range((caller, Ticket(0))..=(caller, Ticket(u64::MAX))).next().is_some()
+        self.waiters.range((caller, ServiceTicket(0))..=(caller, ServiceTicket(u64::MAX))).next().is_some()
     }
 }

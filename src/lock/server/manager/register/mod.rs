@@ -34,7 +34,7 @@ use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
 use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::{Caller, Ticket};
+use crate::rpc::server::reply_cache::{Caller, ServiceTicket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
@@ -179,7 +179,7 @@ impl Register {
     }
 
     /// For a call whose answer nobody will read.
-    pub fn give_up(&mut self, agenda: &mut Agenda, caller: Caller, ticket: Ticket) {
+    pub fn give_up(&mut self, agenda: &mut Agenda, caller: Caller, ticket: ServiceTicket) {
         if let Some(id) = self.callers.waiter(caller, ticket) {
             self.withdraw(agenda, id, None);
         }

@@ -12,7 +12,7 @@ use crate::lock::protocol::terms::Terms;
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, SLICE};
 use crate::lock::server::store::{Date, Snapshot};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, Notice, Ticket};
+use crate::rpc::server::reply_cache::{CallId, Caller, Notice, ServiceTicket};
 use crate::sys::Time;
 
 const CALLER: Caller = Caller::for_test(1);
@@ -52,7 +52,7 @@ impl Bench {
     fn ask(&mut self, message: Message) -> Vec<Answer> {
         self.calls += 1;
         let call = CallId { caller: CALLER, lane: Lane(0), xid: Xid(self.calls) };
-        self.manager.handle(self.now, call, Ticket(self.calls.into()), &Arc::default(), message);
+        self.manager.handle(self.now, call, ServiceTicket(self.calls.into()), &Arc::default(), message);
         self.wait(Duration::ZERO)
     }
 
@@ -188,7 +188,7 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
         bench.manager.handle(
             bench.now,
             call,
-            Ticket(request as u64 + 1_000),
+            ServiceTicket(request as u64 + 1_000),
             &Arc::default(),
             observe(request),
         );

@@ -14,7 +14,7 @@ use crate::lock::protocol::terms::Terms;
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome};
 use crate::lock::server::store::{Change, Date, Snapshot};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, Ticket};
+use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
 use crate::sys::Time;
 
 struct Player {
@@ -83,7 +83,13 @@ impl Player {
                     xid: Xid(self.calls.len() as u32),
                 };
                 self.calls.push((client, message.clone()));
-                self.manager.handle(now, call, Ticket(self.calls.len() as u64), &Arc::default(), message);
+                self.manager.handle(
+                    now,
+                    call,
+                    ServiceTicket(self.calls.len() as u64),
+                    &Arc::default(),
+                    message,
+                );
             }
             [] => unreachable!("a line says what happens"),
         }

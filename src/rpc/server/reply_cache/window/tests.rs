@@ -12,29 +12,29 @@ fn reply_to(xid: u32) -> SavedReply {
 #[test]
 fn a_full_window_drops_its_oldest_reply_and_spares_a_long_call() {
     let mut window = Window::default();
-    assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), Verdict::New);
+    assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), CallVerdict::New);
     let last = MAX_SAVED_PER_WINDOW as u32 + 10;
     for xid in 2..=last {
-        assert_eq!(window.check_and_record(Xid(xid), Xid(0), drop), Verdict::New);
+        assert_eq!(window.check_and_record(Xid(xid), Xid(0), drop), CallVerdict::New);
         window.save(Xid(xid), reply_to(xid), drop).unwrap();
         if xid == last - 5 {
-            assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), Verdict::InProgress);
+            assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), CallVerdict::InProgress);
             window.save(Xid(1), reply_to(1), drop).unwrap();
         }
     }
     assert_eq!(window.calls().len(), MAX_SAVED_PER_WINDOW);
-    assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), Verdict::Done(&reply_to(1)));
-    assert_eq!(window.check_and_record(Xid(2), Xid(0), drop), Verdict::Forgotten);
-    assert_eq!(window.check_and_record(Xid(last), Xid(0), drop), Verdict::Done(&reply_to(last)));
+    assert_eq!(window.check_and_record(Xid(1), Xid(0), drop), CallVerdict::Done(&reply_to(1)));
+    assert_eq!(window.check_and_record(Xid(2), Xid(0), drop), CallVerdict::Forgotten);
+    assert_eq!(window.check_and_record(Xid(last), Xid(0), drop), CallVerdict::Done(&reply_to(last)));
 }
 
 #[test]
 fn a_window_full_of_running_calls_refuses_one_more_for_good() {
     let (mut window, most) = (Window::default(), (MAX_CALLS_PER_CLIENT + MAX_SAVED_PER_WINDOW) as u32);
-    assert!((1..=most).all(|xid| window.check_and_record(Xid(xid), Xid(0), drop) == Verdict::New));
-    assert_eq!(window.check_and_record(Xid(most + 1), Xid(0), drop), Verdict::Forgotten);
-    assert_eq!(window.check_and_record(Xid(most + 1), Xid(9), drop), Verdict::Forgotten);
-    assert_eq!(window.check_and_record(Xid(most + 2), Xid(9), drop), Verdict::New);
+    assert!((1..=most).all(|xid| window.check_and_record(Xid(xid), Xid(0), drop) == CallVerdict::New));
+    assert_eq!(window.check_and_record(Xid(most + 1), Xid(0), drop), CallVerdict::Forgotten);
+    assert_eq!(window.check_and_record(Xid(most + 1), Xid(9), drop), CallVerdict::Forgotten);
+    assert_eq!(window.check_and_record(Xid(most + 2), Xid(9), drop), CallVerdict::New);
 }
 
 proptest! {
@@ -61,13 +61,13 @@ proptest! {
                     floor = floor.max(xid_rep);
                     known.retain(|&xid, _| xid > xid_rep);
                     let expected = match known.get(&xid) {
-                        Some(true) => Verdict::Done(&saved),
-                        Some(false) => Verdict::InProgress,
-                        None if xid <= floor => Verdict::Forgotten,
-                        None => Verdict::New,
+                        Some(true) => CallVerdict::Done(&saved),
+                        Some(false) => CallVerdict::InProgress,
+                        None if xid <= floor => CallVerdict::Forgotten,
+                        None => CallVerdict::New,
                     };
                     prop_assert_eq!(&window.check_and_record(Xid(xid), Xid(xid_rep), drop), &expected);
-                    if expected == Verdict::New {
+                    if expected == CallVerdict::New {
                         prop_assert!(ran.insert(xid), "xid {} ran twice", xid);
                         known.insert(xid, false);
                     }
