@@ -345,7 +345,11 @@ impl Locked<'_, Driver> {
         }
         self.drive(|session, now| session.end(now, EndCause::Closed));
         self.await_until(Time::now() + patience, &|driver| !driver.session.is_winding_down(Time::now()))?;
-        self.stop();
+        let Guarded { connection, user } = &mut **self;
+        user.is_stopped = true;
+        for key in user.session.ops().iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD]) {
+            connection.wake(key);
+        }
         Ok(())
     }
 
@@ -358,14 +362,5 @@ impl Locked<'_, Driver> {
         }
         self.user.watchers.retain(|&other| other != key);
         Ok(())
-    }
-
-    /// Ends the client's threads, and every wait.
-    pub fn stop(&mut self) {
-        let Guarded { connection, user } = &mut **self;
-        user.is_stopped = true;
-        for key in user.session.ops().iter().map(|op| WakeKey(op.id.0)).chain([LEASE_THREAD, SEARCH_THREAD]) {
-            connection.wake(key);
-        }
     }
 }

@@ -39,7 +39,7 @@ impl ClientThreads {
         match sys::spawn("yfs-search", move || search(&for_search, &mut settings)) {
             Ok(search) => Ok(Self { lease, search }),
             Err(cause) => {
-                shared.lock()?.stop();
+                shared.lock()?.close(Duration::ZERO)?;
                 let _ = lease.join();
                 Err(no_thread(cause))
             }

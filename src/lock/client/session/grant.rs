@@ -268,7 +268,8 @@ impl Grant {
         self.extras().is_taken_over = true;
     }
 
-    /// Its callback has run. Returns the tokens that the server is to have; `None` unless it is on its way back.
+    /// Its callback has run. Returns its token and its successor's, as far as the server is to have them now.
+    /// `None` unless it is on its way back.
     pub fn give_back(&mut self) -> Option<[Option<Token>; 2]> {
         if !self.is_on_its_way_back() {
             return None;

@@ -1,7 +1,8 @@
 //! Keeps a session with the bound server, and decides what time, silence and a change of server do to the
 //! requests and the grants that depend on it.
 //!
-//! - The lease is checked before every input, so nothing is granted or vouched for after it has run out.
+//! - The lease is checked before every input that could rely on it, so nothing is granted or vouched for after
+//!   it has run out.
 //! - When an answer leaves it unknown what the server did, the session ends, which frees every lock.
 //!
 //! Every session goes through [`Leaseholder::end`]. If it holds nothing, its requests start again in the next.
@@ -114,12 +115,13 @@ impl Leaseholder {
         holds.records().follow(&self.lease);
     }
 
-    /// Makes the calls that are due. False if it has dealt with ops, which may leave more to do.
+    /// Makes the calls that are due. False after a step that may have ended ops, and so may leave more to do.
     #[inline]
     pub fn send(&mut self, now: Time, ops: &mut Ops, holds: &mut Holds, out: &mut impl Outlet) -> bool {
         let is_running = self.stage == ClientStage::Running;
-        if !is_running && holds.is_empty() && !ops.need_session() {
+        if !is_running && self.lease.is_open() && holds.is_empty() && !ops.need_session() {
             self.end(now, EndCause::Unused, ops, holds);
+            return false;
         }
         if ops.has_outgoing() {
             if ops.send(now, &mut self.lease, &mut self.server, out)
@@ -301,13 +303,8 @@ impl Leaseholder {
             if error.kind() != ErrorKind::Denied {
                 error = ErrorKind::Lost.because(error.to_string());
             }
-            lose(
-                loss,
-                &error,
-                &|op| op.kind.needs_session() && !(waits_go_on && op.waits_for_ever()),
-                ops,
-                holds,
-            );
+            let fails = |op: &Op| op.kind.needs_session() && !(waits_go_on && op.waits_for_ever());
+            lose(loss, &error, &fails, ops, holds);
             close_at = now + self.lease.margin();
         }
         self.lease.end(close_at);
@@ -321,6 +318,9 @@ impl Leaseholder {
     /// its calls ended. The search never follows a server of ours with a classic one.
     #[cold]
     pub fn set_server(&mut self, now: Time, binding: Option<Binding>, ops: &mut Ops, holds: &mut Holds) {
+        if binding.is_none() && self.server.binding().is_none() {
+            return;
+        }
         let term = binding.and_then(Binding::term);
         assert!(term.is_none() || term != self.server.term(), "bound twice in a term");
         if self.server.is_classic() {

@@ -446,9 +446,9 @@ impl Ops {
         }
     }
 
-    /// Whether the server may still count a lock that the program has released.
+    /// Whether the server may still count a lock whose release has returned.
     pub fn has_unconfirmed_release(&self) -> bool {
-        !self.postponed.is_empty() || self.releases > 0
+        !self.postponed.is_empty() || self.iter().any(|op| op.kind.is_release() && op.recipient.is_nobody())
     }
 
     /// Sends every release by itself, and puts off the present waits. Those must not keep the session, and they must

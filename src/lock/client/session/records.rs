@@ -207,8 +207,9 @@ impl LockRecords {
         if now >= self.takes_until() {
             return None;
         }
+        let token = record.take(now, mode, taker)?;
         self.note_use();
-        record.take(now, mode, taker)
+        Some(token)
     }
 
     /// The whole of a release.

@@ -89,3 +89,34 @@ fn an_idle_session_with_a_long_lease_is_soon_closed() {
     script.answer(is_close, ());
     assert_eq!(script.session.id(), None);
 }
+
+#[test]
+fn an_exit_does_not_wait_for_the_release_of_a_thread_that_still_works() {
+    let mut script = Script::holding(false);
+    script.acquire(8).unwrap();
+    script.answer(is_acquire, Granted { token: Token(11), cached: false });
+    script.release(8);
+    script.begin_exit();
+    assert!(is_ready(&script));
+}
+
+#[test]
+fn no_release_frees_a_lock_that_a_close_may_be_flushing() {
+    let releases: [fn(&mut Script); 2] = [
+        |script| script.release(7),
+        |script| {
+            script.run(|session, now| session.decline(now, &[7.into()], Token(10))).unwrap();
+            assert_eq!(script.told(), ["flush 7"]);
+            script.run(|session, now| session.give_back(now, &[(7.into(), Token(10))], CALLER)).unwrap();
+        },
+    ];
+    for release in releases {
+        let mut script = Script::holding(true);
+        script.begin_exit();
+        assert_eq!(script.session.take_over(), [(7.into(), Token(10))]);
+        release(&mut script);
+        assert!(!script.calls.iter().any(|(_, call)| is_release(call) || is_close(call)));
+        script.run(|session, now| session.end(now, EndCause::Closed));
+        script.answer(is_close, ());
+    }
+}

@@ -35,6 +35,17 @@ fn a_waiter_that_holds_nothing_asks_again_in_a_new_session() {
 }
 
 #[test]
+fn a_search_that_keeps_finding_no_folder_does_not_renew_a_requests_patience() {
+    let mut script = impatient(false);
+    script.run(|session, now| session.query(now, Message::GrantCount, CALLER)).unwrap();
+    for millis in [1_000, 2_000] {
+        script.run(|session, now| session.end(now, EndCause::FolderGone(None)));
+        script.tick_at(millis);
+    }
+    assert_eq!(script.told(), ["Unreachable"]);
+}
+
+#[test]
 fn a_waiter_fails_if_it_holds_a_lock_or_has_a_timeout_or_is_refused() {
     let told = |script, timeout, trouble| wait_through(script, timeout, trouble).told();
     assert_eq!(told(impatient(false).hold(), Duration::MAX, ErrorKind::Unreachable), ["lost 7", "Lost"]);
