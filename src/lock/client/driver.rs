@@ -142,7 +142,7 @@ impl Driver {
         while let Some((id, recipient, result)) = self.session.next_result() {
             self.results.deliver(id, recipient, result);
         }
-        self.results.wake_event_loop();
+        self.results.ready().set(true);
     }
 
     /// Carries out what follows from an input.

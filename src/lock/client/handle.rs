@@ -1,11 +1,9 @@
 //! The program's handle on a client, and the calls that block. Each is the short way, if there is one, and else one
 //! input to the session, whose result it waits for.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-
-use once_cell::race::OnceBox;
 
 use super::driver::{self, CLOSE_TIME, Driver, SharedDriver};
 use super::exit::{self, EXIT_TIME};
@@ -26,7 +24,7 @@ use crate::lock::protocol::word::WordInbox;
 use crate::rpc::Decode;
 use crate::rpc::client::shared_connection::Locked;
 use crate::rpc::transport::lifeline::Lifeline;
-use crate::sys::{CycleClock, Event, LogThread, Origin, Time, locked};
+use crate::sys::{CycleClock, LogThread, Origin, Time, locked};
 use crate::{Error, ErrorKind, Result};
 
 /// Outlasts a takeover, since a successor that is not told grants nothing for a whole lease.
@@ -43,7 +41,6 @@ pub struct Client {
     origin: Origin,
     /// Taken by the close.
     threads: Mutex<Option<ClientThreads>>,
-    ready: OnceBox<Arc<Event>>,
     margin: Duration,
     timeout: Duration,
     close_time: Duration,
@@ -72,8 +69,8 @@ impl Client {
         let threads = Mutex::new(Some(ClientThreads::start(&shared, settings)?));
         exit::register(&shared, records.clone());
         let (records, origin) = (Some(records).filter(|records| records.keeps_locks()), shared.origin);
-        let (ready, _log) = (OnceBox::new(), LogThread::keep());
-        Ok(Self { shared, records, origin, threads, ready, margin, timeout, close_time, lifeline, _log })
+        let _log = LogThread::keep();
+        Ok(Self { shared, records, origin, threads, margin, timeout, close_time, lifeline, _log })
     }
 
     /// Releases locks that no [`Guard`](super::Guard) stands for. Without a token it means the calling
@@ -166,11 +163,7 @@ impl Client {
 
     /// A descriptor to poll: it is readable while [`next`](Self::next) has a result. Do not read it.
     pub fn fd(&self) -> Result<BorrowedFd<'_>> {
-        let mut state = self.state()?;
-        let ready = self.ready.get_or_try_init(|| Event::new().map(|event| Box::new(Arc::new(event))));
-        let ready = ready.map_err(|cause| Error::system("make a descriptor", cause))?;
-        state.user.results.set_ready_event(ready.clone());
-        Ok(ready.as_fd())
+        self.shared.ready_fd(|driver| driver.results.ready())
     }
 
     /// For a language whose signal handlers run only when it is asked. A thread that has waited for the

@@ -1,11 +1,11 @@
 //! Results that have yet to be taken: by the thread that waits for one, or from the program's queue.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::session::{Done, Recipient, RequestId};
 use crate::Result;
-use crate::sys::{Event, ThreadId};
+use crate::rpc::client::ready::ReadyFlag;
+use crate::sys::ThreadId;
 
 /// How an acquire begun with [`Client::start`](crate::lock::Client::start) ended.
 #[derive(Debug)]
@@ -22,8 +22,8 @@ pub struct ResultQueue {
     /// For threads that have been woken, and have yet to run.
     awaited: Vec<(RequestId, ThreadId, Result<Done>)>,
     queue: VecDeque<Finished>,
-    /// Set while the queue is not empty, once the program has asked for it.
-    ready: Option<Arc<Event>>,
+    /// Set while the queue is not empty.
+    ready: ReadyFlag,
 }
 
 impl ResultQueue {
@@ -50,9 +50,7 @@ impl ResultQueue {
     #[inline(never)]
     fn queue(&mut self, request: RequestId, result: Result<Done>) {
         self.queue.push_back(Finished { request, result: result.map(|done| done.token().0) });
-        if self.queue.len() == 1 {
-            self.wake_event_loop();
-        }
+        self.ready.set(true);
     }
 
     pub fn queued(&self) -> usize {
@@ -63,24 +61,11 @@ impl ResultQueue {
     pub fn take_queued(&mut self, request: Option<RequestId>) -> Option<Finished> {
         let index = self.queue.iter().position(|finished| request.is_none_or(|it| it == finished.request))?;
         let finished = self.queue.remove(index);
-        if let Some(ready) = &self.ready
-            && self.queue.is_empty()
-        {
-            ready.clear();
-        }
+        self.ready.set(!self.queue.is_empty());
         finished
     }
 
-    pub fn set_ready_event(&mut self, ready: Arc<Event>) {
-        if !self.queue.is_empty() {
-            ready.set();
-        }
-        self.ready = Some(ready);
-    }
-
-    pub fn wake_event_loop(&self) {
-        if let Some(ready) = &self.ready {
-            ready.set();
-        }
+    pub fn ready(&mut self) -> &mut ReadyFlag {
+        &mut self.ready
     }
 }

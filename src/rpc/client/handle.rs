@@ -1,10 +1,8 @@
 //! The program's handle on an RPC client.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
-
-use once_cell::race::OnceBox;
 
 use super::calls::Ticket;
 use super::channel::{Channel, Duty};
@@ -18,8 +16,8 @@ use crate::rpc::protocol::{spare, wire};
 use crate::rpc::transport::address::host::Host;
 use crate::rpc::transport::address::{self, Endpoint};
 use crate::rpc::transport::stream::Transport;
-use crate::sys::{Event, Origin};
-use crate::{Error, ErrorKind, Result};
+use crate::sys::Origin;
+use crate::{ErrorKind, Result};
 
 /// A client of one server. Any number of threads may call through it at once.
 ///
@@ -28,7 +26,6 @@ pub struct Client {
     id: u32,
     loss_percent: u32,
     shared: Arc<SharedResults>,
-    ready: OnceBox<Arc<Event>>,
 }
 
 impl Client {
@@ -48,7 +45,7 @@ impl Client {
         options.finish()?;
         let channel = Channel::new(Host::new(endpoint)?, &transport, id, duty)?;
         let shared = Arc::new(SharedResults::new(channel, Results::default())?);
-        Ok(Self { id: id.0, loss_percent: transport.loss_percent, shared, ready: OnceBox::new() })
+        Ok(Self { id: id.0, loss_percent: transport.loss_percent, shared })
     }
 
     /// [`new`](Self::new), then [`bind`](Self::bind).
@@ -124,11 +121,7 @@ impl Client {
     /// A descriptor to poll. When it is readable, call [`next`](Self::next) until that gives `None`.
     /// Do not read it.
     pub fn fd(&self) -> Result<BorrowedFd<'_>> {
-        let mut state = self.shared.lock()?;
-        let ready = self.ready.get_or_try_init(|| Event::new().map(|event| Box::new(Arc::new(event))));
-        let ready = ready.map_err(|cause| Error::system("make a descriptor", cause))?;
-        state.user.set_ready_event(ready.clone());
-        Ok(ready.as_fd())
+        self.shared.ready_fd(Results::ready)
     }
 
     /// The oldest end of a started call that is not yet collected. It never blocks.

@@ -14,6 +14,7 @@ mod future;
 mod handle;
 mod link;
 mod probe;
+pub mod ready;
 mod rebinding;
 pub mod redial;
 mod reply;

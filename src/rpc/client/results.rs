@@ -15,12 +15,13 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::calls::Ticket;
+use super::ready::ReadyFlag;
 use super::reply::Reply;
 use super::shared_connection::{Connection, Guarded, Locked, Receiver, SharedConnection, WaitRole, WakeKey};
 use crate::limits::{MAX_CALLS_PER_CLIENT, MAX_STARTED_BYTES};
 use crate::rpc::protocol::marshal::{Encode, Raw};
 use crate::rpc::protocol::wire::Answer;
-use crate::sys::{self, Event, ThreadId, Time};
+use crate::sys::{self, ThreadId, Time};
 use crate::{Error, ErrorKind, Result};
 
 /// Above every slot's index, so a caller that waits is asked to read first.
@@ -72,12 +73,10 @@ pub struct Results {
     /// Wakers are the program's code, so the thread runs them, without the mutex.
     due_wakers: Vec<Waker>,
     /// From the first result in the queue until the program has found that there are no more.
-    is_ready: bool,
-    /// Shows `is_ready`, once the program has asked for it.
-    ready_event: Option<Arc<Event>>,
+    ready: ReadyFlag,
     /// The program has collected, or been told to, since the thread last looked.
     is_collecting: bool,
-    /// How often it has found the queue empty since `is_ready` changed.
+    /// How often it has found the queue empty since `ready` changed.
     reads_in_batch: u64,
     thread_stands_back: bool,
     thread: Option<JoinHandle<()>>,
@@ -124,25 +123,17 @@ impl Receiver for Results {
 impl Results {
     /// The program will come for more, and the thread will soon look whether it has.
     fn is_left_to_program(&self) -> bool {
-        self.is_ready && self.thread_stands_back
+        self.ready.is_set() && self.thread_stands_back
     }
 
-    pub fn set_ready_event(&mut self, event: Arc<Event>) {
-        if self.is_ready {
-            event.set();
-        }
-        self.ready_event = Some(event);
+    pub fn ready(&mut self) -> &mut ReadyFlag {
+        &mut self.ready
     }
 
     fn set_ready(&mut self, is_ready: bool) {
-        if is_ready == self.is_ready {
-            return;
-        }
-        (self.is_ready, self.is_collecting, self.reads_in_batch) = (is_ready, is_ready, 0);
-        match &self.ready_event {
-            Some(event) if is_ready => event.set(),
-            Some(event) => event.clear(),
-            None => {}
+        if is_ready != self.ready.is_set() {
+            (self.is_collecting, self.reads_in_batch) = (is_ready, 0);
+            self.ready.set(is_ready);
         }
     }
 
@@ -303,7 +294,7 @@ fn run(shared: &SharedResults) -> Result<()> {
             state.unlocked(|| wake_all(wakers))?;
             continue;
         }
-        results.thread_stands_back = mem::take(&mut results.is_collecting) && results.is_ready;
+        results.thread_stands_back = mem::take(&mut results.is_collecting) && results.ready.is_set();
         let (role, until) = match results.started {
             _ if results.thread_stands_back => (WaitRole::Bystander, channel.now() + STAND_BACK),
             // A cancel has yet to be sent.

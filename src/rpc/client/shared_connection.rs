@@ -6,12 +6,15 @@
 
 use std::mem;
 use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
+use once_cell::race::OnceBox;
 use smallvec::SmallVec;
 
 use super::calls::Ticket;
 use super::channel::Channel;
+use super::ready::ReadyFlag;
 use crate::rpc::protocol::wire::Answer;
 use crate::rpc::transport::spin::{FirstPoll, Spinner};
 use crate::sys::{Alarm, Event, Origin, Time, locked};
@@ -116,6 +119,7 @@ pub struct SharedConnection<T: Receiver> {
     /// The reading thread's. It sleeps on the connection, so it is woken through a descriptor.
     alarm: Alarm,
     event: Event,
+    ready: OnceBox<Arc<Event>>,
     pub origin: Origin,
 }
 
@@ -133,7 +137,7 @@ impl<T: Receiver> SharedConnection<T> {
         };
         let event = Event::new().map_err(|cause| Error::system("make a client", cause))?;
         let state = Mutex::new(Guarded { connection, user });
-        Ok(Self { state, alarm: Alarm::default(), event, origin: Origin::here() })
+        Ok(Self { state, alarm: Alarm::default(), event, ready: OnceBox::new(), origin: Origin::here() })
     }
 
     /// It reads the clock, for [`Channel::now`].
@@ -154,6 +158,15 @@ impl<T: Receiver> SharedConnection<T> {
         }
         let mut state = locked(&self.state);
         if state.connection.broken { None } else { change(&mut state.user) }
+    }
+
+    /// The descriptor that shows the user's flag.
+    pub fn ready_fd(&self, flag: fn(&mut T) -> &mut ReadyFlag) -> Result<BorrowedFd<'_>> {
+        let mut state = self.lock()?;
+        let ready = self.ready.get_or_try_init(|| Event::new().map(|event| Box::new(Arc::new(event))));
+        let ready = ready.map_err(|cause| Error::system("make a descriptor", cause))?;
+        flag(&mut state.user).show_on(ready.clone());
+        Ok(ready.as_fd())
     }
 
     /// The state, even after a panic has broken it: to tell the program, and to clear up.

@@ -45,7 +45,7 @@ pub trait Service: Send {
     fn tick(&mut self, context: &mut Context, settled: Time) -> Time;
 }
 
-/// The server as a service sees it.
+/// The server as a service sees it: the parts that a reply goes through. Each keeps its own state to itself.
 pub struct Context {
     /// Read after the current request arrived.
     pub now: Time,
