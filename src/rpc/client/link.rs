@@ -41,7 +41,7 @@ pub struct Link {
     /// Unless it has reached the next stage by then.
     fails_at: Time,
     /// The reading thread takes it away while it reads.
-    inlet: Option<Inlet>,
+    inlet: Option<Box<Inlet>>,
     outbox: Outbox,
     /// Frames in the outbox that the stream has not been offered yet.
     queued: usize,
@@ -56,7 +56,7 @@ impl Link {
     pub fn new(now: Time, stream: Stream) -> Self {
         let stream = Arc::new(stream);
         Self {
-            inlet: Some(Inlet { stream: stream.clone(), inbox: Inbox::default() }),
+            inlet: Some(Box::new(Inlet { stream: stream.clone(), inbox: Inbox::default() })),
             stream,
             stage: LinkStage::Connecting,
             fails_at: now + DIAL_TIMEOUT,
@@ -178,7 +178,7 @@ impl Link {
 /// A wait for the connection's bytes, made without the client's mutex.
 pub struct ReadTurn {
     /// Absent between connections.
-    inlet: Option<Inlet>,
+    inlet: Option<Box<Inlet>>,
     readiness: Readiness,
     until: Time,
 }
@@ -191,7 +191,7 @@ impl ReadTurn {
     /// Polls for a short while. `None` if no byte came, and the alarm did not ring either.
     #[inline(always)]
     pub fn poll(&mut self, spinner: &mut Spinner, alarm: &Alarm) -> Option<io::Result<usize>> {
-        let Inlet { stream, inbox } = self.inlet.as_mut()?;
+        let Inlet { stream, inbox } = self.inlet.as_deref_mut()?;
         match stream.shm().filter(|shm| shm.receives_on_ring()) {
             Some(shm) => {
                 let is_ready = || shm.is_ready(self.readiness) || alarm.has_rung();
@@ -216,7 +216,7 @@ impl ReadTurn {
     pub fn wait(&mut self, interrupt: Option<(&Alarm, &Event)>) -> io::Result<usize> {
         let (alarm, event) = interrupt.unzip();
         let until = if alarm.is_none_or(Alarm::fall_asleep) { self.until } else { Time::ZERO };
-        let Some(Inlet { stream, inbox }) = &mut self.inlet else {
+        let Some(Inlet { stream, inbox }) = self.inlet.as_deref_mut() else {
             sys::wait_for_socket(None, event, until);
             return Ok(0);
         };
@@ -226,7 +226,7 @@ impl ReadTurn {
 
     #[inline(always)]
     pub fn next_frame(&mut self) -> io::Result<Option<&[u8]>> {
-        match &mut self.inlet {
+        match self.inlet.as_deref_mut() {
             Some(Inlet { inbox, .. }) if !inbox.is_empty() => inbox.next_frame().map_err(bad_reply),
             _ => Ok(None),
         }
