@@ -9,7 +9,7 @@ use super::protocol::messages::{
     Granted, Greeting, Message, Profile, Recall, Recalls, RequestNumber, STAT, SessionId, Term, decode_result,
 };
 use super::protocol::name::{Mode, Name, Token};
-use super::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
+use super::protocol::report::{LockStatus, Page, Party, Query};
 use super::protocol::terms::{Amendment, Attachment, Slots, Terms};
 use super::server::store::format;
 use crate::rpc::transport::address::Endpoint;
@@ -112,7 +112,10 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
         host: text(),
         label: text(),
         token: token.0,
-        ..Party::new(session.0, PartyKind::Leased, mode, time)
+        client: session.0,
+        mode,
+        age: time,
+        ..Party::default()
     };
     let lock = LockStatus {
         name: name.clone(),

@@ -238,37 +238,26 @@ impl Message {
             RELEASE if classic => input.read_last().map(|(clt, lid)| Self::ClassicRelease { clt, lid }),
             STAT..=LAST_STAT => input.read_last().map(|(clt, lid)| Self::ClassicStat { procedure, clt, lid }),
             HELLO => input.read_last().map(|version| Self::Hello { version }),
-            OPEN => input.read_last().map(|(term, profile)| Self::Open {
-                term,
-                profile: Box::new(profile),
-                file: None,
-            }),
-            OPEN_WITH_FILE => input.read_last().map(|(term, profile, file)| Self::Open {
-                term,
-                profile: Box::new(profile),
-                file: Some(file),
-            }),
-            RECLAIM => input.read_last().map(|(term, session, Claims(claims), last)| Self::Reclaim {
-                term,
-                session,
-                claims,
-                attachments: Vec::new(),
-                last,
-            }),
-            RECLAIM_ATTACHED => {
-                let (term, session, Claims(claims), last, Attachments(attachments)) = input.read_last()?;
-                if attachments.is_empty() || attachments.len() != claims.len() {
-                    return Err(malformed("the attachments do not match the claims"));
+            OPEN | OPEN_WITH_FILE => {
+                let (term, profile) = (input.read()?, Box::new(input.read()?));
+                let file = if procedure == OPEN { None } else { Some(input.read()?) };
+                input.read_last().map(|()| Self::Open { term, profile, file })
+            }
+            RECLAIM | RECLAIM_ATTACHED => {
+                let (term, session) = input.read()?;
+                let claims = read_at_most(MAX_NAMES_PER_MESSAGE, "locks", &mut input)?;
+                let (last, mut attachments) = (input.read()?, Vec::new());
+                if procedure == RECLAIM_ATTACHED {
+                    attachments = read_at_most(MAX_ATTACHMENTS_PER_MESSAGE, "attachments", &mut input)?;
+                    if attachments.is_empty() || attachments.len() != claims.len() {
+                        return Err(malformed("the attachments do not match the claims"));
+                    }
                 }
-                Ok(Self::Reclaim { term, session, claims, attachments, last })
+                input.read_last().map(|()| Self::Reclaim { term, session, claims, attachments, last })
             }
             RENEW => input.read_last().map(|session| Self::Renew { session }),
             WATCH => input.read_last().map(|session| Self::Watch { session }),
-            ACQUIRE | RELEASE_AND_ACQUIRE => Self::parse_acquire(procedure, input),
-            ACQUIRE_ON_TERMS => {
-                let (Few(releases), session, request, is_try, Few(locks), terms) = input.read_last()?;
-                Ok(Self::Acquire { session, request, is_try, locks, releases, terms: Some(Box::new(terms)) })
-            }
+            ACQUIRE | RELEASE_AND_ACQUIRE | ACQUIRE_ON_TERMS => Self::parse_acquire(procedure, input),
             CANCEL => input.read_last().map(|(session, request)| Self::Cancel { session, request }),
             RELEASE => {
                 let session = input.read()?;
@@ -294,15 +283,17 @@ impl Message {
 
     fn parse_acquire(procedure: u32, mut input: Reader<'_>) -> Result<Self> {
         let mut releases = Grants::new();
-        if procedure == RELEASE_AND_ACQUIRE {
+        if procedure != ACQUIRE {
             Few(releases) = input.read()?;
-            if releases.is_empty() {
-                return Err(malformed("a release of no lock"));
-            }
         }
-        let (session, request, is_try) = (input.read()?, input.read()?, input.read()?);
-        let Few(locks) = input.read_last()?;
-        Ok(Self::Acquire { session, request, is_try, locks, releases, terms: None })
+        if procedure == RELEASE_AND_ACQUIRE && releases.is_empty() {
+            return Err(malformed("a release of no lock"));
+        }
+        let (session, request, is_try, Few(locks)) =
+            (input.read()?, input.read()?, input.read()?, input.read()?);
+        let terms = if procedure == ACQUIRE_ON_TERMS { Some(Box::new(input.read()?)) } else { None };
+        input.read_last::<()>()?;
+        Ok(Self::Acquire { session, request, is_try, locks, releases, terms })
     }
 }
 
@@ -390,22 +381,6 @@ impl<T: Decode> Decode for Few<T> {
             return Ok(Self(SmallVec::from_buf([(input.read()?, input.read()?)])));
         }
         (0..count).map(|_| input.read()).collect::<Result<_>>().map(Self)
-    }
-}
-
-struct Claims(Vec<(Name, Mode, Token)>);
-
-impl Decode for Claims {
-    fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        read_at_most(MAX_NAMES_PER_MESSAGE, "locks", input).map(Self)
-    }
-}
-
-struct Attachments(Vec<Attachment>);
-
-impl Decode for Attachments {
-    fn decode(input: &mut Reader<'_>) -> Result<Self> {
-        read_at_most(MAX_ATTACHMENTS_PER_MESSAGE, "attachments", input).map(Self)
     }
 }
 

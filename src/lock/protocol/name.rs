@@ -172,9 +172,10 @@ impl Decode for Name {
 }
 
 /// How a lock is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     /// By one holder alone.
+    #[default]
     Exclusive,
     /// By any number of holders, all of them shared.
     Shared,

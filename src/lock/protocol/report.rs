@@ -60,7 +60,7 @@ wire_struct! {
 }
 
 /// A holder or a waiter.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Party {
     /// The same for all of one client's holds and waits.
@@ -99,30 +99,6 @@ pub struct Party {
     pub upgrading: bool,
 }
 
-impl Party {
-    pub(crate) fn new(client: u64, kind: PartyKind, mode: Mode, age: Duration) -> Self {
-        Self {
-            client,
-            kind,
-            address: String::new(),
-            host: Vec::new(),
-            pid: 0,
-            label: Vec::new(),
-            mode,
-            age,
-            token: 0,
-            cached: false,
-            breaking: false,
-            slot_count: 0,
-            take: 0,
-            slots: Vec::new(),
-            value: Vec::new(),
-            minimum_left: Duration::ZERO,
-            upgrading: false,
-        }
-    }
-}
-
 /// The first fields. The rest travel at the end of a page.
 impl Encode for Party {
     fn encode(&self, out: &mut Vec<u8>) {
@@ -135,7 +111,20 @@ impl Decode for Party {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         let (client, kind, address, host, pid, label) = input.read()?;
         let (mode, age, token, cached, breaking) = input.read()?;
-        Ok(Self { address, host, pid, label, token, cached, breaking, ..Self::new(client, kind, mode, age) })
+        Ok(Self {
+            client,
+            kind,
+            address,
+            host,
+            pid,
+            label,
+            mode,
+            age,
+            token,
+            cached,
+            breaking,
+            ..Self::default()
+        })
     }
 }
 
@@ -167,10 +156,11 @@ impl Decode for Page {
 }
 
 /// The kinds of client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PartyKind {
     /// Loses its locks when its lease runs out.
+    #[default]
     Leased,
     /// Has `lease=off`, and keeps its locks until it releases them or they are broken.
     Unleased,
@@ -200,7 +190,7 @@ impl Decode for PartyKind {
 }
 
 /// A server's counters since it started, and its present state.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metrics {
     /// It serves locks, and is not a standby.
@@ -249,36 +239,13 @@ pub struct Metrics {
     pub certificate_expires: Option<SystemTime>,
 }
 
-impl Default for Metrics {
-    fn default() -> Self {
-        Self {
-            active: false,
-            recovering: false,
-            store_failing: false,
-            grants: 0,
-            waits: 0,
-            expiries: 0,
-            breaks: 0,
-            upgrades: 0,
-            downgrades: 0,
-            deadlocks: 0,
-            duplicates: 0,
-            connections: 0,
-            sessions: 0,
-            held_locks: 0,
-            held_slots: 0,
-            minimum_holds: 0,
-            watchers: 0,
-            waiters: 0,
-            wait_time_count: 0,
-            wait_time_total: Duration::ZERO,
-            wait_time_buckets: (2..=8).map(|power| (Duration::from_micros(10u64.pow(power)), 0)).collect(),
-            certificate_expires: None,
-        }
-    }
-}
-
 impl Metrics {
+    /// Those of a server that has just started.
+    pub(crate) fn at_start() -> Self {
+        let bounds = (2..=8).map(|power| Duration::from_micros(10u64.pow(power)));
+        Self { wait_time_buckets: bounds.map(|bound| (bound, 0)).collect(), ..Self::default() }
+    }
+
     pub(crate) fn record_wait(&mut self, waited: Duration) {
         self.wait_time_count += 1;
         self.wait_time_total += waited;

@@ -166,13 +166,8 @@ impl Encode for Attachment {
 impl Decode for Attachment {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         let (slot_count, slots) = (input.read()?, read_at_most(MAX_SLOTS as usize, "slots", input)?);
-        Ok(Self {
-            slot_count,
-            slots,
-            edition: input.read()?,
-            value: input.read()?,
-            first_token: input.read()?,
-        })
+        let (edition, value, first_token) = input.read()?;
+        Ok(Self { slot_count, slots, edition, value, first_token })
     }
 }
 
@@ -210,11 +205,7 @@ impl Decode for Amendment {
 }
 
 /// Refuses a long list before reading it: a frame full of names would stall the server.
-pub fn read_at_most<T: Decode, List: FromIterator<T>>(
-    limit: usize,
-    what: &str,
-    input: &mut Reader<'_>,
-) -> Result<List> {
+pub fn read_at_most<T: Decode>(limit: usize, what: &str, input: &mut Reader<'_>) -> Result<Vec<T>> {
     (0..count_at_most(limit, what, input)?).map(|_| input.read()).collect()
 }
 

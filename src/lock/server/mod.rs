@@ -2,15 +2,14 @@
 
 pub(super) mod access;
 mod default_state;
+mod lifelines;
 pub(super) mod manager;
 mod memory;
-mod processes;
+mod round_robin;
 mod service;
 mod settings;
 pub(super) mod store;
 mod table;
-mod term;
-mod work;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -105,19 +104,9 @@ impl Server {
             let memory_limit = MAX_LOCK_SERVER_BYTES.min(sys::memory_room() / LOCK_SERVER_MEMORY_DIVISOR);
             log::debug!("locks, values and waiters may take {} MiB", memory_limit >> 20);
             let pins_for_classic_clients = settings.storage.pins_for_classic_clients();
-            let mut service = LockService::new(
-                store_events,
-                inbox,
-                settings.access,
-                Policy { pins_for_classic_clients, memory_limit },
-            );
-            if let Some(folder) = settings.local {
-                service.serve_in(folder);
-            }
+            let policy = Policy { pins_for_classic_clients, memory_limit };
+            let service = LockService::new(store_events, inbox, settings.access, policy, settings.local);
             let store_thread = settings.storage.start(&reporter, rpc, max_lease)?;
-            if store_thread.is_none() {
-                service.serve_without_store();
-            }
             server = Some(Self {
                 orders,
                 ticker,

@@ -3,11 +3,12 @@
 use crossbeam::channel::{Receiver, Sender};
 
 use super::access::{Access, Rules};
-use super::manager::{Beginning, LocalFolder, Policy};
+use super::lifelines::{self, Lifelines};
+use super::manager::{Beginning, Effect, LocalFolder, LockManager, Policy};
 use super::memory::Trimmer;
-use super::store::{ChangeQueue, Snapshot, StoreEvent};
-use super::term::ActiveTerm;
-use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId};
+use super::store::{ChangeQueue, Date, Snapshot, StoreEvent};
+use crate::lock::protocol::messages::{self, Greeting, Message, OK, SessionId, Term};
+use crate::lock::protocol::name::Token;
 use crate::lock::protocol::report::Metrics;
 use crate::rpc::server::reply_cache::{Notice, Refusal};
 use crate::rpc::server::service::{Context, Service, ServiceRequest};
@@ -20,6 +21,30 @@ pub enum Order {
     Enforce(Rules),
     /// The last term is sent back, to be freed. Dropping the sender says that it is done.
     Stop(Sender<Box<ActiveTerm>>),
+}
+
+/// A term's manager, and what carries out its effects.
+pub struct ActiveTerm {
+    manager: LockManager,
+    store: Option<ChangeQueue>,
+    lifelines: Lifelines,
+}
+
+impl ActiveTerm {
+    fn carry_out_effects(&mut self, context: &mut Context) {
+        while let Some(effect) = self.manager.next_effect() {
+            match effect {
+                Effect::Reply { call, status, result } => context.reply(call, status, &result),
+                Effect::Fail { call, error } => context.fail(call, &error),
+                Effect::Store(mut change) => {
+                    change.set_date(Date::now());
+                    self.store.as_ref().expect("only a store is written to").push(change)
+                }
+                Effect::WatchProcess { session, peer } => self.lifelines.watch(context, session, &peer),
+                Effect::SessionEnded(session) => self.lifelines.unwatch(context, session),
+            }
+        }
+    }
 }
 
 pub struct LockService {
@@ -50,6 +75,7 @@ impl LockService {
         orders: Receiver<Order>,
         access: Access,
         policy: Policy,
+        local: Option<LocalFolder>,
     ) -> Self {
         Self {
             active: None,
@@ -59,39 +85,44 @@ impl LockService {
             store_failure: None,
             stopped: false,
             stop_done: None,
-            counters: Metrics::default(),
+            counters: Metrics::at_start(),
             access,
             policy,
-            local: None,
+            local,
             trimmer: Trimmer::new(),
             store_events,
             orders,
         }
     }
 
-    pub fn serve_in(&mut self, folder: LocalFolder) {
-        self.local = Some(folder);
-    }
-
-    pub fn serve_without_store(&mut self) {
-        self.serve_until = Time::NEVER;
-        self.begin_term(Time::now(), None);
-    }
-
     fn begin_term(&mut self, now: Time, store: Option<(Snapshot, ChangeQueue)>) {
-        let ((stored, store), local, counters) = (store.unzip(), self.local.take(), self.counters.clone());
-        let beginning = Beginning { stored, local, counters, policy: self.policy, ..Beginning::default() };
-        let mut active = ActiveTerm::begin(now, beginning, store);
-        active.manager.set_rules(self.access.rules().clone());
-        (self.active, self.store_failure) = (Some(active), None);
+        let ((mut stored, store), today) = (store.unzip(), Date::now());
+        if let Some(snapshot) = &mut stored {
+            snapshot.advance_to(today);
+        }
+        let beginning = Beginning {
+            term: Term(sys::random_u64()),
+            // With the date as a floor, tokens rise even when the state is lost, and stay below 2^53.
+            token_floor: Token(today.micros),
+            // Without a store the next server would grant a lock at once, while its word could still be taken.
+            pool_maker: if store.is_some() { Some(Box::new(lifelines::send_pool)) } else { None },
+            stored,
+            local: self.local.take(),
+            counters: self.counters.clone(),
+            policy: self.policy,
+        };
+        let mut manager = LockManager::new(now, beginning);
+        manager.set_rules(self.access.rules().clone());
+        self.active = Some(Box::new(ActiveTerm { manager, store, lifelines: Lifelines::default() }));
+        self.store_failure = None;
     }
 
     fn end_term(&mut self, context: &mut Context) {
         let Some(mut active) = self.active.take() else { return };
         active.manager.resign(self.stopped);
         active.carry_out_effects(context);
-        self.counters = active.manager.counters();
-        active.end();
+        // The store may then begin another term.
+        (active.store, self.counters) = (None, active.manager.counters());
         self.refusing = Some(context.begin_refusal(self.refusal()));
         // Freeing gigabytes would stall this thread, which does that only if it can get no other.
         match &self.stop_done {
@@ -110,33 +141,26 @@ impl LockService {
 
     fn read_store_events(&mut self, context: &mut Context) {
         while let Ok(event) = self.store_events.try_recv() {
-            match (event, self.active.as_mut().map(|active| &mut active.manager)) {
+            match (event, &mut self.active) {
                 (StoreEvent::ServeUntil(deadline), _) => self.serve_until = deadline,
                 (StoreEvent::Leader(leader), _) => self.leader = leader,
                 (StoreEvent::StandingBy(outcome), _) => self.store_failure = outcome.err(),
-                (StoreEvent::TermBegan(..), _) if self.stopped => {}
-                (StoreEvent::TermBegan(snapshot, store), _) => {
+                (StoreEvent::TermBegan(store), _) if !self.stopped => {
                     self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
-                    context.read_clock();
-                    self.begin_term(context.now, Some((snapshot, store)));
-                    self.carry_out_effects(context);
+                    context.now = Time::now();
+                    self.begin_term(context.now, store);
                 }
-                (StoreEvent::TermOver, _) => self.serve_until = Time::ZERO,
-                (StoreEvent::Stored(count), Some(manager)) => manager.end_write(Ok(count)),
-                (StoreEvent::WriteFailed(error), Some(manager)) => manager.end_write(Err(error)),
-                (StoreEvent::Stored(_) | StoreEvent::WriteFailed(_), None) => {}
+                (StoreEvent::Wrote(outcome), Some(active)) => active.manager.end_write(outcome),
+                (StoreEvent::TermBegan(_) | StoreEvent::Wrote(_), _) => {}
             }
         }
-        if self.active.is_some() && context.now >= self.serve_until {
-            log_later!(Warn, "this server's right to serve has lapsed; it is now a standby");
-            self.end_term(context);
-        }
-    }
-
-    fn carry_out_effects(&mut self, context: &mut Context) {
         if let Some(active) = &mut self.active {
             active.carry_out_effects(context);
+            if context.now >= self.serve_until {
+                log_later!(Warn, "this server's right to serve has lapsed; it is now a standby");
+                self.end_term(context);
+            }
         }
     }
 
@@ -164,29 +188,6 @@ impl LockService {
         }
     }
 
-    fn serve(
-        &mut self,
-        context: &mut Context,
-        ServiceRequest { call, ticket, procedure, arguments, peer }: ServiceRequest<'_>,
-    ) -> Result<()> {
-        let message = Message::parse(procedure, arguments)?;
-        self.access.check(&message, peer)?;
-        if let Message::Hello { version } = message {
-            messages::check_versions(version, messages::VERSION)?;
-            let term = self.active(context).map(|active| active.manager.term());
-            context.reply(
-                call,
-                OK,
-                &Greeting { version: messages::VERSION, term, leader: self.leader.clone() },
-            );
-            return Ok(());
-        }
-        let owner = self.access.as_owner(&message, peer);
-        let Some(active) = self.active(context) else { return Err(self.refusal()) };
-        active.manager.handle(context.now, call, ticket, owner.as_ref().unwrap_or(peer), message);
-        Ok(())
-    }
-
     fn refusal(&self) -> Error {
         ErrorKind::Standby.because(match (&self.leader, &self.store_failure) {
             _ if self.stopped => "the lock server has stopped".into(),
@@ -199,15 +200,6 @@ impl LockService {
             (None, None) => "this server is a standby, and knows of no active one".into(),
         })
     }
-
-    /// Returns when to go on.
-    fn refuse_some_calls(&mut self, context: &mut Context) -> Time {
-        if self.refusing.as_mut().is_some_and(|refusal| context.refuse_some(refusal)) {
-            return Time::ZERO;
-        }
-        (self.refusing, self.stop_done) = (None, None);
-        Time::NEVER
-    }
 }
 
 impl Service for LockService {
@@ -219,24 +211,36 @@ impl Service for LockService {
         self.access.rules().are_in_force()
     }
 
-    fn call(&mut self, context: &mut Context, request: ServiceRequest<'_>) -> Result<()> {
-        let served = self.serve(context, request);
-        self.carry_out_effects(context);
-        served
+    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()> {
+        let Request { call, ticket, procedure, arguments, peer } = request;
+        let message = Message::parse(procedure, arguments)?;
+        self.access.check(&message, peer)?;
+        if let Message::Hello { version } = message {
+            messages::check_versions(version, messages::VERSION)?;
+            let term = self.active(context).map(|active| active.manager.term());
+            context.reply(call, OK, &Greeting { version, term, leader: self.leader.clone() });
+            return Ok(());
+        }
+        let owner = self.access.as_owner(&message, peer);
+        let Some(active) = self.active(context) else { return Err(self.refusal()) };
+        active.manager.handle(context.now, call, ticket, owner.as_ref().unwrap_or(peer), message);
+        active.carry_out_effects(context);
+        Ok(())
     }
 
     fn notice(&mut self, context: &mut Context, notice: Notice) {
         if let Some(active) = self.active(context) {
             active.manager.notice(context.now, notice);
+            active.carry_out_effects(context);
         }
-        self.carry_out_effects(context);
     }
 
     fn ready(&mut self, context: &mut Context, key: usize) {
-        if let Some(active) = self.active(context) {
-            active.process_died(SessionId(key as u64));
+        let session = SessionId(key as u64);
+        if let Some(active) = self.active(context).filter(|active| active.lifelines.has_died(session)) {
+            active.manager.process_died(session);
+            active.carry_out_effects(context);
         }
-        self.carry_out_effects(context);
     }
 
     fn tick(&mut self, context: &mut Context, settled: Time) -> Time {
@@ -259,8 +263,10 @@ impl Service for LockService {
             bytes = active.manager.bytes();
             due = due.min(self.serve_until);
         }
-        if self.stopped || self.refusing.is_some() {
-            due = due.min(self.refuse_some_calls(context));
+        if self.refusing.as_mut().is_some_and(|refusal| context.refuse_some(refusal)) {
+            due = Time::ZERO;
+        } else if self.refusing.is_some() || self.stop_done.is_some() {
+            (self.refusing, self.stop_done) = (None, None);
         }
         due.min(self.trimmer.update(context.now, bytes))
     }

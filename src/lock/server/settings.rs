@@ -9,11 +9,12 @@ use crate::lock::server::default_state;
 use crate::lock::server::manager::LocalFolder;
 use crate::lock::server::store::directory::{ChosenBy, Directory};
 #[cfg(feature = "etcd")]
-use crate::lock::server::store::etcd::{self, Etcd};
+use crate::lock::server::store::etcd::{Etcd, EtcdSettings};
 use crate::lock::server::store::local;
 use crate::lock::server::store::writer::{self, Store};
-use crate::lock::server::store::{Reporter, Snapshot};
+use crate::lock::server::store::{Reporter, Snapshot, StoreEvent};
 use crate::rpc::transport::address::Options;
+use crate::sys::Time;
 use crate::{ErrorKind, Result, rpc};
 
 pub struct Settings {
@@ -39,7 +40,7 @@ pub enum Storage {
     Directory(PathBuf),
     Local(PathBuf),
     #[cfg(feature = "etcd")]
-    Etcd(Box<etcd::Settings>),
+    Etcd(Box<EtcdSettings>),
 }
 
 impl Storage {
@@ -60,7 +61,7 @@ impl Storage {
 
     #[cfg(feature = "etcd")]
     fn in_etcd(options: &mut Options) -> Result<Option<Self>> {
-        Ok(etcd::Settings::from_options(options)?.map(|settings| Self::Etcd(Box::new(settings))))
+        Ok(EtcdSettings::from_options(options)?.map(|settings| Self::Etcd(Box::new(settings))))
     }
 
     #[cfg(not(feature = "etcd"))]
@@ -86,9 +87,14 @@ impl Storage {
     ) -> Result<Option<JoinHandle<()>>> {
         let store: Box<dyn Store> = match self {
             // No client will look for the next server at a port that the kernel chose.
-            Self::Default if rpc.is_on_any_port() => return Ok(None),
-            Self::Default => Box::new(default_state::open(rpc.endpoint(), max_lease)?),
-            Self::Nothing => return Ok(None),
+            Self::Default if !rpc.is_on_any_port() => {
+                Box::new(default_state::open(rpc.endpoint(), max_lease)?)
+            }
+            Self::Default | Self::Nothing => {
+                reporter.report(StoreEvent::ServeUntil(Time::NEVER));
+                reporter.report(StoreEvent::TermBegan(None));
+                return Ok(None);
+            }
             Self::Directory(path) => {
                 Box::new(Directory::open(path, ChosenBy::Operator, Snapshot::default())?)
             }

@@ -7,7 +7,9 @@ use super::coverage::Path;
 use super::env::{ETCD, Env};
 use super::event::{Address, EtcdRequest, Event, Pid, StoreReport, StoreStep, endpoint};
 use crate::lock::protocol::messages::Term;
-use crate::lock::server::store::etcd::election::{Election, GuardedWrite, Leader, Verdict, WriteAnswer};
+use crate::lock::server::store::etcd::election::{
+    Election, GuardedWrite, LeaderValue, StandbyStep, WriteAnswer,
+};
 use crate::lock::server::store::{Batch, Change};
 use crate::sys::Time;
 
@@ -137,7 +139,7 @@ impl EtcdUser {
         env: &mut Env,
         id: u64,
         applied: bool,
-        leader: Option<Leader>,
+        leader: Option<LeaderValue>,
         reports: &mut Vec<StoreReport>,
     ) {
         let now = env.clock(self.pid);
@@ -145,9 +147,9 @@ impl EtcdUser {
         let Some(write) = request.write else {
             reports.push(StoreReport::Leader(leader.as_ref().map(|leader| leader.address.clone())));
             match self.election.observe(now, leader.as_ref(), env.rng.u64(..)) {
-                Verdict::Wait => self.role = Role::Standby { poll_at: now + POLL_INTERVAL },
-                Verdict::TakeOver(write) => self.ask(env, Some(write), request.term, Vec::new()),
-                Verdict::WentBack => panic!("an etcd that loses nothing was taken for a restored one"),
+                StandbyStep::Wait => self.role = Role::Standby { poll_at: now + POLL_INTERVAL },
+                StandbyStep::TakeOver(write) => self.ask(env, Some(write), request.term, Vec::new()),
+                StandbyStep::WentBack => panic!("an etcd that loses nothing was taken for a restored one"),
             }
             return;
         };
@@ -171,7 +173,7 @@ impl EtcdUser {
         }
     }
 
-    fn take_over(&mut self, env: &mut Env, last: Option<Leader>, reports: &mut Vec<StoreReport>) {
+    fn take_over(&mut self, env: &mut Env, last: Option<LeaderValue>, reports: &mut Vec<StoreReport>) {
         // With the tenure over, there is no time to read the state.
         if env.clock(self.pid) >= self.election.serve_until() {
             self.role = Role::Resigning;

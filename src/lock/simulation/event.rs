@@ -5,7 +5,7 @@ use crate::lock::client::session::RequestId;
 use crate::lock::protocol::messages::Term;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::store::Change;
-use crate::lock::server::store::etcd::election::{GuardedWrite, Leader};
+use crate::lock::server::store::etcd::election::{GuardedWrite, LeaderValue};
 use crate::rpc::transport::address::Endpoint;
 use crate::sys::Time;
 
@@ -71,7 +71,7 @@ pub struct EtcdRequest {
 
 /// For a server's store thread.
 pub enum StoreStep {
-    Answered { id: u64, applied: bool, leader: Option<Leader> },
+    Answered { id: u64, applied: bool, leader: Option<LeaderValue> },
     Write,
     Written,
 }

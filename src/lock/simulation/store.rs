@@ -1,12 +1,12 @@
 //! What outlives the servers: the stored state, and etcd's leader key.
 
 use crate::lock::protocol::messages::Term;
-use crate::lock::server::store::etcd::election::{GuardedWrite, Leader};
+use crate::lock::server::store::etcd::election::{GuardedWrite, LeaderValue};
 use crate::lock::server::store::{Change, Snapshot};
 
 pub struct Store {
     snapshot: Snapshot,
-    leader: Option<Leader>,
+    leader: Option<LeaderValue>,
     holds_elections: bool,
     latest_term: Term,
 }
@@ -14,8 +14,14 @@ pub struct Store {
 impl Store {
     /// With no elections it is a directory.
     pub fn new(holds_elections: bool, used_before: bool) -> Self {
-        let last =
-            Leader { epoch: 1, sequence: 1, stamp: 0, server: u64::MAX, resigned: true, address: "".into() };
+        let last = LeaderValue {
+            epoch: 1,
+            sequence: 1,
+            stamp: 0,
+            server: u64::MAX,
+            resigned: true,
+            address: "".into(),
+        };
         Self {
             snapshot: Snapshot::default(),
             leader: used_before.then_some(last),
@@ -28,7 +34,7 @@ impl Store {
         &self.snapshot
     }
 
-    pub fn leader(&self) -> Option<&Leader> {
+    pub fn leader(&self) -> Option<&LeaderValue> {
         self.leader.as_ref()
     }
 

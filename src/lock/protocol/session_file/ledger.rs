@@ -63,8 +63,8 @@ impl Ledger {
         if words[header::MAGIC].load(Acquire) != 0 {
             return Err(io::Error::other("it is another session's"));
         }
-        let (Profile { lease, cache, pid, host, label }, mut bytes) = (profile, Vec::new());
-        (lease, cache, pid, host, label).encode(&mut bytes);
+        let mut bytes = Vec::new();
+        profile.encode(&mut bytes);
         write_bytes(&words[header::PROFILE..], &bytes);
         words[header::SESSION].store(session.0, Release);
         words[header::VERSION].store(VERSION, Release);
@@ -99,13 +99,12 @@ impl Ledger {
         let session = SessionId(words[header::SESSION].load(Acquire));
         let profile = read_bytes(&words[header::PROFILE..header::WORDS])
             .filter(|_| (1..HIGHEST_TOKEN).contains(&session.0));
-        let Some(Ok((lease, cache, pid, host, label))) = profile.map(|it| Reader::strict(&it).read_last())
-        else {
+        let Some(Ok(profile)) = profile.map(|it| Reader::strict(&it).read_last()) else {
             return Err(io::Error::other("it is damaged"));
         };
         let mut ledger = Self::new(file);
         let holds = ledger.read_entries();
-        Ok(Some(Found { session, profile: Profile { lease, cache, pid, host, label }, holds, ledger }))
+        Ok(Some(Found { session, profile, holds, ledger }))
     }
 
     fn read_entries(&mut self) -> Vec<Listed> {
@@ -115,9 +114,11 @@ impl Ledger {
             self.end = start + extent.size;
             // No loan outlasts its server. The client may be taking the lock at this moment.
             let state = words[entry::STATE].fetch_and(!word::LENT, AcqRel) & !word::LENT;
-            let is_withdrawn = state & entry::STATE_BITS == entry::HELD
+            // Only an entry that is as it was listed can have a grant that was never accepted.
+            let token = Token(words[entry::TOKEN].load(Acquire));
+            let is_withdrawn = state == word::word_of(token)
                 && words[entry::FLAGS].load(Acquire) & entry::TENTATIVE != 0
-                && self.withdraw(Token(words[entry::TOKEN].load(Acquire)));
+                && self.withdraw(token);
             let listed = read_entry(words).filter(|listed| listed.token.0 < HIGHEST_TOKEN && !is_withdrawn);
             match (state & entry::STATE_BITS, listed) {
                 (entry::HELD, Some(listed)) => {
@@ -189,13 +190,15 @@ impl Ledger {
         (name, attachment.map(|it| (it.slot_count, &it.slots, it.edition, &it.value))).encode(&mut self.body);
         let size = (entry::BODY + 1 + self.body.len().div_ceil(8)).next_power_of_two();
         let extent = self.allocate(size.max(entry::LEAST_WORDS))?;
+        let old = self.entries.insert((token, name.clone()), extent);
         let words = self.words(extent);
         write_bytes(&words[entry::BODY..], &self.body);
         words[entry::TOKEN].store(token.0, Release);
         words[entry::FIRST_TOKEN].store(attachment.map_or(0, |it| it.first_token.0), Release);
-        words[entry::FLAGS].store(flags_of(mode), Release);
+        // In the same write as the grant, so that the next server can withdraw it whenever this one dies.
+        words[entry::FLAGS].store(flags_of(mode) | if old.is_none() { entry::TENTATIVE } else { 0 }, Release);
         words[entry::STATE].store(word::word_of(token), Release);
-        if let Some(old) = self.entries.insert((token, name.clone()), extent) {
+        if let Some(old) = old {
             self.free(old);
         }
         Ok(())
@@ -214,13 +217,6 @@ impl Ledger {
             .store(new.0.wrapping_sub(word::steps_in(words[entry::STATE].load(Acquire))), Release);
         words[entry::FLAGS].store(flags_of(mode), Release);
         self.entries.insert((new, name.clone()), extent);
-    }
-
-    /// For a grant from the queue, so that the next server too can withdraw it. False if it is not listed.
-    pub fn mark_tentative(&self, name: &Name, token: Token) -> bool {
-        let Some(&extent) = self.entries.get(&(token, name.clone())) else { return false };
-        self.words(extent)[entry::FLAGS].fetch_or(entry::TENTATIVE, Release);
-        true
     }
 
     pub fn has_accepted(&self, token: Token) -> bool {

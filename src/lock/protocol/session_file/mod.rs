@@ -11,7 +11,7 @@
 //!       +----------------+------- the client's release --------+
 //! ```
 //!
-//! A waiter that is stopped must not keep what it is granted meanwhile. So a grant from the queue is
+//! A waiter that is stopped must not keep what it is granted meanwhile. So a new grant is
 //! *tentative*: the server withdraws it unless the client accepts it soon. Each end writes the token to
 //! a word of its own and then reads the other's, so at most one of them thinks that it came first.
 //!

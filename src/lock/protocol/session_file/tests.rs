@@ -35,6 +35,7 @@ fn the_next_server_finds_what_is_held_and_the_client_what_was_taken() {
                     let attachment = Attachment { value: vec![1; rng.usize(..40)], ..Attachment::default() };
                     match ledger.list(&name, Mode::Shared, token, Some(&attachment)) {
                         Ok(()) => {
+                            assert!(own.accept(token));
                             _ = held.insert(token, Listed { name, mode: Mode::Shared, token, attachment })
                         }
                         Err(_) => times_full += 1,
@@ -70,6 +71,22 @@ fn the_next_server_finds_what_is_held_and_the_client_what_was_taken() {
 }
 
 #[test]
+fn the_next_server_withdraws_a_grant_that_was_listed_and_never_accepted() {
+    let folder = MemoryFolder::default();
+    let (own, mut ledger) = begin(&folder);
+    ledger.list(&"a".into(), Mode::Shared, Token(10), None).unwrap();
+    assert!(own.accept(Token(10)));
+    // An upgrade is never accepted, and stays also when it is listed again with a value.
+    ledger.convert(&"a".into(), Token(10), Mode::Exclusive, Token(11));
+    ledger.list(&"a".into(), Mode::Exclusive, Token(11), Some(&Attachment::default())).unwrap();
+    ledger.list(&"b".into(), Mode::Exclusive, Token(12), None).unwrap();
+
+    let holds = folder.find_sessions().pop().unwrap().holds;
+    assert_eq!(Vec::from_iter(by_token(holds).into_keys()), [Token(11)]);
+    assert!(!own.accept(Token(12)));
+}
+
+#[test]
 fn a_grant_that_comes_and_goes_takes_no_more_space() {
     let (_own, mut ledger) = begin(&MemoryFolder::default());
     for token in (1..1_000).map(Token) {
@@ -89,6 +106,7 @@ fn whatever_a_client_writes_among_its_entries_is_read_without_harm() {
         let (mut own, mut ledger) = begin(&folder);
         for token in (1..10).map(Token) {
             ledger.list(&"a".into(), Mode::Shared, token, None).unwrap();
+            assert!(own.accept(token));
             let scribble = [rng.u64(..), rng.u64(..4), 1 << rng.u8(..64)][rng.usize(..3)];
             own.file.words()[header::WORDS + rng.usize(..160)].store(scribble, Relaxed);
         }

@@ -17,9 +17,8 @@ use super::register::Register;
 use super::tokens::Tokens;
 use crate::Result;
 use crate::lock::protocol::messages::Granted;
-use crate::lock::protocol::name::{Name, Token};
+use crate::lock::protocol::name::Token;
 use crate::lock::server::table::{Hold, TimeLimit, Usage, Waiter, WaiterId};
-use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::Caller;
 use crate::sys::Time;
 
@@ -51,21 +50,36 @@ pub fn enqueue(register: &mut Register, agenda: &mut Agenda, waiter: Waiter) {
     }
 }
 
+/// One step of passing locks on. A waiter that it returns has left its queues, for the caller to grant.
+pub fn next_admitted(register: &mut Register, agenda: &mut Agenda, tokens: &Tokens) -> Option<Waiter> {
+    let (waiter, now) = (register.advance_queues(agenda, may_grant(register, tokens))?, agenda.now());
+    agenda.count().record_wait(now - waiter.since);
+    Some(waiter)
+}
+
+/// For a grant that is about to be made.
+#[inline]
+pub fn take_token(register: &Register, agenda: &mut Agenda, tokens: &mut Tokens, waiter: &Waiter) -> Token {
+    assert!(may_grant(register, tokens), "a grant during recovery, or with a token that is not reserved");
+    register.note_possible_deadlock(agenda, waiter.owner);
+    tokens.take(agenda)
+}
+
 /// For an acquire that its locks admit, and that is not an upgrade. Returns its answer.
 #[inline(always)]
 pub fn grant(
     register: &mut Register,
     agenda: &mut Agenda,
-    tokens: &mut Tokens,
     waiter: &Waiter,
+    token: Token,
     limit: TimeLimit,
 ) -> Result<Outcome> {
-    let (token, owner) = (take_token(register, agenda, tokens, waiter), register.owner(waiter.owner));
+    let owner = register.owner(waiter.owner);
     let (is_classic, pins_name) = (owner.session().is_none(), owner.pins_names_of(waiter));
     // A lock that others wait for would only have to be recalled.
     let cached = owner.caches()
         && waiter.is_plain()
-        && waiter.locks.iter().all(|(name, _)| register.table().lock(name).queue().is_none());
+        && waiter.locks.iter().all(|(name, _)| register.table().lock(name).waiter_count() == 0);
     let (usage, mut slots) = (if cached { Usage::Cached } else { Usage::InUse }, Vec::new());
     for (index, (name, mode)) in waiter.locks.iter().enumerate() {
         let mut hold =
@@ -84,6 +98,7 @@ pub fn grant(
             return Err(error);
         }
     }
+    agenda.count().grants += 1;
     Ok(match (is_classic, slots.is_empty()) {
         (true, _) => Outcome::Int(0),
         (false, true) => Outcome::Granted(Granted { token, cached }),
@@ -92,44 +107,10 @@ pub fn grant(
 }
 
 /// The lab's release names no token, and its locks have one holder. False if that is another.
-pub fn release_classic(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    caller: Caller,
-    clt: u32,
-    name: &Name,
-) -> bool {
-    let Some(&Hold { owner, token, .. }) = register.table().lock(name).holders().oldest() else {
-        return false;
-    };
-    register.owner(owner).is_classic(caller, clt) && register.release(agenda, owner, name, token)
-}
-
-/// The token for a grant that is about to be made.
-#[inline]
-pub fn take_token(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    tokens: &mut Tokens,
-    waiter: &Waiter,
-) -> Token {
-    assert!(may_grant(register, tokens), "a grant during recovery, or with a token that is not reserved");
-    agenda.count().grants += 1;
-    register.note_possible_deadlock(agenda, waiter.owner);
-    tokens.take(agenda)
-}
-
-/// One step of passing locks on. A waiter that it returns has left its queues, for the caller to grant.
-pub fn next_admitted(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    tokens: &Tokens,
-    budget: &mut Budget,
-) -> Option<Waiter> {
-    let waiter = register.advance_queues(agenda, may_grant(register, tokens), budget)?;
-    let waited = agenda.now() - waiter.since;
-    agenda.count().record_wait(waited);
-    Some(waiter)
+pub fn release_classic(register: &mut Register, agenda: &mut Agenda, by: Caller, clt: u32, lid: u64) -> bool {
+    let name = lid.into();
+    let Some(hold) = register.table().lock(&name).holders().oldest() else { return false };
+    register.owner(hold.owner).is_classic(by, clt) && register.release(agenda, hold.owner, &name, hold.token)
 }
 
 pub fn can_pass_on(register: &Register, tokens: &Tokens) -> bool {

@@ -10,8 +10,8 @@ use crate::limits::{MAX_CALLS_AWAITING_STORE, MAX_STORE_WRITE_TIME};
 use crate::lock::protocol::messages::{OK, RETRY};
 use crate::lock::protocol::name::Name;
 use crate::lock::protocol::report::Metrics;
+use crate::lock::server::round_robin::RoundRobin;
 use crate::lock::server::store::Change;
-use crate::lock::server::work::RoundRobin;
 use crate::rpc::server::reply_cache::CallId;
 use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind, Result};
@@ -23,6 +23,7 @@ pub struct ChangeNumber(u64);
 #[derive(Default)]
 pub struct Agenda {
     now: Time,
+    spent: usize,
     effects: VecDeque<Effect>,
     counters: Metrics,
 
@@ -56,8 +57,17 @@ impl Agenda {
         self.now
     }
 
-    pub fn advance_to(&mut self, now: Time) {
-        self.now = now;
+    pub fn begin_input(&mut self, now: Time) {
+        (self.now, self.spent) = (now, 0);
+    }
+
+    /// The work that this input has done. A unit is about the cost of granting or releasing one lock.
+    pub fn spent(&self) -> usize {
+        self.spent
+    }
+
+    pub fn spend(&mut self, units: usize) {
+        self.spent += units;
     }
 
     pub fn counters(&self) -> &Metrics {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::agenda::Agenda;
 use super::effects::Outcome;
 use super::jobs::{Job, Pending};
-use super::register::{Register, upgrade_failed};
+use super::register::Register;
 use super::room::check_limit;
 use super::timed_holds::TimedHolds;
 use crate::Result;
@@ -33,7 +33,6 @@ pub struct Breaks(BTreeMap<Name, Break>);
 impl Breaks {
     pub fn begin(
         &mut self,
-        register: &mut Register,
         agenda: &mut Agenda,
         call: CallId,
         name: Name,
@@ -43,16 +42,10 @@ impl Breaks {
         name.check()?;
         agenda.check_room()?;
         check_limit(self.count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
-        register.end_loan(agenda, &name);
         let pending = self.0.entry(name.clone()).or_default();
         pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= below), (below, call));
         if below.is_some() {
             pending.by = by.into();
-        }
-        if let Some((upgrade, hold)) = register.table().upgrader(&name)
-            && self.will_reach(&name, hold)
-        {
-            register.withdraw(agenda, upgrade, Some(upgrade_failed(&name)));
         }
         agenda.add(Job::Break(name));
         Ok(())
@@ -79,14 +72,13 @@ impl Breaks {
             (None, Some(_)) => agenda.reply(call, OK, Outcome::Number(bound.0)),
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
                 let next = holders.next_after(pending.broken_up_to);
-                let Some(&Hold { owner, token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest)
-                else {
+                let Some(&Hold { token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest) else {
                     agenda.await_change(Job::Break(name.clone()));
                     return false;
                 };
                 pending.broken_up_to = Some(token);
                 timed.end_minimum(register, agenda, name, token);
-                register.break_hold(agenda, owner, name, token, pending.by.clone());
+                register.break_hold(agenda, name, token, pending.by.clone());
                 return true;
             }
             (Some(_), _) => {
@@ -115,11 +107,6 @@ impl Breaks {
             pending.broken_up_to = None;
             agenda.add(Job::Break(name.clone()));
         }
-    }
-
-    pub fn will_reach(&self, name: &Name, hold: &Hold) -> bool {
-        let highest = self.0.get(name).and_then(|pending| pending.calls.last());
-        highest.is_some_and(|&(below, _)| Some(hold.first_token()) < below)
     }
 
     pub fn count(&self) -> usize {

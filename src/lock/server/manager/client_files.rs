@@ -17,6 +17,7 @@ use super::{conversions, recovery};
 use crate::lock::protocol::messages::{Profile, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
 use crate::lock::protocol::session_file::{FileId, Found, Ledger, Listed, ServerFolder};
+use crate::lock::protocol::terms::Amendment;
 use crate::lock::server::store::SessionRecord;
 use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage, Waiter};
 use crate::rpc::server::reply_cache::Caller;
@@ -51,7 +52,7 @@ pub fn token_ceiling(sessions: &[Found]) -> Token {
     highest.map_or(Token::NONE, |token| token + 1)
 }
 
-/// It outlasts its session until the next look.
+/// It outlasts its session until the next job for that.
 #[derive(Default)]
 struct ClientFile {
     caller: Option<Caller>,
@@ -78,9 +79,18 @@ impl ClientFiles {
     }
 
     /// For a session that is about to be opened.
-    pub fn begin(&self, file: FileId, id: SessionId, profile: &Profile) -> Result<Ledger> {
+    pub fn begin(
+        &mut self,
+        agenda: &mut Agenda,
+        caller: Caller,
+        file: FileId,
+        id: SessionId,
+        profile: &Profile,
+    ) -> Result<Ledger> {
         let file = self.folder.as_ref().ok_or(ErrorKind::NoProcedure)?.open(file)?;
-        Ledger::begin(file, id, profile).map_err(cannot_write_file)
+        let ledger = Ledger::begin(file, id, profile).map_err(cannot_write_file)?;
+        self.tie(agenda, id, caller);
+        Ok(ledger)
     }
 
     /// The session, which has a file, is this caller's from now on.
@@ -129,12 +139,11 @@ impl ClientFiles {
         session: &Session,
         claims: Vec<Listed>,
         is_last: bool,
-        room: Result<()>,
     ) {
         let unclaimed = &mut self.files.entry(session.id()).or_default().unclaimed;
         for claim in claims {
             unclaimed.remove(&(claim.token, claim.name.clone()));
-            confirm_claim(register, agenda, session.owner(), claim, room.clone());
+            confirm_claim(register, agenda, session.owner(), claim);
         }
         // These are the grants and releases that were on their way when the last server ended.
         while is_last && let Some((token, name)) = unclaimed.pop_first() {
@@ -142,7 +151,7 @@ impl ClientFiles {
         }
     }
 
-    /// For a waiter that has just been granted this token, unless that failed.
+    /// For a waiter that has just been granted this token.
     pub fn note_tentative(&mut self, register: &Register, now: Time, waiter: Waiter, token: Token) {
         let owner = register.owner(waiter.owner);
         let Some(ledger) = owner.ledger().filter(|_| waiter.upgrades().is_none()) else { return };
@@ -150,9 +159,7 @@ impl ClientFiles {
         while file.tentative.front().is_some_and(|&(_, token, _)| ledger.has_accepted(token)) {
             file.tentative.pop_front();
         }
-        if waiter.locks.iter().all(|(name, _)| ledger.mark_tentative(name, token)) {
-            file.tentative.push_back((now, token, waiter.locks));
-        }
+        file.tentative.push_back((now, token, waiter.locks));
     }
 
     /// A closed socket is not a dead holder, but it is a reason to look at a session's file.
@@ -165,15 +172,14 @@ impl ClientFiles {
         }
     }
 
-    /// Returns how many locks it has withdrawn.
     pub fn look(
         &mut self,
         register: &mut Register,
         agenda: &mut Agenda,
         timed: &mut TimedHolds,
         session: &mut Session,
-    ) -> usize {
-        let (file, mut count) = (self.files.entry(session.id()).or_default(), 0);
+    ) {
+        let file = self.files.entry(session.id()).or_default();
         // Its words no longer say what it holds. So it keeps everything, until it lets go of the file.
         if register.end_file_if_wiped(session.owner()) {
             log_later!(
@@ -186,7 +192,7 @@ impl ClientFiles {
         while let Some((token, locks)) =
             file.withdraw_tentative(agenda.now(), ledger_of(register, session), timed)
         {
-            count += locks.len();
+            agenda.spend(locks.len());
             for (name, _) in &locks {
                 timed.decline(register, agenda, session.owner(), name, token);
             }
@@ -195,7 +201,6 @@ impl ClientFiles {
             session.note_death(register, agenda);
         }
         file.look_later(agenda, session.id());
-        count
     }
 
     /// For a session that has ended.
@@ -283,13 +288,7 @@ pub fn free_from_the_dead(
     if register.owner(waiter.owner).has_ended() { Err(ErrorKind::NotFound.into()) } else { Ok(()) }
 }
 
-fn confirm_claim(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    owner: OwnerKey,
-    claim: Listed,
-    room: Result<()>,
-) {
+fn confirm_claim(register: &mut Register, agenda: &mut Agenda, owner: OwnerKey, claim: Listed) {
     let Listed { name, mode, token, attachment } = claim;
     // An upgrade that the client never heard of is undone. Its hold is alone.
     if let Some(upgraded) = register.table().lock(&name).holders().oldest()
@@ -303,9 +302,8 @@ fn confirm_claim(
     };
     let (usage, kind) = (hold.usage, hold.kind());
     // The client sends a value that could not be listed here again.
-    if let Ok(Some(changed)) = conversions::with_value(hold, attachment.edition, attachment.value, room) {
-        let _ = register.reattach(agenda, &name, changed);
-    }
+    let value = Amendment::Value { edition: attachment.edition, value: attachment.value };
+    let _ = conversions::amend(register, agenda, (&name, token), value, Ok(()));
     if (kind, mode) == (Kind::Exclusive, Mode::Shared) {
         register.convert(agenda, &name, token, Mode::Shared, token);
     }

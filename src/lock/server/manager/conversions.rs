@@ -1,29 +1,21 @@
 //! What a holder may change of its own hold: its mode and its value.
 
-use super::acquires;
 use super::agenda::Agenda;
-use super::breaks::Breaks;
 use super::effects::Outcome;
 use super::register::Register;
-use super::tokens::Tokens;
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::terms::{Attachment, check_value};
+use crate::lock::protocol::terms::{Amendment, Attachment, check_value};
 use crate::lock::server::table::{Hold, TimeLimit, Waiter};
 use crate::{ErrorKind, Result};
 
 /// Before an acquire joins its queue, if it is an upgrade.
-pub fn prepare_upgrade(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    breaks: &Breaks,
-    waiter: &Waiter,
-) -> Result<()> {
+pub fn prepare_upgrade(register: &mut Register, agenda: &mut Agenda, waiter: &Waiter) -> Result<()> {
     let (Some(token), name) = (waiter.upgrades(), &waiter.locks[0].0) else { return Ok(()) };
     let Some(hold) = register.table().hold_of(waiter.owner, name, token) else {
         return Err(ErrorKind::Lost.because(format!("lock {name} is no longer held")));
     };
-    check_convertible(register, breaks, name, hold)?;
+    check_convertible(register, name, hold)?;
     if register.table().upgrader(name).is_some() {
         return Err(ErrorKind::Conflict.because(format!(
             "another holder of lock {name} is upgrading, and waits for this one to release it"
@@ -34,54 +26,46 @@ pub fn prepare_upgrade(
 }
 
 /// For an upgrade whose hold is the only one left.
-pub fn upgrade(
-    register: &mut Register,
-    agenda: &mut Agenda,
-    tokens: &mut Tokens,
-    waiter: &Waiter,
-) -> Outcome {
-    let (old, token) = (
-        waiter.upgrades().expect("it is an upgrade"),
-        acquires::take_token(register, agenda, tokens, waiter),
-    );
+pub fn upgrade(register: &mut Register, agenda: &mut Agenda, waiter: &Waiter, token: Token) -> Outcome {
+    let old = waiter.upgrades().expect("it is an upgrade");
     register.convert(agenda, &waiter.locks[0].0, old, Mode::Exclusive, token);
     register.stop_wanting(agenda, waiter);
+    agenda.count().grants += 1;
     agenda.count().upgrades += 1;
     Outcome::Granted(Granted { token, cached: false })
 }
 
-/// For a hold that exists.
-pub fn downgrade(
+/// A downgrade or a new value, for a hold that exists. An edition that is not the newest changes nothing,
+/// and only a longer value needs `room`.
+pub fn amend(
     register: &mut Register,
     agenda: &mut Agenda,
-    breaks: &Breaks,
-    name: &Name,
-    token: Token,
+    (name, token): (&Name, Token),
+    amendment: Amendment,
+    room: Result<()>,
 ) -> Result<()> {
     let hold = register.table().hold(name, token).expect("it exists");
-    check_convertible(register, breaks, name, hold)?;
-    if hold.mode == Mode::Exclusive {
-        register.convert(agenda, name, token, Mode::Shared, token);
-        agenda.count().downgrades += 1;
-    }
-    Ok(())
-}
-
-/// The hold with a new value, unless that is not of the newest edition. Only a longer one needs `room`.
-pub fn with_value(hold: &Hold, edition: u64, value: Vec<u8>, room: Result<()>) -> Result<Option<Hold>> {
+    let Amendment::Value { edition, value } = amendment else {
+        check_convertible(register, name, hold)?;
+        if hold.mode == Mode::Exclusive {
+            register.convert(agenda, name, token, Mode::Shared, token);
+            agenda.count().downgrades += 1;
+        }
+        return Ok(());
+    };
     check_value(&value)?;
     if edition <= hold.edition() {
-        return Ok(None);
+        return Ok(());
     }
     if hold.value().is_empty() || value.len() > hold.value().len() {
         room?;
     }
     let attachment = Attachment { edition, value, ..hold.attachment.as_deref().cloned().unwrap_or_default() };
-    Ok(Some(Hold { attachment: Some(Box::new(attachment)), ..*hold }))
+    register.reattach(agenda, name, Hold { attachment: Some(Box::new(attachment)), ..*hold })
 }
 
-fn check_convertible(register: &Register, breaks: &Breaks, name: &Name, hold: &Hold) -> Result<()> {
-    if register.owner(hold.owner).is_broken(name, hold.token) || breaks.will_reach(name, hold) {
+fn check_convertible(register: &Register, name: &Name, hold: &Hold) -> Result<()> {
+    if register.owner(hold.owner).is_broken(name, hold.token) {
         return Err(ErrorKind::Lost.because(format!("lock {name} is being broken")));
     }
     if !hold.slots().is_empty() || hold.limit != TimeLimit::None {

@@ -6,23 +6,26 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Bound::{Excluded, Included};
+use std::time::Duration;
 
 use super::agenda::Agenda;
 use super::jobs::Job;
-use super::register::{Register, Role};
+use super::register::{OwnerKind, Register};
 use crate::ErrorKind;
 use crate::lock::cycles::{NodeId, Progress, WaitGraph};
 use crate::lock::protocol::condition::client_in_words;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::access::{Right, Rules};
 use crate::lock::server::table::{Kind, OwnerKey, Usage, Waiter, WaiterId};
-use crate::lock::server::work::Budget;
+use crate::sys::Time;
 
+/// Most waits end sooner, and then cost no search.
+const DELAY: Duration = Duration::from_millis(100);
 /// An error describes this much of its cycle.
 const LINKS_DESCRIBED: usize = 8;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Node {
+enum Part {
     /// It releases nothing while any of its acquires waits.
     Owner(OwnerKey),
     Waiter(WaiterId),
@@ -52,31 +55,26 @@ enum Phase {
 
 #[derive(Default)]
 pub struct Deadlocks {
-    is_suspected: bool,
+    search_at: Option<Time>,
     search: Option<Search>,
 }
 
 impl Deadlocks {
     pub fn suspect(&mut self, agenda: &mut Agenda) {
-        self.is_suspected = true;
-        agenda.add(Job::SearchForDeadlocks);
+        if self.search_at.is_none() {
+            agenda.add_at(*self.search_at.insert(agenda.now() + DELAY), Job::SearchForDeadlocks);
+        }
     }
 
     /// One step. False when no search is due.
-    pub fn search(
-        &mut self,
-        register: &mut Register,
-        agenda: &mut Agenda,
-        rules: &Rules,
-        budget: &mut Budget,
-    ) -> bool {
+    pub fn search(&mut self, register: &mut Register, agenda: &mut Agenda, rules: &Rules) -> bool {
         let Some(search) = &mut self.search else {
-            let newest = register.table().fallible_waiters().last().copied();
-            self.search = newest.filter(|_| self.is_suspected).map(Search::new);
-            self.is_suspected = false;
+            let is_due = self.search_at.take_if(|at| *at <= agenda.now()).is_some();
+            self.search =
+                register.table().fallible_waiters().last().filter(|_| is_due).map(|&id| Search::new(id));
             return self.search.is_some();
         };
-        if !search.step(register, agenda, rules, budget) {
+        if !search.step(register, agenda, rules) {
             self.search = None;
         }
         // The next may have become due meanwhile.
@@ -94,7 +92,7 @@ struct Search {
     last: WaiterId,
     phase: Phase,
     /// An edge to an owner has the token of its hold.
-    graph: WaitGraph<Node, Option<Token>>,
+    graph: WaitGraph<Part, Option<Token>>,
     /// The end of each queue so far, with or without its readers.
     tails: BTreeMap<(Name, bool), NodeId>,
 }
@@ -106,13 +104,7 @@ impl Search {
     }
 
     /// False once it is done.
-    fn step(
-        &mut self,
-        register: &mut Register,
-        agenda: &mut Agenda,
-        rules: &Rules,
-        budget: &mut Budget,
-    ) -> bool {
+    fn step(&mut self, register: &mut Register, agenda: &mut Agenda, rules: &Rules) -> bool {
         match self.phase {
             Phase::DrawWaiters { after } => {
                 self.phase = Phase::DrawHolders { node: 0, after: None };
@@ -121,7 +113,7 @@ impl Search {
                 {
                     self.phase = Phase::DrawWaiters { after: id };
                     if let Some(waiter) = register.eligible_waiter(id) {
-                        budget.spend(2 * waiter.locks.len());
+                        agenda.spend(2 * waiter.locks.len());
                         self.draw_waiter(register, id, waiter);
                     }
                 }
@@ -137,15 +129,16 @@ impl Search {
                 let is_last = next == self.graph.cycle_length();
                 let at = if is_last { victim.1 } else { next };
                 let (node, what, _) = self.graph.link(at);
-                if let &Node::Waiter(id) = what {
+                if let &Part::Waiter(id) = what {
                     victim = victim.max((id, at));
                 }
                 if !self.is_there(register, at) {
                     // The table has changed under this search, so it may miss something.
-                    register.search_later(agenda);
+                    agenda.add(Job::SuspectDeadlock);
                 } else if is_last {
                     let error = ErrorKind::Deadlock.because(self.describe(register, rules, victim));
-                    budget.spend(register.withdraw(agenda, victim.0, Some(error)) + LINKS_DESCRIBED);
+                    register.withdraw(agenda, victim.0, Some(error));
+                    agenda.spend(LINKS_DESCRIBED);
                     agenda.count().deadlocks += 1;
                 } else {
                     self.phase = Phase::Check { next: next + 1, victim };
@@ -163,7 +156,7 @@ impl Search {
     }
 
     fn draw_waiter(&mut self, register: &Register, id: WaiterId, waiter: &Waiter) {
-        let (owner, node) = (self.graph.node(Node::Owner(waiter.owner)), self.graph.node(Node::Waiter(id)));
+        let (owner, node) = (self.graph.node(Part::Owner(waiter.owner)), self.graph.node(Part::Waiter(id)));
         self.graph.add_edge(owner, node, 1, None);
         for (name, kind) in waiter.wants().filter(|&(_, kind)| kind != Kind::Upgrade) {
             let is_reader = kind == Kind::Shared;
@@ -179,7 +172,7 @@ impl Search {
         for (name, kind) in waiter.wants() {
             if !register.table().lock(name).has_room_for(kind) {
                 let holders =
-                    self.graph.node_needing(Node::Holders(name.clone(), kind), enough_to_block(kind));
+                    self.graph.node_needing(Part::Holders(name.clone(), kind), enough_to_block(kind));
                 self.graph.add_edge(node, holders, 1, None);
             }
         }
@@ -200,8 +193,8 @@ impl Search {
     }
 
     fn draw_place(&mut self, name: &Name, id: WaiterId, with_readers: bool, ahead: Option<NodeId>) -> NodeId {
-        let place = self.graph.node(Node::Queue(name.clone(), id, with_readers));
-        for to in ahead.into_iter().chain([self.graph.node(Node::Waiter(id))]) {
+        let place = self.graph.node(Part::Queue(name.clone(), id, with_readers));
+        for to in ahead.into_iter().chain([self.graph.node(Part::Waiter(id))]) {
             self.graph.add_edge(place, to, 1, None);
         }
         self.tails.insert((name.clone(), with_readers), place);
@@ -211,7 +204,7 @@ impl Search {
     fn draw_holder(&mut self, register: &Register, node: usize, after: Option<Token>) {
         self.phase = Phase::DrawHolders { node: node + 1, after: None };
         let (from, name, wanted) = match self.graph.nth(node) {
-            Some((from, Node::Holders(name, wanted))) => (from, name, *wanted),
+            Some((from, Part::Holders(name, wanted))) => (from, name, *wanted),
             Some(_) => return,
             None => return self.phase = Phase::Look,
         };
@@ -225,7 +218,7 @@ impl Search {
         if weight > 0
             && !is_own
             && hold.usage == Usage::InUse
-            && let Some(owner) = self.graph.find(&Node::Owner(hold.owner))
+            && let Some(owner) = self.graph.find(&Part::Owner(hold.owner))
         {
             self.graph.add_edge(from, owner, weight, Some(hold.token));
         }
@@ -234,8 +227,8 @@ impl Search {
     /// Whether this part of the cycle is still in the table.
     fn is_there(&self, register: &Register, at: usize) -> bool {
         match (self.graph.link(at), self.graph.link(at + 1).1) {
-            ((_, &Node::Waiter(id), _), _) => register.eligible_waiter(id).is_some(),
-            ((_, Node::Holders(name, wanted), Some(token)), &Node::Owner(owner)) => register
+            ((_, &Part::Waiter(id), _), _) => register.eligible_waiter(id).is_some(),
+            ((_, Part::Holders(name, wanted), Some(token)), &Part::Owner(owner)) => register
                 .table()
                 .hold_of(owner, name, token)
                 .is_some_and(|hold| weight(hold.kind(), *wanted) > 0),
@@ -249,21 +242,21 @@ impl Search {
         let (mut text, mut described, mut waited_for) = (String::from("deadlock: this client"), 0, None);
         for index in at + 1..=at + self.graph.cycle_length() {
             let (owner, how) = match self.graph.link(index).1 {
-                Node::Holders(name, _) | Node::Queue(name, ..) => {
+                Part::Holders(name, _) | Part::Queue(name, ..) => {
                     waited_for = Some(name);
                     continue;
                 }
-                &Node::Owner(owner) => (Some(owner), "held by"),
-                &Node::Waiter(id) => (register.table().waiter(id).map(|waiter| waiter.owner), "behind"),
+                &Part::Owner(owner) => (Some(owner), "held by"),
+                &Part::Waiter(id) => (register.table().waiter(id).map(|waiter| waiter.owner), "behind"),
             };
             let (Some(name), Some(owner)) = (waited_for.take(), owner) else { continue };
             if described == LINKS_DESCRIBED {
                 return text + ", and so on back to this client";
             }
             let may_see = rules.allows(register.owner(victim).peer(), Right::See, name);
-            let who = match register.owner(owner).role() {
+            let who = match register.owner(owner).kind() {
                 _ if owner == victim => "this client".into(),
-                Role::Session(id, profile) if may_see => {
+                OwnerKind::Session(id, profile) if may_see => {
                     client_in_words(id.0, profile.pid, &profile.host, &profile.label)
                 }
                 _ => "another client".into(),

@@ -50,19 +50,17 @@ use self::recovery::RecoveryPeriod;
 pub use self::register::PoolMaker;
 use self::register::{Register, Standing};
 use self::reports::{Report, Reports, View};
-use self::room::Share;
+use self::room::{Allowance, Share};
 use self::session::{SESSION_COST, Session};
 use self::sessions::Sessions;
 use self::timed_holds::TimedHolds;
 use self::tokens::Tokens;
-use super::access::{Right, Rules};
+use super::access::Rules;
 use super::store::{SessionRecord, Snapshot};
 use super::table::{TimeLimit, Waiter};
-use super::work::Budget;
-use crate::lock::protocol::messages::{IOERR, Message, NOENT, OK, Profile, RETRY, SessionId, Term};
-use crate::lock::protocol::name::check_names;
+use crate::lock::protocol::messages::{IOERR, Message, NOENT, OK, RETRY, SessionId, Term};
+use crate::lock::protocol::name::{Token, check_names};
 use crate::lock::protocol::report::Metrics;
-use crate::lock::protocol::session_file::FileId;
 use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::rpc::server::reply_cache::{CallId, Notice, ServiceTicket};
 use crate::rpc::transport::stream::Peer;
@@ -136,15 +134,8 @@ impl LockManager {
 
     /// `Hello` is the driver's to answer.
     #[inline]
-    pub fn handle(
-        &mut self,
-        now: Time,
-        call: CallId,
-        ticket: ServiceTicket,
-        peer: &Arc<Peer>,
-        message: Message,
-    ) {
-        self.agenda.advance_to(now);
+    pub fn handle(&mut self, now: Time, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) {
+        self.agenda.begin_input(now);
         match self.dispatch(call, ticket, peer, message) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -157,7 +148,7 @@ impl LockManager {
     /// A closed socket is not a dead holder: only calls that wait are affected.
     pub fn notice(&mut self, now: Time, notice: Notice) {
         let Self { agenda, register, .. } = self;
-        agenda.advance_to(now);
+        agenda.begin_input(now);
         match notice {
             Notice::Absent(caller) => {
                 register.set_standing(agenda, caller, Standing::PassedOver);
@@ -204,23 +195,21 @@ impl LockManager {
 
     /// Does one slice of the jobs that are due, and of those whose time had come by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
-        self.agenda.advance_to(now);
-        let mut slice = Budget::new(self.slice);
-        while slice.is_left() {
+        self.agenda.begin_input(now);
+        while self.agenda.spent() < self.slice {
             self.tokens.replenish(now);
             if acquires::can_pass_on(&self.register, &self.tokens) {
                 self.agenda.add(Job::PassLocksOn);
             }
             let Some(job) = self.agenda.next_job(settled) else { return };
-            let (mut turn, mut goes_on) = (Budget::new(TURN.min(self.slice)), true);
-            while goes_on && turn.is_left() {
-                turn.spend(1);
-                goes_on = self.step(settled, &job, &mut turn);
+            let (turn_ends, mut goes_on) = (self.agenda.spent() + TURN.min(self.slice), true);
+            while goes_on && self.agenda.spent() < turn_ends {
+                self.agenda.spend(1);
+                goes_on = self.step(settled, &job);
             }
             if goes_on {
                 self.agenda.add(job);
             }
-            slice.spend(turn.spent());
         }
     }
 
@@ -244,9 +233,7 @@ impl LockManager {
     pub fn resign(&mut self, is_clean_stop: bool) {
         self.register.loans().stop_all();
         if is_clean_stop {
-            for name in self.register.pinned_names() {
-                self.register.unpin_if_unused(&mut self.agenda, &name);
-            }
+            self.register.unpin_all_unused(&mut self.agenda);
         }
     }
 
@@ -266,13 +253,8 @@ impl LockManager {
     }
 
     /// Without an error, the call has been answered or will be.
-    fn dispatch(
-        &mut self,
-        call: CallId,
-        ticket: ServiceTicket,
-        peer: &Arc<Peer>,
-        message: Message,
-    ) -> Result<()> {
+    fn dispatch(&mut self, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) -> Result<()> {
+        let memory = Allowance { used: self.bytes(), limit: self.policy.memory_limit };
         let Self { agenda, register, sessions, timed, .. } = self;
         let (mut status, mut result, since) = (OK, Outcome::Nothing, agenda.now());
         match message {
@@ -284,7 +266,7 @@ impl LockManager {
                 }
                 let waiter =
                     Waiter { owner, call, ticket, request, locks, terms, is_try, awaits_pins: false, since };
-                return self.acquire(waiter);
+                return self.acquire(waiter, memory);
             }
             Message::Release { session, grants } => {
                 let owner = sessions.active(session, call.caller)?.owner();
@@ -304,32 +286,42 @@ impl LockManager {
             Message::ClassicAcquire { clt, lid } => {
                 let owner =
                     register.classic_owner(call.caller, clt, peer, self.policy.pins_for_classic_clients);
-                let outcome = self.acquire(Waiter::classic(since, owner, call, ticket, lid));
+                let outcome = self.acquire(Waiter::classic(since, owner, call, ticket, lid), memory);
                 self.register.remove_owner_if_idle(owner);
                 return outcome;
             }
             Message::ClassicRelease { clt, lid } => {
-                let is_released = acquires::release_classic(register, agenda, call.caller, clt, &lid.into());
+                let is_released = acquires::release_classic(register, agenda, call.caller, clt, lid);
                 (status, result) = (if is_released { OK } else { IOERR }, Outcome::Int(0));
             }
             // Sent in an earlier term of this process. Such a reclaim may lack locks granted since.
             Message::Open { term, .. } | Message::Reclaim { term, .. } if term != self.term => {
                 return Err(ErrorKind::ServerRestarted.into());
             }
-            Message::Open { profile, file, .. } => return self.open(call, peer, *profile, file),
+            Message::Open { profile, file, .. } => {
+                sessions.check_room(&profile)?;
+                memory.check(Share::Modest)?;
+                agenda.check_writable()?;
+                let id = SessionId(self.tokens.take(agenda).0);
+                let ledger =
+                    file.map(|file| self.files.begin(agenda, call.caller, file, id, &profile)).transpose()?;
+                let record =
+                    SessionRecord { profile: *profile, identity: peer.identity.clone(), broken: Vec::new() };
+                sessions
+                    .insert(Session::new(register, id, record, ledger))
+                    .open(register, agenda, call, peer);
+                return Ok(());
+            }
             Message::Reclaim { session, claims, attachments, last, .. } => {
-                let (claims, room) =
-                    (recovery::claims(claims, attachments), self.check_memory(Share::Reclaim));
-                let (agenda, register, session) =
-                    (&mut self.agenda, &mut self.register, self.sessions.find(session)?);
+                memory.check(Share::Reclaim)?;
+                let (session, claims) = (sessions.find(session)?, recovery::claims(claims, attachments));
                 session.begin_reclaim(register, call.caller, peer)?;
                 if register.owner(session.owner()).ledger().is_some() {
                     self.files.tie(agenda, session.id(), call.caller);
-                    self.files.confirm(register, agenda, session, claims, last, room);
+                    self.files.confirm(register, agenda, session, claims, last);
                     self.breaks.start_again(agenda);
                 } else {
-                    room?;
-                    recovery::reclaim(register, agenda, &self.timed, session, claims, self.tokens.next())?;
+                    recovery::reclaim(register, agenda, timed, session, claims, self.tokens.next())?;
                 }
                 result = self.recovery.answer_reclaim(register, agenda, session, last);
             }
@@ -345,7 +337,8 @@ impl LockManager {
             Message::Evict { session } => return sessions.find(session)?.evict(register, agenda, call, peer),
             Message::Break { name, below } => {
                 let below = below.map(|below| below.min(self.tokens.bound()));
-                return self.breaks.begin(register, agenda, call, name, below, session::operator(peer));
+                register.end_loan(agenda, &name);
+                return self.breaks.begin(agenda, call, name, below, session::operator(peer));
             }
             Message::Busy { session, name, token } => {
                 let owner = sessions.active(session, call.caller)?.owner();
@@ -355,53 +348,27 @@ impl LockManager {
             Message::Amend { session, name, token, amendment } => {
                 let owner = sessions.active(session, call.caller)?.owner();
                 register.end_loan(agenda, &name);
-                let room = self.check_memory(self.register.owner(owner).share());
-                let Self { agenda, register, breaks, .. } = self;
-                match (amendment, register.table().hold_of(owner, &name, token)) {
-                    (Amendment::Decline, _) => self.timed.decline(register, agenda, owner, &name, token),
-                    (_, None) => status = IOERR,
-                    (Amendment::Downgrade, _) => {
-                        conversions::downgrade(register, agenda, breaks, &name, token)?
-                    }
-                    (Amendment::Value { edition, value }, Some(hold)) => {
-                        if let Some(changed) = conversions::with_value(hold, edition, value, room)? {
-                            register.reattach(agenda, &name, changed)?;
-                        }
-                    }
+                if amendment == Amendment::Decline {
+                    timed.decline(register, agenda, owner, &name, token);
+                } else if register.table().hold_of(owner, &name, token).is_none() {
+                    status = IOERR;
+                } else {
+                    let room = memory.check(register.owner(owner).share());
+                    conversions::amend(register, agenda, (&name, token), amendment, room)?;
                 }
             }
             Message::Observe { request, name, seen } => {
                 register.end_loan(agenda, &name);
-                self.check_memory(Share::Modest)?;
-                return self.leaders.watch(
-                    &self.register,
-                    &mut self.agenda,
-                    request,
-                    Watcher { call, ticket, name, seen },
-                );
+                memory.check(Share::Modest)?;
+                return self.leaders.watch(register, agenda, request, Watcher { call, ticket, name, seen });
             }
             Message::Unobserve { request } => self.leaders.dismiss(agenda, (call.caller, request)),
             Message::WaiterCount { name } => {
                 result = Outcome::Number(register.table().lock(&name).waiter_count() as u64)
             }
-            Message::Status(query) => {
-                return self.reports.ask(
-                    register,
-                    agenda,
-                    call,
-                    Report::Status(query, self.rules.visible_to(peer)),
-                );
-            }
-            Message::Condition => {
-                // An awaited client may hold any lock.
-                let shows_clients = self.rules.allows_all(peer, Right::See);
-                return self.reports.ask(register, agenda, call, Report::Condition { shows_clients });
-            }
-            Message::ClassicStat { .. } => {
-                return self.reports.ask(register, agenda, call, Report::grant_count(true));
-            }
-            Message::GrantCount => {
-                return self.reports.ask(register, agenda, call, Report::grant_count(false));
+            Message::Status(_) | Message::Condition | Message::ClassicStat { .. } | Message::GrantCount => {
+                let report = Report::asked_by(message, peer, &self.rules);
+                return self.reports.ask(register, agenda, call, report);
             }
             Message::Hello { .. } => return Err(ErrorKind::NoProcedure.into()),
         }
@@ -410,7 +377,7 @@ impl LockManager {
     }
 
     /// Leads an acquire past the features that have a say in it, and then along the plain path.
-    fn acquire(&mut self, mut waiter: Waiter) -> Result<()> {
+    fn acquire(&mut self, mut waiter: Waiter, memory: Allowance) -> Result<()> {
         let Self { agenda, register, .. } = self;
         let tokens_to_lend = register.end_loans_for(agenda, &waiter);
         if waiter.is_try && self.files.has_folder() {
@@ -423,31 +390,32 @@ impl LockManager {
             }
             // Until every holder has reclaimed, only a holder's word on a lock's slots counts.
             register.table().check_slot_counts(&waiter, register.is_complete())?;
-            conversions::prepare_upgrade(register, agenda, &self.breaks, &waiter)?;
+            conversions::prepare_upgrade(register, agenda, &waiter)?;
         }
-        self.check_memory(self.register.owner(waiter.owner).share())?;
-        if acquires::admit(&mut self.register, &mut self.agenda, &mut self.tokens, &mut waiter)? {
+        memory.check(register.owner(waiter.owner).share())?;
+        if acquires::admit(register, agenda, &mut self.tokens, &mut waiter)? {
             self.grant(&waiter, tokens_to_lend);
         } else {
-            acquires::enqueue(&mut self.register, &mut self.agenda, waiter);
+            acquires::enqueue(register, agenda, waiter);
         }
         Ok(())
     }
 
     /// For an acquire that its locks admit.
-    fn grant(&mut self, waiter: &Waiter, tokens_to_lend: u16) {
+    fn grant(&mut self, waiter: &Waiter, tokens_to_lend: u16) -> Token {
         let Self { agenda, register, tokens, .. } = self;
+        let token = acquires::take_token(register, agenda, tokens, waiter);
         let mut result = match waiter.terms.as_deref() {
             Some(Terms { upgrades: Some(_), .. }) => {
-                Ok(conversions::upgrade(register, agenda, tokens, waiter))
+                Ok(conversions::upgrade(register, agenda, waiter, token))
             }
             Some(terms) if terms.has_time_limit() => {
-                match self.timed.grant(register, agenda, tokens, waiter, terms) {
-                    Ok(()) => return,
+                match self.timed.grant(register, agenda, waiter, token) {
+                    Ok(()) => return token,
                     Err(error) => Err(error),
                 }
             }
-            _ => acquires::grant(register, agenda, tokens, waiter, TimeLimit::None),
+            _ => acquires::grant(register, agenda, waiter, token, TimeLimit::None),
         };
         // A word is lent only while nobody is looking on.
         if let (Ok(Outcome::Granted(granted)), [(name, _)]) = (&result, &waiter.locks[..])
@@ -460,58 +428,41 @@ impl LockManager {
             result = Ok(Outcome::Lent(*granted, offer));
         }
         agenda.answer(waiter.call, result);
-    }
-
-    fn open(&mut self, call: CallId, peer: &Arc<Peer>, profile: Profile, file: Option<FileId>) -> Result<()> {
-        self.sessions.check_room(&profile)?;
-        self.check_memory(Share::Modest)?;
-        let Self { agenda, register, .. } = self;
-        agenda.check_writable()?;
-        let id = SessionId(self.tokens.take(agenda).0);
-        let ledger = file.map(|file| self.files.begin(file, id, &profile)).transpose()?;
-        if ledger.is_some() {
-            self.files.tie(agenda, id, call.caller);
-        }
-        let record = SessionRecord { profile, identity: peer.identity.clone(), broken: Vec::new() };
-        self.sessions.insert(Session::new(register, id, record, ledger)).open(register, agenda, call, peer);
-        Ok(())
+        token
     }
 
     /// One step of a job. True if it has more to do.
-    fn step(&mut self, settled: Time, job: &Job, budget: &mut Budget) -> bool {
+    fn step(&mut self, settled: Time, job: &Job) -> bool {
         let Self { agenda, register, sessions, timed, .. } = self;
         match job {
             Job::PassLocksOn => {
-                if let Some(waiter) = acquires::next_admitted(register, agenda, &self.tokens, budget) {
-                    let token = self.tokens.next();
-                    self.grant(&waiter, 1);
+                if let Some(waiter) = acquires::next_admitted(register, agenda, &self.tokens) {
+                    let token = self.grant(&waiter, 1);
                     self.files.note_tentative(&self.register, self.agenda.now(), waiter, token);
                 }
                 return acquires::can_pass_on(&self.register, &self.tokens);
             }
-            Job::FollowStore => return store_results::follow(register, agenda, sessions, timed, budget),
-            Job::FollowCaller(caller) => return register.follow_caller(agenda, *caller, budget),
+            Job::FollowStore => return store_results::follow(register, agenda, sessions, timed),
+            Job::FollowCaller(caller) => return register.follow_caller(agenda, *caller),
             Job::CheckLease(id) | Job::LookAtFile(id) | Job::RecordSession(id) | Job::AnswerWatch(id) => {
-                budget.spend(SESSION_COST);
+                agenda.spend(SESSION_COST);
                 match (job, sessions.live(*id)) {
                     (_, None) => self.files.forget(agenda, *id),
                     (Job::CheckLease(_), Some(session)) => session.check_lease(register, agenda, settled),
-                    (Job::LookAtFile(_), Some(session)) => {
-                        budget.spend(self.files.look(register, agenda, timed, session))
-                    }
-                    (Job::RecordSession(_), Some(session)) => budget.spend(session.record(register, agenda)),
-                    (_, Some(session)) => session.answer_watch(register, agenda, budget),
+                    (Job::LookAtFile(_), Some(session)) => self.files.look(register, agenda, timed, session),
+                    (Job::RecordSession(_), Some(session)) => session.record(register, agenda),
+                    (_, Some(session)) => session.answer_watch(register, agenda),
                 }
             }
             Job::ClearSession(id) => {
                 let Ok(session) = sessions.find(*id) else { return false };
-                if session.clear(register, agenda, budget) {
+                if session.clear(register, agenda) {
                     return true;
                 }
                 // Only then is it certain that it will reclaim nothing, even after another restart.
                 if session.is_end_stored(agenda) {
                     self.recovery.stop_awaiting(agenda, session);
-                    sessions.remove(*id).finish(register, agenda, budget);
+                    sessions.remove(*id).finish(register, agenda);
                 }
             }
             Job::Recover if register.is_complete() => {
@@ -525,23 +476,18 @@ impl LockManager {
             Job::ShowLeader(name) => return self.leaders.show(register, agenda, name),
             Job::DismissWatchers(caller) => return self.leaders.dismiss_next(agenda, *caller),
             Job::SuspectDeadlock => self.deadlocks.suspect(agenda),
-            Job::SearchForDeadlocks => return self.deadlocks.search(register, agenda, &self.rules, budget),
+            Job::SearchForDeadlocks => return self.deadlocks.search(register, agenda, &self.rules),
             Job::Unpin(name) => register.unpin_if_unused(agenda, name),
             Job::Report if self.reports.look_at_a_loan(register, agenda) => return true,
             Job::Report => {
                 let Some((call, report)) = self.reports.pop() else { return false };
-                let result = self.view().answer(report, budget);
+                let (result, cost) = self.view().answer(report);
+                self.agenda.spend(cost);
                 self.agenda.reply(call, OK, result);
                 return true;
             }
         }
         false
-    }
-
-    /// For a message that adds to what it keeps.
-    #[inline]
-    fn check_memory(&self, share: Share) -> Result<()> {
-        room::check_memory(self.bytes(), self.policy.memory_limit, share)
     }
 
     fn view(&self) -> View<'_> {

@@ -7,7 +7,7 @@ use super::agenda::Agenda;
 use super::effects::Outcome;
 use super::jobs::Job;
 use super::recovery::RecoveryPeriod;
-use super::register::{Register, Role};
+use super::register::{OwnerKind, Register};
 use super::room::check_limit;
 use super::sessions::Sessions;
 use super::timed_holds::TimedHolds;
@@ -15,13 +15,13 @@ use crate::limits::{
     MAX_AWAITED_LISTED, MAX_NAME_BYTES, MAX_PARTIES_PER_LOCK, MAX_PARTIES_PER_PAGE, MAX_PENDING_REPORTS,
 };
 use crate::lock::protocol::condition::{CLIENTS_IN_A_SENTENCE, Condition};
-use crate::lock::protocol::messages::{OK, Profile};
+use crate::lock::protocol::messages::{Message, OK, Profile};
 use crate::lock::protocol::name::{Mode, Name};
 use crate::lock::protocol::report::{LockStatus, Metrics, Page, Party, PartyKind, Query};
-use crate::lock::server::access::Prefixes;
+use crate::lock::server::access::{Prefixes, Right, Rules};
 use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage};
-use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::CallId;
+use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{Error, Result};
 
@@ -39,8 +39,22 @@ pub enum Report {
 }
 
 impl Report {
-    pub fn grant_count(is_classic: bool) -> Self {
-        Self::GrantCount { is_classic, counted_up_to: None }
+    /// For one of the messages that ask for a report.
+    pub fn asked_by(message: Message, peer: &Peer, rules: &Rules) -> Self {
+        match message {
+            Message::Status(mut query) => {
+                // More bytes than these change no answer, and could fill a frame.
+                for name in query.name.iter_mut().chain(&mut query.after) {
+                    if let Some(enough) = name.as_bytes().get(..=MAX_NAME_BYTES) {
+                        *name = enough.into();
+                    }
+                }
+                Self::Status(query, rules.visible_to(peer))
+            }
+            // An awaited client may hold any lock.
+            Message::Condition => Self::Condition { shows_clients: rules.allows_all(peer, Right::See) },
+            _ => Self::GrantCount { is_classic: message != Message::GrantCount, counted_up_to: None },
+        }
     }
 }
 
@@ -54,7 +68,7 @@ impl Reports {
         register: &Register,
         agenda: &mut Agenda,
         call: CallId,
-        mut report: Report,
+        report: Report,
     ) -> Result<()> {
         if let Report::GrantCount { is_classic, .. } = report
             && register.loans().is_empty()
@@ -63,14 +77,6 @@ impl Reports {
             return Ok(());
         }
         check_limit(self.0.len() + 1, MAX_PENDING_REPORTS, "waiting requests for the status")?;
-        if let Report::Status(query, _) = &mut report {
-            // More bytes than these change no answer, and could fill a frame.
-            for name in query.name.iter_mut().chain(&mut query.after) {
-                if let Some(enough) = name.as_bytes().get(..=MAX_NAME_BYTES) {
-                    *name = enough.into();
-                }
-            }
-        }
         self.0.push_back((call, report));
         agenda.add(Job::Report);
         Ok(())
@@ -115,18 +121,21 @@ pub struct View<'a> {
 }
 
 impl View<'_> {
-    pub fn answer(&self, report: Report, budget: &mut Budget) -> Outcome {
+    /// With the units of work that it took.
+    pub fn answer(&self, report: Report) -> (Outcome, usize) {
         match report {
             Report::Status(query, visible) => {
                 let page = self.page(&query, &visible);
-                budget.spend(visible.count());
-                budget.spend(page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum());
-                Outcome::Page(Page(page))
+                let parties: usize = page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum();
+                (Outcome::Page(Page(page)), visible.count() + parties)
             }
-            Report::GrantCount { is_classic, .. } => grant_count(self.register, self.agenda, is_classic),
+            Report::GrantCount { is_classic, .. } => (grant_count(self.register, self.agenda, is_classic), 0),
             Report::Condition { shows_clients } => {
-                budget.spend(if self.register.is_complete() { 0 } else { MAX_AWAITED_LISTED });
-                Outcome::Condition(Box::new(self.condition(MAX_AWAITED_LISTED, shows_clients)))
+                let condition = Box::new(self.condition(MAX_AWAITED_LISTED, shows_clients));
+                (
+                    Outcome::Condition(condition),
+                    if self.register.is_complete() { 0 } else { MAX_AWAITED_LISTED },
+                )
             }
         }
     }
@@ -199,7 +208,7 @@ impl View<'_> {
     fn lock_status(&self, name: &Name) -> LockStatus {
         let (table, mut waiters) = (self.register.table(), Vec::new());
         let lock = table.lock(name);
-        for (id, kind) in lock.queue().iter().flat_map(|queue| queue.first(MAX_PARTIES_PER_LOCK)) {
+        for (id, kind) in lock.waiters(MAX_PARTIES_PER_LOCK) {
             let waiter = table.waiter(id).expect("a queued waiter is in the table");
             waiters.push(self.party(waiter.owner, kind, waiter.since));
         }
@@ -229,13 +238,13 @@ impl View<'_> {
 
     fn party(&self, owner: OwnerKey, how: Kind, since: Time) -> Party {
         let owner = self.register.owner(owner);
-        let (client, kind, Profile { host, pid, label, .. }) = match owner.role() {
-            Role::Session(id, profile) => {
+        let (client, kind, Profile { host, pid, label, .. }) = match owner.kind() {
+            OwnerKind::Session(id, profile) => {
                 let kind = if profile.lease.is_some() { PartyKind::Leased } else { PartyKind::Unleased };
                 (id.0, kind, Profile::clone(profile))
             }
-            &Role::Classic { clt, .. } => (clt.into(), PartyKind::Classic, Profile::default()),
-            Role::StandIn => (0, PartyKind::BeforeRestart, Profile::default()),
+            &OwnerKind::Classic { clt, .. } => (clt.into(), PartyKind::Classic, Profile::default()),
+            OwnerKind::StandIn => (0, PartyKind::BeforeRestart, Profile::default()),
         };
         let mode = if matches!(how, Kind::Shared | Kind::Slots(_)) { Mode::Shared } else { Mode::Exclusive };
         let (slot_count, take) = how.slots().map_or((0, 0), |slots| (slots.count.into(), slots.take.into()));
@@ -247,7 +256,11 @@ impl View<'_> {
             slot_count,
             take,
             upgrading: how == Kind::Upgrade,
-            ..Party::new(client, kind, mode, self.agenda.now() - since)
+            client,
+            kind,
+            mode,
+            age: self.agenda.now() - since,
+            ..Party::default()
         }
     }
 }

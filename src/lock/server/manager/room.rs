@@ -21,17 +21,26 @@ pub enum Share {
     Reclaim,
 }
 
-#[inline]
-pub fn check_memory(used: usize, limit: usize, share: Share) -> Result<()> {
-    #[cold]
-    fn refusal(mebibytes: usize) -> Error {
-        ErrorKind::Limit
-            .because(format!("the server's {mebibytes} MiB for locks, values and waiters are used up"))
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub used: usize,
+    pub limit: usize,
+}
+
+impl Allowance {
+    /// For a message that adds to what the server keeps.
+    #[inline]
+    pub fn check(self, share: Share) -> Result<()> {
+        let most = match share {
+            Share::Greedy => self.limit - self.limit / 4,
+            Share::Modest => self.limit,
+            Share::Reclaim => self.limit.saturating_add(self.limit / 2),
+        };
+        if self.used < most {
+            return Ok(());
+        }
+        let limit = self.limit >> 20;
+        Err(ErrorKind::Limit
+            .because(format!("the server's {limit} MiB for locks, values and waiters are used up")))
     }
-    let most = match share {
-        Share::Greedy => limit - limit / 4,
-        Share::Modest => limit,
-        Share::Reclaim => limit.saturating_add(limit / 2),
-    };
-    if used < most { Ok(()) } else { Err(refusal(limit >> 20)) }
 }

@@ -22,12 +22,11 @@ use super::jobs::{Job, Pending};
 use super::register::{Owner, Register};
 use super::room::check_limit;
 use crate::limits::{MAX_BREAKER_CHARS, MAX_CALLS_AWAITING_END, MAX_STORED_BREAKS};
-use crate::lock::protocol::condition::AwaitedClient;
+use crate::lock::protocol::condition::{AwaitedClient, client_in_words};
 use crate::lock::protocol::messages::{OK, Profile, Recalls, SessionId};
 use crate::lock::protocol::session_file::Ledger;
 use crate::lock::server::store::{Change, SessionRecord};
 use crate::lock::server::table::OwnerKey;
-use crate::lock::server::work::Budget;
 use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::{Time, log_later};
@@ -185,17 +184,17 @@ impl Session {
         }
     }
 
-    /// For one that has not ended, since a record would revive it. Returns how many broken grants it has written.
-    pub fn record(&self, register: &Register, agenda: &mut Agenda) -> usize {
+    /// For one that has not ended, since a record would revive it.
+    pub fn record(&self, register: &Register, agenda: &mut Agenda) {
         let owner = register.owner(self.owner);
         if self.lease().is_none() || owner.ledger().is_some() {
-            return 0;
+            return;
         }
         let broken = owner.broken().iter().take(MAX_STORED_BREAKS);
-        let (count, broken) = (broken.len(), broken.map(|(token, name)| (name.clone(), *token)).collect());
+        let broken = Vec::from_iter(broken.map(|(token, name)| (name.clone(), *token)));
+        agenda.spend(broken.len());
         let (profile, identity) = (Profile::clone(&self.profile), self.identity.clone());
         agenda.write(Change::PutSession(self.id, Box::new(SessionRecord { profile, identity, broken })));
-        count
     }
 }
 
@@ -230,9 +229,9 @@ impl Session {
         agenda.add(Job::AnswerWatch(self.id));
     }
 
-    pub fn answer_watch(&mut self, register: &mut Register, agenda: &mut Agenda, budget: &mut Budget) {
+    pub fn answer_watch(&mut self, register: &mut Register, agenda: &mut Agenda) {
         if let Some(call) = self.watch
-            && let Some(recalls) = register.take_recalls(self.owner, budget)
+            && let Some(recalls) = register.take_recalls(agenda, self.owner)
         {
             self.watch = None;
             agenda.reply(call, OK, Outcome::Recalls(recalls));
@@ -324,25 +323,25 @@ impl Session {
     }
 
     /// One step for a session that has ended. False if nothing is left, or the rest must wait for the store.
-    pub fn clear(&mut self, register: &mut Register, agenda: &mut Agenda, budget: &mut Budget) -> bool {
+    pub fn clear(&mut self, register: &mut Register, agenda: &mut Agenda) -> bool {
         let owner = register.owner(self.owner);
         // What was put back can never be reclaimed, and so need not wait for the store.
         if let Some(name) = register.loans().any_of(self.owner) {
             register.end_loan(agenda, &name);
         } else if let Some((_, &waiter)) = owner.waits().last_key_value() {
-            budget.spend(register.withdraw(agenda, waiter, Some(session_ended())));
+            register.withdraw(agenda, waiter, Some(session_ended()));
         } else if let Some((token, name)) = owner.any_hold().filter(|_| self.may_free_locks(agenda)) {
             register.release(agenda, self.owner, &name, token);
         } else {
-            return register.take_recalls(self.owner, budget).is_some();
+            return register.take_recalls(agenda, self.owner).is_some();
         }
         true
     }
 
     /// For one that is cleared, and whose end is stored.
-    pub fn finish(self, register: &mut Register, agenda: &mut Agenda, budget: &mut Budget) {
+    pub fn finish(self, register: &mut Register, agenda: &mut Agenda) {
         assert!(register.remove_owner_if_idle(self.owner), "a session was removed before its locks");
-        budget.spend(self.awaiting_end.len());
+        agenda.spend(self.awaiting_end.len());
         for call in self.awaiting_end {
             agenda.reply(call, OK, Outcome::Nothing);
         }
@@ -373,7 +372,8 @@ impl Session {
 
 impl fmt::Display for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.report(Time::ZERO).fmt(f)
+        let Profile { pid, host, label, .. } = &*self.profile;
+        f.write_str(&client_in_words(self.id.0, *pid, host, label))
     }
 }
 

@@ -8,7 +8,6 @@ use super::session::{SESSION_COST, session_ended};
 use super::sessions::Sessions;
 use super::timed_holds::TimedHolds;
 use crate::lock::protocol::messages::OK;
-use crate::lock::server::work::Budget;
 
 /// Goes on with one thing that waited for the store. False if there is none.
 pub fn follow(
@@ -16,10 +15,9 @@ pub fn follow(
     agenda: &mut Agenda,
     sessions: &mut Sessions,
     timed: &mut TimedHolds,
-    budget: &mut Budget,
 ) -> bool {
     let Some((pending, stored)) = agenda.next_pending() else { return false };
-    budget.spend(SESSION_COST);
+    agenda.spend(SESSION_COST);
     match (pending, stored) {
         (Pending::End(id), _) => agenda.add(Job::ClearSession(id)),
         (Pending::Open(id, call), stored) => match sessions.live(id) {
@@ -38,10 +36,10 @@ pub fn follow(
         (Pending::Close(_, call) | Pending::Break(call), stored) => {
             agenda.answer(call, stored.map(|()| Outcome::Nothing))
         }
-        (Pending::Acquire(id), stored) => budget.spend(register.follow_pins(agenda, id, stored)),
+        (Pending::Acquire(id), stored) => register.follow_pins(agenda, id, stored),
         (Pending::Grant(acquire, token), stored) => {
             let owner = sessions.live(acquire.0).map(|session| session.owner());
-            budget.spend(timed.answer(register, agenda, owner, (acquire, token), stored));
+            timed.answer(register, agenda, owner, (acquire, token), stored);
         }
     }
     true

@@ -15,11 +15,10 @@ use super::effects::Outcome;
 use super::jobs::{Job, Pending};
 use super::register::{BREAK_TIME, Register, request_number_in_use};
 use super::room::check_limit;
-use super::tokens::Tokens;
 use crate::limits::{MAX_TIMED_HOLD_BYTES, MAX_TIMED_HOLDS};
 use crate::lock::protocol::messages::{OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
-use crate::lock::protocol::terms::{Attachment, Slot, Terms};
+use crate::lock::protocol::terms::{Attachment, Slot};
 use crate::lock::server::store::{Change, Date, TimedRecord};
 use crate::lock::server::table::{Hold, OwnerKey, TimeLimit, Waiter};
 use crate::rpc::server::reply_cache::CallId;
@@ -124,16 +123,16 @@ impl TimedHolds {
         &mut self,
         register: &mut Register,
         agenda: &mut Agenda,
-        tokens: &mut Tokens,
         waiter: &Waiter,
-        terms: &Terms,
+        token: Token,
     ) -> Result<()> {
+        let terms = waiter.terms.as_deref().expect("it has a time limit");
         if let Err(error) = self.check_room(agenda, waiter) {
             register.stop_wanting(agenda, waiter);
             return Err(error);
         }
-        let result = acquires::grant(register, agenda, tokens, waiter, next_limit(terms.at_least))?;
-        let (token, (session, request)) = (tokens.last(), acquire_of(register, waiter));
+        let result = acquires::grant(register, agenda, waiter, token, next_limit(terms.at_least))?;
+        let (session, request) = acquire_of(register, waiter);
         for (name, mode) in &waiter.locks {
             let hold = register.table().hold(name, token).expect("it was just granted");
             let record = TimedRecord {
@@ -157,7 +156,7 @@ impl TimedHolds {
         Ok(())
     }
 
-    /// The grant is stored, or cannot be. A session that has ended has no `owner`. Returns how many locks it has.
+    /// The grant is stored, or cannot be. A session that has ended has no `owner`.
     pub fn answer(
         &mut self,
         register: &mut Register,
@@ -165,12 +164,12 @@ impl TimedHolds {
         owner: Option<OwnerKey>,
         (acquire, token): (Acquire, Token),
         stored: Result<()>,
-    ) -> usize {
+    ) {
         // It may have been cancelled, and its number used again.
         let Some(grant) = self.unanswered.get(&acquire).filter(|grant| grant.token == token) else {
-            return 0;
+            return;
         };
-        let count = grant.locks.len();
+        agenda.spend(grant.locks.len());
         let is_whole = owner.is_some()
             && grant.locks.iter().all(|(name, _)| self.by_grant.contains_key(&(token, name.clone())));
         let lost = || ErrorKind::Lost.because("the lock was broken, or its session ended, as it was granted");
@@ -188,7 +187,6 @@ impl TimedHolds {
             }
             agenda.reply(grant.call, OK, grant.result);
         }
-        count
     }
 
     /// Undoes a grant that its client has not been told of, if there is one, and returns its call.
@@ -230,7 +228,7 @@ impl TimedHolds {
                 agenda.move_timer(&mut timed.timer, Some(timed.started + at_most), job);
             }
             // The record stays as long as the hold, so a restart breaks it again.
-            Some(_) => register.break_hold(agenda, owner, name, token, "its at_most limit".into()),
+            Some(_) => register.break_hold(agenda, name, token, "its at_most limit".into()),
         }
     }
 

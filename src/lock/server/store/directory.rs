@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::batch::Batch;
-use super::events::Reporter;
 use super::files::{StateFiles, is_at, refusal};
 use super::format::{MAGIC, Unreadable};
 use super::state::Snapshot;
@@ -45,13 +44,10 @@ impl Directory {
     pub fn open(path: &Path, chosen_by: ChosenBy, first_state: Snapshot) -> Result<Self> {
         let mut lock = LockFile::take(path, chosen_by)?;
         let mut files = StateFiles::open(path, COPIES)?;
-        if files.is_new() {
-            if lock.is_marked {
-                return Err(refusal(path, Unreadable::Damaged("is missing".into())));
-            }
-            *files.snapshot() = first_state;
+        if files.is_new() && lock.is_marked {
+            return Err(refusal(path, Unreadable::Damaged("is missing".into())));
         }
-        files.save()?;
+        files.save(if files.is_new() { first_state } else { files.snapshot().clone() })?;
         lock.mark(path).map_err(|cause| refusal(path, cause))?;
         Ok(Self { path: path.into(), chosen_by, files, lock, look_at: Time::ZERO })
     }
@@ -75,8 +71,7 @@ impl Directory {
         if files.snapshot().token_ceiling > state.token_ceiling {
             return Err(refusal(&self.path, "another lock server has used it since this one did"));
         }
-        files.snapshot().clone_from(state);
-        files.save()?;
+        files.save(state.clone())?;
         self.files = files;
         self.lock.mark(&self.path).map_err(|cause| refusal(&self.path, cause))?;
         log_later!(Warn, "the state in {:?} was deleted or replaced, and has been written again", self.path);
@@ -85,12 +80,8 @@ impl Directory {
 }
 
 impl Store for Directory {
-    fn begin_term(&mut self, reporter: &Reporter) -> Result<Snapshot> {
-        self.files.begin_term(reporter)
-    }
-
-    fn is_unshared(&self) -> bool {
-        true
+    fn begin_term(&mut self) -> Result<Snapshot> {
+        self.files.begin_term()
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {

@@ -8,11 +8,10 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::batch::Batch;
-use super::events::{Reporter, StoreEvent};
 use super::format::{self, Unreadable};
 use super::state::Snapshot;
 use super::writer::Store;
-use crate::sys::{ReservedStdio, Time};
+use crate::sys::ReservedStdio;
 use crate::{Error, ErrorKind, Result};
 
 pub struct StateFiles {
@@ -56,9 +55,8 @@ impl StateFiles {
         self.is_new
     }
 
-    /// A change to it is written with the next save.
-    pub fn snapshot(&mut self) -> &mut Snapshot {
-        &mut self.snapshot
+    pub fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
     }
 
     /// Whether a server that started now would open these very files. It needs no descriptor.
@@ -66,7 +64,8 @@ impl StateFiles {
         self.copies.iter().zip(self.names).all(|(copy, name)| is_at(copy, &self.folder.join(name)))
     }
 
-    pub fn save(&mut self) -> Result<()> {
+    pub fn save(&mut self, snapshot: Snapshot) -> Result<()> {
+        self.snapshot = snapshot;
         self.write_copies().map_err(|cause| refusal(&self.folder, cause))
     }
 
@@ -88,20 +87,15 @@ impl StateFiles {
 }
 
 impl Store for StateFiles {
-    fn begin_term(&mut self, reporter: &Reporter) -> Result<Snapshot> {
-        reporter.report(StoreEvent::ServeUntil(Time::NEVER));
+    fn begin_term(&mut self) -> Result<Snapshot> {
         Ok(self.snapshot.clone())
-    }
-
-    fn is_unshared(&self) -> bool {
-        true
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
         for change in batch.changes() {
             self.snapshot.apply(change);
         }
-        self.save()
+        self.write_copies().map_err(|cause| refusal(&self.folder, cause))
     }
 }
 
@@ -149,8 +143,7 @@ mod tests {
     /// Each version of the state is shorter than the last, so that an old tail would show.
     fn save(files: &mut StateFiles, version: u64) -> Result<()> {
         let pinned = (version..8).map(Into::into).collect();
-        *files.snapshot() = Snapshot { token_ceiling: Token(version), pinned, ..Snapshot::default() };
-        files.save()
+        files.save(Snapshot { token_ceiling: Token(version), pinned, ..Snapshot::default() })
     }
 
     fn stored_version(folder: &TempDir) -> u64 {

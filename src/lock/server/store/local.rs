@@ -32,14 +32,15 @@ pub fn open(folder: &Path) -> Result<StateFiles> {
     }
     // A container may see another boot id, so the sessions are awaited whatever it is. They were not
     // synced, but only a crash of the machine can have torn both copies.
+    let mut state = files.snapshot().clone();
     for (_, bytes) in &old_copies {
         if let Some(line) = bytes.iter().position(|&byte| byte == b'\n')
             && let Ok(old) = format::decode_file(&bytes[line + 1..])
         {
-            files.snapshot().sessions.extend(old.sessions);
+            state.sessions.extend(old.sessions);
         }
     }
-    files.save()?;
+    files.save(state)?;
     for (name, _) in old_copies {
         fs::remove_file(folder.join(name))
             .map_err(|cause| refusal(folder, format_args!("{name}: {cause}")))?;

@@ -4,16 +4,14 @@ mod batch;
 pub mod directory;
 #[cfg(any(test, feature = "etcd"))]
 pub mod etcd;
-mod events;
 mod files;
 pub mod format;
+mod link;
 pub mod local;
-mod queue;
 mod state;
 pub mod writer;
 
 #[cfg(test)]
 pub use batch::Batch;
-pub use events::{Reporter, StoreEvent};
-pub use queue::ChangeQueue;
+pub use link::{ChangeQueue, Reporter, StoreEvent};
 pub use state::{Change, Date, SessionRecord, Snapshot, TimedRecord};

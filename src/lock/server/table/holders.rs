@@ -247,7 +247,10 @@ impl Holders {
     pub(super) fn remove(&mut self, token: Token) -> Option<Hold> {
         let hold = match self {
             Self::One(only) if only.token != token => return None,
-            Self::One(_) => return Some(std::mem::replace(self, Self::NONE).into_only()),
+            Self::One(_) => {
+                let Self::One(only) = std::mem::replace(self, Self::NONE) else { unreachable!() };
+                return Some(only);
+            }
             Self::Few(few) => few.remove(few.iter().position(|hold| hold.token == token)?),
             Self::Many(crowd) => crowd.remove(token)?,
         };
@@ -261,12 +264,6 @@ impl Holders {
             _ => {}
         }
         Some(hold)
-    }
-
-    /// For a count of one.
-    pub(super) fn into_only(self) -> Hold {
-        let Self::One(only) = self else { unreachable!("a lone hold is never in a list") };
-        only
     }
 
     fn listed(&self) -> &[Hold] {

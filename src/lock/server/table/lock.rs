@@ -4,16 +4,16 @@
 //! The table relies on one property: if the rule turns a waiter away, it turns away every later
 //! waiter of that lock too.
 
-use super::holders::{Hold, Holders};
+use super::holders::{Hold, Holders, OwnerKey, Usage};
 use super::queue::Queue;
 use super::waiter::{Kind, WaiterId};
 use crate::lock::protocol::name::Token;
 use crate::lock::protocol::terms::{Attachment, Terms};
 
 pub struct Lock {
-    pub holders: Holders,
+    holders: Holders,
     /// Never empty.
-    pub queue: Option<Box<Queue>>,
+    queue: Option<Box<Queue>>,
 }
 
 /// What a change to a lock calls for.
@@ -31,8 +31,9 @@ impl Lock {
         &self.holders
     }
 
-    pub fn queue(&self) -> Option<&Queue> {
-        self.queue.as_deref()
+    /// Its first so many waiters, in order.
+    pub fn waiters(&self, count: usize) -> Vec<(WaiterId, Kind)> {
+        self.queue.as_ref().map_or(Vec::new(), |queue| queue.first(count))
     }
 
     /// Only a reader passes an earlier waiter, and only another reader, so nobody starves. An upgrade
@@ -70,9 +71,10 @@ impl Lock {
         self.is_behind(id, kind) || (!self.has_room_for(kind) && self.holders.in_use_count() > own)
     }
 
-    /// How many slots its holders say that it has.
-    pub fn slot_count(&self) -> Option<u16> {
-        Some(self.holders.oldest()?.kind().slots()?.count)
+    /// How many slots it has, by its holders or else, if they are to be believed, by its waiters.
+    pub fn slot_count(&self, believes_waiters: bool) -> Option<u16> {
+        let held = self.holders.oldest().and_then(|hold| hold.kind().slots()).map(|slots| slots.count);
+        held.or_else(|| self.queue.as_ref().filter(|_| believes_waiters)?.slot_count())
     }
 
     /// What a hold on these terms gets, for a waiter that it admits.
@@ -89,12 +91,49 @@ impl Lock {
         self.queue.as_ref().map_or(0, |queue| queue.count())
     }
 
+    #[inline]
+    pub(super) fn insert(&mut self, hold: Hold) {
+        assert!(self.has_room_for(hold.kind()), "a lock was granted twice");
+        self.holders.insert(hold);
+    }
+
+    /// Nothing, unless the hold is that owner's.
+    #[inline]
+    pub(super) fn remove(&mut self, owner: OwnerKey, token: Token) -> Option<Hold> {
+        self.holders.get(token).filter(|hold| hold.owner == owner)?;
+        self.holders.remove(token)
+    }
+
+    /// Returns its owner.
+    pub(super) fn mark_recalled(&mut self, token: Token) -> Option<OwnerKey> {
+        let hold @ Hold { owner, .. } = self.holders.remove(token)?;
+        self.holders.insert(Hold { usage: Usage::Recalled, ..hold });
+        Some(owner)
+    }
+
+    pub(super) fn join(&mut self, id: WaiterId, kind: Kind, is_try: bool) {
+        self.queue.get_or_insert_default().insert(id, kind, is_try);
+    }
+
+    pub(super) fn leave(&mut self, id: WaiterId, kind: Kind, is_try: bool) {
+        self.queue.as_mut().expect("a queued waiter has its queues").remove(id, kind, is_try);
+        self.queue.take_if(|queue| queue.count() == 0);
+    }
+
+    pub(super) fn set_blocked(&mut self, id: WaiterId, is_blocked: bool) {
+        self.queue.as_mut().expect("a queued waiter has its queues").set_blocked(id, is_blocked);
+    }
+
     pub(super) fn is_unused(&self) -> bool {
         self.queue.is_none() && self.holders.count() == 0
     }
 
+    #[inline]
     pub(super) fn need(&self) -> Option<Need> {
-        let queue = self.queue.as_ref()?;
+        self.need_of(self.queue.as_ref()?)
+    }
+
+    fn need_of(&self, queue: &Queue) -> Option<Need> {
         if queue.has_tries()
             && let Some((id, _)) = queue.last_tries().find(|&(id, kind)| self.dooms_try(id, kind))
         {
@@ -103,7 +142,9 @@ impl Lock {
         match queue.first_blocked() {
             Some((id, kind)) if self.admits(id, kind) => return Some(Need::Unblock(id)),
             // Most are refused when they arrive. This one came during recovery, or was suspended.
-            Some((id, Kind::Slots(slots))) if self.slot_count().is_some_and(|count| count != slots.count) => {
+            Some((id, Kind::Slots(slots)))
+                if self.slot_count(false).is_some_and(|count| count != slots.count) =>
+            {
                 return Some(Need::RefuseMiscount(id));
             }
             _ => {}

@@ -25,14 +25,13 @@ use std::ops::Bound::{self, Unbounded};
 
 use slab::Slab;
 
-use self::holders::Holders;
 pub use self::holders::{Hold, OwnerKey, TimeLimit, Usage};
 pub use self::lock::Lock;
 use self::lock::Need;
 pub use self::waiter::{Kind, Waiter, WaiterId};
-use super::work::{Budget, RoundRobin};
+use super::round_robin::RoundRobin;
 use crate::lock::protocol::name::{Name, Token};
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// About the most memory that each takes, besides names, values and slots. A place in a queue may be
 /// its only one, and counts for more than the hold that it may become.
@@ -63,10 +62,8 @@ struct Positioned {
 #[derive(Debug)]
 pub enum Task {
     Grant(WaiterId),
-    /// A try that met a lock in use.
-    Refuse(WaiterId),
-    /// The holders of one of its locks say that it has another number of slots.
-    RefuseMiscount(WaiterId),
+    /// A try that met a lock in use, or with an error, a waiter that gives a lock the wrong number of slots.
+    Refuse(WaiterId, Option<Error>),
     Recall(OwnerKey, Name, Token),
 }
 
@@ -108,7 +105,7 @@ impl Table {
     }
 
     pub fn hold(&self, name: &Name, token: Token) -> Option<&Hold> {
-        self.lock(name).holders.get(token)
+        self.lock(name).holders().get(token)
     }
 
     pub fn hold_of(&self, owner: OwnerKey, name: &Name, token: Token) -> Option<&Hold> {
@@ -121,35 +118,23 @@ impl Table {
         self.totals.holds += 1;
         self.totals.held_slots += hold.slots().len();
         self.totals.bytes += bytes_of_hold(name, &hold);
-        match self.locks.entry(name.clone()) {
-            Entry::Vacant(entry) => {
-                self.totals.held_locks += 1;
-                entry.insert(Lock { holders: Holders::One(hold), queue: None });
-            }
-            Entry::Occupied(entry) => {
-                let lock = entry.into_mut();
-                assert!(lock.has_room_for(hold.kind()), "a lock was granted twice");
-                self.totals.held_locks += usize::from(lock.holders.count() == 0);
-                lock.holders.insert(hold);
-                note_change(&mut self.changed, name, lock);
-            }
-        }
+        let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
+        self.totals.held_locks += usize::from(lock.holders().count() == 0);
+        lock.insert(hold);
+        note_change(&mut self.changed, name, lock);
     }
 
     /// Nothing, unless the hold is that owner's.
     #[inline(always)]
     pub fn remove(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
         let Entry::Occupied(mut entry) = self.locks.entry(name.clone()) else { return None };
-        let lock = entry.get_mut();
-        lock.holders.get(token).filter(|hold| hold.owner == owner)?;
-        self.totals.held_locks -= usize::from(lock.holders.count() == 1);
-        let hold = if lock.holders.count() == 1 && lock.queue.is_none() {
-            entry.remove().holders.into_only()
+        let hold = entry.get_mut().remove(owner, token)?;
+        self.totals.held_locks -= usize::from(entry.get().holders().count() == 0);
+        if entry.get().is_unused() {
+            entry.remove();
         } else {
-            let hold = lock.holders.remove(token)?;
-            note_change(&mut self.changed, name, lock);
-            hold
-        };
+            note_change(&mut self.changed, name, entry.get());
+        }
         self.totals.holds -= 1;
         self.totals.held_slots -= hold.slots().len();
         self.totals.bytes -= bytes_of_hold(name, &hold);
@@ -167,10 +152,7 @@ impl Table {
     pub fn check_slot_counts(&self, waiter: &Waiter, believes_waiters: bool) -> Result<()> {
         for (name, kind) in waiter.wants() {
             let Some(asked) = kind.slots().map(|slots| slots.count) else { continue };
-            let lock = self.lock(name);
-            let waited_for = lock.queue.as_ref().filter(|_| believes_waiters);
-            if let Some(count) = lock.slot_count().or(waited_for.and_then(|queue| queue.slot_count()))
-                && count != asked
+            if let Some(count) = self.lock(name).slot_count(believes_waiters).filter(|&count| count != asked)
             {
                 return Err(ErrorKind::Conflict.because(format!(
                     "lock {name} is in use with {count} slots, and this request says {asked}"
@@ -204,27 +186,24 @@ impl Table {
 
     /// Puts a suspended waiter in its queues.
     pub fn resume(&mut self, id: WaiterId) {
-        let Positioned { position: position @ Position::Suspended, waiter, .. } =
-            &mut *self.waiters[id.index]
-        else {
+        let Positioned { position: Position::Suspended, waiter, .. } = &*self.waiters[id.index] else {
             return;
         };
-        *position = Position::Ready;
+        let mut obstacle = None;
         for (index, (name, kind)) in waiter.wants().enumerate() {
             let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
-            let is_first_obstacle = *position == Position::Ready && !lock.admits(id, kind);
-            if lock.queue.is_none() {
+            if lock.waiter_count() == 0 {
                 self.contended.insert(name.clone());
             }
-            let queue = lock.queue.get_or_insert_default();
-            queue.insert(id, kind, waiter.is_try);
-            if is_first_obstacle {
-                queue.block(id);
-                *position = Position::Blocked(index);
+            lock.join(id, kind, waiter.is_try);
+            if obstacle.is_none() && !lock.admits(id, kind) {
+                obstacle = Some(index);
+                lock.set_blocked(id, true);
             }
             note_change(&mut self.changed, name, lock);
         }
-        if *position == Position::Ready {
+        self.waiters[id.index].position = obstacle.map_or(Position::Ready, Position::Blocked);
+        if obstacle.is_none() {
             self.ready.insert(id);
         }
     }
@@ -236,10 +215,8 @@ impl Table {
         let waiter = &self.waiters[id.index].waiter;
         for (name, kind) in waiter.wants() {
             let lock = self.locks.get_mut(name).expect("a queued waiter has its locks");
-            let queue = lock.queue.as_mut().expect("a queued waiter has its queues");
-            queue.remove(id, kind, waiter.is_try);
-            if queue.count() == 0 {
-                lock.queue = None;
+            lock.leave(id, kind, waiter.is_try);
+            if lock.waiter_count() == 0 {
                 self.contended.remove(name);
             }
             if lock.is_unused() {
@@ -298,27 +275,24 @@ impl Table {
         !self.ready.is_empty()
     }
 
-    /// Looks at one changed lock or, if grants may be made, at one ready waiter.
-    pub fn step(&mut self, may_grant: bool, budget: &mut Budget) -> Option<Task> {
+    /// Looks at one changed lock or, if grants may be made, at one ready waiter. It counts its looks at locks.
+    pub fn step(&mut self, may_grant: bool, looks: &mut usize) -> Option<Task> {
         self.ready_goes_next = !self.ready_goes_next;
         if may_grant
             && (self.ready_goes_next || self.changed.is_empty())
             && let Some(&id) = self.ready.first()
         {
-            return self.advance(id, may_grant, budget);
+            return self.advance(id, may_grant, looks);
         }
         let name = self.changed.take()?;
         let lock = self.locks.get_mut(&name)?;
         let task = match lock.need()? {
-            Need::Refuse(id) => Some(Task::Refuse(id)),
-            Need::RefuseMiscount(id) => Some(Task::RefuseMiscount(id)),
-            Need::Unblock(id) => self.advance(id, may_grant, budget),
-            Need::Recall(token) => {
-                let hold = lock.holders.remove(token)?;
-                let task = Task::Recall(hold.owner, name.clone(), token);
-                lock.holders.insert(Hold { usage: Usage::Recalled, ..hold });
-                Some(task)
+            Need::Refuse(id) => Some(Task::Refuse(id, None)),
+            Need::RefuseMiscount(id) => {
+                Some(Task::Refuse(id, self.check_slot_counts(self.waiter(id)?, false).err()))
             }
+            Need::Unblock(id) => self.advance(id, may_grant, looks),
+            Need::Recall(token) => Some(Task::Recall(lock.mark_recalled(token)?, name.clone(), token)),
         };
         // A waiter that leaves marks its locks as changed by itself.
         if matches!(task, None | Some(Task::Recall(..))) {
@@ -348,12 +322,12 @@ impl Table {
     }
 
     /// Finds that a waiter may have its locks, or the next one that blocks it.
-    fn advance(&mut self, id: WaiterId, may_grant: bool, budget: &mut Budget) -> Option<Task> {
+    fn advance(&mut self, id: WaiterId, may_grant: bool, looks: &mut usize) -> Option<Task> {
         let Positioned { position, waiter, .. } = &*self.waiters[id.index];
         // Going on from where it stopped, a waiter whose locks come free one by one looks at each once.
         let start = if let Position::Blocked(index) = *position { index } else { 0 };
         let obstacle = (start..waiter.locks.len()).chain(0..start).find(|&index| {
-            budget.spend(1);
+            *looks += 1;
             !self.lock(&waiter.locks[index].0).admits(id, waiter.kind(index))
         });
         if obstacle.is_none() && may_grant {
@@ -367,15 +341,16 @@ impl Table {
     fn move_to(&mut self, id: WaiterId, to: Position) -> Position {
         let Positioned { position, waiter, .. } = &mut *self.waiters[id.index];
         let from = std::mem::replace(position, to);
-        match from {
-            Position::Suspended => {}
-            Position::Blocked(index) => queue_of(&mut self.locks, waiter, index).unblock(id),
-            Position::Ready => _ = self.ready.remove(&id),
-        }
-        match to {
-            Position::Suspended => {}
-            Position::Blocked(index) => queue_of(&mut self.locks, waiter, index).block(id),
-            Position::Ready => _ = self.ready.insert(id),
+        for (position, is_there) in [(from, false), (to, true)] {
+            match position {
+                Position::Suspended => {}
+                Position::Blocked(index) => {
+                    let lock = self.locks.get_mut(&waiter.locks[index].0);
+                    lock.expect("a queued waiter has its locks").set_blocked(id, is_there);
+                }
+                Position::Ready if is_there => _ = self.ready.insert(id),
+                Position::Ready => _ = self.ready.remove(&id),
+            }
         }
         from
     }
@@ -383,14 +358,9 @@ impl Table {
 
 #[inline]
 fn note_change(changed: &mut RoundRobin<Name>, name: &Name, lock: &Lock) {
-    if lock.queue.is_some() && lock.need().is_some() {
+    if lock.need().is_some() {
         changed.add(name.clone());
     }
-}
-
-fn queue_of<'a>(locks: &'a mut BTreeMap<Name, Lock>, waiter: &Waiter, index: usize) -> &'a mut queue::Queue {
-    let lock = locks.get_mut(&waiter.locks[index].0);
-    lock.and_then(|lock| lock.queue.as_mut()).expect("a queued waiter has its queues")
 }
 
 fn bytes_of_hold(name: &Name, hold: &Hold) -> usize {

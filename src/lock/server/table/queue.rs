@@ -104,12 +104,12 @@ impl Queue {
         }
     }
 
-    pub(super) fn block(&mut self, id: WaiterId) {
-        self.blocked.insert(id);
-    }
-
-    pub(super) fn unblock(&mut self, id: WaiterId) {
-        self.blocked.remove(&id);
+    pub(super) fn set_blocked(&mut self, id: WaiterId, is_blocked: bool) {
+        if is_blocked {
+            self.blocked.insert(id);
+        } else {
+            self.blocked.remove(&id);
+        }
     }
 
     fn with_kind(&self, id: WaiterId) -> (WaiterId, Kind) {

@@ -118,7 +118,7 @@ impl Model {
     }
 
     fn work(&mut self) {
-        match self.table.step(self.may_grant(), &mut Budget::new(1)) {
+        match self.table.step(self.may_grant(), &mut 0) {
             None => {}
             Some(Task::Grant(id)) => {
                 let waiter = self.table.withdraw(id);
@@ -250,7 +250,7 @@ fn the_holders_of_a_lock_stay_in_order_of_age_however_many_they_are() {
             assert!(!table.lock(&name).can_restore(&hold()));
         }
         while let Some(token) = tokens.pop() {
-            let holders = &table.lock(&name).holders;
+            let holders = table.lock(&name).holders();
             let listed = Vec::from_iter(holders.after(None).map(|hold| hold.token));
             assert!(
                 listed.len() > 1 || matches!(holders, holders::Holders::One(_)),
@@ -260,7 +260,7 @@ fn the_holders_of_a_lock_stay_in_order_of_age_however_many_they_are() {
             assert_eq!(holders.first_cached(), Some(listed[0]));
             let hold = table.remove(owner, &name, Token(token)).unwrap();
             table.insert(&name, Hold { usage: Usage::InUse, ..hold });
-            assert_eq!(table.lock(&name).holders.in_use_count(), 1);
+            assert_eq!(table.lock(&name).holders().in_use_count(), 1);
             let removed =
                 [OwnerKey(8), owner, owner].map(|owner| table.remove(owner, &name, Token(token)).is_some());
             assert_eq!(removed, [false, true, false]);

@@ -49,12 +49,12 @@ struct Borrower {
     names: Slab<Name>,
     /// Goes round them, to the one that makes way next.
     hand: usize,
-    pool: Pool,
+    pool: PoolState,
 }
 
 /// The words of a session that has no file.
 #[derive(Default)]
-enum Pool {
+enum PoolState {
     /// Many sessions take one lock and end, so the first grant does without.
     #[default]
     NotYet,
@@ -95,15 +95,15 @@ impl Loans {
     pub fn place_in_pool(&mut self, owner: OwnerKey, peer: &Peer) -> Option<(Memory, u32)> {
         let Borrower { names, pool, .. } = self.borrowers.get_mut(&owner)?;
         match pool {
-            Pool::NotYet => *pool = Pool::Due,
-            Pool::Due => {
+            PoolState::NotYet => *pool = PoolState::Due,
+            PoolState::Due => {
                 let memory = self.pool_maker.as_ref().and_then(|make| make(peer));
                 self.pool_count += usize::from(memory.is_some());
-                *pool = memory.map_or(Pool::Failed, Pool::Made);
+                *pool = memory.map_or(PoolState::Failed, PoolState::Made);
             }
-            Pool::Made(_) | Pool::Failed => {}
+            PoolState::Made(_) | PoolState::Failed => {}
         }
-        let Pool::Made(memory) = pool else { return None };
+        let PoolState::Made(memory) = pool else { return None };
         Some((memory.clone(), (names.vacant_key() * LINE) as u32))
     }
 
@@ -143,14 +143,6 @@ impl Loans {
         }
     }
 
-    /// Likewise, for one owner.
-    pub fn stop_all_of(&self, owner: OwnerKey) {
-        let Some(borrower) = self.borrowers.get(&owner) else { return };
-        for (_, name) in &borrower.names {
-            self.by_name[name].word.end();
-        }
-    }
-
     pub fn any_of(&self, owner: OwnerKey) -> Option<Name> {
         // Even an empty slab would be scanned, at each step of clearing its session.
         let borrower = self.borrowers.get(&owner).filter(|borrower| !borrower.names.is_empty())?;
@@ -159,7 +151,7 @@ impl Loans {
 
     /// For an owner that has no loan left.
     pub fn forget(&mut self, owner: OwnerKey) {
-        if let Some(Borrower { pool: Pool::Made(_), .. }) = self.borrowers.remove(&owner) {
+        if let Some(Borrower { pool: PoolState::Made(_), .. }) = self.borrowers.remove(&owner) {
             self.pool_count -= 1;
         }
     }

@@ -16,14 +16,13 @@ mod recalls;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
 use self::callers::Callers;
 pub use self::callers::Standing;
 pub use self::loans::PoolMaker;
 use self::loans::{EndedLoan, Loans};
 use self::owners::Owners;
-pub use self::owners::{BREAK_TIME, Owner, Role, cannot_write_file, request_number_in_use};
+pub use self::owners::{BREAK_TIME, Owner, OwnerKind, cannot_write_file, request_number_in_use};
 use self::pins::Pins;
 use self::recalls::{Breaker, Untold};
 use super::agenda::Agenda;
@@ -33,14 +32,10 @@ use crate::lock::protocol::messages::Recalls;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
-use crate::lock::server::work::Budget;
-use crate::rpc::server::reply_cache::{Caller, ServiceTicket};
+use crate::rpc::server::reply_cache::{Caller, Ticket};
 use crate::rpc::transport::stream::Peer;
-use crate::sys::{Time, log_later};
+use crate::sys::log_later;
 use crate::{Error, ErrorKind, Result};
-
-/// Most waits end sooner, and then cost no search for a deadlock.
-const SEARCH_DELAY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Register {
@@ -51,7 +46,6 @@ pub struct Register {
     loans: Loans,
     untold: Untold,
     is_complete: bool,
-    search_at: Time,
 }
 
 impl Register {
@@ -65,10 +59,6 @@ impl Register {
 
     pub fn owner(&self, key: OwnerKey) -> &Owner {
         &self.owners[key]
-    }
-
-    pub fn pinned_names(&self) -> Vec<Name> {
-        self.pins.names()
     }
 
     pub fn loans(&self) -> &Loans {
@@ -145,37 +135,28 @@ impl Register {
     }
 
     /// One step. A waiter that it returns is admitted, and has left its queues.
-    pub fn advance_queues(
-        &mut self,
-        agenda: &mut Agenda,
-        may_grant: bool,
-        budget: &mut Budget,
-    ) -> Option<Waiter> {
-        match self.table.step(may_grant, budget)? {
+    pub fn advance_queues(&mut self, agenda: &mut Agenda, may_grant: bool) -> Option<Waiter> {
+        let mut looks = 0;
+        let task = self.table.step(may_grant, &mut looks);
+        agenda.spend(looks);
+        match task? {
             Task::Grant(id) if self.eligible_waiter(id).is_none() => self.table.suspend(id),
             Task::Grant(id) => return Some(self.remove_waiter(id)),
-            Task::Refuse(id) => budget.spend(self.withdraw(agenda, id, None)),
-            Task::RefuseMiscount(id) => {
-                let error = self
-                    .table
-                    .check_slot_counts(self.table.waiter(id)?, false)
-                    .expect_err("a lock is miscounted");
-                budget.spend(self.withdraw(agenda, id, Some(error)));
-            }
+            Task::Refuse(id, error) => self.withdraw(agenda, id, error),
             Task::Recall(owner, name, token) => self.recall(agenda, owner, name, token, None),
         }
         None
     }
 
-    /// Ends a wait with an error, or else with RETRY. Returns how many locks it wanted.
-    pub fn withdraw(&mut self, agenda: &mut Agenda, id: WaiterId, error: Option<Error>) -> usize {
+    /// Ends a wait with an error, or else with RETRY.
+    pub fn withdraw(&mut self, agenda: &mut Agenda, id: WaiterId, error: Option<Error>) {
         let waiter = self.remove_waiter(id);
         self.stop_wanting(agenda, &waiter);
         match error {
             Some(error) => agenda.fail(waiter.call, error),
             None => agenda.turn_away(waiter.call),
         }
-        waiter.locks.len()
+        agenda.spend(waiter.locks.len());
     }
 
     /// For a call whose answer nobody will read.
@@ -191,19 +172,19 @@ impl Register {
     }
 
     /// One step of [`Job::FollowCaller`]. False once it is done.
-    pub fn follow_caller(&mut self, agenda: &mut Agenda, caller: Caller, budget: &mut Budget) -> bool {
+    pub fn follow_caller(&mut self, agenda: &mut Agenda, caller: Caller) -> bool {
         let Some(id) = self.callers.visit(caller) else { return false };
-        budget.spend(self.reconsider(agenda, id));
+        self.reconsider(agenda, id);
         true
     }
 
-    /// The pins of a waiter's names are in the store, or cannot be. Returns how many they are.
-    pub fn follow_pins(&mut self, agenda: &mut Agenda, id: WaiterId, stored: Result<()>) -> usize {
+    /// The pins of a waiter's names are in the store, or cannot be.
+    pub fn follow_pins(&mut self, agenda: &mut Agenda, id: WaiterId, stored: Result<()>) {
         match stored {
-            _ if self.table.waiter(id).is_none() => 0,
+            _ if self.table.waiter(id).is_none() => {}
             Ok(()) => {
                 self.table.note_pinned(id);
-                self.reconsider(agenda, id)
+                self.reconsider(agenda, id);
             }
             Err(error) => self.withdraw(agenda, id, Some(error)),
         }
@@ -217,21 +198,14 @@ impl Register {
 
     /// The owner has begun to wait, or to use a lock. Only that can close a cycle.
     #[inline]
-    pub fn note_possible_deadlock(&mut self, agenda: &mut Agenda, owner: OwnerKey) {
+    pub fn note_possible_deadlock(&self, agenda: &mut Agenda, owner: OwnerKey) {
         if !self.table.fallible_waiters().is_empty() && !self.owners[owner].waits().is_empty() {
-            self.search_later(agenda);
+            agenda.add(Job::SuspectDeadlock);
         }
     }
 
-    pub fn search_later(&mut self, agenda: &mut Agenda) {
-        if self.search_at <= agenda.now() {
-            self.search_at = agenda.now() + SEARCH_DELAY;
-            agenda.add_at(self.search_at, Job::SuspectDeadlock);
-        }
-    }
-
-    /// Brings the table in line with a waiter's standing. Returns how many locks it wants.
-    fn reconsider(&mut self, agenda: &mut Agenda, id: WaiterId) -> usize {
+    /// Brings the table in line with a waiter's standing.
+    fn reconsider(&mut self, agenda: &mut Agenda, id: WaiterId) {
         let waiter = self.table.waiter(id).expect("the waiter is in the table");
         let (owner, locks) = (waiter.owner, waiter.locks.clone());
         match self.callers.standing(waiter) {
@@ -244,9 +218,9 @@ impl Register {
                 self.note_possible_deadlock(agenda, owner);
             }
             Standing::PassedOver => self.table.suspend(id),
-            Standing::Abandoned => _ = self.withdraw(agenda, id, None),
+            Standing::Abandoned => self.withdraw(agenda, id, None),
         }
-        locks.len()
+        agenda.spend(locks.len());
     }
 
     fn remove_waiter(&mut self, id: WaiterId) -> Waiter {
@@ -292,9 +266,9 @@ impl Register {
 
     /// An upgrade, its undoing, or a downgrade, of a hold that exists.
     pub fn convert(&mut self, agenda: &mut Agenda, name: &Name, old: Token, mode: Mode, new: Token) {
-        let owner = self.change_hold(agenda, name, old, &|hold| hold.convert(mode, new));
-        self.owners[owner.expect("a conversion outlived its hold")]
-            .note_conversion(agenda, name, old, mode, new);
+        let owner = self.table.hold(name, old).expect("a conversion outlived its hold").owner;
+        self.owners[owner].note_conversion(agenda, name, old, mode, new);
+        self.change_hold(agenda, name, old, &|hold| hold.convert(mode, new));
     }
 
     /// For a hold that exists, with another attachment.
@@ -322,13 +296,13 @@ impl Register {
         self.pins.unpin_if_unused(agenda, name);
     }
 
+    pub fn unpin_all_unused(&mut self, agenda: &mut Agenda) {
+        self.pins.unpin_all_unused(agenda);
+    }
+
     /// The half of a release that frees the lock.
     fn end_hold(&mut self, agenda: &mut Agenda, owner: OwnerKey, name: &Name, token: Token) -> bool {
-        if let Some((upgrade, hold)) = self.table.upgrader(name)
-            && (hold.owner, hold.token) == (owner, token)
-        {
-            self.withdraw(agenda, upgrade, Some(upgrade_failed(name)));
-        }
+        self.fail_upgrade(agenda, owner, name, token);
         let Some(hold) = self.take_hold(agenda, owner, name, token) else { return false };
         if hold.pins_name {
             self.pins.stop_using(agenda, name);
@@ -344,19 +318,24 @@ impl Register {
         true
     }
 
-    /// Returns its owner. No waiter gets in between, since locks pass on only in a step of their own.
-    fn change_hold(
-        &mut self,
-        agenda: &mut Agenda,
-        name: &Name,
-        token: Token,
-        change: &dyn Fn(&mut Hold),
-    ) -> Option<OwnerKey> {
-        let owner = self.table.hold(name, token)?.owner;
-        let mut hold = self.take_hold(agenda, owner, name, token)?;
-        change(&mut hold);
-        self.put_hold(agenda, name, hold);
-        Some(owner)
+    #[inline]
+    fn fail_upgrade(&mut self, agenda: &mut Agenda, owner: OwnerKey, name: &Name, token: Token) {
+        if let Some((upgrade, hold)) = self.table.upgrader(name)
+            && (hold.owner, hold.token) == (owner, token)
+        {
+            let cause = format!("lock {name} was released or broken before it could be upgraded");
+            self.withdraw(agenda, upgrade, Some(ErrorKind::Lost.because(cause)));
+        }
+    }
+
+    /// No waiter gets in between, since locks pass on only in a step of their own.
+    fn change_hold(&mut self, agenda: &mut Agenda, name: &Name, token: Token, change: &dyn Fn(&mut Hold)) {
+        if let Some(&Hold { owner, .. }) = self.table.hold(name, token)
+            && let Some(mut hold) = self.take_hold(agenda, owner, name, token)
+        {
+            change(&mut hold);
+            self.put_hold(agenda, name, hold);
+        }
     }
 
     #[inline]
@@ -378,37 +357,27 @@ impl Register {
 // Recalls and breaks.
 impl Register {
     /// Asks a session for a grant: at once if it is broken, and otherwise when it is not in use.
-    pub fn recall(
-        &mut self,
-        agenda: &mut Agenda,
-        owner: OwnerKey,
-        name: Name,
-        token: Token,
-        breaker: Breaker,
-    ) {
+    pub fn recall(&mut self, agenda: &mut Agenda, owner: OwnerKey, name: Name, token: Token, by: Breaker) {
         if let Some(id) = self.owners[owner].session().filter(|_| !self.owners[owner].has_ended()) {
             agenda.add(Job::AnswerWatch(id));
-            self.untold.add(owner, name, token, breaker);
+            self.untold.add(owner, name, token, by);
         }
     }
 
-    pub fn take_recalls(&mut self, owner: OwnerKey, budget: &mut Budget) -> Option<Recalls> {
-        self.untold.take(owner, budget)
+    pub fn take_recalls(&mut self, agenda: &mut Agenda, owner: OwnerKey) -> Option<Recalls> {
+        let recalls = self.untold.take(owner)?;
+        agenda.spend(recalls.grants.len());
+        Some(recalls)
     }
 
     /// A session is told, and keeps the lock until it lets go or its time is up. No other owner can be
     /// told, so it loses the lock at once.
-    pub fn break_hold(
-        &mut self,
-        agenda: &mut Agenda,
-        owner: OwnerKey,
-        name: &Name,
-        token: Token,
-        by: Arc<str>,
-    ) {
+    pub fn break_hold(&mut self, agenda: &mut Agenda, name: &Name, token: Token, by: Arc<str>) {
+        let Some(&Hold { owner, .. }) = self.table.hold(name, token) else { return };
         if self.owners[owner].is_broken(name, token) {
             return;
         }
+        self.fail_upgrade(agenda, owner, name, token);
         log_later!(Warn, "breaking lock {name}, token {token}, as {by} asks");
         agenda.count().breaks += 1;
         if self.owners[owner].add_broken(agenda, name, token) {
@@ -437,8 +406,10 @@ impl Register {
         name: &Name,
         wanted: u16,
     ) -> Option<Offer> {
-        let token = tokens.last();
-        let lock = Some(self.table.lock(name)).filter(|lock| lock.queue().is_none())?;
+        let (lock, token) = (self.table.lock(name), tokens.last());
+        if lock.waiter_count() > 0 {
+            return None;
+        }
         let (owner, has_company) = (lock.holders().get(token)?.owner, lock.holders().count() > 1);
         if let Some(other) = self.loans.in_the_way_of(owner) {
             self.end_loan(agenda, &other);
@@ -492,14 +463,8 @@ impl Register {
         self.owners.add(owner)
     }
 
-    pub fn classic_owner(
-        &mut self,
-        caller: Caller,
-        clt: u32,
-        peer: &Arc<Peer>,
-        pins_names: bool,
-    ) -> OwnerKey {
-        self.owners.find_or_add_classic(caller.nonce(), clt, peer, pins_names)
+    pub fn classic_owner(&mut self, caller: Caller, clt: u32, peer: &Arc<Peer>, pins: bool) -> OwnerKey {
+        self.owners.find_or_add_classic(caller.nonce(), clt, peer, pins)
     }
 
     pub fn remove_owner_if_idle(&mut self, owner: OwnerKey) -> bool {
@@ -520,13 +485,8 @@ impl Register {
         self.owners[owner].end_file_if_wiped()
     }
 
-    /// From here on it gets no lock, by a message or by a word.
+    /// From here on it is granted nothing.
     pub fn end_owner(&mut self, owner: OwnerKey) {
-        self.loans.stop_all_of(owner);
         self.owners[owner].end();
     }
-}
-
-pub fn upgrade_failed(name: &Name) -> Error {
-    ErrorKind::Lost.because(format!("lock {name} was released or broken before it could be upgraded"))
 }

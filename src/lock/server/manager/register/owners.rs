@@ -28,7 +28,7 @@ pub const BREAK_TIME: Duration = Duration::from_secs(3);
 const CLASSIC_BYTES: usize = 850;
 
 #[derive(Default)]
-pub enum Role {
+pub enum OwnerKind {
     Session(SessionId, Arc<Profile>),
     /// A client of the lab's protocol, which lasts only while it holds or waits. The lab names it by `clt`.
     /// The nonce is there so that nobody releases another's lock by passing its `clt`.
@@ -43,7 +43,7 @@ pub enum Role {
 
 #[derive(Default)]
 pub struct Owner {
-    role: Role,
+    kind: OwnerKind,
     /// Where it connected from.
     peer: Arc<Peer>,
     /// The next term could not learn what it holds, so the names that it uses are pinned in the store.
@@ -68,7 +68,7 @@ impl Owner {
     ) -> Self {
         let pins_names = profile.lease.is_none() && ledger.is_none();
         let mut owner = Self {
-            role: Role::Session(id, profile),
+            kind: OwnerKind::Session(id, profile),
             pins_names,
             ledger: ledger.map(Box::new),
             ..Self::default()
@@ -77,12 +77,12 @@ impl Owner {
         owner
     }
 
-    pub fn role(&self) -> &Role {
-        &self.role
+    pub fn kind(&self) -> &OwnerKind {
+        &self.kind
     }
 
     pub fn session(&self) -> Option<SessionId> {
-        if let Role::Session(id, _) = self.role { Some(id) } else { None }
+        if let OwnerKind::Session(id, _) = self.kind { Some(id) } else { None }
     }
 
     pub fn peer(&self) -> &Arc<Peer> {
@@ -98,15 +98,15 @@ impl Owner {
     }
 
     fn lease(&self) -> Option<Duration> {
-        if let Role::Session(_, profile) = &self.role { profile.lease } else { None }
+        if let OwnerKind::Session(_, profile) = &self.kind { profile.lease } else { None }
     }
 
     pub fn is_classic(&self, caller: Caller, clt: u32) -> bool {
-        matches!(self.role, Role::Classic { nonce, clt: own } if (nonce, own) == (caller.nonce(), clt))
+        matches!(self.kind, OwnerKind::Classic { nonce, clt: own } if (nonce, own) == (caller.nonce(), clt))
     }
 
     pub fn caches(&self) -> bool {
-        matches!(&self.role, Role::Session(_, profile) if profile.cache)
+        matches!(&self.kind, OwnerKind::Session(_, profile) if profile.cache)
     }
 
     /// Whether it could use a word. Without a lease or a file, a lock that was put back would stay pinned
@@ -318,7 +318,7 @@ impl Owners {
             return key;
         }
         let key = self.add(Owner {
-            role: Role::Classic { nonce, clt },
+            kind: OwnerKind::Classic { nonce, clt },
             peer: peer.clone(),
             pins_names,
             ..Owner::default()
@@ -328,14 +328,14 @@ impl Owners {
     }
 
     pub(super) fn remove(&mut self, key: OwnerKey) {
-        if let Role::Classic { nonce, clt } = self.records.remove(key.0 as usize).role {
+        if let OwnerKind::Classic { nonce, clt } = self.records.remove(key.0 as usize).kind {
             self.classic.remove(&(nonce, clt));
         }
     }
 
     #[inline]
     pub(super) fn forget_if_idle_classic(&mut self, key: OwnerKey) {
-        if matches!(self[key].role, Role::Classic { .. }) && self[key].is_idle() {
+        if matches!(self[key].kind, OwnerKind::Classic { .. }) && self[key].is_idle() {
             self.remove(key);
         }
     }
@@ -346,7 +346,7 @@ impl Owners {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.records.iter().all(|(_, owner)| matches!(owner.role, Role::StandIn) && owner.is_idle())
+        self.records.iter().all(|(_, owner)| matches!(owner.kind, OwnerKind::StandIn) && owner.is_idle())
     }
 }
 

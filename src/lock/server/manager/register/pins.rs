@@ -79,8 +79,10 @@ impl Pins {
         }
     }
 
-    pub fn names(&self) -> Vec<Name> {
-        self.0.keys().cloned().collect()
+    pub fn unpin_all_unused(&mut self, agenda: &mut Agenda) {
+        for name in Vec::from_iter(self.0.keys().cloned()) {
+            self.unpin_if_unused(agenda, &name);
+        }
     }
 
     pub fn bytes(&self) -> usize {

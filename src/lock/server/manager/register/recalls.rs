@@ -7,7 +7,6 @@ use crate::limits::MAX_NAMES_PER_MESSAGE;
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::table::OwnerKey;
-use crate::lock::server::work::Budget;
 
 /// About the memory that one takes, besides its name.
 const RECALL_BYTES: usize = 150;
@@ -40,7 +39,7 @@ impl Untold {
     }
 
     /// The owner's oldest, as many as one answer has room for. `None` if it has none.
-    pub fn take(&mut self, owner: OwnerKey, budget: &mut Budget) -> Option<Recalls> {
+    pub fn take(&mut self, owner: OwnerKey) -> Option<Recalls> {
         let mut taken = Recalls::default();
         while taken.grants.len() < MAX_NAMES_PER_MESSAGE
             && let Some((next, _)) = self.recalls.range((owner, Token::NONE, Name::from(""))..).next()
@@ -51,7 +50,6 @@ impl Untold {
             taken.grants.push(Recall { name, token, broken: breaker.is_some() });
             taken.breakers.extend(breaker.as_deref().map(String::from));
         }
-        budget.spend(taken.grants.len());
         (!taken.grants.is_empty()).then_some(taken)
     }
 

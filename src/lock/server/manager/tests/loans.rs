@@ -120,7 +120,11 @@ impl Bench {
             panic!("{name} was not lent")
         };
         match &mut client.file {
-            Some(file) => file.word(offer, granted.token).unwrap(),
+            Some(file) => {
+                let word = file.word(offer, granted.token).unwrap();
+                assert!(file.accept(granted.token));
+                word
+            }
             None => client.inbox.word(offer, granted.token).unwrap(),
         }
     }

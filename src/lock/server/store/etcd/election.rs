@@ -21,7 +21,7 @@ const RENEWALS_PER_TENURE: u32 = 6;
 wire_struct! {
     /// The value of the leader key.
     #[derive(Clone, Debug, PartialEq, Eq)]
-    pub struct Leader {
+    pub struct LeaderValue {
         /// Counts terms.
         pub epoch: u64,
         /// Counts the writes of all terms.
@@ -37,7 +37,7 @@ wire_struct! {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum StandbyStep {
     Wait,
     /// No server can be serving under the value that was read.
     TakeOver(GuardedWrite),
@@ -49,8 +49,8 @@ pub enum Verdict {
 /// It may be sent many times.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GuardedWrite {
-    pub expected: Option<Leader>,
-    pub next: Leader,
+    pub expected: Option<LeaderValue>,
+    pub next: LeaderValue,
     /// When to stop waiting for the answer. The term is then over.
     pub deadline: Time,
     sent: Time,
@@ -59,7 +59,7 @@ pub struct GuardedWrite {
 pub enum WriteAnswer {
     Applied,
     /// With what the key held instead.
-    GuardFailed(Option<Leader>),
+    GuardFailed(Option<LeaderValue>),
 }
 
 pub struct Election {
@@ -68,9 +68,9 @@ pub struct Election {
     tenure: Duration,
     highest_sequence: u64,
     /// The last value read, and when it was first read.
-    seen: Option<(Option<Leader>, Time)>,
+    seen: Option<(Option<LeaderValue>, Time)>,
     /// This term's last write, and when it was sent. It is gone while the next awaits its answer.
-    landed: Option<(Leader, Time)>,
+    landed: Option<(LeaderValue, Time)>,
 }
 
 impl Election {
@@ -80,11 +80,11 @@ impl Election {
 
     /// `now` is after the read returned, and so after the value's writer began to count.
     /// Each `stamp` is a new random number.
-    pub fn observe(&mut self, now: Time, leader: Option<&Leader>, stamp: u64) -> Verdict {
+    pub fn observe(&mut self, now: Time, leader: Option<&LeaderValue>, stamp: u64) -> StandbyStep {
         assert!(self.landed.is_none(), "a server must resign before it stands by");
         let (epoch, sequence) = leader.map_or((0, 0), |leader| (leader.epoch, leader.sequence));
         if sequence < self.highest_sequence {
-            return Verdict::WentBack;
+            return StandbyStep::WentBack;
         }
         self.highest_sequence = sequence;
         let since = match &self.seen {
@@ -96,12 +96,12 @@ impl Election {
         let vacant = leader.is_some_and(|leader| leader.resigned || self.is_own(leader));
         // This clock may run a tenth faster than the leader's.
         if !vacant && now - since < self.tenure * 11 / 10 {
-            return Verdict::Wait;
+            return StandbyStep::Wait;
         }
         let (server, address) = (self.server, self.address.clone());
         let next =
-            Leader { epoch: epoch + 1, sequence: sequence + 1, stamp, server, resigned: false, address };
-        Verdict::TakeOver(GuardedWrite {
+            LeaderValue { epoch: epoch + 1, sequence: sequence + 1, stamp, server, resigned: false, address };
+        StandbyStep::TakeOver(GuardedWrite {
             expected: leader.cloned(),
             next,
             deadline: now + self.tenure,
@@ -116,7 +116,7 @@ impl Election {
         if now >= deadline {
             return None;
         }
-        let next = Leader { sequence: last.sequence + 1, stamp, ..last.clone() };
+        let next = LeaderValue { sequence: last.sequence + 1, stamp, ..last.clone() };
         Some(GuardedWrite { expected: Some(last), next, deadline, sent: now })
     }
 
@@ -150,7 +150,7 @@ impl Election {
         self.landed.as_ref().map_or(Time::NEVER, |(_, sent)| *sent + self.tenure / RENEWALS_PER_TENURE)
     }
 
-    pub fn is_own(&self, leader: &Leader) -> bool {
+    pub fn is_own(&self, leader: &LeaderValue) -> bool {
         leader.server == self.server
     }
 }
@@ -169,17 +169,19 @@ mod tests {
         Election::new(server, format!("host{server}:7749"), TENURE)
     }
 
-    fn land(election: &mut Election, write: GuardedWrite) -> Leader {
+    fn land(election: &mut Election, write: GuardedWrite) -> LeaderValue {
         let leader = write.next.clone();
         assert!(election.conclude(write, WriteAnswer::Applied));
         leader
     }
 
     /// The first to serve, from 3,300 ms.
-    fn elected() -> (Election, Leader) {
+    fn elected() -> (Election, LeaderValue) {
         let mut server = election(1);
-        assert_eq!(server.observe(at(0), None, 0), Verdict::Wait);
-        let Verdict::TakeOver(write) = server.observe(at(3_300), None, 0) else { panic!("it still waits") };
+        assert_eq!(server.observe(at(0), None, 0), StandbyStep::Wait);
+        let StandbyStep::TakeOver(write) = server.observe(at(3_300), None, 0) else {
+            panic!("it still waits")
+        };
         let leader = land(&mut server, write);
         (server, leader)
     }
@@ -188,19 +190,19 @@ mod tests {
     fn each_renewal_starts_the_wait_again() {
         let ((mut server, first), mut standby) = (elected(), election(2));
         let second = server.renew(at(4_000), 1).unwrap().next;
-        assert_eq!(standby.observe(at(0), Some(&first), 0), Verdict::Wait);
-        assert_eq!(standby.observe(at(9_000), Some(&second), 0), Verdict::Wait);
-        assert_eq!(standby.observe(at(12_299), Some(&second), 0), Verdict::Wait);
-        assert!(matches!(standby.observe(at(12_300), Some(&second), 0), Verdict::TakeOver(_)));
+        assert_eq!(standby.observe(at(0), Some(&first), 0), StandbyStep::Wait);
+        assert_eq!(standby.observe(at(9_000), Some(&second), 0), StandbyStep::Wait);
+        assert_eq!(standby.observe(at(12_299), Some(&second), 0), StandbyStep::Wait);
+        assert!(matches!(standby.observe(at(12_300), Some(&second), 0), StandbyStep::TakeOver(_)));
     }
 
     #[test]
     fn only_a_resigned_leader_or_oneself_is_not_waited_out() {
         let (mut server, leader) = elected();
-        assert!(matches!(election(1).observe(at(0), Some(&leader), 0), Verdict::TakeOver(_)));
+        assert!(matches!(election(1).observe(at(0), Some(&leader), 0), StandbyStep::TakeOver(_)));
         let resigned = server.resign(at(4_000), 1).unwrap().next;
-        assert!(matches!(election(2).observe(at(0), Some(&resigned), 0), Verdict::TakeOver(_)));
-        assert_eq!(election(2).observe(at(9_000), None, 0), Verdict::Wait);
+        assert!(matches!(election(2).observe(at(0), Some(&resigned), 0), StandbyStep::TakeOver(_)));
+        assert_eq!(election(2).observe(at(9_000), None, 0), StandbyStep::Wait);
     }
 
     #[test]
@@ -209,8 +211,8 @@ mod tests {
         let write = server.resign(at(4_000), 1).unwrap();
         land(&mut server, write);
         for millis in [5_000, 60_000] {
-            assert_eq!(server.observe(at(millis), Some(&first), 0), Verdict::WentBack);
-            assert_eq!(server.observe(at(millis), None, 0), Verdict::WentBack);
+            assert_eq!(server.observe(at(millis), Some(&first), 0), StandbyStep::WentBack);
+            assert_eq!(server.observe(at(millis), None, 0), StandbyStep::WentBack);
         }
     }
 
@@ -240,7 +242,7 @@ mod tests {
                 let write = match server.renew(clock(index), millis) {
                     Some(write) => write,
                     None => match server.observe(clock(index), key.as_ref(), millis) {
-                        Verdict::TakeOver(write) => write,
+                        StandbyStep::TakeOver(write) => write,
                         _ => continue,
                     },
                 };

@@ -21,7 +21,7 @@ const MAX_ANSWER_BYTES: usize = 256 << 20;
 /// Enough that lookups which hang for some members leave room for the others.
 const MAX_LOOKUP_THREADS: usize = 64;
 
-pub struct Answer {
+pub struct TxnAnswer {
     /// The transaction's guard held.
     pub succeeded: bool,
     pub revision: i64,
@@ -30,7 +30,7 @@ pub struct Answer {
     pub more: bool,
 }
 
-impl From<TxnResponse> for Answer {
+impl From<TxnResponse> for TxnAnswer {
     fn from(response: TxnResponse) -> Self {
         let (found, more) = match response.op_responses().pop() {
             Some(TxnOpResponse::Get(mut read)) => (read.take_kvs(), read.more()),
@@ -79,7 +79,7 @@ impl Members {
 
     /// Sends copies of `txn` to one member after another, until one answers or `deadline` passes.
     /// Any number of the copies may run, even after this returns.
-    pub fn ask(&mut self, txn: &Txn, deadline: Time) -> Result<Answer> {
+    pub fn ask(&mut self, txn: &Txn, deadline: Time) -> Result<TxnAnswer> {
         let mut connection = self.connection.take();
         let mut causes = vec![String::from("no answer"); self.urls.len()];
         let _stdio = ReservedStdio::new();

@@ -14,4 +14,4 @@ mod settings;
 mod store;
 
 #[cfg(feature = "etcd")]
-pub use {settings::Settings, store::Etcd};
+pub use {settings::EtcdSettings, store::Etcd};

@@ -10,14 +10,14 @@ use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_PREFIX: &str = "/yfs";
 
-pub struct Settings {
+pub struct EtcdSettings {
     urls: Vec<String>,
     prefix: String,
     login: Login,
     advertise: Option<Endpoint>,
 }
 
-impl Settings {
+impl EtcdSettings {
     /// `None` without the option `etcd`.
     pub fn from_options(options: &mut Options) -> Result<Option<Self>> {
         let urls =

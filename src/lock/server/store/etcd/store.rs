@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
 
-use super::election::{Election, GuardedWrite, Leader, TENURE, Verdict, WriteAnswer};
+use super::election::{Election, GuardedWrite, LeaderValue, StandbyStep, TENURE, WriteAnswer};
 use super::layout::{self, Layout};
-use super::members::{Answer, Members};
-use super::settings::Settings;
+use super::members::{Members, TxnAnswer};
+use super::settings::EtcdSettings;
 use crate::lock::server::store::batch::Batch;
-use crate::lock::server::store::events::{Reporter, StoreEvent};
+use crate::lock::server::store::link::{Reporter, StoreEvent};
 use crate::lock::server::store::state::Snapshot;
 use crate::lock::server::store::writer::Store;
 use crate::sys::{self, Time, log_later};
@@ -36,7 +36,7 @@ pub struct Etcd {
 
 impl Etcd {
     /// Checks the settings, but does not wait for etcd. `listening` is the server's own address.
-    pub fn open(settings: &Settings, listening: &str, reporter: &Reporter) -> Result<Self> {
+    pub fn open(settings: &EtcdSettings, listening: &str, reporter: &Reporter) -> Result<Self> {
         Ok(Self {
             members: settings.members()?,
             layout: settings.layout(),
@@ -54,9 +54,9 @@ impl Etcd {
             let read = Txn::new().and_then([TxnOp::get(self.layout.leader_key(), None)]);
             let leader = leader_in(&self.members.ask(&read, Time::now() + TENURE)?)?;
             match self.election.observe(Time::now(), leader.as_ref(), sys::random_u64()) {
-                Verdict::TakeOver(write) => return Ok(write),
-                Verdict::Wait => {}
-                Verdict::WentBack => return Err(went_back()),
+                StandbyStep::TakeOver(write) => return Ok(write),
+                StandbyStep::Wait => {}
+                StandbyStep::WentBack => return Err(went_back()),
             }
             // A read proves too little, since a full etcd allows those. Another server's write does.
             let sequence = leader.as_ref().map(|leader| leader.sequence);
@@ -151,9 +151,9 @@ impl Etcd {
 }
 
 impl Store for Etcd {
-    fn begin_term(&mut self, reporter: &Reporter) -> Result<Snapshot> {
+    fn begin_term(&mut self) -> Result<Snapshot> {
         let vacated = self.stand_by();
-        reporter.report(StoreEvent::Leader(None));
+        self.reporter.report(StoreEvent::Leader(None));
         let write = vacated?;
         let (last, epoch) = (write.expected.clone(), write.next.epoch);
         self.send(write, Vec::new())?;
@@ -163,12 +163,11 @@ impl Store for Etcd {
             log_later!(Info, "{:?} has {how}", last.address);
         }
         log_later!(Info, "this server is now the active one, in epoch {epoch}");
-        reporter.report(StoreEvent::ServeUntil(self.election.serve_until()));
         Ok(snapshot)
     }
 
-    fn is_unshared(&self) -> bool {
-        false
+    fn serve_until(&self) -> Time {
+        self.election.serve_until()
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -200,7 +199,7 @@ impl Store for Etcd {
     }
 }
 
-fn leader_in(answer: &Answer) -> Result<Option<Leader>> {
+fn leader_in(answer: &TxnAnswer) -> Result<Option<LeaderValue>> {
     answer.found.first().map(|entry| layout::decode(entry.key(), entry.value())).transpose()
 }
 

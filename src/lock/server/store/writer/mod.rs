@@ -5,8 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::batch::Batch;
-use super::events::{Reporter, StoreEvent};
-use super::queue::{ChangeReceiver, Wakeup};
+use super::link::{ChangeReceiver, Reporter, StoreEvent};
 use super::state::Snapshot;
 use crate::sys::{self, Time, log_later};
 use crate::{Error, ErrorKind, Result};
@@ -16,13 +15,15 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A place for the state. Its methods run on a thread of their own, and may block.
 pub trait Store: Send {
-    /// Waits until this server is the only one that may serve, and reads the state. No earlier
-    /// server may grant or renew anything after it returns. It must report
-    /// [`StoreEvent::ServeUntil`] first, and give up with an error once the server is stopping.
-    fn begin_term(&mut self, reporter: &Reporter) -> Result<Snapshot>;
+    /// Waits until this server is the only one that may serve, and reads the state. No earlier server may
+    /// grant or renew anything after it returns. It gives up with an error once the server is stopping.
+    fn begin_term(&mut self) -> Result<Snapshot>;
 
-    /// Whether [`Store::begin_term`] returns at once.
-    fn is_unshared(&self) -> bool;
+    /// Until when this server may serve, unless a later [`StoreEvent::ServeUntil`] says otherwise. A store
+    /// that no other server shares has no such time, and so begins a term at once.
+    fn serve_until(&self) -> Time {
+        Time::NEVER
+    }
 
     /// Makes the changes durable, in order. After an error it is called again, with any later
     /// changes merged in, for as long as the term lasts.
@@ -45,11 +46,10 @@ pub trait Store: Send {
 }
 
 /// The thread serves term after term, until the server stops.
-pub fn start(mut store: Box<dyn Store>, reporter: &Reporter) -> Result<JoinHandle<()>> {
-    // Begun here if it can be, so that the first client does not meet a standby.
-    let first =
-        if store.is_unshared() { Some(reporter.term_began(store.begin_term(reporter)?)) } else { None };
+pub fn start(store: Box<dyn Store>, reporter: &Reporter) -> Result<JoinHandle<()>> {
     let mut writer = Writer { store, reporter: reporter.clone(), complain_at: Time::ZERO };
+    // Begun here if it can be, so that the first client does not meet a standby.
+    let first = if writer.store.serve_until() == Time::NEVER { Some(writer.begin_term()?) } else { None };
     let run = move || {
         if let Some(changes) = first {
             writer.serve(changes);
@@ -68,12 +68,16 @@ struct Writer {
 }
 
 impl Writer {
+    fn begin_term(&mut self) -> Result<ChangeReceiver> {
+        let snapshot = contain_panic(|| self.store.begin_term())?;
+        self.complain_at = Time::ZERO;
+        self.reporter.report(StoreEvent::ServeUntil(self.store.serve_until()));
+        Ok(self.reporter.term_began(snapshot))
+    }
+
     fn try_to_serve(&mut self) {
-        match contain_panic(|| self.store.begin_term(&self.reporter)) {
-            Ok(snapshot) => {
-                self.complain_at = Time::ZERO;
-                self.serve(self.reporter.term_began(snapshot));
-            }
+        match self.begin_term() {
+            Ok(changes) => self.serve(changes),
             Err(error) => {
                 // Another server may be able to read what this one cannot.
                 self.end_term();
@@ -93,8 +97,8 @@ impl Writer {
     /// Changes that arrive during one write share the next.
     fn serve(&mut self, changes: ChangeReceiver) {
         loop {
-            let wakeup = changes.wait(self.store.renewal_due());
-            if !self.write(&changes) || wakeup == Wakeup::TermEnded {
+            let goes_on = changes.wait(self.store.renewal_due());
+            if !self.write(&changes) || !goes_on {
                 return self.end_term();
             }
             // By the clock, since changes that cancel out wake this thread and write nothing.
@@ -119,14 +123,17 @@ impl Writer {
                 failed = true;
                 log_later!(Error, "{error}; new clients are refused until it can be written");
             }
-            self.reporter.report(StoreEvent::WriteFailed(error));
-            if pause(changes) == Wakeup::TermEnded {
-                return false;
+            self.reporter.report(StoreEvent::Wrote(Err(error)));
+            let retry_at = Time::now() + RETRY_PAUSE;
+            while Time::now() < retry_at {
+                if !changes.wait(retry_at) {
+                    return false;
+                }
             }
             batch.merge(changes.take());
         }
         if batch.pushed() > 0 {
-            self.reporter.report(StoreEvent::Stored(batch.pushed()));
+            self.reporter.report(StoreEvent::Wrote(Ok(batch.pushed())));
         }
         if failed {
             log_later!(Warn, "the state store can be written again");
@@ -146,18 +153,7 @@ impl Writer {
         if let Err(error) = contain_panic(|| self.store.end_term()) {
             log_later!(Warn, "cannot hand over at once: {error}");
         }
-        self.reporter.report(StoreEvent::TermOver);
-    }
-}
-
-/// Only the end of the term cuts it short.
-fn pause(changes: &ChangeReceiver) -> Wakeup {
-    let deadline = Time::now() + RETRY_PAUSE;
-    loop {
-        match changes.wait(deadline) {
-            Wakeup::Changes if Time::now() < deadline => {}
-            wakeup => return wakeup,
-        }
+        self.reporter.report(StoreEvent::ServeUntil(Time::ZERO));
     }
 }
 

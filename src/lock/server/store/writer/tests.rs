@@ -2,7 +2,7 @@
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
-use super::super::queue::ChangeQueue;
+use super::super::link::ChangeQueue;
 use super::super::state::Change;
 use super::*;
 use crate::lock::protocol::messages::SessionId;
@@ -23,12 +23,8 @@ struct Scripted {
 }
 
 impl Store for Scripted {
-    fn begin_term(&mut self, _: &Reporter) -> Result<Snapshot> {
+    fn begin_term(&mut self) -> Result<Snapshot> {
         Ok(Snapshot::default())
-    }
-
-    fn is_unshared(&self) -> bool {
-        true
     }
 
     fn write(&mut self, batch: &Batch) -> Result<()> {
@@ -56,7 +52,8 @@ impl Rig {
         let (reporter, events) = Reporter::new(|| {});
         let store = Box::new(Scripted { attempts: attempt, outcomes: outcome });
         let thread = start(store, &reporter).unwrap();
-        let Ok(StoreEvent::TermBegan(_, queue)) = events.try_recv() else { panic!("no term began") };
+        assert!(matches!(events.try_recv(), Ok(StoreEvent::ServeUntil(Time::NEVER))));
+        let Ok(StoreEvent::TermBegan(Some((_, queue)))) = events.try_recv() else { panic!("no term began") };
         Self { queue, attempts, outcomes, events, reporter, thread }
     }
 
@@ -91,11 +88,11 @@ fn each_kind_of_change_is_stored_after_a_failure_or_a_panic() {
         for outcome in [Outcome::Fail, Outcome::Panic] {
             assert_eq!(rig.attempt(), std::slice::from_ref(change));
             assert!(
-                matches!(rig.decide(outcome), StoreEvent::WriteFailed(error) if error.kind() == ErrorKind::Store)
+                matches!(rig.decide(outcome), StoreEvent::Wrote(Err(error)) if error.kind() == ErrorKind::Store)
             );
         }
         assert_eq!(rig.attempt(), std::slice::from_ref(change));
-        assert!(matches!(rig.decide(Outcome::Succeed), StoreEvent::Stored(1)));
+        assert!(matches!(rig.decide(Outcome::Succeed), StoreEvent::Wrote(Ok(1))));
     }
     rig.stop();
 }
@@ -109,7 +106,7 @@ fn a_retry_takes_in_later_changes_and_counts_them_all() {
     rig.queue.push(Change::TokenCeiling(Token(9)));
     rig.decide(Outcome::Fail);
     assert_eq!(rig.attempt(), [Change::TokenCeiling(Token(9)), Change::EndSession(SessionId(1))]);
-    assert!(matches!(rig.decide(Outcome::Succeed), StoreEvent::Stored(3)));
+    assert!(matches!(rig.decide(Outcome::Succeed), StoreEvent::Wrote(Ok(3))));
     rig.stop();
 }
 

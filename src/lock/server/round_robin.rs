@@ -1,34 +1,8 @@
-//! Long jobs go in slices, so that the server's thread reads renewals in between.
+//! Things that have work waiting. They take turns, so that a long job does not hold up a short one.
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
 
-/// How much a job may do in one go. A unit is about the cost of granting or releasing one lock.
-pub struct Budget {
-    allowed: usize,
-    spent: usize,
-}
-
-impl Budget {
-    pub fn new(allowed: usize) -> Self {
-        Self { allowed, spent: 0 }
-    }
-
-    /// A step that has begun is finished, so this may go over.
-    pub fn spend(&mut self, units: usize) {
-        self.spent += units;
-    }
-
-    pub fn is_left(&self) -> bool {
-        self.spent < self.allowed
-    }
-
-    pub fn spent(&self) -> usize {
-        self.spent
-    }
-}
-
-/// Things that have work waiting. They take turns, so that a long job does not hold up a short one.
 pub struct RoundRobin<T> {
     due: BTreeSet<T>,
     last: Option<T>,

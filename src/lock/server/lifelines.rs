@@ -1,23 +1,26 @@
-//! The lifelines of clients on a Unix socket, watched so that a dead holder's locks pass on at once.
+//! The lifelines of clients on a Unix socket. They are watched, so that a dead holder's locks pass on at
+//! once, and the memory for words is sent down them.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use crate::Map;
 use crate::limits::MAX_UNCONNECTED_WATCHES;
 use crate::lock::protocol::messages::SessionId;
+use crate::lock::protocol::word::{Memory, POOL_BYTES};
 use crate::rpc::server::service::Context;
 use crate::rpc::transport::lifeline;
 use crate::rpc::transport::stream::Peer;
-use crate::sys::{ReservedStdio, log_later};
+use crate::sys::{Mapping, ReservedStdio, log_later};
 
 /// A session that is not watched is still covered by its lease.
 #[derive(Default)]
-pub struct Processes {
+pub struct Lifelines {
     watched: Map<SessionId, OwnedFd>,
     warned: bool,
 }
 
-impl Processes {
+impl Lifelines {
     /// The service's `ready` gets the session as its key.
     pub fn watch(&mut self, context: &mut Context, session: SessionId, peer: &Peer) {
         let Some(lifeline) = peer.lifeline() else { return };
@@ -44,4 +47,12 @@ impl Processes {
             context.unwatch(process.as_fd());
         }
     }
+}
+
+/// Without it, the client's every call is a message.
+pub fn send_pool(peer: &Peer) -> Option<Memory> {
+    let lifeline = peer.lifeline()?;
+    let (memory, file) = Mapping::create(POOL_BYTES).ok()?;
+    lifeline::send(lifeline, file.as_fd()).ok()?;
+    Some(Arc::new(memory))
 }
