@@ -148,7 +148,7 @@ impl LockService {
                 (StoreEvent::TermBegan(store), _) if !self.stopped => {
                     self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
-                    context.now = Time::now();
+                    context.read_clock();
                     self.begin_term(context.now, store);
                 }
                 (StoreEvent::Wrote(outcome), Some(active)) => active.manager.end_write(outcome),
@@ -211,8 +211,8 @@ impl Service for LockService {
         self.access.rules().are_in_force()
     }
 
-    fn call(&mut self, context: &mut Context, request: Request<'_>) -> Result<()> {
-        let Request { call, ticket, procedure, arguments, peer } = request;
+    fn call(&mut self, context: &mut Context, request: ServiceRequest<'_>) -> Result<()> {
+        let ServiceRequest { call, procedure, arguments, peer, .. } = request;
         let message = Message::parse(procedure, arguments)?;
         self.access.check(&message, peer)?;
         if let Message::Hello { version } = message {
@@ -223,7 +223,8 @@ impl Service for LockService {
         }
         let owner = self.access.as_owner(&message, peer);
         let Some(active) = self.active(context) else { return Err(self.refusal()) };
-        active.manager.handle(context.now, call, ticket, owner.as_ref().unwrap_or(peer), message);
+        let request = ServiceRequest { peer: owner.as_ref().unwrap_or(peer), ..request };
+        active.manager.handle(context.now, &request, message);
         active.carry_out_effects(context);
         Ok(())
     }

@@ -20,6 +20,7 @@ use crate::rpc::Encode;
 use crate::rpc::protocol::marshal::Raw;
 use crate::rpc::protocol::wire::{self, ReplyHeader, RequestHeader};
 use crate::rpc::server::reply_cache::{CacheLink, CallId, ConnectionId, Notice, ReplyCache, Transmit};
+use crate::rpc::server::service::ServiceRequest;
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{ErrorKind, Map};
@@ -246,7 +247,12 @@ impl Server {
             (_, Some(serving)) => {
                 serving.unanswered.insert(call, message.clone());
                 let ticket = self.reply_cache.issue_ticket(call);
-                serving.manager.handle(now, call, ticket, &self.links[&wire].peer, message);
+                let (procedure, peer) = (header.procedure, &self.links[&wire].peer);
+                serving.manager.handle(
+                    now,
+                    &ServiceRequest { call, ticket, procedure, arguments, peer },
+                    message,
+                );
             }
             (_, None) => {
                 self.reply_cache.fail(now, call, &ErrorKind::Standby.into(), &mut Sockets(env, self.pid))

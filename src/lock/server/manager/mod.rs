@@ -34,8 +34,6 @@ mod reports;
 mod store_results;
 mod timed_holds;
 
-use std::sync::Arc;
-
 use self::agenda::Agenda;
 pub use self::beginning::{Beginning, Policy};
 use self::breaks::Breaks;
@@ -62,8 +60,8 @@ use crate::lock::protocol::messages::{IOERR, Message, NOENT, OK, RETRY, SessionI
 use crate::lock::protocol::name::{Token, check_names};
 use crate::lock::protocol::report::Metrics;
 use crate::lock::protocol::terms::{Amendment, Terms};
-use crate::rpc::server::reply_cache::{CallId, Notice, ServiceTicket};
-use crate::rpc::transport::stream::Peer;
+use crate::rpc::server::reply_cache::Notice;
+use crate::rpc::server::service::ServiceRequest;
 use crate::sys::Time;
 use crate::{ErrorKind, Result};
 
@@ -134,14 +132,14 @@ impl LockManager {
 
     /// `Hello` is the driver's to answer.
     #[inline]
-    pub fn handle(&mut self, now: Time, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) {
+    pub fn handle(&mut self, now: Time, request: &ServiceRequest<'_>, message: Message) {
         self.agenda.begin_input(now);
-        match self.dispatch(call, ticket, peer, message) {
+        match self.dispatch(request, message) {
             Ok(()) => {}
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                self.agenda.reply(call, NOENT, Outcome::Nothing)
+                self.agenda.reply(request.call, NOENT, Outcome::Nothing)
             }
-            Err(error) => self.agenda.fail(call, error),
+            Err(error) => self.agenda.fail(request.call, error),
         }
     }
 
@@ -253,7 +251,8 @@ impl LockManager {
     }
 
     /// Without an error, the call has been answered or will be.
-    fn dispatch(&mut self, call: CallId, ticket: Ticket, peer: &Arc<Peer>, message: Message) -> Result<()> {
+    fn dispatch(&mut self, request: &ServiceRequest<'_>, message: Message) -> Result<()> {
+        let &ServiceRequest { call, ticket, peer, .. } = request;
         let memory = Allowance { used: self.bytes(), limit: self.policy.memory_limit };
         let Self { agenda, register, sessions, timed, .. } = self;
         let (mut status, mut result, since) = (OK, Outcome::Nothing, agenda.now());

@@ -32,7 +32,7 @@ use crate::lock::protocol::messages::Recalls;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::word::{LentWord, Offer};
 use crate::lock::server::table::{Hold, OwnerKey, Table, Task, TimeLimit, Usage, Waiter, WaiterId};
-use crate::rpc::server::reply_cache::{Caller, Ticket};
+use crate::rpc::server::reply_cache::{Caller, ServiceTicket};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::log_later;
 use crate::{Error, ErrorKind, Result};

@@ -9,7 +9,7 @@ use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, Policy};
 use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 /// A manager with one caller, and a store that never finishes a write, if it has one.
@@ -24,7 +24,7 @@ impl Counter {
     fn ask(&mut self, message: Message) -> Result<Option<Outcome>, String> {
         self.1 += 1;
         let call = CallId { caller: Caller::for_test(1), lane: Lane(0), xid: Xid(self.1) };
-        self.0.handle(Time::ZERO, call, ServiceTicket(self.1.into()), &Arc::default(), message);
+        self.0.hear(Time::ZERO, call, &Arc::default(), message);
         self.0.tick(Time::ZERO, Time::ZERO);
         match std::iter::from_fn(|| self.0.next_effect()).last() {
             Some(Effect::Reply { result, .. }) => Ok(Some(result)),

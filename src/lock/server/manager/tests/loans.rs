@@ -13,7 +13,7 @@ use crate::lock::protocol::session_file::{ClientFolder, FileId, OwnFile, ServerF
 use crate::lock::protocol::word::{Memory, POOL_BYTES, SharedWord, WordInbox};
 use crate::lock::server::manager::{Beginning, Effect, LocalFolder, LockManager, Outcome};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, Notice, ServiceTicket};
+use crate::rpc::server::reply_cache::{CallId, Caller, Notice};
 use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 
@@ -57,13 +57,7 @@ impl Bench {
     fn ask(&mut self, caller: Caller, message: Message) -> Vec<Outcome> {
         (self.calls, self.now) = (self.calls + 1, self.now + Duration::from_millis(10));
         let peer = Arc::new(Peer { lifeline: Some(Arc::default()), ..Peer::default() });
-        self.manager.handle(
-            self.now,
-            CallId { caller, lane: Lane(0), xid: Xid(self.calls) },
-            ServiceTicket(self.calls.into()),
-            &peer,
-            message,
-        );
+        self.manager.hear(self.now, CallId { caller, lane: Lane(0), xid: Xid(self.calls) }, &peer, message);
         self.answers()
     }
 
@@ -204,7 +198,7 @@ fn stat_counts_each_take_once_and_reads_one_word_in_a_step() {
         }
         bench.manager.set_slice(1);
         let call = CallId { caller: b.caller, lane: Lane(0), xid: Xid(0) };
-        bench.manager.handle(bench.now, call, ServiceTicket(0), &Arc::default(), Message::GrantCount);
+        bench.manager.hear(bench.now, call, &Arc::default(), Message::GrantCount);
         for _ in 0..20 {
             bench.manager.tick(bench.now, bench.now);
             assert!(bench.manager.next_effect().is_none());

@@ -5,11 +5,24 @@ mod terms;
 mod tokens;
 mod transcript;
 
+use std::sync::Arc;
+
 use super::LockManager;
+use crate::lock::protocol::messages::Message;
 use crate::lock::server::access::Prefixes;
 use crate::lock::{LockStatus, Name};
+use crate::rpc::server::reply_cache::{CallId, ServiceTicket};
+use crate::rpc::server::service::ServiceRequest;
+use crate::rpc::transport::stream::Peer;
+use crate::sys::Time;
 
 impl LockManager {
+    /// For tests whose xids rise from call to call.
+    fn hear(&mut self, now: Time, call: CallId, peer: &Arc<Peer>, message: Message) {
+        let (ticket, procedure) = (ServiceTicket(u64::from(call.xid.0) + 1), message.procedure());
+        self.handle(now, &ServiceRequest { call, ticket, procedure, arguments: &[], peer }, message);
+    }
+
     pub fn locks(&self) -> Vec<LockStatus> {
         let mut locks = self.view().page(&Default::default(), &Prefixes::everything());
         // As if their loans had ended, which a look must not bring about.

@@ -12,7 +12,7 @@ use crate::lock::protocol::terms::Terms;
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, SLICE};
 use crate::lock::server::store::{Date, Snapshot};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, Notice, ServiceTicket};
+use crate::rpc::server::reply_cache::{CallId, Caller, Notice};
 use crate::sys::Time;
 
 const CALLER: Caller = Caller::for_test(1);
@@ -52,7 +52,7 @@ impl Bench {
     fn ask(&mut self, message: Message) -> Vec<Answer> {
         self.calls += 1;
         let call = CallId { caller: CALLER, lane: Lane(0), xid: Xid(self.calls) };
-        self.manager.handle(self.now, call, ServiceTicket(self.calls.into()), &Arc::default(), message);
+        self.manager.hear(self.now, call, &Arc::default(), message);
         self.wait(Duration::ZERO)
     }
 
@@ -185,13 +185,7 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
     };
     for request in 0..MAX_WATCHES {
         let call = CallId { caller: CALLER, lane: Lane(1), xid: Xid(request as u32) };
-        bench.manager.handle(
-            bench.now,
-            call,
-            ServiceTicket(request as u64 + 1_000),
-            &Arc::default(),
-            observe(request),
-        );
+        bench.manager.hear(bench.now, call, &Arc::default(), observe(request));
     }
     assert!(matches!(bench.ask(observe(MAX_WATCHES))[..], [Err(ErrorKind::Limit)]));
     assert_eq!(bench.acquire(session, [0], Terms::default()).len(), 1 + MAX_WATCHES / 2);

@@ -8,7 +8,7 @@ use crate::lock::protocol::name::{Grants, Mode, Token};
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome};
 use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 const DATE: u64 = 1_800_000_000_000_000;
@@ -36,7 +36,7 @@ impl Race {
     fn ask(&mut self, message: Message) -> Outcome {
         self.calls += 1;
         let call = CallId { caller: Caller::for_test(1), lane: Lane(0), xid: Xid(self.calls) };
-        self.manager.handle(self.now, call, ServiceTicket(self.calls.into()), &Arc::default(), message);
+        self.manager.hear(self.now, call, &Arc::default(), message);
         for _ in 0..10 {
             while let Some(effect) = self.manager.next_effect() {
                 match effect {

@@ -14,7 +14,7 @@ use crate::lock::protocol::terms::Terms;
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome};
 use crate::lock::server::store::{Change, Date, Snapshot};
 use crate::rpc::protocol::wire::{Lane, Xid};
-use crate::rpc::server::reply_cache::{CallId, Caller, ServiceTicket};
+use crate::rpc::server::reply_cache::{CallId, Caller};
 use crate::sys::Time;
 
 struct Player {
@@ -83,13 +83,7 @@ impl Player {
                     xid: Xid(self.calls.len() as u32),
                 };
                 self.calls.push((client, message.clone()));
-                self.manager.handle(
-                    now,
-                    call,
-                    ServiceTicket(self.calls.len() as u64),
-                    &Arc::default(),
-                    message,
-                );
+                self.manager.hear(now, call, &Arc::default(), message);
             }
             [] => unreachable!("a line says what happens"),
         }
