@@ -176,3 +176,11 @@ fn other_encodings_reach_the_mapper_as_utf8() {
         );
     }
 }
+
+#[test]
+fn an_interrupted_read_loses_no_frame() {
+    let sandbox = Sandbox::new();
+    sandbox.write("stored", [gzip("a\n"), vec![0; 1 << 20], gzip("b\n")].concat());
+    copy(&sandbox, "stored").env("LD_PRELOAD", &plugin("interrupted")).succeeds();
+    assert_eq!(sandbox.read("out/mr-out-0"), "a\nb\n");
+}

@@ -68,11 +68,12 @@ impl<'a> Decompressor<'a> {
 
     fn at_next_frame(mut stored: Stored<'a>) -> io::Result<Self> {
         loop {
-            let Some(first) = stored.fill_buf()?.first() else { return Ok(Self::Ended) };
-            if PADDING.contains(first) {
-                stored.consume(1);
+            // Unlike `fill_buf`, it retries when interrupted. A caller that retried would find the file ended.
+            let Some(first) = stored.by_ref().bytes().next().transpose()? else { return Ok(Self::Ended) };
+            if PADDING.contains(&first) {
                 continue;
             }
+            stored.seek_relative(-1)?;
             return Ok(match Signature::of(&peek(&mut stored, Signature::LONGEST)?) {
                 None => return Err(io::Error::other("something else follows its last compressed frame")),
                 Some(Signature::Skippable) => {
