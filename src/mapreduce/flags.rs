@@ -60,7 +60,7 @@ pub struct JobFlags {
     split_size: Option<ByteSize>,
     /// From folders, read only the files that match; may be repeated
     #[arg(long, value_name = "GLOB")]
-    include: Vec<String>,
+    include: Vec<OsString>,
     /// The encoding of text without a byte order mark, such as latin1; `bytes` passes anything
     #[arg(long, value_name = "NAME")]
     encoding: Option<String>,
@@ -130,7 +130,8 @@ impl JobFlags {
             worker_timeout: self.worker_timeout.into(),
             task_timeout: self.task_timeout.into(),
             backup_after: self.backup_after.into(),
-            include: self.include,
+            // Names that are not UTF-8 are matched in this form too.
+            include: self.include.iter().map(|glob| glob.to_string_lossy().into()).collect(),
             encoding: self.encoding,
             csv: self.csv,
             header: !self.no_header,
@@ -162,7 +163,7 @@ impl RunFlags {
     /// Reads `name=value` strings, and also gives the executable that the setting `yfs` names.
     /// Of two with one name the later counts, unless the flag may be repeated.
     pub(crate) fn from_settings(settings: &[&OsStr]) -> Result<(Self, PathBuf)> {
-        let command = Self::augment_args(Command::new("yfs").no_binary_name(true));
+        let command = Self::augment_args(Command::new("yfs").no_binary_name(true).disable_help_flag(true));
         let given = Vec::from_iter(settings.iter().map(|setting| name_and_value(setting)));
         let (mut words, mut yfs) = (Vec::new(), PathBuf::from("yfs"));
         for (place, &(name, value)) in given.iter().enumerate() {
@@ -210,11 +211,11 @@ fn invalid(reason: String) -> Error {
     ErrorKind::Invalid.because(reason)
 }
 
-/// The first paragraph, on one line.
+/// On one line, even if it quotes a value of several.
 fn without_usage(error: clap::Error) -> Error {
     let text = error.to_string();
-    let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
-    invalid(Vec::from_iter(lines.map(str::trim)).join(" "))
+    let cause = text.rsplit_once("\n\nUsage: ").map_or(&*text, |(cause, _)| cause);
+    invalid(Vec::from_iter(cause.trim_start_matches("error: ").split_whitespace()).join(" "))
 }
 
 /// What comes before the first `=`, and what comes after it.
@@ -276,12 +277,19 @@ mod tests {
 
     #[test]
     fn a_refusal_is_one_line_that_names_the_setting() {
-        for (settings, name) in [("map=cat", "output"), ("map=cat output=o spark=local resume", "resume")] {
+        for (settings, name) in [
+            ("map=cat", "output"),
+            ("map=cat output=", "output"),
+            ("map=cat output=o spark=local resume", "resume"),
+            ("map=cat output=o reduces=1\n\n2", "reduces"),
+            ("map=cat output=o memory=\x1b[31m", "memory"),
+            ("map=cat output=o help", "unknown setting \"help\""),
+            ("map=cat output=o version", "unknown setting \"version\""),
+            ("map=cat output=o --csv", "unknown setting \"--csv\""),
+        ] {
             let refusal = job_with(settings).unwrap_err().to_string();
-            assert!(
-                refusal.contains(name) && !refusal.contains('\n') && !refusal.contains("Usage"),
-                "{refusal}"
-            );
+            assert!(refusal.contains(name) && !refusal.contains(char::is_control), "{refusal:?}");
+            assert!(!refusal.contains("Usage") && !refusal.contains("--help"), "{refusal:?}");
         }
     }
 }

@@ -252,3 +252,12 @@ fn a_file_that_is_no_plugin_is_refused() {
         assert_mentions(&sandbox.mr("run --output out in").args(["--app", &app]).fails(), &[&app, cause]);
     }
 }
+
+#[test]
+fn a_pattern_need_not_be_utf8() {
+    let sandbox = Sandbox::with_inputs(["other\n"]);
+    sandbox.write(OsStr::from_bytes(b"in/caf\xe9.txt"), "chosen\n");
+    let job = sandbox.mr("sequential --map cat --reduces 0 --output out in --include");
+    job.args([OsStr::from_bytes(b"caf\xe9*")]).succeeds();
+    assert_eq!(sandbox.output(), ["chosen"]);
+}

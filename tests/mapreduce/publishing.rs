@@ -28,6 +28,17 @@ fn overwriting_keeps_the_old_output_until_the_new_is_complete() {
 }
 
 #[test]
+fn overwriting_spares_a_file_whose_name_only_resembles_an_outputs() {
+    for name in ["out/mr-out-01", "out/mr-out-"] {
+        let sandbox = Sandbox::with_inputs(["a\n"]);
+        sandbox.write(name, "mine");
+        let job = sandbox.mr("sequential --overwrite --output out in").commands("cat", "cat");
+        assert_mentions(&job.fails(), &["which no job wrote"]);
+        assert_eq!(sandbox.read(name), "mine");
+    }
+}
+
+#[test]
 fn two_jobs_cannot_write_one_output() {
     let sandbox = Sandbox::with_inputs(["a\n"]);
     let map = format!("touch started; {}; cat", until("[ -e go ]"));
