@@ -125,6 +125,29 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
+    /// Passes every record to `take`, as it was before it was stored for `order`. Where keys seldom
+    /// repeat, this takes half the instructions of `drain_groups`.
+    pub fn drain_records(
+        mut self,
+        order: Option<ValueOrder>,
+        mut take: impl FnMut(&[u8], &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut restored = Vec::new();
+        while let Some(cursor) = self.current() {
+            let (mut key, mut value) = (cursor.key(), cursor.value());
+            if let Some(order) = order {
+                let shared = ValueOrder::restore_key(key, &mut restored);
+                if order == ValueOrder::Bytes {
+                    value = &key[shared..];
+                }
+                key = &restored;
+            }
+            take(key, value)?;
+            self.advance()?;
+        }
+        Ok(())
+    }
+
     /// Passes every key to `take`, once, with a stream of its values.
     pub fn drain_groups(
         mut self,

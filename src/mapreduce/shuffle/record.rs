@@ -64,12 +64,17 @@ pub fn put_record(out: &mut Vec<u8>, key: &[u8], value: &[u8]) {
 pub fn field_at(bytes: &[u8], at: usize) -> Range<usize> {
     match bytes[at] {
         length @ ..0x80 => at + 1..at + 1 + usize::from(length),
-        _ => checked_field_at(bytes, at).expect("we wrote it"),
+        _ => long_field_at(bytes, at),
     }
 }
 
-/// The same in bytes from a file, which may be damaged.
-#[inline(never)]
+#[cold]
+fn long_field_at(bytes: &[u8], at: usize) -> Range<usize> {
+    checked_field_at(bytes, at).expect("we wrote it")
+}
+
+/// As `field_at`, in bytes from a file, which may be damaged.
+#[inline(always)]
 pub fn checked_field_at(bytes: &[u8], mut at: usize) -> Option<Range<usize>> {
     let (mut length, mut shift) = (0, 0);
     while shift < u32::BITS {

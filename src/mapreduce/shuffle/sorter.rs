@@ -114,7 +114,6 @@ mod tests {
     use super::*;
     use crate::mapreduce::activity::Activity;
     use crate::mapreduce::testing::seeded;
-    use crate::sys::plugin::Values;
 
     type Records = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -140,10 +139,8 @@ mod tests {
         let mut records = Vec::new();
         for partition in 0..reduces {
             let segment = Segment::of_map_output(path.into(), partition);
-            Merge::new([segment].into_iter(), scratch)?.drain_groups(None, |key, mut values| {
-                while let Some(value) = values.next()? {
-                    records.push((key.to_vec(), value.to_vec()));
-                }
+            Merge::new([segment].into_iter(), scratch)?.drain_records(None, |key, value| {
+                records.push((key.to_vec(), value.to_vec()));
                 Ok(())
             })?;
         }

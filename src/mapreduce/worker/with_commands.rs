@@ -16,7 +16,6 @@ use crate::mapreduce::program::{INPUT_VARIABLES, InputUnit, Scripts, no_reducer}
 use crate::mapreduce::shuffle::merge::Merge;
 use crate::mapreduce::shuffle::segment::Segment;
 use crate::mapreduce::shuffle::sorter::Sorter;
-use crate::sys::plugin::Values;
 use crate::{ErrorKind, Result};
 
 pub fn run(task: &TaskSpec, scripts: &Scripts, activity: &Activity) -> Result<u64> {
@@ -132,16 +131,11 @@ fn feed_splits(task: &TaskSpec, activity: &Activity, input: &mut Feed) -> Result
 }
 
 fn feed_merge(task: &TaskSpec, merge: Merge, input: &mut Feed) -> Result<()> {
-    let fed = merge.drain_groups(task.sort_values, |key, mut values| {
-        while let Some(value) = values.next()? {
-            input.write(key)?;
-            input.write(value)?;
-            input.write(b"\n")?;
-            if input.is_closed() {
-                return Err(ErrorKind::Cancelled.into());
-            }
-        }
-        Ok(())
+    let fed = merge.drain_records(task.sort_values, |key, value| {
+        input.write(key)?;
+        input.write(value)?;
+        input.write(b"\n")?;
+        if input.is_closed() { Err(ErrorKind::Cancelled.into()) } else { Ok(()) }
     });
     if input.is_closed() { Ok(()) } else { fed }
 }
