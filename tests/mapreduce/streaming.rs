@@ -85,6 +85,17 @@ fn a_process_that_keeps_standard_error_open_does_not_hold_up_its_task() {
 }
 
 #[test]
+fn a_long_unfinished_line_on_standard_error_is_passed_on_as_it_is() {
+    let sandbox = Sandbox::with_inputs([""]);
+    // Standard error is read in parts of 64 KiB, and the mark of its end may straddle two.
+    for length in [65_500, 65_520, 65_535, 65_536, 131_060] {
+        let map = format!(r"head -c {length} /dev/zero | tr '\0' x >&2");
+        let job = sandbox.mr("sequential --quiet --reduces 0 --overwrite --output out in");
+        assert!(job.args(["--map", &map]).succeeds() == "x".repeat(length), "{length}");
+    }
+}
+
+#[test]
 fn a_combiner_shrinks_each_map_tasks_lines_and_changes_no_output() {
     let sandbox = Sandbox::with_inputs(["b\t1\na\t1\nb\t1\n".repeat(100), String::new(), "a\t5\n".into()]);
     sandbox.mr("run --output expected in").commands("cat", SUM).succeeds();

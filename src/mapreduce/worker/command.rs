@@ -24,17 +24,23 @@ impl Feed {
         self.0.is_none()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.with_pipe(|pipe| pipe.write_all(bytes))
+        let Some(pipe) = &mut self.0 else { return Ok(()) };
+        pipe.write_all(bytes).or_else(|error| self.handle_error(error))
     }
 
-    #[inline]
-    fn with_pipe(&mut self, write: impl FnOnce(&mut BufWriter<PipeWriter>) -> io::Result<()>) -> Result<()> {
-        match self.0.as_mut().map_or(Ok(()), write) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.0 = None,
-            written => written.map_err(|error| Error::system("write to the command", error))?,
+    fn flush(&mut self) -> Result<()> {
+        let Some(pipe) = &mut self.0 else { return Ok(()) };
+        pipe.flush().or_else(|error| self.handle_error(error))
+    }
+
+    #[cold]
+    fn handle_error(&mut self, error: io::Error) -> Result<()> {
+        if error.kind() != io::ErrorKind::BrokenPipe {
+            return Err(Error::system("write to the command", error));
         }
+        self.0 = None;
         Ok(())
     }
 }
@@ -56,7 +62,7 @@ pub fn run(
     let read_errors = || read_errors(errors, last_line, activity, counters);
     let write_input = || {
         let mut input = Feed(Some(BufWriter::with_capacity(BLOCK_BYTES, input)));
-        feed(&mut input).and_then(|()| input.with_pipe(Write::flush)).inspect_err(|_| activity.cancel())
+        feed(&mut input).and_then(|()| input.flush()).inspect_err(|_| activity.cancel())
     };
     // The threads come first, so that no command runs without them. On them a closed pipe raises no SIGPIPE.
     thread::scope(move |scope| {
@@ -65,6 +71,7 @@ pub fn run(
         let status = run_to_end(command, activity, take);
         let unreadable = |error| Error::system("read the command's standard error", error);
         stderr.write_all(last_line.as_bytes()).map_err(unreadable)?;
+        drop(stderr);
         reporter.join().map_err(|_| ErrorKind::Internal)?.map_err(unreadable)?;
         feeder.join().map_err(|_| ErrorKind::Internal)??;
         status
@@ -117,10 +124,12 @@ fn read_errors(
 ) -> io::Result<()> {
     let (mut errors, mut buffer) = (BufReader::new(errors), Vec::new());
     loop {
-        buffer.clear();
-        errors.by_ref().take(BLOCK_BYTES as u64).read_until(b'\n', &mut buffer)?;
-        let unfinished = buffer.strip_suffix(last_line.as_bytes());
-        let line = unfinished.unwrap_or(&buffer);
+        let count = errors.by_ref().take(BLOCK_BYTES as u64).read_until(b'\n', &mut buffer)?;
+        let has_ended = buffer.ends_with(last_line.as_bytes());
+        // A part of a long line may end with the start of `last_line`, so its end waits for the next part.
+        let is_cut = count == BLOCK_BYTES && !buffer.ends_with(b"\n");
+        let length = buffer.len() - if has_ended || is_cut { last_line.len() } else { 0 };
+        let line = &buffer[..length];
         if line.starts_with(b"reporter:status:")
             || line.strip_prefix(b"reporter:counter:").is_some_and(|text| counters.count(text))
         {
@@ -130,9 +139,10 @@ fn read_errors(
             // A closed standard error is no reason to lose the job.
             let _ = io::stderr().write_all(line);
         }
-        if unfinished.is_some() || buffer.is_empty() {
+        if has_ended || count == 0 {
             return Ok(());
         }
+        buffer.drain(..length);
     }
 }
 
