@@ -1,5 +1,6 @@
 //! A job's settings by name: the flags of `yfs mr`, which `yfs_mr_run` takes without their dashes.
 //! The comments on the fields are the lines of `--help`.
+#![allow(rustdoc::invalid_html_tags, reason = "the help shows a tab as <TAB>")]
 
 use std::ffi::{OsStr, OsString};
 use std::ops::ControlFlow;
