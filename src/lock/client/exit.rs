@@ -92,7 +92,8 @@ fn wait(shared: &SharedDriver, until: Time) -> Result<()> {
         return Ok(());
     }
     state.await_until(until, &|driver| {
-        let is_hopeless = has_no_server(driver) && !driver.session.holds().any(Grant::is_being_flushed);
+        let is_hopeless =
+            has_no_server(driver) && !driver.session.holds().records().any(Grant::is_being_flushed);
         is_hopeless || !driver.session.is_winding_down(Time::now())
     })
 }

@@ -13,7 +13,7 @@ use super::op::RequestId;
 use super::ops::Ops;
 use super::record::LockRecord;
 use super::records::LockRecords;
-use super::uses::Asker;
+use super::uses::{Asker, HandsOver};
 use crate::limits::PATH_CHECK_TIME;
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Grants, Name, Token, check_names};
@@ -40,8 +40,6 @@ pub struct DueCallback {
 
 pub struct Holds {
     records: Arc<LockRecords>,
-    /// Of the grants that are not lost. An idle word counts, until the words are called in.
-    count: usize,
     has_words: bool,
     has_loss_callback: bool,
     /// A return callback must run before a grant goes back.
@@ -60,7 +58,6 @@ impl Holds {
     pub fn new(keeps_locks: bool) -> Self {
         Self {
             records: Arc::new(LockRecords::new(keeps_locks)),
-            count: 0,
             has_words: false,
             has_loss_callback: false,
             flushes: false,
@@ -91,28 +88,27 @@ impl Holds {
         self.flushes
     }
 
-    pub fn len(&self) -> usize {
-        self.count
-    }
-
+    /// An idle word counts, until the words are called in. It looks at every shard, so it is for rare decisions.
     pub fn is_empty(&self) -> bool {
-        self.count == 0
+        !self.records.any(|grant| grant.state() != GrantState::Lost)
     }
 
-    pub fn any(&self, matches: fn(&Grant) -> bool) -> bool {
-        !self.is_empty() && self.records.any(matches)
-    }
-
-    /// Every change that could move a line, or add or end a grant, goes through this or `change_all`.
+    /// Every change that could move a line goes through this or `change_all`.
     #[inline(always)]
-    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut LockRecord) -> R) -> R {
-        self.records.change(name, |record| track(record, &mut self.count, &mut self.stirred, change))
+    pub fn change<R>(&mut self, name: &Name, change: impl FnOnce(&mut LockRecord, &HandsOver) -> R) -> R {
+        self.records.change(name, |record| {
+            let result = change(record, self.records.hands_over());
+            if let Some(first) = record.first_in_line() {
+                self.stirred.push(first);
+            }
+            result
+        })
     }
 
     fn change_all(&mut self, change: &mut dyn FnMut(&Name, &mut Grant)) {
         self.records.change_all(&mut |name, record| {
-            let change = |record: &mut LockRecord| record.change_grants(&mut |grant| change(name, grant));
-            track(record, &mut self.count, &mut self.stirred, change);
+            record.change_grants(&mut |grant| change(name, grant));
+            self.stirred.extend(record.first_in_line());
         });
     }
 
@@ -124,7 +120,7 @@ impl Holds {
         change: impl Fn(&mut Grant) -> R,
     ) -> Option<R> {
         let mut result = None;
-        self.change(name, |record| {
+        self.change(name, |record, _| {
             record.change_grants(&mut |grant| {
                 if grant.token() == token && grant.is_the_servers() {
                     result = Some(change(grant));
@@ -150,15 +146,13 @@ impl Holds {
     #[inline]
     pub fn add(&mut self, name: &Name, grant: Grant) {
         self.has_words |= grant.word().is_some();
-        self.change(name, |record| record.add(grant));
+        self.change(name, |record, _| record.add(grant));
     }
 
     /// `None` if the asker has no use of the lock.
     #[inline(always)]
     pub fn release(&mut self, name: &Name, asker: Asker, flushes: bool) -> Option<Released> {
-        let (records, count, stirred) = (&self.records, &mut self.count, &mut self.stirred);
-        let release = |record: &mut LockRecord| record.release(asker, flushes, records.hands_over());
-        let released = records.change(name, |record| track(record, count, stirred, release))?;
+        let released = self.change(name, |record, hands_over| record.release(asker, flushes, hands_over))?;
         if let Released::Lost(token) = released
             && !self.has_loss_callback
         {
@@ -245,12 +239,16 @@ impl Holds {
         }
     }
 
-    pub fn drop_ended_words(&mut self) {
+    /// Returns how many grants it had to look at.
+    pub fn drop_ended_words(&mut self) -> usize {
+        let mut count = 0;
         self.change_all(&mut |_, grant| {
+            count += 1;
             if grant.word().is_some_and(|word| !word.is_untouched()) {
                 grant.drop_idle_word();
             }
         });
+        count
     }
 
     /// Whether the client's path has stopped leading to its folder, if it has one. One look serves for a moment.
@@ -403,27 +401,6 @@ impl Holds {
     }
 }
 
-#[inline(always)]
-fn track<R>(
-    record: &mut LockRecord,
-    count: &mut usize,
-    stirred: &mut Vec<RequestId>,
-    change: impl FnOnce(&mut LockRecord) -> R,
-) -> R {
-    let count_of = |record: &LockRecord| match record.grants() {
-        [] => 0,
-        [grant] => usize::from(grant.state() != GrantState::Lost),
-        grants => grants.iter().filter(|grant| grant.state() != GrantState::Lost).count(),
-    };
-    *count -= count_of(record);
-    let result = change(record);
-    *count += count_of(record);
-    if let Some(first) = record.first_in_line() {
-        stirred.push(first);
-    }
-    result
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -450,13 +427,12 @@ mod tests {
 
         /// It remembers nothing but idle cached locks.
         pub fn is_at_rest(&self) -> bool {
-            let (mut count, mut is_idle) = (0, true);
+            let mut is_idle = true;
             self.records.change_all(&mut |_, record| {
-                count += record.grants().len();
                 is_idle &= record.first_in_line().is_none();
                 is_idle &= record.grants().iter().all(|grant| grant.state() == GrantState::Idle);
             });
-            count == self.count && is_idle
+            is_idle
         }
     }
 }

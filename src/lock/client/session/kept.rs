@@ -29,13 +29,19 @@ pub struct KeptGrants {
     cached: VecDeque<(Name, Token)>,
     /// The acquires that have a place in a line, by id.
     in_lines: VecDeque<(RequestId, Name)>,
-    words_since_sweep: usize,
+    /// How many more words may come before those that have ended are dropped.
+    until_sweep: usize,
 }
 
 impl KeptGrants {
     pub fn new(caches: bool) -> Self {
         let capacity = if caches { MAX_CACHED_LOCKS } else { 0 };
-        Self { capacity, cached: VecDeque::new(), in_lines: VecDeque::new(), words_since_sweep: 0 }
+        Self {
+            capacity,
+            cached: VecDeque::new(),
+            in_lines: VecDeque::new(),
+            until_sweep: MAX_WORDS_PER_SESSION,
+        }
     }
 
     /// For an acquire that is new, or first in its line: takes a kept grant for it, has it wait here for one, or
@@ -83,7 +89,7 @@ impl KeptGrants {
             for (id, ..) in ops.results().range(seen..).filter(|(id, ..)| ops.get(*id).is_none()) {
                 let place = self.in_lines.binary_search_by_key(id, |(id, _)| *id);
                 if let Some((id, name)) = place.ok().and_then(|place| self.in_lines.remove(place)) {
-                    holds.change(&name, |record| record.leave_line(id));
+                    holds.change(&name, |record, _| record.leave_line(id));
                 }
             }
             seen = ops.results().len();
@@ -99,12 +105,11 @@ impl KeptGrants {
     pub fn add(&mut self, holds: &mut Holds, name: &Name, mut grant: Grant, word: Option<SharedWord>) {
         if word.is_none() {
             self.cached.push_back((name.clone(), grant.token()));
-        } else if self.words_since_sweep < MAX_WORDS_PER_SESSION.max(holds.len() / 2) {
-            self.words_since_sweep += 1;
+        } else if self.until_sweep > 0 {
+            self.until_sweep -= 1;
         } else {
             // The server ends the oldest loans without telling, so this bounds the records that they leave.
-            self.words_since_sweep = 0;
-            holds.drop_ended_words();
+            self.until_sweep = MAX_WORDS_PER_SESSION.max(holds.drop_ended_words() / 2);
         }
         grant.keep(word);
         holds.add(name, grant);

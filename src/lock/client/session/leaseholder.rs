@@ -442,6 +442,6 @@ impl Leaseholder {
         self.patience.waits_out_outages
             && !self.server.is_classic()
             && self.trouble.as_ref().is_none_or(may_pass)
-            && !holds.any(Grant::is_in_use)
+            && !holds.records().any(Grant::is_in_use)
     }
 }

@@ -427,8 +427,8 @@ impl ClientSession {
     /// Whether the server has yet to confirm something that was given up.
     pub fn is_winding_down(&self, now: Time) -> bool {
         self.ops.has_unconfirmed_release()
-            || self.holds.any(Grant::is_being_flushed)
-            || (self.holds.is_empty() && self.lease().is_open())
+            || self.holds.records().any(Grant::is_being_flushed)
+            || (self.lease().is_open() && self.holds.is_empty())
             || self.is_closing()
             // A lost session is not closed early: the program's margin holds through an exit too.
             || self.lease().next_close() <= now

@@ -123,7 +123,7 @@ impl Ops {
         assert!(place(id) == self.ops.vacant_key(), "there are more ops than a client can hold locks");
         self.outgoing.push(id);
         self.next_timer = self.next_timer.min(timer);
-        self.releases += usize::from(kind.is_release());
+        self.releases += usize::from(matches!(kind, OpKind::Release(_)));
         self.ops.insert(Op {
             id,
             kind,
@@ -262,7 +262,7 @@ impl Ops {
     pub fn finish(&mut self, id: RequestId, result: Result<Done>) {
         let op = self.ops.remove(place(id));
         assert!(op.id == id, "an op ended twice");
-        self.releases -= usize::from(op.kind.is_release());
+        self.releases -= usize::from(matches!(op.kind, OpKind::Release(_)));
         self.results.push_back((id, op.recipient, result));
     }
 

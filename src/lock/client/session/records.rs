@@ -291,7 +291,7 @@ impl LockRecords {
         }
     }
 
-    pub(super) fn any(&self, matches: fn(&Grant) -> bool) -> bool {
+    pub fn any(&self, matches: fn(&Grant) -> bool) -> bool {
         self.shards
             .iter()
             .any(|shard| shard.lock().rows.iter().any(|row| row.record.grants().iter().any(matches)))
