@@ -227,6 +227,20 @@ fn an_address_that_refuses_decides_nothing_while_another_may_serve() {
     });
 }
 
+#[test]
+#[ignore = "needs unshare, mount and ip: make test-tools"]
+fn a_bound_client_hears_of_a_denial_although_another_address_is_silent() {
+    in_a_network(|network| {
+        network.name(&["127.0.0.2", "127.0.0.3"]);
+        let counter = Counter::at("127.0.0.2:7750");
+        let caller = connect("locks.test:7750?rebind=on");
+        let _silent = TcpListener::bind("127.0.0.3:7750").unwrap();
+        drop(counter);
+        refuse_all(TcpListener::bind("127.0.0.2:7750").unwrap());
+        assert_eq!(caller.call::<u32>(30, &(), SOON).unwrap_err().kind(), ErrorKind::Denied);
+    });
+}
+
 fn refuse_all(listener: TcpListener) {
     let refusal = [24, 0, ErrorKind::Denied.code(), 0, 0, 0].map(i32::to_be_bytes).concat();
     thread::spawn(move || {

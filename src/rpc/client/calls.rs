@@ -371,10 +371,10 @@ impl<P> Calls<P> {
         true
     }
 
-    /// Ends the calls whose deadline is no later than `by`. True if any had been sent.
-    pub fn time_out(&mut self, now: Time, by: Time, server: &Endpoint, cause: &str) -> bool {
+    /// Ends the calls that are overdue. True if any had been sent.
+    pub fn time_out(&mut self, now: Time, server: &Endpoint, cause: &str) -> bool {
         let mut any_was_sent = false;
-        for ticket in self.overdue(by) {
+        for ticket in self.overdue(now) {
             let &PendingCall { was_sent, began, .. } =
                 self.get(ticket).expect("only a pending call times out");
             let error = if was_sent {

@@ -423,7 +423,7 @@ impl<P> Channel<P> {
     #[cold]
     fn end_overdue_calls(&mut self) {
         // A classic server has no ping, so only a call that timed out speaks against its connection.
-        if self.calls.time_out(self.now, self.now, self.dialler.endpoint(), &self.cause_of_silence())
+        if self.calls.time_out(self.now, self.dialler.endpoint(), &self.cause_of_silence())
             && !self.calls.may_ping()
             && (self.calls.may_resend() || self.calls.iter().all(|call| !call.was_sent))
             && self.dialler.look_into_silence(self.now, true).is_some()
@@ -455,7 +455,7 @@ impl<P> Channel<P> {
     /// calls that may have run.
     #[cold]
     fn broke(&mut self, cause: io::Error) {
-        let refusal = self.dialler.broke(self.now, &cause);
+        let refusal = self.dialler.broke(self.now, &cause, self.calls.is_bound());
         if let Some(refusal) = refusal.as_ref().filter(|_| !self.calls.is_bound()) {
             self.fail_all(refusal);
         }
@@ -465,7 +465,9 @@ impl<P> Channel<P> {
             self.calls.fail_where(&|call| !call.was_sent, &denial);
         }
         if self.duty == Duty::Probe && self.dialler.has_failed_everywhere() {
-            self.calls.time_out(self.now, Time::NEVER, self.dialler.endpoint(), &self.cause_of_silence());
+            let cut = format!("no reply from {} ({cause})", self.endpoint());
+            self.calls.fail_where(&|call| call.was_sent, &ErrorKind::Timeout.because(cut));
+            self.fail_all(&ErrorKind::Unreachable.into());
         }
     }
 
@@ -495,6 +497,6 @@ impl<P> Drop for Channel<P> {
             self.send_one_way(self.calls.goodbye_frame());
             let _ = self.dialler.link_mut().map(Link::flush);
         }
-        self.disconnect("the client is closing");
+        self.dialler.close(self.now, "the client is closing", false);
     }
 }

@@ -243,15 +243,15 @@ impl Dialler {
 
     /// The connection was refused or cut. An address that had answered is dialled once more.
     ///
-    /// Returns a refusal that is final. Another address may have the server that is meant, so a denial is final
-    /// only once all have failed. It says more than a closed port does.
-    pub fn broke(&mut self, now: Time, cause: &io::Error) -> Option<Error> {
+    /// Returns a refusal that is final. Until the client has bound, another address may have the server that is
+    /// meant, so a denial is final only once all have failed. It says more than a closed port does.
+    pub fn broke(&mut self, now: Time, cause: &io::Error, is_bound: bool) -> Option<Error> {
         if let Some(attempt) = self.attempt.take().filter(|attempt| !attempt.answered) {
             self.failures += 1;
             self.host.failed(now, &attempt.address);
         }
         match refusal_in(cause).map(|it| it.kind().because(format!("{}: {it}", self.endpoint()))) {
-            Some(refusal) if refusal.kind() != ErrorKind::Denied => return Some(refusal),
+            Some(refusal) if is_bound || refusal.kind() != ErrorKind::Denied => return Some(refusal),
             denial => self.denial = denial.or(self.denial.take()),
         }
         if self.has_failed_everywhere() { self.denial.take() } else { None }
