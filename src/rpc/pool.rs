@@ -99,8 +99,14 @@ impl ThreadPool {
         self.0.max_threads
     }
 
-    /// Queues a job that holds `bytes` of memory. One that cannot have a thread is called with an error, here or later.
-    pub fn run(&self, bytes: usize, wanted: Weak<()>, work: impl FnOnce(Result<()>) + Send + 'static) {
+    /// Queues a job that holds `bytes` of memory. One that cannot have a thread is called with an
+    /// error: here, and then the result is false, or later.
+    pub fn run(
+        &self,
+        bytes: usize,
+        wanted: Weak<()>,
+        work: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> bool {
         let mut state = self.state();
         let has_room = state.jobs < state.threads + self.0.max_queued
             && state.queued_bytes + bytes <= sys::affordable(MAX_POOL_QUEUE_BYTES, 1);
@@ -111,9 +117,11 @@ impl ThreadPool {
         };
         if room.is_err() {
             drop(state);
-            return work(room);
+            work(room);
+            return false;
         }
         self.enqueue(state, PoolJob { bytes, wanted, work: Box::new(work) });
+        true
     }
 
     /// Refuses the queued jobs that are no longer wanted, if so many may be that it is worth looking at them all.

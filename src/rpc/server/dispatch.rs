@@ -101,7 +101,7 @@ impl Dispatcher {
             wanted: context.reply_cache.wanted(call),
         };
         let handed_over = self.offer_to_handler(context, arrival);
-        // An inline handler's reply is taken at once, so that a peer which does not read is throttled.
+        // An inline handler's reply, or a refusal, is taken at once, so that a peer which does not read is throttled.
         if !handed_over {
             self.obey_commands(context, now + SLICE);
         }
@@ -121,10 +121,10 @@ impl Dispatcher {
         let Some(service) = self.service.as_mut().filter(|service| service.serves(procedure)) else {
             return false;
         };
-        let ticket = context.reply_cache.issue_ticket(call);
-        if let Err(error) = service.call(context, ServiceRequest { call, ticket, procedure, arguments, peer })
-        {
-            self.fail(context, call, procedure, &error);
+        let ticket = context.reply_cache.next_ticket();
+        match service.call(context, ServiceRequest { call, ticket, procedure, arguments, peer }) {
+            Ok(()) => _ = context.reply_cache.issue_ticket(call),
+            Err(error) => self.fail(context, call, procedure, &error),
         }
         true
     }
@@ -201,7 +201,12 @@ impl Dispatcher {
             NetworkCommand::Tick => self.commands.extend(self.early.drain(..)),
             NetworkCommand::Retry(arrival) => {
                 self.early_bytes -= arrival.cost();
-                let Arrival { id, procedure, ref arguments, ref peer, .. } = *arrival;
+                let Arrival { id, procedure, ref arguments, ref peer, ref wanted, .. } = *arrival;
+                // A service would never hear that this caller has given up. A handler looks for itself.
+                if wanted.strong_count() == 0 && self.service.as_ref().is_some_and(|it| it.serves(procedure))
+                {
+                    return;
+                }
                 if self.offer_to_service(context, id, procedure, arguments, peer) {
                     self.counts.count(procedure);
                 } else {

@@ -131,10 +131,9 @@ impl Handlers {
     pub fn run(&self, now: Time, handler: Arc<Handler>, arrival: Arrival) -> bool {
         let mut admitted = handler.procedure.admit(now, arrival.deadline, handler.thread == Thread::Pool);
         if let Ok(turn @ Some(_)) = admitted {
-            self.pool.run(arrival.arguments.len(), arrival.wanted.clone(), move |start| {
+            return self.pool.run(arrival.arguments.len(), arrival.wanted.clone(), move |start| {
                 handler.procedure.serve(Time::now(), arrival, turn, start, &handler.code);
             });
-            return true;
         }
         if self.is_stopping.load(Ordering::Relaxed) {
             admitted = Err(pool::stopping());

@@ -79,7 +79,7 @@ impl Context {
         self.reply_cache.fail(self.now, call, error, &mut self.connections);
     }
 
-    /// For every call that the service has now. It must not answer those itself.
+    /// For every call that the service has, but one that it is being given. It must not answer those itself.
     pub fn begin_refusal(&self, error: Error) -> Refusal {
         self.reply_cache.begin_refusal(error)
     }

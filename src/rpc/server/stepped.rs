@@ -36,8 +36,13 @@ impl SteppedServer {
         self.context().connections.add(Time::now(), stream, peer).unwrap();
     }
 
+    /// Returns when the next is due.
+    pub fn turn(&mut self) -> Time {
+        self.event_loop.turn(Time::ZERO)
+    }
+
     /// Does all that the network thread could do by now.
     pub fn step(&mut self) {
-        while self.event_loop.turn(Time::ZERO) <= Time::now() || self.event_loop.has_work() {}
+        while self.turn() <= Time::now() || self.event_loop.has_work() {}
     }
 }

@@ -38,7 +38,7 @@ use crate::rpc::transport::stream::Peer;
 use crate::sys::Time;
 use crate::{Error, ErrorKind};
 
-/// How many clients and calls one slice of a [`Refusal`] looks at, and how many calls it answers.
+/// How many clients, lanes and calls one slice of a [`Refusal`] looks at, and how many calls it answers.
 const LOOKS_PER_SLICE: usize = 16_384;
 const REFUSALS_PER_SLICE: usize = 512;
 
@@ -154,10 +154,15 @@ impl ReplyCache {
         }
     }
 
-    /// For a call that the service is about to get.
+    /// That of the call which the service is about to get.
+    pub fn next_ticket(&self) -> ServiceTicket {
+        ServiceTicket(self.last_ticket.0 + 1)
+    }
+
+    /// Once the service has taken the call. A refusal that it began meanwhile is for earlier calls only.
     #[inline]
     pub fn issue_ticket(&mut self, call: CallId) -> ServiceTicket {
-        self.last_ticket.0 += 1;
+        self.last_ticket = self.next_ticket();
         if let Some(stage) = self.clients.running(call) {
             *stage = CallStage::InService(self.last_ticket);
         }
@@ -182,6 +187,8 @@ impl ReplyCache {
                     }
                     looks += 1;
                 }
+                // Lanes that have no call were passed over too.
+                looks += client.calls.lane_count();
             }
             (refusal.next_slot, looks) = (refusal.next_slot + 1, looks + 1);
         }

@@ -247,6 +247,22 @@ fn a_service_hears_of_the_calls_a_client_gave_up_before_its_return() {
 }
 
 #[test]
+fn lanes_without_a_call_count_towards_a_slice_of_a_refusal() {
+    let mut bench = Bench::new(9);
+    for nonce in 1..=4 {
+        let client = bench.bind(nonce, true).unwrap();
+        let call = bench.call_on(client, MAX_CALLS_PER_CLIENT as u32 - 1, 2).unwrap();
+        bench.reply_cache.issue_ticket(call);
+    }
+    let mut refusal = bench.reply_cache.begin_refusal(ErrorKind::Standby.into());
+    bench.sent.0.clear();
+    for refused in 1..=4 {
+        bench.reply_cache.refuse_some(bench.now, &mut refusal, &mut bench.sent);
+        assert_eq!(bench.sent.0.len(), refused);
+    }
+}
+
+#[test]
 fn a_refusal_answers_in_slices_the_calls_that_the_service_had_and_no_others() {
     let mut bench = Bench::new(9);
     let (extended, classic) = (bench.bind(7, true).unwrap(), bench.bind(8, false).unwrap());
