@@ -7,6 +7,7 @@
 //! their edges leads round it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Names a node of one graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +26,7 @@ struct Node<N, E> {
 }
 
 /// What a step of the search has come to.
-pub enum Progress {
+pub enum SearchStep {
     /// There is more to do.
     Going,
     /// [`WaitGraph::link`] shows a cycle, until one of its nodes is freed.
@@ -62,6 +63,11 @@ impl<N: Ord + Clone, E: Copy> WaitGraph<N, E> {
         self.ids.get(what).copied()
     }
 
+    /// The highest of the nodes that have been added in this range.
+    pub fn last_in(&self, range: Range<N>) -> Option<NodeId> {
+        self.ids.range(range).next_back().map(|(_, &id)| id)
+    }
+
     /// Adds a node, unless it is there.
     pub fn node(&mut self, what: N) -> NodeId {
         self.node_needing(what, 1)
@@ -96,17 +102,17 @@ impl<N: Ord + Clone, E: Copy> WaitGraph<N, E> {
     }
 
     /// It looks from the first node until that is free, then from the second, and so on.
-    pub fn search(&mut self) -> Progress {
+    pub fn search(&mut self) -> SearchStep {
         if self.reduce() {
-            return Progress::Going;
+            return SearchStep::Going;
         }
         let Some(&from) = self.path.last() else {
             match self.nodes.get(self.start) {
-                None => return Progress::Done,
+                None => return SearchStep::Done,
                 Some(node) if node.is_free => self.start += 1,
                 Some(_) => self.extend_path(NodeId(self.start)),
             }
-            return Progress::Going;
+            return SearchStep::Going;
         };
         let &(to, _) = self.nodes[from.0].waits_for.last().expect("a stuck node waits for a stuck node");
         let Node { is_free, place, .. } = self.nodes[to.0];
@@ -114,11 +120,11 @@ impl<N: Ord + Clone, E: Copy> WaitGraph<N, E> {
             self.nodes[from.0].waits_for.pop();
         } else if self.path.get(place) == Some(&to) {
             self.cycle_start = place;
-            return Progress::Cycle;
+            return SearchStep::Cycle;
         } else {
             self.extend_path(to);
         }
-        Progress::Going
+        SearchStep::Going
     }
 
     /// How many nodes the cycle has.
@@ -196,9 +202,9 @@ mod tests {
         }
         loop {
             match graph.search() {
-                Progress::Going => {}
-                Progress::Done => return cycles,
-                Progress::Cycle => {
+                SearchStep::Going => {}
+                SearchStep::Done => return cycles,
+                SearchStep::Cycle => {
                     let links = (0..graph.cycle_length()).map(|index| graph.link(index));
                     let (nodes, edges): (Vec<_>, _) = links.map(|(node, _, edge)| (node, edge)).unzip();
                     cycles.push(edges);

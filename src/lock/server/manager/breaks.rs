@@ -1,6 +1,5 @@
 //! An operator's breaks. Each is answered once the holds below its bound are gone, and that is stored.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::agenda::Agenda;
@@ -16,19 +15,19 @@ use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::table::Hold;
 use crate::rpc::server::reply_cache::CallId;
 
-/// The breaks of one lock, which share one pass over its holders.
-#[derive(Default)]
 struct Break {
-    /// By their bound. Those that ask for a bound come first.
-    calls: Vec<(Option<Token>, CallId)>,
-    broken_up_to: Option<Token>,
-    /// Who made the last call with a bound.
+    call: CallId,
+    name: Name,
+    /// Without a bound, it asks for one.
+    below: Option<Token>,
     by: Arc<str>,
+    /// Of a lock's breaks, the one with the highest bound goes through the holders for all.
+    broken_up_to: Option<Token>,
 }
 
-/// They are few, so all of them may be scanned.
+/// In the order of their bounds. They are few, so all of them may be scanned.
 #[derive(Default)]
-pub struct Breaks(BTreeMap<Name, Break>);
+pub struct Breaks(Vec<Break>);
 
 impl Breaks {
     pub fn begin(
@@ -41,13 +40,10 @@ impl Breaks {
     ) -> Result<()> {
         name.check()?;
         agenda.check_room()?;
-        check_limit(self.count() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
-        let pending = self.0.entry(name.clone()).or_default();
-        pending.calls.insert(pending.calls.partition_point(|&(other, _)| other <= below), (below, call));
-        if below.is_some() {
-            pending.by = by.into();
-        }
-        agenda.add(Job::Break(name));
+        check_limit(self.0.len() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
+        agenda.add(Job::Break(name.clone()));
+        let place = self.0.partition_point(|other| other.below <= below);
+        self.0.insert(place, Break { call, name, below, by: by.into(), broken_up_to: None });
         Ok(())
     }
 
@@ -61,55 +57,54 @@ impl Breaks {
         bound: Token,
     ) -> bool {
         // During recovery nobody knows who the holders are.
-        let Some(pending) = self.0.get_mut(name).filter(|_| register.is_complete()) else { return false };
-        let (Some(&(lowest, call)), Some(&(highest, _))) = (pending.calls.first(), pending.calls.last())
+        let Some(index) = self.0.iter().position(|it| it.name == *name).filter(|_| register.is_complete())
         else {
-            unreachable!("a lock is listed only while it has a break")
+            agenda.stop_awaiting(&Job::Break(name.clone()));
+            return false;
         };
-        let holders = register.table().lock(name).holders();
-        match (lowest, holders.oldest()) {
-            (None, None) => agenda.reply(call, NOENT, Outcome::Nothing),
-            (None, Some(_)) => agenda.reply(call, OK, Outcome::Number(bound.0)),
+        let (Break { call, below, .. }, holders) = (&self.0[index], register.table().lock(name).holders());
+        match (*below, holders.oldest()) {
+            (None, None) => agenda.reply(*call, NOENT, Outcome::Nothing),
+            (None, Some(_)) => agenda.reply(*call, OK, Outcome::Number(bound.0)),
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
-                let next = holders.next_after(pending.broken_up_to);
-                let Some(&Hold { token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest) else {
+                let highest = self.0.iter_mut().rfind(|it| it.name == *name).expect("there is a lowest");
+                let next = holders.next_after(highest.broken_up_to);
+                let Some(&Hold { token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest.below)
+                else {
                     agenda.await_change(Job::Break(name.clone()));
                     return false;
                 };
-                pending.broken_up_to = Some(token);
+                highest.broken_up_to = Some(token);
                 timed.end_minimum(register, agenda, name, token);
-                register.break_hold(agenda, name, token, pending.by.clone());
+                register.break_hold(agenda, name, token, highest.by.clone());
                 return true;
             }
             (Some(_), _) => {
                 register.unpin_if_unused(agenda, name);
-                agenda.await_store(Pending::Break(call));
+                agenda.await_store(Pending::Break(*call));
             }
         }
-        self.forget(agenda, |other| other == call);
+        self.0.remove(index);
         true
     }
 
     /// What they have broken stays broken.
     pub fn forget(&mut self, agenda: &mut Agenda, is_meant: impl Fn(CallId) -> bool) {
-        self.0.retain(|name, pending| {
-            pending.calls.retain(|&(_, call)| !is_meant(call));
-            if pending.calls.is_empty() {
-                agenda.stop_awaiting(&Job::Break(name.clone()));
-            }
-            !pending.calls.is_empty()
-        });
+        for forgotten in self.0.extract_if(.., |it| is_meant(it.call)) {
+            agenda.add(Job::Break(forgotten.name));
+        }
     }
 
     /// For when recovery has ended, or a hold has gone back to a token that the pass may have left behind.
     pub fn start_again(&mut self, agenda: &mut Agenda) {
-        for (name, pending) in &mut self.0 {
+        for pending in &mut self.0 {
             pending.broken_up_to = None;
-            agenda.add(Job::Break(name.clone()));
+            agenda.add(Job::Break(pending.name.clone()));
         }
     }
 
-    pub fn count(&self) -> usize {
-        self.0.values().map(|pending| pending.calls.len()).sum()
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }

@@ -3,7 +3,6 @@
 //! It draws the graph and looks for a cycle there. Then it checks each part of that cycle against the
 //! table. No waiter or hold ever comes back, so if each is still there, they were all there together.
 
-use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::ops::Bound::{Excluded, Included};
 use std::time::Duration;
@@ -12,7 +11,7 @@ use super::agenda::Agenda;
 use super::jobs::Job;
 use super::register::{OwnerKind, Register};
 use crate::ErrorKind;
-use crate::lock::cycles::{NodeId, Progress, WaitGraph};
+use crate::lock::cycles::{NodeId, SearchStep, WaitGraph};
 use crate::lock::protocol::condition::client_in_words;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::access::{Right, Rules};
@@ -31,9 +30,9 @@ enum Part {
     Waiter(WaiterId),
     /// The holders of a lock, as they hinder one kind of waiter.
     Holders(Name, Kind),
-    /// A stretch of a lock's queue, up to this waiter; with or without the readers. One node for
+    /// A stretch of a lock's queue, with or without the readers, up to this waiter. One node for
     /// each place spares an edge from every waiter to every earlier one.
-    Queue(Name, WaiterId, bool),
+    Queue(Name, bool, WaiterId),
 }
 
 enum Phase {
@@ -93,14 +92,12 @@ struct Search {
     phase: Phase,
     /// An edge to an owner has the token of its hold.
     graph: WaitGraph<Part, Option<Token>>,
-    /// The end of each queue so far, with or without its readers.
-    tails: BTreeMap<(Name, bool), NodeId>,
 }
 
 impl Search {
     fn new(last: WaiterId) -> Self {
         let phase = Phase::DrawWaiters { after: WaiterId::default() };
-        Self { last, phase, graph: WaitGraph::default(), tails: BTreeMap::new() }
+        Self { last, phase, graph: WaitGraph::default() }
     }
 
     /// False once it is done.
@@ -120,9 +117,9 @@ impl Search {
             }
             Phase::DrawHolders { node, after } => self.draw_holder(register, node, after),
             Phase::Look => match self.graph.search() {
-                Progress::Going => {}
-                Progress::Cycle => self.phase = Phase::Check { next: 0, victim: (WaiterId::default(), 0) },
-                Progress::Done => self.phase = Phase::Clear,
+                SearchStep::Going => {}
+                SearchStep::Cycle => self.phase = Phase::Check { next: 0, victim: (WaiterId::default(), 0) },
+                SearchStep::Done => self.phase = Phase::Clear,
             },
             Phase::Check { next, mut victim } => {
                 // The victim is checked again at the end, in the step that fails it.
@@ -147,10 +144,7 @@ impl Search {
                 self.graph.take_out(node);
                 self.phase = Phase::Look;
             }
-            Phase::Clear => {
-                self.tails.pop_last();
-                return self.graph.free_some_memory();
-            }
+            Phase::Clear => return self.graph.free_some_memory(),
         }
         true
     }
@@ -178,26 +172,26 @@ impl Search {
         }
     }
 
-    /// An upgrader is ahead of all, whenever it came.
+    /// The end of a queue so far. An upgrader is ahead of all, whenever it came.
     fn tail(&mut self, register: &Register, name: &Name, with_readers: bool) -> Option<NodeId> {
-        if let Some(&known) = self.tails.get(&(name.clone(), with_readers)) {
+        let place = |id| Part::Queue(name.clone(), with_readers, id);
+        if let Some(known) = self.graph.last_in(place(WaiterId::default())..place(WaiterId::LAST)) {
             return Some(known);
         }
         let (upgrader, _) = register.table().upgrader(name)?;
-        Some(self.draw_place(name, upgrader, with_readers, None))
+        Some(self.draw_place(place(WaiterId::default()), upgrader, None))
     }
 
     fn join_queue(&mut self, register: &Register, name: &Name, id: WaiterId, with_readers: bool) {
         let ahead = self.tail(register, name, with_readers);
-        self.draw_place(name, id, with_readers, ahead);
+        self.draw_place(Part::Queue(name.clone(), with_readers, id), id, ahead);
     }
 
-    fn draw_place(&mut self, name: &Name, id: WaiterId, with_readers: bool, ahead: Option<NodeId>) -> NodeId {
-        let place = self.graph.node(Part::Queue(name.clone(), id, with_readers));
+    fn draw_place(&mut self, place: Part, id: WaiterId, ahead: Option<NodeId>) -> NodeId {
+        let place = self.graph.node(place);
         for to in ahead.into_iter().chain([self.graph.node(Part::Waiter(id))]) {
             self.graph.add_edge(place, to, 1, None);
         }
-        self.tails.insert((name.clone(), with_readers), place);
         place
     }
 

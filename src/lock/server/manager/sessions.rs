@@ -49,7 +49,7 @@ impl Sessions {
     }
 
     /// If the caller may use it now.
-    #[inline]
+    #[inline(always)]
     pub fn active(&mut self, id: SessionId, caller: Caller) -> Result<&mut Session> {
         let session = self.find(id)?;
         session.check_active(caller)?;

@@ -27,6 +27,10 @@ pub(super) enum Need {
 impl Lock {
     pub(super) const FREE: Self = Self { holders: Holders::NONE, queue: None };
 
+    pub(super) fn held_by(hold: Hold) -> Self {
+        Self { holders: Holders::One(hold), queue: None }
+    }
+
     pub fn holders(&self) -> &Holders {
         &self.holders
     }
@@ -97,11 +101,14 @@ impl Lock {
         self.holders.insert(hold);
     }
 
-    /// Nothing, unless the hold is that owner's.
-    #[inline]
-    pub(super) fn remove(&mut self, owner: OwnerKey, token: Token) -> Option<Hold> {
-        self.holders.get(token).filter(|hold| hold.owner == owner)?;
+    pub(super) fn remove(&mut self, token: Token) -> Option<Hold> {
         self.holders.remove(token)
+    }
+
+    #[inline]
+    pub(super) fn into_only_hold(self) -> Hold {
+        let Holders::One(only) = self.holders else { unreachable!("a lone hold is never in a list") };
+        only
     }
 
     /// Returns its owner.

@@ -118,23 +118,33 @@ impl Table {
         self.totals.holds += 1;
         self.totals.held_slots += hold.slots().len();
         self.totals.bytes += bytes_of_hold(name, &hold);
-        let lock = self.locks.entry(name.clone()).or_insert(Lock::FREE);
-        self.totals.held_locks += usize::from(lock.holders().count() == 0);
-        lock.insert(hold);
-        note_change(&mut self.changed, name, lock);
+        match self.locks.entry(name.clone()) {
+            Entry::Vacant(entry) => {
+                self.totals.held_locks += 1;
+                entry.insert(Lock::held_by(hold));
+            }
+            Entry::Occupied(mut entry) => {
+                self.totals.held_locks += usize::from(entry.get().holders().count() == 0);
+                entry.get_mut().insert(hold);
+                note_change(&mut self.changed, name, entry.get());
+            }
+        }
     }
 
     /// Nothing, unless the hold is that owner's.
     #[inline(always)]
     pub fn remove(&mut self, owner: OwnerKey, name: &Name, token: Token) -> Option<Hold> {
         let Entry::Occupied(mut entry) = self.locks.entry(name.clone()) else { return None };
-        let hold = entry.get_mut().remove(owner, token)?;
-        self.totals.held_locks -= usize::from(entry.get().holders().count() == 0);
-        if entry.get().is_unused() {
-            entry.remove();
+        let lock = entry.get_mut();
+        lock.holders().get(token).filter(|hold| hold.owner == owner)?;
+        self.totals.held_locks -= usize::from(lock.holders().count() == 1);
+        let hold = if lock.holders().count() == 1 && lock.waiter_count() == 0 {
+            entry.remove().into_only_hold()
         } else {
-            note_change(&mut self.changed, name, entry.get());
-        }
+            let hold = lock.remove(token)?;
+            note_change(&mut self.changed, name, lock);
+            hold
+        };
         self.totals.holds -= 1;
         self.totals.held_slots -= hold.slots().len();
         self.totals.bytes -= bytes_of_hold(name, &hold);

@@ -233,7 +233,7 @@ impl Register {
 
 // Holds.
 impl Register {
-    #[inline]
+    #[inline(always)]
     pub fn add_hold(&mut self, agenda: &mut Agenda, name: &Name, hold: Hold) -> Result<()> {
         self.owners[hold.owner].list_in_file(name, &hold)?;
         self.put_hold(agenda, name, hold);

@@ -206,7 +206,9 @@ impl Owner {
     /// For a grant that has been released.
     #[inline]
     pub(super) fn forget_grant(&mut self, agenda: &mut Agenda, name: &Name, token: Token) {
-        self.remove_broken(agenda, name, token);
+        if !self.broken.is_empty() {
+            self.remove_broken(agenda, name, token);
+        }
         if let Some(ledger) = &mut self.ledger {
             ledger.unlist(name, token);
         }
@@ -254,10 +256,8 @@ impl Owner {
         }
     }
 
-    #[inline]
     fn remove_broken(&mut self, agenda: &mut Agenda, name: &Name, token: Token) {
-        if !self.broken.is_empty()
-            && self.broken.remove(&(token, name.clone()))
+        if self.broken.remove(&(token, name.clone()))
             && let Some(id) = self.session()
         {
             agenda.add(Job::RecordSession(id));

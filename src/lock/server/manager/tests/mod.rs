@@ -61,7 +61,7 @@ impl LockManager {
 
     /// Nothing is remembered of any client.
     pub fn is_empty(&self) -> bool {
-        let features = self.timed.is_empty() && self.breaks.count() == 0 && self.deadlocks.is_idle();
+        let features = self.timed.is_empty() && self.breaks.is_empty() && self.deadlocks.is_idle();
         features
             && self.files.is_empty()
             && self.register.is_empty()

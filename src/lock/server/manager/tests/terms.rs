@@ -195,6 +195,30 @@ fn watchers_have_a_limit_and_are_answered_and_cleared_in_slices() {
 }
 
 #[test]
+fn among_watchers_that_have_seen_different_things_each_is_told_only_its_own_news() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    let [Ok(Outcome::Granted(first))] = bench.acquire(session, [7], Terms::default())[..] else {
+        panic!("no grant")
+    };
+    let (token, mut requests) = (first.token, 0..);
+    let mut observe = |bench: &mut Bench, token, is_vacant| {
+        let (request, seen) =
+            (RequestNumber(requests.next().unwrap()), Some(Seen { newest: (token, 0), is_vacant }));
+        assert!(bench.ask(Message::Observe { request, name: 7.into(), seen }).is_empty());
+    };
+    // The later two saw an upgrade that a restart took back, so a leader below that is no news to them.
+    for (token, is_vacant) in [(token, false), (token, false), (token + 1, true), (token + 1_000, true)] {
+        observe(&mut bench, token, is_vacant);
+    }
+    let told =
+        |answers: Vec<Answer>| answers.iter().filter(|it| matches!(it, Ok(Outcome::Leader(_)))).count();
+    assert_eq!(told(bench.ask(Message::Release { session, grants: [(7.into(), token)].into() })), 2);
+    assert_eq!(told(bench.acquire(session, [7], Terms::default())), 1);
+    assert_eq!(bench.manager.metrics().watchers, 1);
+}
+
+#[test]
 fn a_watcher_that_saw_an_upgrade_is_not_shown_the_token_before_it() {
     let mut bench = Bench::new(Snapshot::default());
     let session = bench.open();
