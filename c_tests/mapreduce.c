@@ -29,7 +29,7 @@ int main(void) {
     assert(fails("colour=red", YFS_INVALID, "unknown setting \"colour\""));
     assert(fails("task-timeout=soon", YFS_INVALID, "task-timeout"));
     assert(fails("overwrite=no", YFS_INVALID, "takes no value"));
-    assert(fails("app=x.so", YFS_INVALID, "'--app <PLUGIN>'"));
+    assert(fails("app=x.so", YFS_INVALID, "either"));
     assert(fails("yfs=./absent", YFS_SYSTEM, "absent"));
     assert(fails("yfs=false", YFS_JOB_FAILED, "no worker can start"));
     assert(fails("map=exit 3", YFS_JOB_FAILED, "status 3"));

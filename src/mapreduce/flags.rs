@@ -185,6 +185,11 @@ impl RunFlags {
                 Some(_) => words.push(word("=")),
             }
         }
+        // The parser would speak of only one of the two ways.
+        let is_given = |wanted: &str| given.iter().any(|&(name, _)| name == wanted);
+        if is_given("app") == is_given("map") {
+            return Err(invalid("a job takes either the setting app, or map and reduce".into()));
+        }
         let flags = command.try_get_matches_from(words).and_then(|matches| Self::from_arg_matches(&matches));
         Ok((flags.map_err(without_usage)?, yfs))
     }
