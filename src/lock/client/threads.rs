@@ -123,7 +123,7 @@ fn follow_up(state: &mut Locked<'_, Driver>, found: Result<ProbeResult>, channel
     match (search.probed(Time::now(), session, found), channel) {
         (ProbeVerdict::Connect, Some(channel)) => {
             log_later!(Info, "now using the lock server at {}", channel.endpoint());
-            connection.replace_channel(channel);
+            connection.channel.replace_with(channel);
         }
         (ProbeVerdict::Redial, Some(channel)) => connection.channel.redial_as(channel),
         _ => {}

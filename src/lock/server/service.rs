@@ -133,7 +133,7 @@ impl LockService {
 
     /// Every input goes through here, so nothing is granted or renewed past the term's end.
     fn active(&mut self, context: &mut Context) -> Option<&mut ActiveTerm> {
-        if self.active.is_none() || context.now >= self.serve_until {
+        if self.active.is_none() || context.now() >= self.serve_until {
             self.read_store_events(context);
         }
         self.active.as_deref_mut()
@@ -149,7 +149,7 @@ impl LockService {
                     self.end_term(context);
                     // Leases of the last term count from a moment when its server had stopped.
                     context.read_clock();
-                    self.begin_term(context.now, store);
+                    self.begin_term(context.now(), store);
                 }
                 (StoreEvent::Wrote(outcome), Some(active)) => active.manager.end_write(outcome),
                 (StoreEvent::TermBegan(_) | StoreEvent::Wrote(_), _) => {}
@@ -157,7 +157,7 @@ impl LockService {
         }
         if let Some(active) = &mut self.active {
             active.carry_out_effects(context);
-            if context.now >= self.serve_until {
+            if context.now() >= self.serve_until {
                 log_later!(Warn, "this server's right to serve has lapsed; it is now a standby");
                 self.end_term(context);
             }
@@ -224,14 +224,14 @@ impl Service for LockService {
         let owner = self.access.as_owner(&message, peer);
         let Some(active) = self.active(context) else { return Err(self.refusal()) };
         let request = ServiceRequest { peer: owner.as_ref().unwrap_or(peer), ..request };
-        active.manager.handle(context.now, &request, message);
+        active.manager.handle(context.now(), &request, message);
         active.carry_out_effects(context);
         Ok(())
     }
 
     fn notice(&mut self, context: &mut Context, notice: Notice) {
         if let Some(active) = self.active(context) {
-            active.manager.notice(context.now, notice);
+            active.manager.notice(context.now(), notice);
             active.carry_out_effects(context);
         }
     }
@@ -256,8 +256,8 @@ impl Service for LockService {
         let (mut due, mut bytes) = (Time::NEVER, 0);
         if let Some(active) = self.active(context) {
             due = active.manager.next_deadline();
-            if due <= context.now {
-                active.manager.tick(context.now, settled);
+            if due <= context.now() {
+                active.manager.tick(context.now(), settled);
                 active.carry_out_effects(context);
                 due = active.manager.next_deadline();
             }
@@ -269,6 +269,6 @@ impl Service for LockService {
         } else if self.refusing.is_some() || self.stop_done.is_some() {
             (self.refusing, self.stop_done) = (None, None);
         }
-        due.min(self.trimmer.update(context.now, bytes))
+        due.min(self.trimmer.update(context.now(), bytes))
     }
 }

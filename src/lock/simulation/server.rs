@@ -218,7 +218,7 @@ impl Server {
     fn on_frame(&mut self, env: &mut Env, wire: Wire, frame: &Frame) {
         let now = env.clock(self.pid);
         let (header, arguments) = wire::split_frame::<RequestHeader>(&frame.bytes);
-        let duplicates = self.reply_cache.duplicates;
+        let duplicates = self.reply_cache.duplicates();
         let client = env.network.peer_of(wire, self.pid);
         let link = self.links.entry(wire).or_insert_with(|| {
             let lifeline = env.hosts[client].local.then(Default::default);
@@ -226,7 +226,7 @@ impl Server {
             CacheLink::new(ConnectionId { serial: wire as u64, slot: wire }, peer.into())
         });
         let call = self.reply_cache.receive(now, link, header, arguments, &mut Sockets(env, self.pid));
-        env.coverage.reach_if(self.reply_cache.duplicates > duplicates, Path::DuplicateRecognised);
+        env.coverage.reach_if(self.reply_cache.duplicates() > duplicates, Path::DuplicateRecognised);
         self.pass_on_notices(env);
         let Some(call) = call.filter(|_| header.procedure != wire::BIND) else { return };
         let message = Message::parse(header.procedure, arguments).expect("our own messages parse");

@@ -7,7 +7,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use crate::limits::MAX_CALLS_PER_CLIENT;
-use crate::rpc::protocol::bind::{self, Version};
+use crate::rpc::protocol::bind::{self, RpcVersion};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::protocol::spare;
 use crate::rpc::protocol::wire::{self, Answer, Header, Lane, Nonce, ReplyHeader, RequestHeader, Xid};
@@ -68,7 +68,7 @@ pub struct Calls<P> {
     clt_nonce: Nonce,
     srv_nonce: Option<Nonce>,
     /// The one agreed in bind.
-    version: Version,
+    version: RpcVersion,
     classic: ClassicXids,
     lanes: Vec<LaneRecord<P>>,
     free: Vec<usize>,
@@ -193,6 +193,7 @@ impl<P> Calls<P> {
         Ok(ticket)
     }
 
+    #[inline(always)]
     fn take_lane(&mut self) -> Result<usize> {
         if !self.is_extended() && (Xid::LAST.0 - self.classic.last.0) as usize <= self.pending {
             return Err(ErrorKind::Limit.because("this client has used every xid; make a new one"));

@@ -77,9 +77,15 @@ impl<P> Channel<P> {
 
     /// For a probe that has found its server.
     pub fn adopt(&mut self) {
-        (self.duty, self.disturbed) = (Duty::Session, true);
+        self.duty = Duty::Session;
         // A session's calls have none, so its waits need no timer once those of ended calls are forgotten.
         self.calls.overdue(Time::ZERO);
+    }
+
+    /// This one's calls are never answered.
+    pub fn replace_with(&mut self, other: Self) {
+        *self = other;
+        (self.now, self.disturbed) = (Time::now(), true);
     }
 
     pub fn calls(&self) -> &Calls<Option<P>> {
@@ -194,12 +200,17 @@ impl<P> Channel<P> {
         if !self.takes_calls() {
             self.connect();
         }
-        self.flush();
+        if let Some(Err(cause)) = self.dialler.link_mut().map(Link::flush) {
+            self.broke(cause);
+        }
     }
 
+    /// Writes the frames that are queued. What the stream has refused is left to the reader, who waits for room.
     #[inline(always)]
     pub(super) fn flush(&mut self) {
-        if let Some(Err(cause)) = self.dialler.link_mut().map(Link::flush) {
+        if let Some(link) = self.dialler.link_mut().filter(|link| link.has_queued())
+            && let Err(cause) = link.flush()
+        {
             self.broke(cause);
         }
     }

@@ -90,9 +90,13 @@ impl Link {
         self.unsent() + sys::undelivered_bytes(self.stream.as_fd())
     }
 
+    pub fn has_queued(&self) -> bool {
+        self.queued > 0
+    }
+
     /// Whether the stream has left some of what it was offered.
     pub fn is_blocked(&self) -> bool {
-        self.unsent() > 0 && self.queued == 0
+        self.unsent() > 0 && !self.has_queued()
     }
 
     pub fn has_hung_up(&self) -> bool {

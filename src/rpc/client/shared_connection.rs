@@ -57,13 +57,28 @@ struct Sleeper {
     alarm: Arc<Alarm>,
 }
 
-/// The channel, and the threads that wait on it.
+/// The two parts that a [`Receiver`] works with. Each keeps its own state.
 pub struct Connection<P> {
     pub channel: Channel<P>,
+    pub threads: WaitingThreads,
+}
+
+impl<P> Connection<P> {
+    /// Ends the thread's `wait`. If it is not waiting, nothing happens.
+    #[inline]
+    pub fn wake(&mut self, key: WakeKey) {
+        self.threads.wake(key);
+    }
+}
+
+/// The threads that wait on a channel.
+pub struct WaitingThreads {
     /// The reading thread, and whether it has been woken.
     reader: Option<(WakeKey, bool)>,
     /// In the order of their keys.
     sleepers: Vec<Sleeper>,
+    /// How many of them are not bystanders.
+    willing_readers: usize,
     /// Each will take the state soon, and so can send what is queued.
     woken_callers: usize,
     /// Woken once the state is unlocked, since a thread that woke before would only wait for that.
@@ -74,10 +89,9 @@ pub struct Connection<P> {
     broken: bool,
 }
 
-impl<P> Connection<P> {
-    /// Ends the thread's `wait`. If it is not waiting, nothing happens.
+impl WaitingThreads {
     #[inline]
-    pub fn wake(&mut self, key: WakeKey) {
+    fn wake(&mut self, key: WakeKey) {
         if let Some((reader, woken)) = &mut self.reader
             && *reader == key
         {
@@ -100,12 +114,6 @@ impl<P> Connection<P> {
             self.to_wake.push(alarm.clone());
         }
     }
-
-    /// Puts another channel in place. The old one's calls are never answered.
-    pub fn replace_channel(&mut self, channel: Channel<P>) {
-        self.channel = channel;
-        self.channel.read_clock();
-    }
 }
 
 /// What the mutex guards.
@@ -125,18 +133,18 @@ pub struct SharedConnection<T: Receiver> {
 
 impl<T: Receiver> SharedConnection<T> {
     pub fn new(channel: Channel<T::Purpose>, user: T) -> Result<Self> {
-        let connection = Connection {
+        let threads = WaitingThreads {
             reader_spinner: Spinner::new(channel.polls()),
             sleeper_spinner: Spinner::new(channel.polls()),
-            channel,
             reader: None,
             sleepers: Vec::new(),
+            willing_readers: 0,
             woken_callers: 0,
             to_wake: SmallVec::new(),
             broken: false,
         };
         let event = Event::new().map_err(|cause| Error::system("make a client", cause))?;
-        let state = Mutex::new(Guarded { connection, user });
+        let state = Mutex::new(Guarded { connection: Connection { channel, threads }, user });
         Ok(Self { state, alarm: Alarm::default(), event, ready: OnceBox::new(), origin: Origin::here() })
     }
 
@@ -157,7 +165,7 @@ impl<T: Receiver> SharedConnection<T> {
             return None;
         }
         let mut state = locked(&self.state);
-        if state.connection.broken { None } else { change(&mut state.user) }
+        if state.connection.threads.broken { None } else { change(&mut state.user) }
     }
 
     /// The descriptor that shows the user's flag.
@@ -199,28 +207,25 @@ impl<T: Receiver> Locked<'_, T> {
     /// Lets go of the state until `key` is woken or the time comes. It may return early.
     pub fn wait(&mut self, key: WakeKey, role: WaitRole, until: Time) -> Result<()> {
         // A renewal waits for no other thread.
-        let leaves_it_to_others = role == WaitRole::Caller && self.connection.woken_callers > 0;
+        let leaves_it_to_others = role == WaitRole::Caller && self.connection.threads.woken_callers > 0;
         if !leaves_it_to_others {
             self.connection.channel.flush();
         }
         if self.deliver_failures() {
             return Ok(());
         }
-        if self.connection.reader.is_some() || role == WaitRole::Bystander || leaves_it_to_others {
+        if self.connection.threads.reader.is_some() || role == WaitRole::Bystander || leaves_it_to_others {
             self.sleep(key, role, until);
         } else {
-            self.connection.reader = Some((key, false));
+            self.connection.threads.reader = Some((key, false));
             loop {
                 self.read(role, until);
-                let connection = &self.connection;
-                if connection.reader != Some((key, false))
-                    || connection.broken
-                    || connection.channel.now() >= until
-                {
+                let Connection { channel, threads } = &self.connection;
+                if threads.reader != Some((key, false)) || threads.broken || channel.now() >= until {
                     break;
                 }
             }
-            self.connection.reader = None;
+            self.connection.threads.reader = None;
         }
         self.deliver_failures();
         self.check()
@@ -229,11 +234,11 @@ impl<T: Receiver> Locked<'_, T> {
     /// Delivers what has arrived, without sleeping, unless another thread is the reader.
     /// It never joins the sleepers, so any number of threads may use one key.
     pub fn read_now(&mut self, key: WakeKey, role: WaitRole) -> Result<()> {
-        if self.connection.reader.is_some() {
+        if self.connection.threads.reader.is_some() {
             return Ok(());
         }
         // A caller would leave the reading to those that have been woken.
-        let role = if self.connection.woken_callers > 0 { WaitRole::Listener } else { role };
+        let role = if self.connection.threads.woken_callers > 0 { WaitRole::Listener } else { role };
         self.wait(key, role, Time::ZERO)
     }
 
@@ -253,7 +258,7 @@ impl<T: Receiver> Locked<'_, T> {
     #[inline(always)]
     fn leave(&mut self, writes: bool) {
         loop {
-            if writes && self.connection.woken_callers == 0 {
+            if writes && self.connection.threads.woken_callers == 0 {
                 self.connection.channel.flush();
             }
             if !self.deliver_failures() {
@@ -266,32 +271,34 @@ impl<T: Receiver> Locked<'_, T> {
 
     #[inline(always)]
     fn check(&self) -> Result<()> {
-        if self.connection.broken { Err(broken()) } else { Ok(()) }
+        if self.connection.threads.broken { Err(broken()) } else { Ok(()) }
     }
 
     #[inline(never)]
     fn sleep(&mut self, key: WakeKey, role: WaitRole, until: Time) {
         self.hand_over();
-        let (alarm, connection) = (Arc::new(Alarm::default()), &mut self.connection);
-        let place = connection.place_of(key).expect_err("a key is one thread's");
-        connection.sleepers.insert(place, Sleeper { key, role, alarm: alarm.clone() });
-        let mut spinner = connection.sleeper_spinner;
+        let (alarm, threads) = (Arc::new(Alarm::default()), &mut self.connection.threads);
+        let place = threads.place_of(key).expect_err("a key is one thread's");
+        threads.sleepers.insert(place, Sleeper { key, role, alarm: alarm.clone() });
+        threads.willing_readers += usize::from(role != WaitRole::Bystander);
+        let mut spinner = threads.sleeper_spinner;
         self.unlock();
         if role == WaitRole::Caller {
             spinner.spin(FirstPoll::AfterYield, || alarm.has_rung().then_some(()));
         }
         alarm.sleep(until);
-        let connection = &mut self.relock().connection;
-        connection.sleepers.remove(connection.place_of(key).expect("only its thread removes a sleeper"));
+        let threads = &mut self.relock().connection.threads;
+        threads.sleepers.remove(threads.place_of(key).expect("only its thread removes a sleeper"));
+        threads.willing_readers -= usize::from(role != WaitRole::Bystander);
         if role == WaitRole::Caller {
-            connection.sleeper_spinner = spinner;
-            connection.woken_callers -= usize::from(alarm.has_rung());
+            threads.sleeper_spinner = spinner;
+            threads.woken_callers -= usize::from(alarm.has_rung());
         }
     }
 
     #[inline(always)]
     fn unlock(&mut self) {
-        if self.connection.to_wake.is_empty() {
+        if self.connection.threads.to_wake.is_empty() {
             self.guard = None;
         } else {
             self.unlock_and_wake();
@@ -300,7 +307,7 @@ impl<T: Receiver> Locked<'_, T> {
 
     #[inline(never)]
     fn unlock_and_wake(&mut self) {
-        let to_wake = mem::take(&mut self.connection.to_wake);
+        let to_wake = mem::take(&mut self.connection.threads.to_wake);
         self.guard = None;
         for alarm in to_wake {
             alarm.wake();
@@ -322,13 +329,13 @@ impl<T: Receiver> Locked<'_, T> {
         if connection.channel.trouble().is_some() {
             user.connection_down(connection);
         }
-        if self.deliver_failures() || self.connection.reader.is_some_and(|(_, woken)| woken) {
+        if self.deliver_failures() || self.connection.threads.reader.is_some_and(|(_, woken)| woken) {
             return;
         }
         let connection = &mut self.connection;
         let mut turn = connection.channel.start_reading(until);
-        let polls = role == WaitRole::Caller && connection.reader_spinner.is_enabled();
-        let mut spinner = polls.then_some(connection.reader_spinner);
+        let polls = role == WaitRole::Caller && connection.threads.reader_spinner.is_enabled();
+        let mut spinner = polls.then_some(connection.threads.reader_spinner);
         alarm.reset();
         self.unlock();
 
@@ -339,7 +346,7 @@ impl<T: Receiver> Locked<'_, T> {
 
         let Guarded { connection, user } = self.relock();
         if let Some(spinner) = spinner {
-            connection.reader_spinner = spinner;
+            connection.threads.reader_spinner = spinner;
         }
         while let Some(frame) = connection.channel.next_frame(&mut turn) {
             if let Some((ticket, purpose, answer)) = connection.channel.receive(frame) {
@@ -371,16 +378,16 @@ impl<T: Receiver> Locked<'_, T> {
     #[inline(always)]
     fn hand_over(&mut self) {
         let shared = self.shared;
-        let connection = &mut self.connection;
-        if let Some((_, woken)) = connection.reader {
-            if woken || connection.channel.is_disturbed() {
+        let Connection { channel, threads } = &mut self.connection;
+        if let Some((_, woken)) = threads.reader {
+            if woken || channel.is_disturbed() {
                 shared.interrupt_reader();
             }
-        } else if connection.woken_callers == 0
-            && let Some(index) =
-                connection.sleepers.iter().position(|sleeper| sleeper.role != WaitRole::Bystander)
+        } else if threads.willing_readers > 0
+            && threads.woken_callers == 0
+            && let Some(index) = threads.sleepers.iter().position(|it| it.role != WaitRole::Bystander)
         {
-            connection.wake_sleeper(index);
+            threads.wake_sleeper(index);
         }
     }
 }
@@ -390,10 +397,10 @@ impl<T: Receiver> Drop for Locked<'_, T> {
         if std::thread::panicking() && !self.unwinding {
             // Fail closed: the state cannot be trusted, so every waiter gets an error.
             let shared = self.shared;
-            let connection = &mut self.guard.get_or_insert_with(|| locked(&shared.state)).connection;
-            connection.broken = true;
-            for index in 0..connection.sleepers.len() {
-                connection.wake_sleeper(index);
+            let threads = &mut self.guard.get_or_insert_with(|| locked(&shared.state)).connection.threads;
+            threads.broken = true;
+            for index in 0..threads.sleepers.len() {
+                threads.wake_sleeper(index);
             }
             shared.interrupt_reader();
             return self.unlock();

@@ -28,8 +28,6 @@ const UNCOPIED_REPLY_BYTES: usize = 256 << 10;
 pub struct ConnectionInput {
     pub inbox: Inbox,
     pub link: CacheLink,
-    /// The last read brought bytes, or frames were left from an earlier one.
-    has_progressed: bool,
 }
 
 pub struct ServerConnection {
@@ -72,7 +70,7 @@ impl ServerConnection {
             id,
             unidentified: stream.is_tls(),
             stream,
-            input: Some(Box::new(ConnectionInput { inbox: Inbox::default(), link, has_progressed: false })),
+            input: Some(Box::new(ConnectionInput { inbox: Inbox::default(), link })),
             peer,
             inbox_bytes: 0,
             outbox: Outbox::default(),
@@ -158,22 +156,27 @@ impl ServerConnection {
     }
 
     /// For one that has left the queue: reads once, unless frames are left over from the last time.
+    /// Only then does it read the clock, since a lease must count from after its renewal was sent.
     #[inline]
-    pub fn lend_input(&mut self) -> io::Result<Option<Box<ConnectionInput>>> {
+    pub fn lend_input(&mut self, now: &mut Time) -> io::Result<Option<Box<ConnectionInput>>> {
         self.awaits_read = false;
         if self.is_throttled() {
             return Ok(None);
         }
         let input = self.input.as_mut().expect("one connection is served at a time");
-        input.has_progressed = input.inbox.has_frame();
-        if !input.has_progressed {
+        let mut has_progressed = input.inbox.has_frame();
+        if !has_progressed {
             // The end may lie behind doorbells, and has had its one event.
             if let Some(shm) = self.stream.shm().filter(|_| self.hung_up) {
                 shm.socket_became_ready();
             }
-            input.has_progressed = input.inbox.fill(&self.stream)? > 0;
+            has_progressed = input.inbox.fill(&self.stream)? > 0;
             self.readable = input.inbox.is_full() || self.hung_up;
             self.inbox_bytes = input.inbox.capacity();
+        }
+        *now = Time::now();
+        if has_progressed {
+            self.last_progress = *now;
         }
         // No request can come before the handshake ends, but one may come with its end.
         if self.unidentified {
@@ -196,10 +199,7 @@ impl ServerConnection {
 
     /// `took` is how long its frames took to serve, if there were any. True if it has replies to write.
     #[inline]
-    pub fn return_input(&mut self, now: Time, input: Box<ConnectionInput>, took: Option<Duration>) -> bool {
-        if input.has_progressed {
-            self.last_progress = now;
-        }
+    pub fn return_input(&mut self, input: Box<ConnectionInput>, took: Option<Duration>) -> bool {
         self.readable |= input.inbox.has_frame();
         self.input = Some(input);
         if let Some(took) = took {
@@ -297,15 +297,14 @@ impl ServerConnection {
         (self.unidentified || half_sent || self.outbox.unsent() > 0).then_some(self.last_progress + MAX_STALL)
     }
 
-    /// Sends what it can of the queued replies first. Its link is returned unless it is on loan.
-    pub fn close(
-        mut self,
-        registry: &Registry,
-        budget: &mut BufferBudget,
-        rings: &mut RingSet,
-    ) -> Option<CacheLink> {
+    pub fn leave_budgets(&self, budget: &mut BufferBudget, rings: &mut RingSet) {
         budget.resize(self.id, self.budgeted_bytes, 0);
         rings.closed(self.id, self.shared_bytes);
+    }
+
+    /// Sends what it can of the queued replies first. Its link is returned unless it is on loan.
+    /// It asserts nothing, since it also runs while a panic unwinds.
+    pub fn close(mut self, registry: &Registry) -> Option<CacheLink> {
         let _ = self.outbox.flush(&self.stream);
         // Closing alone would leave it registered if a forked child has a copy.
         let _ = registry.deregister(&mut SourceFd(&self.stream.as_fd().as_raw_fd()));

@@ -25,6 +25,8 @@ use crate::sys::{Time, log_later};
 use crate::{Error, ErrorKind};
 
 pub struct Connections {
+    /// The network thread's clock. It is here so that no request is served with a time from before its read.
+    now: Time,
     registry: Registry,
     open: Slab<ServerConnection>,
     accepted: u64,
@@ -49,6 +51,7 @@ fn find(open: &mut Slab<ServerConnection>, id: ConnectionId) -> Option<&mut Serv
 impl Connections {
     pub fn new(registry: Registry, transport: &Transport) -> Self {
         Self {
+            now: Time::now(),
             registry,
             open: Slab::new(),
             accepted: 0,
@@ -61,6 +64,14 @@ impl Connections {
             closed: Vec::new(),
             sweep: (0, false),
         }
+    }
+
+    pub fn now(&self) -> Time {
+        self.now
+    }
+
+    pub fn read_clock(&mut self) {
+        self.now = Time::now();
     }
 
     pub fn registry(&self) -> &Registry {
@@ -85,11 +96,11 @@ impl Connections {
         self.read_queue.total() > 0 || !self.unflushed.is_empty() || !self.closed.is_empty()
     }
 
-    pub fn add(&mut self, now: Time, stream: Stream, peer: Peer) -> io::Result<ConnectionId> {
+    pub fn add(&mut self, stream: Stream, peer: Peer) -> io::Result<ConnectionId> {
         self.accepted += 1;
         let slot = self.open.vacant_entry();
         let id = ConnectionId { serial: self.accepted, slot: slot.key() };
-        slot.insert(ServerConnection::new(now, id, stream, peer, &self.registry)?)
+        slot.insert(ServerConnection::new(self.now, id, stream, peer, &self.registry)?)
             .queue_for_reading(&mut self.read_queue);
         Ok(id)
     }
@@ -128,11 +139,11 @@ impl Connections {
         }
     }
 
-    /// Reads the first connection of this class. The input goes back through `finish_reading`.
+    /// Reads the first connection of this class, and then the clock. The input goes back through `finish_reading`.
     #[inline]
     pub fn start_reading(&mut self, class: Class) -> Option<Box<ConnectionInput>> {
         let id = self.read_queue.pop(class)?;
-        match find(&mut self.open, id)?.lend_input() {
+        match find(&mut self.open, id)?.lend_input(&mut self.now) {
             Ok(input) => return input,
             Err(cause) => match refusal_in(&cause) {
                 Some(refusal) => self.refuse(id, refusal),
@@ -149,19 +160,13 @@ impl Connections {
 
     /// `took` is `None` if there was no whole frame. `handed_over` is whether a handler's thread has been given work.
     #[inline]
-    pub fn finish_reading(
-        &mut self,
-        now: Time,
-        input: Box<ConnectionInput>,
-        took: Option<Duration>,
-        handed_over: bool,
-    ) {
+    pub fn finish_reading(&mut self, input: Box<ConnectionInput>, took: Option<Duration>, handed_over: bool) {
         let id = input.link.id;
         let Some(connection) = find(&mut self.open, id) else { return self.closed.push(input.link) };
-        let has_replies = connection.return_input(now, input, took);
-        let has_rings = connection.ring_was_read(now, &mut self.rings, took.is_some() && !handed_over);
+        let has_replies = connection.return_input(input, took);
+        let has_rings = connection.ring_was_read(self.now, &mut self.rings, took.is_some() && !handed_over);
         // On a ring no system call is saved by waiting for the turn's flush, which finds any error again.
-        if has_replies && (!has_rings || connection.flush(now, &self.registry).is_err()) {
+        if has_replies && (!has_rings || connection.flush(self.now, &self.registry).is_err()) {
             self.just_read.push(id);
         }
         connection.queue_for_reading(&mut self.read_queue);
@@ -178,11 +183,11 @@ impl Connections {
     /// Replies that became ready together leave in one write. Those who have waited go first, for
     /// one slice: so on sockets a lock's next holder is at work while the release is answered.
     #[inline]
-    pub fn flush(&mut self, now: Time, mut until: Option<Time>) {
+    pub fn flush(&mut self, mut until: Option<Time>) {
         while let Some(id) = self.unflushed.pop_front() {
             if let Some(connection) = find(&mut self.open, id) {
                 connection.leave_flush_queue();
-                self.flush_one(now, id);
+                self.flush_one(id);
             }
             if !self.unflushed.is_empty() && Time::now() >= *until.get_or_insert_with(|| Time::now() + SLICE)
             {
@@ -190,16 +195,17 @@ impl Connections {
             }
         }
         for index in 0..self.just_read.len() {
-            self.flush_one(now, self.just_read[index]);
+            self.flush_one(self.just_read[index]);
         }
         self.just_read.clear();
     }
 
     /// For a server that is stopping: writes to every connection. True if something is left.
-    pub fn flush_remaining(&mut self, now: Time) -> bool {
+    pub fn flush_remaining(&mut self) -> bool {
+        self.read_clock();
         let behind = self.open.iter().filter(|(_, connection)| connection.unsent() > 0);
         for id in Vec::from_iter(behind.map(|(_, connection)| connection.id())) {
-            self.flush_one(now, id);
+            self.flush_one(id);
         }
         self.open.iter().any(|(_, connection)| connection.unsent() > 0)
     }
@@ -229,9 +235,9 @@ impl Connections {
     }
 
     #[inline(always)]
-    fn flush_one(&mut self, now: Time, id: ConnectionId) {
+    fn flush_one(&mut self, id: ConnectionId) {
         let Some(connection) = find(&mut self.open, id) else { return };
-        match connection.flush(now, &self.registry) {
+        match connection.flush(self.now, &self.registry) {
             Ok(()) => _ = connection.queue_for_reading(&mut self.read_queue),
             Err(cause) => self.close(id, &cause),
         }
@@ -263,7 +269,8 @@ impl Connections {
     fn close(&mut self, id: ConnectionId, cause: &dyn Display) {
         let connection = self.open.remove(id.slot);
         log_later!(Debug, "connection from {} ended: {cause}", connection.host());
-        self.closed.extend(connection.close(&self.registry, &mut self.budget, &mut self.rings));
+        connection.leave_budgets(&mut self.budget, &mut self.rings);
+        self.closed.extend(connection.close(&self.registry));
     }
 }
 
@@ -289,7 +296,7 @@ impl Transmit for Connections {
 impl Drop for Connections {
     fn drop(&mut self) {
         for connection in self.open.drain() {
-            connection.close(&self.registry, &mut self.budget, &mut self.rings);
+            connection.close(&self.registry);
         }
     }
 }

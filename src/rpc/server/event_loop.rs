@@ -18,7 +18,7 @@ use super::dispatch::Dispatcher;
 use super::handlers::Handlers;
 use super::listener::Listener;
 use super::read_queue::CLASSES;
-use super::service::{Context, SERVICE_TOKEN_BIT};
+use super::service::SERVICE_TOKEN_BIT;
 use super::settings::ListenSettings;
 use crate::limits::{MAX_STALL, STOP_GRACE};
 use crate::rpc::pool::ThreadPool;
@@ -45,7 +45,7 @@ pub struct EventLoop {
     poll: Poll,
     events: Events,
     listener: Listener,
-    context: Context,
+    connections: Connections,
     dispatcher: Dispatcher,
     spinner: Spinner,
     accept_at: Time,
@@ -74,7 +74,7 @@ impl EventLoop {
             poll,
             events: Events::with_capacity(EVENTS_PER_POLL),
             listener,
-            context: Context::new(connections, settings.max_clients),
+            connections,
             dispatcher: Dispatcher::new(receiver, handlers.clone(), settings),
             spinner: Spinner::new(settings.transport.poll),
             accept_at: Time::NEVER,
@@ -92,10 +92,10 @@ impl EventLoop {
             due = self.turn(due);
         }
         // An inline handler that has stopped its server replies after that.
-        self.dispatcher.obey_commands(&mut self.context, Time::NEVER);
+        self.dispatcher.obey_commands(&mut self.connections, Time::NEVER);
         // A bulky reply does not fit the socket at once, and closing would cut it short.
         let until = Time::now() + MAX_STALL;
-        while self.context.connections.flush_remaining(Time::now()) && Time::now() < until {
+        while self.connections.flush_remaining() && Time::now() < until {
             let polled = self.poll.poll(&mut self.events, until.min(Time::now() + STOP_GRACE).timeout());
             if polled.is_ok() && self.events.is_empty() {
                 return;
@@ -106,12 +106,12 @@ impl EventLoop {
     /// Waits for work, at most until `due`, and does it. Returns when the next turn is due.
     #[inline(always)]
     pub fn turn(&mut self, due: Time) -> Time {
-        let started = self.context.now;
+        let started = self.connections.now();
         let has_events = self.wait(due);
         crate::fault::Site::ServerThread.pass();
-        self.context.connections.poll_rings(started);
+        self.connections.poll_rings(started);
         let seen_every_event = has_events && self.note_events();
-        let has_only_one_read = self.context.connections.read_queue().total() == 1
+        let has_only_one_read = self.connections.read_queue().total() == 1
             && started < self.chores_at()
             && !self.dispatcher.commands().have_come();
         if !has_only_one_read {
@@ -119,11 +119,11 @@ impl EventLoop {
         }
         self.read_connections();
         if has_events {
-            self.events_due_at = self.context.now + EVENT_INTERVAL;
-            self.settle(started, seen_every_event && self.accept_at > self.context.now);
+            self.events_due_at = self.connections.now() + EVENT_INTERVAL;
+            self.settle(started, seen_every_event && self.accept_at > self.connections.now());
         }
-        let due = self.dispatcher.tick_service(&mut self.context);
-        self.context.connections.flush(self.context.now, None);
+        let due = self.dispatcher.tick_service(&mut self.connections);
+        self.connections.flush(None);
         due.min(self.chores_at())
     }
 
@@ -131,7 +131,7 @@ impl EventLoop {
     #[inline(always)]
     fn wait(&mut self, due: Time) -> bool {
         self.events.clear();
-        if due <= self.context.now || self.context.connections.have_work() {
+        if due <= self.connections.now() || self.connections.have_work() {
             return self.look_at_once(due);
         }
         if self.spinner.is_enabled()
@@ -139,12 +139,12 @@ impl EventLoop {
         {
             return has_events;
         }
-        let (context, commands) = (&mut self.context, self.dispatcher.commands());
-        context.connections.poll_rings(Time::NEVER);
-        let timeout = if context.connections.have_work() || !commands.fall_asleep() {
+        let (connections, commands) = (&mut self.connections, self.dispatcher.commands());
+        connections.poll_rings(Time::NEVER);
+        let timeout = if connections.have_work() || !commands.fall_asleep() {
             Some(Duration::ZERO)
         } else {
-            (due != Time::NEVER).then(|| due - context.now)
+            (due != Time::NEVER).then(|| due - connections.now())
         };
         let polled = self.poll.poll(&mut self.events, timeout);
         commands.get_up();
@@ -152,7 +152,7 @@ impl EventLoop {
     }
 
     fn look_at_once(&mut self, due: Time) -> bool {
-        if self.context.connections.rings().are_polled() && self.context.now < due.min(self.events_due_at) {
+        if self.connections.rings().are_polled() && self.connections.now() < due.min(self.events_due_at) {
             return false;
         }
         self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok()
@@ -160,7 +160,7 @@ impl EventLoop {
 
     /// `None` if it is time to sleep.
     fn spin(&mut self, due: Time) -> Option<bool> {
-        let (commands, rings) = (self.dispatcher.commands(), self.context.connections.rings());
+        let (commands, rings) = (self.dispatcher.commands(), self.connections.rings());
         let has_news = || rings.have_unread() || commands.have_come();
         // Else clients on other cores would keep this thread busy, and one that shares its core would starve.
         let first = if rings.have_client_here() { FirstPoll::AfterYield } else { FirstPoll::AtOnce };
@@ -186,7 +186,7 @@ impl EventLoop {
     /// Queues the work that events call for. False if more events may be waiting.
     #[inline(always)]
     fn note_events(&mut self) -> bool {
-        let (connections, mut polls) = (&mut self.context.connections, 1);
+        let (connections, mut polls) = (&mut self.connections, 1);
         loop {
             let mut count = 0;
             for event in &self.events {
@@ -225,7 +225,7 @@ impl EventLoop {
         }
         *turns += 1;
         if has_seen_everyone || *turns == TURNS_TO_SETTLE {
-            self.context.connections.all_were_polled(*since);
+            self.connections.all_were_polled(*since);
             *turns = 0;
         }
     }
@@ -238,49 +238,45 @@ impl EventLoop {
     /// a lock is not handed to a waiter that has died.
     #[inline(never)]
     fn do_chores(&mut self) {
-        let (context, dispatcher) = (&mut self.context, &mut self.dispatcher);
-        context.read_clock();
-        if context.connections.have_work() || dispatcher.commands().have_come() {
-            plan_sweep(&mut self.sweep_at, context.now);
+        let (connections, dispatcher) = (&mut self.connections, &mut self.dispatcher);
+        connections.read_clock();
+        if connections.have_work() || dispatcher.commands().have_come() {
+            plan_sweep(&mut self.sweep_at, connections.now());
         }
-        dispatcher.report_closed_connections(context);
-        if self.accept_at <= context.now {
-            self.accept_at = self.listener.accept_some(context.now, &mut context.connections);
-            context.read_clock();
+        dispatcher.report_closed_connections(connections);
+        if self.accept_at <= connections.now() {
+            self.accept_at = self.listener.accept_some(connections);
+            connections.read_clock();
         }
-        let settled = context.connections.read_queue().settled();
+        let settled = connections.read_queue().settled();
         if self.sweep_at <= settled {
-            let for_connections = context.connections.sweep(settled, context.now + SLICE);
-            let for_replies = context.reply_cache.sweep(context.now);
-            dispatcher.pass_on_notices(context);
-            let next = for_connections.min(for_replies);
-            if next > context.now {
-                self.sweep_at = next.max(context.now + SWEEP_INTERVAL);
+            let next =
+                connections.sweep(settled, connections.now() + SLICE).min(dispatcher.sweep(connections));
+            if next > connections.now() {
+                self.sweep_at = next.max(connections.now() + SWEEP_INTERVAL);
             }
-            context.read_clock();
+            connections.read_clock();
         }
-        dispatcher.retry(context.now);
-        dispatcher.obey_commands(context, context.now + SLICE);
+        dispatcher.retry(connections.now());
+        dispatcher.obey_commands(connections, connections.now() + SLICE);
     }
 
     /// One read for each connection in a turn keeps a busy one from starving the rest of its class.
     #[inline]
     fn read_connections(&mut self) {
         self.handed_over = false;
-        self.dispatcher.report_closed_connections(&mut self.context);
-        let is_crowded = self.context.connections.read_queue().total() > 1;
-        for class in CLASSES {
-            let began = self.context.now;
-            for _ in 0..self.context.connections.read_queue().len(class) {
-                let input = self.context.connections.start_reading(class);
-                // Only now, since a lease must count from after its renewal was sent.
-                self.context.read_clock();
-                if let Some(input) = input {
-                    self.serve(input, is_crowded);
+        self.dispatcher.report_closed_connections(&mut self.connections);
+        let is_crowded = self.connections.read_queue().total() > 1;
+        for &class in &CLASSES {
+            let began = self.connections.now();
+            for _ in 0..self.connections.read_queue().len(class) {
+                match self.connections.start_reading(class) {
+                    Some(input) => self.serve(input, is_crowded),
+                    None => self.connections.read_clock(),
                 }
-                plan_sweep(&mut self.sweep_at, self.context.now);
-                self.dispatcher.report_closed_connections(&mut self.context);
-                if is_crowded && self.context.now >= began + SLICE {
+                plan_sweep(&mut self.sweep_at, self.connections.now());
+                self.dispatcher.report_closed_connections(&mut self.connections);
+                if is_crowded && self.connections.now() >= began + SLICE {
                     break;
                 }
             }
@@ -290,36 +286,38 @@ impl EventLoop {
     /// Serves one connection's frames for at most a slice.
     #[inline]
     fn serve(&mut self, mut input: Box<ConnectionInput>, is_crowded: bool) {
-        let context = &mut self.context;
-        let (id, read_at, mut took) = (input.link.id, context.now, None);
+        let connections = &mut self.connections;
+        let (id, read_at, mut took) = (input.link.id, connections.now(), None);
         loop {
             match input.inbox.next_frame() {
-                Ok(Some(frame)) => self.handed_over |= self.dispatcher.frame(context, &mut input.link, frame),
+                Ok(Some(frame)) => {
+                    self.handed_over |= self.dispatcher.frame(connections, &mut input.link, frame)
+                }
                 Ok(None) => break,
-                Err(error) => break context.connections.refuse(id, &error),
+                Err(error) => break connections.refuse(id, &error),
             }
             if input.inbox.is_empty() && !is_crowded {
-                took = Some(context.now - read_at);
+                took = Some(connections.now() - read_at);
                 break;
             }
-            context.read_clock();
-            took = Some(context.now - read_at);
+            connections.read_clock();
+            took = Some(connections.now() - read_at);
             // Closing can happen in the middle, and then the client sends the rest again.
-            if took >= Some(SLICE) || !context.connections.takes_requests(id) {
+            if took >= Some(SLICE) || !connections.takes_requests(id) {
                 break;
             }
         }
-        context.connections.finish_reading(context.now, input, took, self.handed_over);
+        connections.finish_reading(input, took, self.handed_over);
     }
 
     #[cfg(test)]
     pub fn has_work(&self) -> bool {
-        self.context.connections.have_work() || self.dispatcher.commands().have_come()
+        self.connections.have_work() || self.dispatcher.commands().have_come()
     }
 
     #[cfg(test)]
-    pub fn context(&mut self) -> &mut Context {
-        &mut self.context
+    pub fn parts(&mut self) -> (&mut Connections, &Dispatcher) {
+        (&mut self.connections, &self.dispatcher)
     }
 }
 

@@ -77,9 +77,10 @@ impl Listener {
     }
 
     /// Accepts for one slice, and returns when to go on.
-    pub fn accept_some(&mut self, now: Time, connections: &mut Connections) -> Time {
+    pub fn accept_some(&mut self, connections: &mut Connections) -> Time {
+        let now = connections.now();
         loop {
-            let accepted = self.accept(now, connections);
+            let accepted = self.accept(connections);
             let was_failing = std::mem::take(&mut self.is_failing);
             match accepted {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Time::NEVER,
@@ -96,11 +97,11 @@ impl Listener {
         }
     }
 
-    fn accept(&mut self, now: Time, connections: &mut Connections) -> io::Result<()> {
+    fn accept(&mut self, connections: &mut Connections) -> io::Result<()> {
         let _stdio = ReservedStdio::new();
         let accepted = match self.socket.accept() {
             Ok((socket, from)) => match Stream::accepted(socket, &from, self.tls.as_ref()) {
-                Ok((stream, peer)) => connections.add(now, stream, peer).map(drop),
+                Ok((stream, peer)) => connections.add(stream, peer).map(drop),
                 // It has ended already.
                 Err(_) => Ok(()),
             },

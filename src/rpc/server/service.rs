@@ -10,7 +10,7 @@ use super::connections::Connections;
 use super::reply_cache::{Body, CallId, Notice, Refusal, ReplyCache, ServiceTicket};
 use crate::rpc::protocol::marshal::Encode;
 use crate::rpc::transport::stream::Peer;
-use crate::sys::{self, Time};
+use crate::sys::Time;
 use crate::{Error, Result};
 
 /// Marks the event tokens that belong to the service.
@@ -45,38 +45,31 @@ pub trait Service: Send {
     fn tick(&mut self, context: &mut Context, settled: Time) -> Time;
 }
 
-/// The server as a service sees it: the parts that a reply goes through. Each keeps its own state to itself.
-pub struct Context {
-    /// Read after the current request arrived.
-    pub now: Time,
-    pub(super) reply_cache: ReplyCache,
-    pub(super) connections: Connections,
-    scratch: Vec<u8>,
+/// The server as a service sees it: the parts that a reply goes through, lent for one of its calls.
+pub struct Context<'a> {
+    pub(super) reply_cache: &'a mut ReplyCache,
+    pub(super) connections: &'a mut Connections,
+    pub(super) scratch: &'a mut Vec<u8>,
 }
 
-impl Context {
-    pub(super) fn new(connections: Connections, max_clients: usize) -> Self {
-        let reply_cache = ReplyCache::new(sys::random_u64(), max_clients);
-        Self { now: Time::now(), reply_cache, connections, scratch: Vec::new() }
+impl Context<'_> {
+    /// Read after the current request arrived.
+    pub fn now(&self) -> Time {
+        self.connections.now()
     }
 
     pub fn read_clock(&mut self) {
-        self.now = Time::now();
+        self.connections.read_clock();
     }
 
     pub fn reply(&mut self, call: CallId, status: i32, result: &impl Encode) {
         self.scratch.clear();
-        result.encode(&mut self.scratch);
-        self.send(call, status, Body::from_slice(&self.scratch));
-    }
-
-    #[inline]
-    pub(super) fn send(&mut self, call: CallId, status: i32, body: Body) {
-        self.reply_cache.reply(self.now, call, status, body, &mut self.connections);
+        result.encode(self.scratch);
+        self.reply_cache.reply(self.now(), call, status, Body::from_slice(self.scratch), self.connections);
     }
 
     pub fn fail(&mut self, call: CallId, error: &Error) {
-        self.reply_cache.fail(self.now, call, error, &mut self.connections);
+        self.reply_cache.fail(self.now(), call, error, self.connections);
     }
 
     /// For every call that the service has, but one that it is being given. It must not answer those itself.
@@ -86,7 +79,7 @@ impl Context {
 
     /// One slice. False once no call is left.
     pub fn refuse_some(&mut self, refusal: &mut Refusal) -> bool {
-        self.reply_cache.refuse_some(self.now, refusal, &mut self.connections)
+        self.reply_cache.refuse_some(self.now(), refusal, self.connections)
     }
 
     pub fn watch(&mut self, descriptor: BorrowedFd<'_>, key: usize) -> std::io::Result<()> {
@@ -103,6 +96,6 @@ impl Context {
     }
 
     pub fn duplicate_count(&self) -> u64 {
-        self.reply_cache.duplicates
+        self.reply_cache.duplicates()
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::event_loop::EventLoop;
 use super::handlers::Handlers;
 use super::listener::Listener;
-use super::service::Context;
 use super::settings::ListenSettings;
 use crate::rpc::pool::ThreadPool;
 use crate::rpc::transport::address::{self, Endpoint};
@@ -28,12 +27,14 @@ impl SteppedServer {
         Self { event_loop, handlers }
     }
 
-    pub fn context(&mut self) -> &mut Context {
-        self.event_loop.context()
+    pub fn duplicates(&mut self) -> u64 {
+        self.event_loop.parts().1.duplicates()
     }
 
     pub fn accept(&mut self, stream: Stream, peer: Peer) {
-        self.context().connections.add(Time::now(), stream, peer).unwrap();
+        let connections = self.event_loop.parts().0;
+        connections.read_clock();
+        connections.add(stream, peer).unwrap();
     }
 
     /// Returns when the next is due.

@@ -220,7 +220,7 @@ impl World {
             abandoned += of.abandoned;
         }
         ORACLE.with_borrow_mut(|oracle| {
-            oracle.coverage.reach_if(server.context().duplicate_count() > 0, Path::DuplicateRecognised);
+            oracle.coverage.reach_if(server.duplicates() > 0, Path::DuplicateRecognised);
             oracle.coverage.reach_if(abandoned > 0, Path::DroppedFromQueue);
         });
     }

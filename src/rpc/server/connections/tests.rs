@@ -26,7 +26,7 @@ fn no_connections() -> Connections {
 /// Adds a connection, and reads it once.
 fn add(connections: &mut Connections, socket: UnixStream) -> ConnectionId {
     let (stream, peer) = Stream::accepted(socket.into(), &SockAddr::unix("").unwrap(), None).unwrap();
-    connections.add(Time::now(), stream, peer).unwrap();
+    connections.add(stream, peer).unwrap();
     read(connections, Class::Heavy, None)
 }
 
@@ -49,7 +49,7 @@ fn id(slot: usize) -> ConnectionId {
 fn read(connections: &mut Connections, class: Class, took: Option<Duration>) -> ConnectionId {
     let input = connections.start_reading(class).unwrap();
     let id = input.link.id;
-    connections.finish_reading(Time::now(), input, took, false);
+    connections.finish_reading(input, took, false);
     id
 }
 
@@ -60,7 +60,7 @@ fn serve(connections: &mut Connections, slot: usize, replies: impl IntoIterator<
     for (id, xid) in replies {
         connections.transmit(id, ReplyHeader { xid: Xid(xid), lane: Lane::FIRST, status: 0 }, &[]);
     }
-    connections.finish_reading(Time::now(), input, None, false);
+    connections.finish_reading(input, None, false);
 }
 
 const SPENT_SLICE: Time = Time::ZERO;
@@ -89,10 +89,10 @@ fn a_reply_to_a_request_just_read_does_not_wait_for_those_of_a_crowd() {
         let read = (0..).zip(&peers).filter(|&(_, mut peer)| peer.read(&mut [0; wire::HEADER_BYTES]).is_ok());
         Vec::from_iter(read.map(|(slot, _)| slot))
     };
-    connections.flush(Time::now(), Some(SPENT_SLICE));
+    connections.flush(Some(SPENT_SLICE));
     assert_eq!(answered(), [0, LAST]);
     while connections.have_work() {
-        connections.flush(Time::now(), Some(SPENT_SLICE));
+        connections.flush(Some(SPENT_SLICE));
     }
     assert_eq!(answered(), Vec::from_iter(1..LAST));
 }
@@ -116,7 +116,7 @@ fn a_grant_leaves_before_the_reply_to_the_release_that_caused_it() {
     let [release_xid, acquire_xid] = [2, 3];
     serve(&mut connections, releaser.slot, [(releaser, release_xid)]);
     connections.transmit(waiter, ReplyHeader { xid: Xid(acquire_xid), lane: Lane::FIRST, status: 0 }, &[]);
-    connections.flush(Time::now(), Some(SPENT_SLICE));
+    connections.flush(Some(SPENT_SLICE));
 
     theirs.set_nonblocking(true).unwrap();
     let answered = [(); 2].map(|()| {

@@ -51,10 +51,18 @@ impl ClientCalls {
         mut removed: impl FnMut(Lane, CallRecord),
     ) -> (Lane, CallVerdict<'_>) {
         let (xid, lane) = (request.xid, if self.is_extended() { request.lane() } else { Lane::FIRST });
-        let removed = |old| removed(lane, old);
         match self {
-            Self::Lanes(lanes) => (lane, lanes[lane.index()].check_and_record(xid, removed)),
-            Self::Window(window) => (lane, window.check_and_record(xid, request.xid_rep, removed)),
+            Self::Lanes(lanes) => (
+                lane,
+                lanes[lane.index()].check_and_record(
+                    xid,
+                    #[inline(always)]
+                    |old| removed(lane, old),
+                ),
+            ),
+            Self::Window(window) => {
+                (lane, window.check_and_record(xid, request.xid_rep, |old| removed(lane, old)))
+            }
             Self::Anonymous(calls) => (Lane(calls.insert(CallRecord::running(xid)) as u32), CallVerdict::New),
         }
     }

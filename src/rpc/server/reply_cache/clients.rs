@@ -142,9 +142,13 @@ impl ClientTable {
     /// For the request of a client that is known and has the lane.
     #[inline(always)]
     pub fn check(&mut self, caller: Caller, request: RequestHeader) -> (CallId, CallVerdict<'_>) {
-        let (lane, verdict) = self.slots[caller.index()].calls.check(request, |lane, old| {
-            write_off(&mut self.saved, &mut self.notices, CallId { caller, lane, xid: old.xid }, old);
-        });
+        let (lane, verdict) = self.slots[caller.index()].calls.check(
+            request,
+            #[inline(always)]
+            |lane, old| {
+                write_off(&mut self.saved, &mut self.notices, CallId { caller, lane, xid: old.xid }, old);
+            },
+        );
         (CallId { caller, lane, xid: request.xid }, verdict)
     }
 

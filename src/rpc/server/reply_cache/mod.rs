@@ -67,14 +67,18 @@ pub struct ReplyCache {
     clients: ClientTable,
     keeps_users_apart: bool,
     last_ticket: ServiceTicket,
-    /// Retries that got a saved reply, or were recognised as still running.
-    pub duplicates: u64,
+    duplicates: u64,
 }
 
 impl ReplyCache {
     pub fn new(random: u64, max_clients: usize) -> Self {
         let clients = ClientTable::new(random, max_clients);
         Self { clients, keeps_users_apart: false, last_ticket: ServiceTicket::default(), duplicates: 0 }
+    }
+
+    /// Retries that got a saved reply, or were recognised as still running.
+    pub fn duplicates(&self) -> u64 {
+        self.duplicates
     }
 
     /// From now on a client that one Unix user bound is refused to another. That is not the default,
