@@ -67,6 +67,39 @@ fn a_server_that_has_yet_to_see_its_folder_replaced_grants_nothing() {
 }
 
 #[test]
+fn no_lock_is_taken_from_the_cache_once_the_folder_is_replaced() {
+    let place = Place::new();
+    let early = place.client("d?cache=on");
+    for name in ["a", "b"] {
+        early.lock(name).unwrap().release().unwrap();
+    }
+    fs::rename(place.path("d"), place.path("old")).unwrap();
+    let late = place.client("d");
+    let _guard = late.lock("a").unwrap();
+    let refusal = early.acquire(&[("a".into(), Mode::Exclusive)], Duration::from_secs(1)).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Retry);
+    let _guard = early.lock("c").unwrap();
+    place.shell("yfs lock -n c true").exits_with(1);
+}
+
+#[test]
+fn no_cached_lock_passes_between_threads_once_the_folder_is_replaced() {
+    let place = Place::new();
+    let early = place.client("d?cache=on");
+    let in_use = early.lock("a").unwrap();
+    let waiting = early.start(&[("a".into(), Mode::Exclusive)], Duration::MAX).unwrap();
+    fs::rename(place.path("d"), place.path("old")).unwrap();
+    let late = place.client("d");
+    let guard = late.lock("a").unwrap();
+    let token = guard.token();
+    in_use.release().unwrap();
+    assert!(early.next().unwrap().is_none());
+    guard.release().unwrap();
+    let finished = wait_for("the grant", || early.next().unwrap());
+    assert!(finished.request == waiting && finished.result.unwrap() > token);
+}
+
+#[test]
 fn a_removed_socket_or_state_costs_no_lock() {
     let place = Place::new();
     let holder = place.client("d");

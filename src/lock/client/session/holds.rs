@@ -7,14 +7,13 @@ use std::sync::Arc;
 
 use super::errors;
 use super::grant::{Grant, GrantState, Released};
-use super::lease::{Lease, Unreclaimed};
+use super::lease::Unreclaimed;
 use super::losses::{Loss, Losses};
 use super::op::RequestId;
 use super::ops::Ops;
 use super::record::LockRecord;
 use super::records::LockRecords;
 use super::uses::{Asker, HandsOver};
-use crate::limits::PATH_CHECK_TIME;
 use crate::lock::protocol::messages::{Recall, Recalls};
 use crate::lock::protocol::name::{Grants, Name, Token, check_names};
 use crate::lock::protocol::session_file::Listed;
@@ -249,19 +248,6 @@ impl Holds {
             }
         });
         count
-    }
-
-    /// Whether the client's path has stopped leading to its folder, if it has one. One look serves for a moment.
-    #[inline]
-    pub fn look_at_path(&mut self, now: Time, lease: &Lease) -> bool {
-        let Some(folder) = lease.folder().filter(|_| now >= self.records.takes_until()) else { return false };
-        let has_moved = folder.has_moved();
-        if has_moved {
-            self.call_in_words();
-        } else {
-            self.records.set_takes_until(now + PATH_CHECK_TIME);
-        }
-        has_moved
     }
 
     /// The grant goes back as soon as it is not in use. False if there is no such grant.

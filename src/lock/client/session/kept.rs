@@ -7,16 +7,18 @@
 //!
 //! - An idle one is not held. It is never reclaimed, reported lost or given back, but only dropped.
 //! - Before anything is decided about the session as a whole, its words are [called in](Holds::call_in_words).
-//! - On `local:`, a word is taken, and a grant is believed, only just after a look at the folder's path.
+//!
+//! On `local:`, a kept grant is taken, and a new one is believed, only just after a look at the folder's path.
 
 use std::collections::VecDeque;
 
 use super::grant::Grant;
 use super::holds::Holds;
+use super::lease::Lease;
 use super::op::{Done, RequestId};
 use super::ops::{Op, Ops};
 use crate::ErrorKind;
-use crate::limits::{MAX_CACHED_LOCKS, MAX_WORDS_PER_SESSION};
+use crate::limits::{MAX_CACHED_LOCKS, MAX_WORDS_PER_SESSION, PATH_CHECK_TIME};
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::protocol::terms::Terms;
 use crate::lock::protocol::word::SharedWord;
@@ -83,7 +85,8 @@ impl KeptGrants {
 
     /// Moves the lines that can move. It comes after an input, so no acquire is sent that the same input fails.
     #[inline(never)]
-    pub fn serve_lines(&mut self, now: Time, ops: &mut Ops, holds: &mut Holds) {
+    pub fn serve_lines(&mut self, now: Time, lease: &Lease, ops: &mut Ops, holds: &mut Holds) {
+        self.look_at_path(now, lease, holds);
         let mut seen = 0;
         loop {
             for (id, ..) in ops.results().range(seen..).filter(|(id, ..)| ops.get(*id).is_none()) {
@@ -113,18 +116,39 @@ impl KeptGrants {
         }
         grant.keep(word);
         holds.add(name, grant);
-        self.trim(holds);
+        self.trim(holds, self.capacity);
+    }
+
+    /// Whether the client's path has stopped leading to its folder, if it has one. One look serves for a moment.
+    #[inline]
+    pub fn look_at_path(&mut self, now: Time, lease: &Lease, holds: &mut Holds) -> bool {
+        let Some(folder) = lease.folder().filter(|_| now >= holds.records().takes_until()) else {
+            return false;
+        };
+        let has_moved = folder.has_moved();
+        if has_moved {
+            // Others who come by that path can be granted the same locks.
+            self.recall_all(holds);
+        } else {
+            holds.records().set_takes_until(now + PATH_CHECK_TIME);
+        }
+        has_moved
     }
 
     /// Every kept grant goes back as soon as it is not in use, and so does every later one.
     pub fn stop(&mut self, holds: &mut Holds) {
         self.capacity = 0;
-        self.trim(holds);
+        self.recall_all(holds);
+    }
+
+    #[cold]
+    fn recall_all(&mut self, holds: &mut Holds) {
+        self.trim(holds, 0);
         holds.call_in_words();
     }
 
-    fn trim(&mut self, holds: &mut Holds) {
-        for (name, token) in self.cached.drain(..self.cached.len().saturating_sub(self.capacity)) {
+    fn trim(&mut self, holds: &mut Holds, limit: usize) {
+        for (name, token) in self.cached.drain(..self.cached.len().saturating_sub(limit)) {
             holds.recall(&name, token);
         }
     }

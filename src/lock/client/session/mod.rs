@@ -136,7 +136,7 @@ impl ClientSession {
         let acquire = Acquiring::new(copy_of(locks), terms, timeout.is_zero());
         let id = self.ops.add(now, OpKind::Acquire(acquire), to, timer);
         if self.holds.records().keeps_locks() {
-            self.holds.look_at_path(now, self.holder.lease());
+            self.kept.look_at_path(now, self.holder.lease(), &mut self.holds);
             self.kept.serve(now, id, &mut self.ops, &self.holds);
         }
         Ok(id)
@@ -147,7 +147,7 @@ impl ClientSession {
     pub fn advance(&mut self, now: Time, out: &mut impl Outlet) {
         loop {
             if self.kept.has_lines() {
-                self.kept.serve_lines(now, &mut self.ops, &mut self.holds);
+                self.kept.serve_lines(now, self.holder.lease(), &mut self.ops, &mut self.holds);
             }
             if self.holder.send(now, &mut self.ops, &mut self.holds, out) {
                 return;
@@ -161,7 +161,8 @@ impl ClientSession {
             return;
         };
         let Some(op) = self.ops.get(id) else { return };
-        let has_moved = op.kind.as_acquire().is_some() && self.holds.look_at_path(now, self.holder.lease());
+        let has_moved = op.kind.as_acquire().is_some()
+            && self.kept.look_at_path(now, self.holder.lease(), &mut self.holds);
         let result = match (&op.kind, answer.status) {
             _ if has_moved && self.holds.is_empty() => return self.end(now, EndCause::FolderGone(None)),
             (OpKind::Acquire(_), OK) => return self.granted(now, id, answer.body, has_moved),
