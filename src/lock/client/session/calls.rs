@@ -87,9 +87,9 @@ impl BoundServer {
         if self.is_classic() { Err(errors::unsupported()) } else { Ok(()) }
     }
 
+    /// Every call is forgotten, also if the binding is the same.
     pub fn set_binding(&mut self, binding: Option<Binding>) {
-        self.forget_calls();
-        self.binding = binding;
+        *self = Self { binding, epoch: self.epoch.wrapping_add(1), prompt: VecDeque::new() };
     }
 
     #[inline]
@@ -120,11 +120,6 @@ impl BoundServer {
             self.prompt.remove(index);
         }
         true
-    }
-
-    pub fn forget_calls(&mut self) {
-        self.epoch = self.epoch.wrapping_add(1);
-        self.prompt.clear();
     }
 
     /// No prompt call is in flight.

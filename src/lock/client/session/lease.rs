@@ -367,7 +367,6 @@ impl Lease {
     pub fn end(&mut self, close_at: Time) {
         let OpenSession { id, file, .. } = self.open.take().expect("a session ends once");
         self.ended.push(EndedSession { id, close_at: Some(close_at), file });
-        self.detach();
     }
 
     /// For a program that is done with its lost locks.

@@ -308,7 +308,13 @@ impl Leaseholder {
             close_at = now + self.lease.margin();
         }
         self.lease.end(close_at);
-        self.server.forget_calls();
+        self.start_over(self.server.binding(), ops);
+    }
+
+    /// For a new session or a new server: every call is forgotten, and what is still wanted is asked again.
+    fn start_over(&mut self, binding: Option<Binding>, ops: &mut Ops) {
+        self.server.set_binding(binding);
+        self.lease.detach();
         ops.unsend();
     }
 
@@ -329,9 +335,7 @@ impl Leaseholder {
         }
         holds.call_in_words();
         self.down_since = if binding.is_some() { Time::NEVER } else { now };
-        self.server.set_binding(binding);
-        self.lease.detach();
-        ops.unsend();
+        self.start_over(binding, ops);
         if let Some(term) = term
             && self.lease.is_open()
         {
@@ -429,7 +433,9 @@ impl Leaseholder {
             _ => false,
         };
         let is_overdue = |op: &Op| op.started + self.patience.time <= now;
-        for id in ops.select(&|op| !op.recipient.is_nobody() && !has_hope(op) && is_overdue(op)) {
+        // What nobody waits for must still release or undo a grant, unless it is a query, such as a ping.
+        let can_end = |op: &Op| !op.recipient.is_nobody() || matches!(op.kind, OpKind::Query(_));
+        for id in ops.select(&|op| can_end(op) && !has_hope(op) && is_overdue(op)) {
             ops.give_up(now, id);
         }
     }

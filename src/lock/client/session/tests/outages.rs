@@ -52,3 +52,16 @@ fn a_waiter_fails_if_it_holds_a_lock_or_has_a_timeout_or_is_refused() {
     assert_eq!(told(impatient(false), Duration::from_secs(60), ErrorKind::Unreachable), ["Lost"]);
     assert_eq!(told(impatient(false), Duration::MAX, ErrorKind::Denied), ["Lost"]);
 }
+
+#[test]
+fn a_ping_does_not_keep_an_idle_client_searching() {
+    let mut script = impatient(false);
+    let long_query = Message::Break { name: 7.into(), below: None };
+    script.run(|session, now| session.query(now, long_query, CALLER)).unwrap();
+    script.tick_at(200);
+    assert_eq!(script.calls.last().unwrap().1, Message::Condition);
+    script.run(|session, now| session.end(now, EndCause::FolderGone(None)));
+    script.tick_at(2_200);
+    assert_eq!(script.told(), ["Unreachable"]);
+    assert!(!script.session.wants_server(script.now));
+}
