@@ -146,16 +146,19 @@ impl Driver {
     }
 
     /// Carries out what follows from an input.
-    #[inline(never)]
+    #[inline]
     fn pump(&mut self, connection: &mut Connection<CallTag>) {
+        while !self.carry_out(connection) {}
+    }
+
+    /// False if that gave the session another input. Inside its loop, it would set up every rare case first.
+    #[inline(never)]
+    fn carry_out(&mut self, connection: &mut Connection<CallTag>) -> bool {
         self.session.advance(connection.channel.now(), &mut |tag, procedure, arguments: &dyn Encode| {
             if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
                 self.refused.push((tag, error));
             }
         });
-        if !self.refused.is_empty() || self.session.holds().has_callbacks() {
-            return self.follow_up(connection);
-        }
         while let Some((id, recipient, mut result)) = self.session.next_result() {
             if let Err(error) = &mut result {
                 self.add_cause_of_silence(connection, error);
@@ -163,10 +166,15 @@ impl Driver {
             self.results.deliver(id, recipient, result);
             connection.wake(WakeKey(id.0));
         }
+        if !self.refused.is_empty() || self.session.holds().has_callbacks() {
+            self.follow_up(connection);
+            return false;
+        }
         self.follow_connection(connection);
         for &watcher in &self.watchers {
             connection.wake(watcher);
         }
+        true
     }
 
     /// Fails the calls that were refused, and queues the callbacks. Both may be inputs in their turn.
@@ -184,7 +192,6 @@ impl Driver {
                 connection.wake(LEASE_THREAD);
             }
         }
-        self.pump(connection);
     }
 
     /// Sees to it that the lease thread is there when it is needed.
@@ -362,5 +369,44 @@ impl Locked<'_, Driver> {
         }
         self.user.watchers.retain(|&other| other != key);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lock::client::session::{Binding, Postponed};
+    use crate::lock::client::settings::ClientSettings;
+    use crate::lock::protocol::messages::{OK, Term};
+    use crate::lock::protocol::name::Mode;
+    use crate::rpc::client::channel::Channel;
+
+    #[test]
+    fn a_full_line_of_acquires_that_are_refused_in_turn_needs_no_deep_stack() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut settings =
+            ClientSettings::parse(&format!("{}?cache=on&lease=1h", silent.local_addr().unwrap())).unwrap();
+        let host = settings.host(&settings.endpoints[0].clone(), Duration::MAX).unwrap();
+        let mut channel = Channel::probe(host, &settings.transport).unwrap();
+        while channel.begin(CallTag::default(), 0, &(), Time::NEVER).is_ok() {}
+
+        let now = Time::now();
+        let mut session = ClientSession::new(now, settings.session, None, Postponed::new());
+        session.connect(now, Binding::Extended { term: Term(1) });
+        for _ in 0..MAX_WAITERS_PER_CLIENT {
+            session
+                .acquire(now, &[(7.into(), Mode::Exclusive)], None, Duration::MAX, Recipient::Queue)
+                .unwrap();
+        }
+        let (open, ..) = session.take_calls(now)[0];
+        session.receive(now, open, Ok(Answer { status: OK, body: &1u64.to_be_bytes() }));
+        let (first_in_line, ..) = session.take_calls(now)[0];
+
+        let driver = Driver::new(session, ServerSearch::new(settings.endpoints, None));
+        let shared = SharedDriver::new(channel, driver).unwrap();
+        let mut state = shared.lock().unwrap();
+        state.drive(|session, now| session.receive(now, first_in_line, Err(ErrorKind::Limit.into())));
+        assert_eq!(state.user.results.queued(), MAX_WAITERS_PER_CLIENT);
+        assert!(state.user.session.lease().is_open());
     }
 }

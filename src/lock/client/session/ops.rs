@@ -85,7 +85,7 @@ pub struct Ops {
     count: u64,
     /// Those that may have a message to send. One that cannot go is left out until [`retry`](Self::retry).
     outgoing: Vec<RequestId>,
-    /// No timer runs out before this. Ops that end do not put it off.
+    /// No timer runs out before this, nor does `resume_at`. Ops that end do not put it off.
     next_timer: Time,
     results: VecDeque<OpResult>,
     postponed: Postponed,
@@ -339,12 +339,12 @@ impl Ops {
         if self.postponed.due() <= now {
             self.send_postponed(now);
         }
+        if self.next_timer > now {
+            return;
+        }
         if self.resume_at <= now {
             (self.put_off_below, self.resume_at) = (RequestId(0), Time::NEVER);
             self.retry();
-        }
-        if self.next_timer > now {
-            return;
         }
         for id in self.select(&|op| op.timer <= now) {
             let op = self.existing(id);
@@ -365,12 +365,12 @@ impl Ops {
                 self.cancel(now, id, ErrorKind::Retry);
             }
         }
-        self.next_timer = self.iter().map(|op| op.timer).min().unwrap_or(Time::NEVER);
+        self.next_timer = self.iter().map(|op| op.timer).fold(self.resume_at, Time::min);
     }
 
     #[inline]
     pub fn next_deadline(&self) -> Time {
-        self.next_timer.min(self.postponed.due()).min(self.resume_at)
+        self.next_timer.min(self.postponed.due())
     }
 
     /// A release that nobody waits for.
@@ -455,6 +455,7 @@ impl Ops {
     /// not fail, since their threads still run and might go on without the lock.
     pub fn wind_down(&mut self, now: Time, resume_at: Time) {
         (self.put_off_below, self.resume_at) = (self.new_id(), resume_at);
+        self.next_timer = self.next_timer.min(resume_at);
         for id in self.select(&Op::was_sent) {
             self.send_carried_again(now, id);
         }
