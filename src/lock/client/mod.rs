@@ -30,6 +30,7 @@ mod operator;
 mod started;
 
 mod guard;
+
 pub use self::guard::{AsyncGuard, Guard};
 pub use self::handle::Client;
 pub use self::health::Health;

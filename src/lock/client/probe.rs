@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
+use super::search::{ProbeResult, ProbeStep, ProbeVerdict, ServerSearch};
 use super::session::{Binding, CallTag, ClientSession};
 use super::settings::ClientSettings;
 use crate::lock::protocol::messages::{self, Greeting, Message, OK, decode_result};
@@ -25,8 +25,8 @@ pub fn find_first(
     loop {
         let mut channel = None;
         let found = match search.poll(Time::now(), session) {
-            SearchStep::Probe { server, timeout } => probe(settings, &server, timeout, &mut channel),
-            SearchStep::Wait(until) => {
+            ProbeStep::Probe { server, timeout } => probe(settings, &server, timeout, &mut channel),
+            ProbeStep::Wait(until) => {
                 std::thread::sleep(until - Time::now());
                 continue;
             }

@@ -37,7 +37,7 @@ const MOST_TELLING: [ErrorKind; 8] = [
 
 /// What the driver does next.
 #[derive(Debug, PartialEq, Eq)]
-pub enum SearchStep {
+pub enum ProbeStep {
     /// Or until [`ServerSearch::is_wanted`].
     Wait(Time),
     /// Then call [`ServerSearch::probed`].
@@ -126,17 +126,17 @@ impl ServerSearch {
         self.redial.trouble().map(|trouble| &trouble.cause)
     }
 
-    pub fn poll(&mut self, now: Time, session: &ClientSession) -> SearchStep {
+    pub fn poll(&mut self, now: Time, session: &ClientSession) -> ProbeStep {
         assert!(!self.probing, "a search makes one probe at a time");
         let first_poll = *self.first_poll.get_or_insert(now);
         if !self.is_wanted(now, session) {
             self.round = Round::default();
             self.redial.forget_failures();
-            return SearchStep::Wait(Time::NEVER);
+            return ProbeStep::Wait(Time::NEVER);
         }
         if self.round.untried.is_empty() {
             if now < self.redial.at() {
-                return SearchStep::Wait(self.redial.at());
+                return ProbeStep::Wait(self.redial.at());
             }
             let (mut untried, others): (Vec<_>, Vec<_>) =
                 self.servers.iter().rev().cloned().partition(|server| self.is_suspect(server));
@@ -153,7 +153,7 @@ impl ServerSearch {
         }
         self.round.tried.push(server.clone());
         self.probing = true;
-        SearchStep::Probe { server, timeout }
+        ProbeStep::Probe { server, timeout }
     }
 
     pub fn probed(

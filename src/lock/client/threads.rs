@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::driver::{Driver, LEASE_THREAD, SEARCH_THREAD, SharedDriver};
 use super::probe::probe;
-use super::search::{ProbeResult, ProbeVerdict, SearchStep};
+use super::search::{ProbeResult, ProbeStep, ProbeVerdict};
 use super::session::{CallTag, EndCause, Recipient};
 use super::settings::ClientSettings;
 use crate::rpc::client::channel::Channel;
@@ -89,8 +89,8 @@ fn search(shared: &SharedDriver, settings: &mut ClientSettings) -> Result<()> {
     while !state.user.is_stopped() {
         let Driver { search, session, .. } = &mut state.user;
         match search.poll(Time::now(), session) {
-            SearchStep::Wait(until) => state.wait(SEARCH_THREAD, WaitRole::Bystander, until)?,
-            SearchStep::Probe { server, timeout } => {
+            ProbeStep::Wait(until) => state.wait(SEARCH_THREAD, WaitRole::Bystander, until)?,
+            ProbeStep::Probe { server, timeout } => {
                 // With no descriptor to spare, the probe can have that of a connection that is of no more use.
                 if is_short && session.server().binding().is_none() {
                     state.connection.channel.set_reachable(false);

@@ -10,7 +10,7 @@ use super::event::{Event, Job, MS, Pid, Wire, endpoint};
 use super::host::CLIENT_DRIFT;
 use super::plan::StoreKind;
 use super::program_state::LockProgram;
-use crate::lock::client::search::{ProbeResult, ProbeVerdict, SearchStep, ServerSearch};
+use crate::lock::client::search::{ProbeResult, ProbeStep, ProbeVerdict, ServerSearch};
 use crate::lock::client::session::{
     Binding, CallTag, Callback, ClientSession, DueCallback, Patience, Postponed, SessionOptions,
 };
@@ -222,8 +222,8 @@ impl ClientProcess {
             }
         }
         match self.search.poll(now, &self.session) {
-            SearchStep::Wait(until) => until,
-            SearchStep::Probe { server, timeout } => {
+            ProbeStep::Wait(until) => until,
+            ProbeStep::Probe { server, timeout } => {
                 let address = (0..2).find(|&address| endpoint(address) == server).expect("it is a server's");
                 let mut probe = SimulatedChannel::new(env, self.pid, address);
                 let offer = if self.kind == ClientKind::Classic { 0 } else { probe.calls.bind_argument() };
