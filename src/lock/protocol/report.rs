@@ -190,7 +190,7 @@ impl Decode for PartyKind {
 }
 
 /// A server's counters since it started, and its present state.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metrics {
     /// It serves locks, and is not a standby.
@@ -239,13 +239,36 @@ pub struct Metrics {
     pub certificate_expires: Option<SystemTime>,
 }
 
-impl Metrics {
-    /// Those of a server that has just started.
-    pub(crate) fn at_start() -> Self {
-        let bounds = (2..=8).map(|power| Duration::from_micros(10u64.pow(power)));
-        Self { wait_time_buckets: bounds.map(|bound| (bound, 0)).collect(), ..Self::default() }
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            active: false,
+            recovering: false,
+            store_failing: false,
+            grants: 0,
+            waits: 0,
+            expiries: 0,
+            breaks: 0,
+            upgrades: 0,
+            downgrades: 0,
+            deadlocks: 0,
+            duplicates: 0,
+            connections: 0,
+            sessions: 0,
+            held_locks: 0,
+            held_slots: 0,
+            minimum_holds: 0,
+            watchers: 0,
+            waiters: 0,
+            wait_time_count: 0,
+            wait_time_total: Duration::ZERO,
+            wait_time_buckets: (2..=8).map(|power| (Duration::from_micros(10u64.pow(power)), 0)).collect(),
+            certificate_expires: None,
+        }
     }
+}
 
+impl Metrics {
     pub(crate) fn record_wait(&mut self, waited: Duration) {
         self.wait_time_count += 1;
         self.wait_time_total += waited;

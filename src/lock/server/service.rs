@@ -85,7 +85,7 @@ impl LockService {
             store_failure: None,
             stopped: false,
             stop_done: None,
-            counters: Metrics::at_start(),
+            counters: Metrics::default(),
             access,
             policy,
             local,

@@ -69,14 +69,15 @@ impl Breaks {
             (Some(lowest), Some(oldest)) if oldest.first_token() < lowest => {
                 let highest = self.0.iter_mut().rfind(|it| it.name == *name).expect("there is a lowest");
                 let next = holders.next_after(highest.broken_up_to);
-                let Some(&Hold { token, .. }) = next.filter(|hold| Some(hold.first_token()) < highest.below)
+                let Some(&Hold { owner, token, .. }) =
+                    next.filter(|hold| Some(hold.first_token()) < highest.below)
                 else {
                     agenda.await_change(Job::Break(name.clone()));
                     return false;
                 };
                 highest.broken_up_to = Some(token);
                 timed.end_minimum(register, agenda, name, token);
-                register.break_hold(agenda, name, token, highest.by.clone());
+                register.break_hold(agenda, owner, name, token, highest.by.clone());
                 return true;
             }
             (Some(_), _) => {

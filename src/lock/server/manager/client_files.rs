@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::agenda::Agenda;
 use super::jobs::Job;
 use super::register::{Register, cannot_write_file};
+use super::room::Allowance;
 use super::session::Session;
 use super::sessions::Sessions;
 use super::timed_holds::TimedHolds;
@@ -139,11 +140,12 @@ impl ClientFiles {
         session: &Session,
         claims: Vec<Listed>,
         is_last: bool,
+        memory: Allowance,
     ) {
         let unclaimed = &mut self.files.entry(session.id()).or_default().unclaimed;
         for claim in claims {
             unclaimed.remove(&(claim.token, claim.name.clone()));
-            confirm_claim(register, agenda, session.owner(), claim);
+            confirm_claim(register, agenda, session.owner(), claim, memory);
         }
         // These are the grants and releases that were on their way when the last server ended.
         while is_last && let Some((token, name)) = unclaimed.pop_first() {
@@ -288,7 +290,13 @@ pub fn free_from_the_dead(
     if register.owner(waiter.owner).has_ended() { Err(ErrorKind::NotFound.into()) } else { Ok(()) }
 }
 
-fn confirm_claim(register: &mut Register, agenda: &mut Agenda, owner: OwnerKey, claim: Listed) {
+fn confirm_claim(
+    register: &mut Register,
+    agenda: &mut Agenda,
+    owner: OwnerKey,
+    claim: Listed,
+    memory: Allowance,
+) {
     let Listed { name, mode, token, attachment } = claim;
     // An upgrade that the client never heard of is undone. Its hold is alone.
     if let Some(upgraded) = register.table().lock(&name).holders().oldest()
@@ -303,7 +311,7 @@ fn confirm_claim(register: &mut Register, agenda: &mut Agenda, owner: OwnerKey, 
     let (usage, kind) = (hold.usage, hold.kind());
     // The client sends a value that could not be listed here again.
     let value = Amendment::Value { edition: attachment.edition, value: attachment.value };
-    let _ = conversions::amend(register, agenda, (&name, token), value, Ok(()));
+    let _ = conversions::amend(register, agenda, (&name, token), value, memory);
     if (kind, mode) == (Kind::Exclusive, Mode::Shared) {
         register.convert(agenda, &name, token, Mode::Shared, token);
     }

@@ -3,6 +3,7 @@
 use super::agenda::Agenda;
 use super::effects::Outcome;
 use super::register::Register;
+use super::room::Allowance;
 use crate::lock::protocol::messages::Granted;
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::terms::{Amendment, Attachment, check_value};
@@ -36,13 +37,13 @@ pub fn upgrade(register: &mut Register, agenda: &mut Agenda, waiter: &Waiter, to
 }
 
 /// A downgrade or a new value, for a hold that exists. An edition that is not the newest changes nothing,
-/// and only a longer value needs `room`.
+/// and only a longer value needs room.
 pub fn amend(
     register: &mut Register,
     agenda: &mut Agenda,
     (name, token): (&Name, Token),
     amendment: Amendment,
-    room: Result<()>,
+    memory: Allowance,
 ) -> Result<()> {
     let hold = register.table().hold(name, token).expect("it exists");
     let Amendment::Value { edition, value } = amendment else {
@@ -58,7 +59,7 @@ pub fn amend(
         return Ok(());
     }
     if hold.value().is_empty() || value.len() > hold.value().len() {
-        room?;
+        memory.check(register.owner(hold.owner).share())?;
     }
     let attachment = Attachment { edition, value, ..hold.attachment.as_deref().cloned().unwrap_or_default() };
     register.reattach(agenda, name, Hold { attachment: Some(Box::new(attachment)), ..*hold })

@@ -253,7 +253,7 @@ impl LockManager {
     /// Without an error, the call has been answered or will be.
     fn dispatch(&mut self, request: &ServiceRequest<'_>, message: Message) -> Result<()> {
         let &ServiceRequest { call, ticket, peer, .. } = request;
-        let memory = Allowance { used: self.bytes(), limit: self.policy.memory_limit };
+        let memory = self.memory();
         let Self { agenda, register, sessions, timed, .. } = self;
         let (mut status, mut result, since) = (OK, Outcome::Nothing, agenda.now());
         match message {
@@ -265,7 +265,7 @@ impl LockManager {
                 }
                 let waiter =
                     Waiter { owner, call, ticket, request, locks, terms, is_try, awaits_pins: false, since };
-                return self.acquire(waiter, memory);
+                return self.acquire(waiter);
             }
             Message::Release { session, grants } => {
                 let owner = sessions.active(session, call.caller)?.owner();
@@ -285,7 +285,7 @@ impl LockManager {
             Message::ClassicAcquire { clt, lid } => {
                 let owner =
                     register.classic_owner(call.caller, clt, peer, self.policy.pins_for_classic_clients);
-                let outcome = self.acquire(Waiter::classic(since, owner, call, ticket, lid), memory);
+                let outcome = self.acquire(Waiter::classic(since, owner, call, ticket, lid));
                 self.register.remove_owner_if_idle(owner);
                 return outcome;
             }
@@ -312,14 +312,14 @@ impl LockManager {
                 return Ok(());
             }
             Message::Reclaim { session, claims, attachments, last, .. } => {
-                memory.check(Share::Reclaim)?;
                 let (session, claims) = (sessions.find(session)?, recovery::claims(claims, attachments));
                 session.begin_reclaim(register, call.caller, peer)?;
                 if register.owner(session.owner()).ledger().is_some() {
                     self.files.tie(agenda, session.id(), call.caller);
-                    self.files.confirm(register, agenda, session, claims, last);
+                    self.files.confirm(register, agenda, session, claims, last, memory);
                     self.breaks.start_again(agenda);
                 } else {
+                    memory.check(Share::Reclaim)?;
                     recovery::reclaim(register, agenda, timed, session, claims, self.tokens.next())?;
                 }
                 result = self.recovery.answer_reclaim(register, agenda, session, last);
@@ -352,8 +352,7 @@ impl LockManager {
                 } else if register.table().hold_of(owner, &name, token).is_none() {
                     status = IOERR;
                 } else {
-                    let room = memory.check(register.owner(owner).share());
-                    conversions::amend(register, agenda, (&name, token), amendment, room)?;
+                    conversions::amend(register, agenda, (&name, token), amendment, memory)?;
                 }
             }
             Message::Observe { request, name, seen } => {
@@ -376,7 +375,7 @@ impl LockManager {
     }
 
     /// Leads an acquire past the features that have a say in it, and then along the plain path.
-    fn acquire(&mut self, mut waiter: Waiter, memory: Allowance) -> Result<()> {
+    fn acquire(&mut self, mut waiter: Waiter) -> Result<()> {
         let Self { agenda, register, .. } = self;
         let tokens_to_lend = register.end_loans_for(agenda, &waiter);
         if waiter.is_try && self.files.has_folder() {
@@ -391,7 +390,9 @@ impl LockManager {
             register.table().check_slot_counts(&waiter, register.is_complete())?;
             conversions::prepare_upgrade(register, agenda, &waiter)?;
         }
-        memory.check(register.owner(waiter.owner).share())?;
+        // Only now, since its releases and the loans that it ended may have made room.
+        self.memory().check(self.register.owner(waiter.owner).share())?;
+        let Self { agenda, register, .. } = self;
         if acquires::admit(register, agenda, &mut self.tokens, &mut waiter)? {
             self.grant(&waiter, tokens_to_lend);
         } else {
@@ -487,6 +488,10 @@ impl LockManager {
             }
         }
         false
+    }
+
+    fn memory(&self) -> Allowance {
+        Allowance { used: self.bytes(), limit: self.policy.memory_limit }
     }
 
     fn view(&self) -> View<'_> {

@@ -228,7 +228,7 @@ impl TimedHolds {
                 agenda.move_timer(&mut timed.timer, Some(timed.started + at_most), job);
             }
             // The record stays as long as the hold, so a restart breaks it again.
-            Some(_) => register.break_hold(agenda, name, token, "its at_most limit".into()),
+            Some(_) => register.break_hold(agenda, owner, name, token, "its at_most limit".into()),
         }
     }
 

@@ -327,7 +327,7 @@ impl Table {
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.locks.len() + self.contended.len() + self.waiters.len() + self.upgraders.len() == 0
-            && self.ready.is_empty()
+            && self.ready.len() + self.fallible.len() == 0
             && self.totals == Totals::default()
     }
 

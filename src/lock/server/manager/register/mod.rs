@@ -124,7 +124,7 @@ impl Register {
     pub fn add_waiter(&mut self, agenda: &mut Agenda, waiter: Waiter) {
         let (owner, may_queue) = (waiter.owner, self.may_queue(&waiter));
         let (id, waiter) = self.table.add_waiter(waiter);
-        self.owners[owner].add_wait(waiter.request, id);
+        self.owners[owner].add_wait(id, waiter);
         self.callers.insert(id, waiter);
         if waiter.awaits_pins {
             agenda.await_store(Pending::Acquire(id));
@@ -199,7 +199,7 @@ impl Register {
     /// The owner has begun to wait, or to use a lock. Only that can close a cycle.
     #[inline]
     pub fn note_possible_deadlock(&self, agenda: &mut Agenda, owner: OwnerKey) {
-        if !self.table.fallible_waiters().is_empty() && !self.owners[owner].waits().is_empty() {
+        if self.owners[owner].may_deadlock() {
             agenda.add(Job::SuspectDeadlock);
         }
     }
@@ -225,7 +225,7 @@ impl Register {
 
     fn remove_waiter(&mut self, id: WaiterId) -> Waiter {
         let waiter = self.table.withdraw(id);
-        self.owners[waiter.owner].remove_wait(waiter.request);
+        self.owners[waiter.owner].remove_wait(&waiter);
         self.callers.remove(&waiter);
         waiter
     }
@@ -372,8 +372,14 @@ impl Register {
 
     /// A session is told, and keeps the lock until it lets go or its time is up. No other owner can be
     /// told, so it loses the lock at once.
-    pub fn break_hold(&mut self, agenda: &mut Agenda, name: &Name, token: Token, by: Arc<str>) {
-        let Some(&Hold { owner, .. }) = self.table.hold(name, token) else { return };
+    pub fn break_hold(
+        &mut self,
+        agenda: &mut Agenda,
+        owner: OwnerKey,
+        name: &Name,
+        token: Token,
+        by: Arc<str>,
+    ) {
         if self.owners[owner].is_broken(name, token) {
             return;
         }

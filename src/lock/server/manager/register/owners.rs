@@ -55,6 +55,8 @@ pub struct Owner {
     first_hold: Option<(Token, Name)>,
     more_holds: BTreeSet<(Token, Name)>,
     waits: BTreeMap<RequestNumber, WaiterId>,
+    /// So many of them asked to fail in a deadlock.
+    fallible_count: usize,
     /// A session's lease is not renewed until it has given these up.
     broken: BTreeSet<(Token, Name)>,
 }
@@ -136,6 +138,10 @@ impl Owner {
         &self.waits
     }
 
+    pub fn may_deadlock(&self) -> bool {
+        self.fallible_count > 0
+    }
+
     pub fn broken(&self) -> &BTreeSet<(Token, Name)> {
         &self.broken
     }
@@ -188,12 +194,14 @@ impl Owner {
         }
     }
 
-    pub(super) fn add_wait(&mut self, request: RequestNumber, id: WaiterId) {
-        self.waits.insert(request, id);
+    pub(super) fn add_wait(&mut self, id: WaiterId, waiter: &Waiter) {
+        self.waits.insert(waiter.request, id);
+        self.fallible_count += usize::from(waiter.fails_on_deadlock());
     }
 
-    pub(super) fn remove_wait(&mut self, request: RequestNumber) {
-        self.waits.remove(&request);
+    pub(super) fn remove_wait(&mut self, waiter: &Waiter) {
+        self.waits.remove(&waiter.request);
+        self.fallible_count -= usize::from(waiter.fails_on_deadlock());
     }
 
     /// In place of any entry that the hold has.

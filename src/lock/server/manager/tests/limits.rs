@@ -177,3 +177,8 @@ fn past_the_limit_on_memory_nothing_more_is_taken_in_until_there_is_room() {
         counter.ask(message).unwrap();
     }
 }
+
+#[test]
+fn metrics_that_have_counted_nothing_have_their_buckets() {
+    assert_eq!(crate::lock::Metrics::default().wait_time_buckets.len(), 7);
+}

@@ -10,6 +10,7 @@ use crate::lock::protocol::messages::{Message, OK, Profile, RequestNumber, Sessi
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::session_file::memory::MemoryFolder;
 use crate::lock::protocol::session_file::{ClientFolder, FileId, OwnFile, ServerFolder};
+use crate::lock::protocol::terms::Attachment;
 use crate::lock::protocol::word::{Memory, POOL_BYTES, SharedWord, WordInbox};
 use crate::lock::server::manager::{Beginning, Effect, LocalFolder, LockManager, Outcome};
 use crate::rpc::protocol::wire::{Lane, Xid};
@@ -344,4 +345,20 @@ fn a_closed_socket_costs_one_look_however_many_sessions_its_client_has() {
     assert_eq!(bench.manager.next_deadline(), Time::ZERO);
     bench.manager.tick(bench.now, bench.now);
     assert!(bench.manager.next_deadline() > bench.now);
+}
+
+#[test]
+fn a_server_without_room_lets_a_client_reclaim_what_its_file_lists() {
+    let mut bench = Bench::new();
+    let mut client = bench.open(true);
+    let token = bench.borrow(&mut client, "x").token();
+    bench.manager = begin(bench.now, &bench.folder, &bench.sent_pool);
+    bench.manager.policy.memory_limit = 1;
+    let (session, claims) = (client.session, vec![("x".into(), Mode::Exclusive, token)]);
+    let attachments = vec![Attachment { edition: 1, value: vec![1], ..Attachment::default() }];
+    let reclaim = Message::Reclaim { term: Term(0), session, claims, attachments, last: true };
+    assert!(matches!(bench.ask(client.caller, reclaim)[..], [Outcome::Renewed]));
+    assert!(bench.manager.locks()[0].holders[0].value.is_empty());
+    bench.release(&client, "x", token);
+    assert!(bench.manager.locks().is_empty());
 }

@@ -7,7 +7,7 @@ use crate::ErrorKind;
 use crate::limits::{MAX_LEASE, MAX_LOCKS_PER_CALL, MAX_SEARCHED_WAITS, MAX_TIMED_HOLDS, MAX_WATCHES};
 use crate::lock::protocol::leader::Seen;
 use crate::lock::protocol::messages::{Message, Profile, RequestNumber, SessionId, Term};
-use crate::lock::protocol::name::Mode;
+use crate::lock::protocol::name::{Mode, Token};
 use crate::lock::protocol::terms::Terms;
 use crate::lock::server::manager::{Beginning, Effect, LockManager, Outcome, SLICE};
 use crate::lock::server::store::{Date, Snapshot};
@@ -276,4 +276,50 @@ fn the_breaks_that_a_client_never_hears_of_count_as_memory() {
     assert!(bench.manager.metrics().held_locks == 0 && bench.manager.bytes() > before + 100 * 100);
     bench.ask(Message::Watch { session: SessionId(session) });
     assert_eq!(bench.manager.bytes(), before);
+}
+
+#[test]
+fn the_break_of_a_minimum_hold_that_was_released_is_counted() {
+    for at_most in [None, Some(2 * MINUTE)] {
+        let mut bench = Bench::new(Snapshot::default());
+        let session = bench.open();
+        bench.acquire(session, [7], Terms { at_most, ..at_least(MINUTE) });
+        bench.ask(Message::Close { session });
+        assert_eq!(bench.manager.metrics().held_locks, 1);
+        bench.ask(Message::Break { name: 7.into(), below: Some(Token(u64::MAX)) });
+        let metrics = bench.manager.metrics();
+        assert_eq!((metrics.held_locks, metrics.breaks), (0, 1));
+    }
+}
+
+#[test]
+fn a_wait_that_cannot_fail_starts_no_search_for_deadlocks() {
+    let mut bench = Bench::new(Snapshot::default());
+    let [holder, fallible_waiter, other] = [(); 3].map(|()| bench.open());
+    bench.acquire(holder, [7], Terms::default());
+    bench.acquire(fallible_waiter, [7], fallible());
+    bench.wait(Duration::from_secs(1));
+    let end_of_a_lease = bench.manager.next_deadline();
+    assert!(bench.acquire(other, [7], Terms::default()).is_empty());
+    assert_eq!(bench.manager.next_deadline(), end_of_a_lease);
+}
+
+#[test]
+fn the_releases_that_an_acquire_carries_make_room_for_it() {
+    let mut bench = Bench::new(Snapshot::default());
+    let session = bench.open();
+    let [Ok(Outcome::Granted(first))] = bench.acquire(session, [7], Terms::default())[..] else {
+        panic!("no grant")
+    };
+    bench.manager.policy.memory_limit = bench.manager.bytes();
+    assert!(matches!(bench.acquire(session, [8], Terms::default())[..], [Err(ErrorKind::Limit)]));
+    let answers = bench.ask(Message::Acquire {
+        session,
+        request: RequestNumber(100),
+        is_try: false,
+        locks: [(8.into(), Mode::Exclusive)].into(),
+        releases: [(7.into(), first.token)].into(),
+        terms: None,
+    });
+    assert!(matches!(answers[..], [Ok(Outcome::Granted(_))]));
 }
