@@ -26,7 +26,7 @@ struct Node<N, E> {
 }
 
 /// What a step of the search has come to.
-pub enum SearchStep {
+pub enum GraphStep {
     /// There is more to do.
     Going,
     /// [`WaitGraph::link`] shows a cycle, until one of its nodes is freed.
@@ -102,17 +102,17 @@ impl<N: Ord + Clone, E: Copy> WaitGraph<N, E> {
     }
 
     /// It looks from the first node until that is free, then from the second, and so on.
-    pub fn search(&mut self) -> SearchStep {
+    pub fn search(&mut self) -> GraphStep {
         if self.reduce() {
-            return SearchStep::Going;
+            return GraphStep::Going;
         }
         let Some(&from) = self.path.last() else {
             match self.nodes.get(self.start) {
-                None => return SearchStep::Done,
+                None => return GraphStep::Done,
                 Some(node) if node.is_free => self.start += 1,
                 Some(_) => self.extend_path(NodeId(self.start)),
             }
-            return SearchStep::Going;
+            return GraphStep::Going;
         };
         let &(to, _) = self.nodes[from.0].waits_for.last().expect("a stuck node waits for a stuck node");
         let Node { is_free, place, .. } = self.nodes[to.0];
@@ -120,11 +120,11 @@ impl<N: Ord + Clone, E: Copy> WaitGraph<N, E> {
             self.nodes[from.0].waits_for.pop();
         } else if self.path.get(place) == Some(&to) {
             self.cycle_start = place;
-            return SearchStep::Cycle;
+            return GraphStep::Cycle;
         } else {
             self.extend_path(to);
         }
-        SearchStep::Going
+        GraphStep::Going
     }
 
     /// How many nodes the cycle has.
@@ -202,9 +202,9 @@ mod tests {
         }
         loop {
             match graph.search() {
-                SearchStep::Going => {}
-                SearchStep::Done => return cycles,
-                SearchStep::Cycle => {
+                GraphStep::Going => {}
+                GraphStep::Done => return cycles,
+                GraphStep::Cycle => {
                     let links = (0..graph.cycle_length()).map(|index| graph.link(index));
                     let (nodes, edges): (Vec<_>, _) = links.map(|(node, _, edge)| (node, edge)).unzip();
                     cycles.push(edges);

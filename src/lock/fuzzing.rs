@@ -9,7 +9,7 @@ use super::protocol::messages::{
     Granted, Greeting, Message, Profile, Recall, Recalls, RequestNumber, STAT, SessionId, Term, decode_result,
 };
 use super::protocol::name::{Mode, Name, Token};
-use super::protocol::report::{LockStatus, Page, Party, Query};
+use super::protocol::report::{LockStatus, Party, Query, StatusPage};
 use super::protocol::terms::{Amendment, Attachment, Slots, Terms};
 use super::server::store::format;
 use crate::rpc::transport::address::Endpoint;
@@ -132,7 +132,7 @@ pub fn message_seeds() -> Vec<Vec<u8>> {
         encoded(&(GREETING, Greeting { version: 2, term: Some(Term(1)), leader: Some("a:1".into()) })),
         encoded(&(GRANTED, Granted { token, cached: true })),
         encoded(&(RECALLS, vec![Recall { name, token, broken: true }], "ops")),
-        encoded(&(PAGE, Page(vec![lock.clone()]))),
+        encoded(&(PAGE, StatusPage(vec![lock.clone()]))),
         encoded(&(STATUS, vec![lock])),
         encoded(&(CONDITION, Condition { recovery, store_failure: Some("full".into()) })),
     ];
@@ -151,7 +151,7 @@ pub fn check_message(input: &[u8]) -> bool {
         RECALLS => check_result::<Recalls>(body).is_some(),
         STATUS => check_result::<Vec<LockStatus>>(body).is_some(),
         // Its end is optional, so it need not encode to the same bytes.
-        PAGE => decode_result::<Page>(body).is_ok(),
+        PAGE => decode_result::<StatusPage>(body).is_ok(),
         CONDITION => {
             let Some(condition) = check_result::<Condition>(body) else { return false };
             assert_printable(condition);

@@ -8,7 +8,7 @@ use crate::limits::MAX_NAME_BYTES;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::messages::{Message, SessionId};
 use crate::lock::protocol::name::{Name, Token};
-use crate::lock::protocol::report::{LockStatus, Page, Party, PartyKind, Query};
+use crate::lock::protocol::report::{LockStatus, Party, PartyKind, Query, StatusPage};
 use crate::{Error, ErrorKind, Result};
 
 /// With nobody left to await, a recovery ends within a few slices of the server's work.
@@ -21,7 +21,7 @@ impl Client {
     pub fn status(&self, query: &Query) -> Result<Vec<LockStatus>> {
         let prefix = query.prefix.as_ref().map_or(&[][..], Name::as_bytes);
         let after = query.after.clone().max(last_name_before(prefix));
-        let Page(mut page) = self.query(Message::Status(Query { after, ..query.clone() }))?;
+        let StatusPage(mut page) = self.query(Message::Status(Query { after, ..query.clone() }))?;
         page.retain(|lock| lock.name.as_bytes().starts_with(prefix));
         Ok(page)
     }

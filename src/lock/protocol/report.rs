@@ -130,9 +130,9 @@ impl Decode for Party {
 
 /// The list, and then the later fields of each party in it.
 #[derive(Debug)]
-pub struct Page(pub Vec<LockStatus>);
+pub struct StatusPage(pub Vec<LockStatus>);
 
-impl Encode for Page {
+impl Encode for StatusPage {
     fn encode(&self, out: &mut Vec<u8>) {
         self.0.encode(out);
         for it in self.0.iter().flat_map(|lock| lock.holders.iter().chain(&lock.waiters)) {
@@ -142,7 +142,7 @@ impl Encode for Page {
     }
 }
 
-impl Decode for Page {
+impl Decode for StatusPage {
     fn decode(input: &mut Reader<'_>) -> Result<Self> {
         let mut locks: Vec<LockStatus> = input.read()?;
         for it in locks.iter_mut().flat_map(|lock| lock.holders.iter_mut().chain(&mut lock.waiters)) {

@@ -1,4 +1,4 @@
-//! Things that have work waiting. They take turns, so that a long job does not hold up a short one.
+//! Things that have work waiting. They take turns, so that a long chore does not hold up a short one.
 
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};

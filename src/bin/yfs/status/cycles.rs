@@ -1,6 +1,6 @@
 //! Draws who waits for whom, for the search that the server uses too.
 
-use yfs::lock::cycles::{self, SearchStep};
+use yfs::lock::cycles::{self, GraphStep};
 use yfs::lock::{LockStatus, Name, Party, PartyKind};
 
 use crate::nesting::enclosing_pids;
@@ -34,11 +34,11 @@ pub fn cycles_among(locks: &[LockStatus], from: Option<&Name>) -> Vec<Cycle> {
     draw(locks, &mut graph);
     loop {
         match graph.search() {
-            SearchStep::Going => {}
-            SearchStep::Cycle if root.is_none_or(|root| !graph.is_free(root)) => {
+            GraphStep::Going => {}
+            GraphStep::Cycle if root.is_none_or(|root| !graph.is_free(root)) => {
                 cycles.push(take_cycle(&mut graph))
             }
-            SearchStep::Cycle | SearchStep::Done => return cycles,
+            GraphStep::Cycle | GraphStep::Done => return cycles,
         }
     }
 }

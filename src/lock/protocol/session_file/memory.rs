@@ -51,7 +51,7 @@ impl MemoryFolder {
     /// What a new server finds.
     pub fn find_sessions(&self) -> Vec<Found> {
         let files = self.live_files().into_iter();
-        files.filter_map(|inode| Ledger::find(Box::new(Handle::new(inode, false))).unwrap()).collect()
+        files.filter_map(|inode| Ledger::find(Box::new(MemoryFile::new(inode, false))).unwrap()).collect()
     }
 
     /// The sessions that a new server would take up.
@@ -80,7 +80,7 @@ impl ClientFolder for MemoryFolder {
         let mut files = self.files.lock().unwrap();
         let id = FileId(files.len() as u64);
         files.insert(id, inode.clone());
-        Ok((id, Box::new(Handle::new(inode, true))))
+        Ok((id, Box::new(MemoryFile::new(inode, true))))
     }
 
     fn has_moved(&self) -> bool {
@@ -91,23 +91,23 @@ impl ClientFolder for MemoryFolder {
 impl ServerFolder for MemoryFolder {
     fn open(&self, file: FileId) -> Result<Box<dyn SharedFile>> {
         let inode = self.files.lock().unwrap().get(&file).filter(|it| it.has_name.load(Relaxed)).cloned();
-        Ok(Box::new(Handle::new(inode.ok_or(ErrorKind::System)?, false)))
+        Ok(Box::new(MemoryFile::new(inode.ok_or(ErrorKind::System)?, false)))
     }
 }
 
-struct Handle {
+struct MemoryFile {
     inode: Arc<Inode>,
     mapped: usize,
     is_clients: bool,
 }
 
-impl Handle {
+impl MemoryFile {
     fn new(inode: Arc<Inode>, is_clients: bool) -> Self {
         Self { inode, mapped: 0, is_clients }
     }
 }
 
-impl SharedFile for Handle {
+impl SharedFile for MemoryFile {
     fn words(&self) -> &[AtomicU64] {
         &self.inode.words[..self.mapped]
     }
@@ -145,7 +145,7 @@ impl SharedFile for Handle {
     }
 }
 
-impl Drop for Handle {
+impl Drop for MemoryFile {
     fn drop(&mut self) {
         if self.is_clients {
             self.inode.is_locked.store(false, Relaxed);

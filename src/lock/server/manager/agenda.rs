@@ -1,10 +1,10 @@
-//! All that a step leaves to be done: effects, which the driver carries out at once, and jobs, which are
+//! All that a step leaves to be done: effects, which the driver carries out at once, and chores, which are
 //! due now, at a time, when a lock next changes, or when the store has caught up.
 
 use std::collections::{BTreeSet, VecDeque};
 
+use super::chores::{Chore, Pending};
 use super::effects::{Effect, Outcome};
-use super::jobs::{Job, Pending};
 use super::room::check_limit;
 use crate::limits::{MAX_CALLS_AWAITING_STORE, MAX_STORE_WRITE_TIME};
 use crate::lock::protocol::messages::{OK, RETRY};
@@ -27,13 +27,13 @@ pub struct Agenda {
     effects: VecDeque<Effect>,
     counters: Metrics,
 
-    due: [RoundRobin<Job>; Job::KINDS],
-    /// A bit for each kind that has a job.
+    due: [RoundRobin<Chore>; Chore::KINDS],
+    /// A bit for each kind that has a chore.
     due_kinds: u32,
     next_kind: usize,
-    timers: BTreeSet<(Time, Job)>,
+    timers: BTreeSet<(Time, Chore)>,
     first_timer: Time,
-    awaiting_change: BTreeSet<Job>,
+    awaiting_change: BTreeSet<Chore>,
 
     has_store: bool,
     written: ChangeNumber,
@@ -119,58 +119,58 @@ impl Agenda {
     }
 }
 
-// Jobs.
+// Chores.
 impl Agenda {
-    pub fn add(&mut self, job: Job) {
-        self.due_kinds |= 1 << job.kind();
-        self.due[job.kind()].add(job);
+    pub fn add(&mut self, chore: Chore) {
+        self.due_kinds |= 1 << chore.kind();
+        self.due[chore.kind()].add(chore);
     }
 
-    pub fn add_at(&mut self, at: Time, job: Job) {
+    pub fn add_at(&mut self, at: Time, chore: Chore) {
         self.first_timer = self.first_timer.min(at);
-        self.timers.insert((at, job));
+        self.timers.insert((at, chore));
     }
 
-    /// For a job whose record keeps its time in `timer`. `None` cancels it.
-    pub fn move_timer(&mut self, timer: &mut Option<Time>, at: Option<Time>, job: Job) {
+    /// For a chore whose record keeps its time in `timer`. `None` cancels it.
+    pub fn move_timer(&mut self, timer: &mut Option<Time>, at: Option<Time>, chore: Chore) {
         if let Some(old) = std::mem::replace(timer, at) {
-            self.timers.remove(&(old, job.clone()));
+            self.timers.remove(&(old, chore.clone()));
             self.find_first_timer();
         }
         if let Some(at) = at {
-            self.add_at(at, job);
+            self.add_at(at, chore);
         }
     }
 
-    /// For [`Job::Break`] and [`Job::ShowLeader`]. It becomes due once, when its lock's holders change.
-    pub fn await_change(&mut self, job: Job) {
-        self.awaiting_change.insert(job);
+    /// For [`Chore::Break`] and [`Chore::ShowLeader`]. It becomes due once, when its lock's holders change.
+    pub fn await_change(&mut self, chore: Chore) {
+        self.awaiting_change.insert(chore);
     }
 
-    pub fn stop_awaiting(&mut self, job: &Job) {
-        self.awaiting_change.remove(job);
+    pub fn stop_awaiting(&mut self, chore: &Chore) {
+        self.awaiting_change.remove(chore);
     }
 
     #[inline]
     pub fn note_change(&mut self, name: &Name) {
         if !self.awaiting_change.is_empty() {
-            self.wake_jobs_of(name);
+            self.wake_chores_of(name);
         }
     }
 
-    /// It is in the past while a job is due.
+    /// It is in the past while a chore is due.
     #[inline]
     pub fn next_deadline(&self) -> Time {
         if self.due_kinds == 0 { self.first_timer } else { Time::ZERO }
     }
 
     /// A timer counts once `settled` has reached it, so that no message that came in time is overlooked.
-    pub fn next_job(&mut self, settled: Time) -> Option<Job> {
+    pub fn next_chore(&mut self, settled: Time) -> Option<Chore> {
         if self.first_timer <= settled
-            && let Some((_, job)) = self.timers.pop_first()
+            && let Some((_, chore)) = self.timers.pop_first()
         {
             self.find_first_timer();
-            self.add(job);
+            self.add(chore);
         }
         if self.due_kinds == 0 {
             self.next_kind = 0;
@@ -178,18 +178,18 @@ impl Agenda {
         }
         let later_kinds = self.due_kinds >> self.next_kind << self.next_kind;
         let kind = if later_kinds == 0 { self.due_kinds } else { later_kinds }.trailing_zeros() as usize;
-        let job = self.due[kind].take();
+        let chore = self.due[kind].take();
         if self.due[kind].is_empty() {
             self.due_kinds &= !(1 << kind);
         }
         self.next_kind = kind + 1;
-        job
+        chore
     }
 
-    fn wake_jobs_of(&mut self, name: &Name) {
-        for job in [Job::Break(name.clone()), Job::ShowLeader(name.clone())] {
-            if self.awaiting_change.remove(&job) {
-                self.add(job);
+    fn wake_chores_of(&mut self, name: &Name) {
+        for chore in [Chore::Break(name.clone()), Chore::ShowLeader(name.clone())] {
+            if self.awaiting_change.remove(&chore) {
+                self.add(chore);
             }
         }
     }
@@ -209,7 +209,7 @@ impl Agenda {
         if self.has_store {
             self.written.0 += 1;
             self.push(Effect::Store(change));
-            self.add(Job::FollowStore);
+            self.add(Chore::FollowStore);
         }
         self.written
     }
@@ -220,7 +220,7 @@ impl Agenda {
             Pending::End(_) => self.ends_awaiting_store.push_back((self.written, pending)),
             _ => self.calls_awaiting_store.push_back((self.written, pending)),
         }
-        self.add(Job::FollowStore);
+        self.add(Chore::FollowStore);
         self.written
     }
 
@@ -256,12 +256,12 @@ impl Agenda {
             }
         }
         let mut timer = self.write_overdue_at.take();
-        self.move_timer(&mut timer, None, Job::FollowStore);
+        self.move_timer(&mut timer, None, Chore::FollowStore);
         self.store_failure = outcome.err();
-        self.add(Job::FollowStore);
+        self.add(Chore::FollowStore);
     }
 
-    /// One step of [`Job::FollowStore`].
+    /// One step of [`Chore::FollowStore`].
     pub fn next_pending(&mut self) -> Option<(Pending, Result<()>)> {
         self.time_write();
         if self.ends_awaiting_store.front().is_some_and(|&(change, _)| self.is_stored(change)) {
@@ -279,7 +279,7 @@ impl Agenda {
         }
         let overdue_at = *self.write_overdue_at.get_or_insert(self.now + MAX_STORE_WRITE_TIME);
         if self.now < overdue_at {
-            return self.add_at(overdue_at, Job::FollowStore);
+            return self.add_at(overdue_at, Chore::FollowStore);
         }
         let cause = format!("a write to the state store has not finished in {MAX_STORE_WRITE_TIME:?}");
         log_later!(Error, "{cause}");
@@ -296,10 +296,13 @@ mod tests {
     fn a_crowd_of_one_kind_holds_up_no_other() {
         let mut agenda = Agenda::new(Time::ZERO, false, Metrics::default());
         for id in 0..100 {
-            agenda.add(Job::ClearSession(SessionId(id)));
+            agenda.add(Chore::ClearSession(SessionId(id)));
         }
-        agenda.add(Job::Report);
-        let taken = [(); 3].map(|()| agenda.next_job(Time::ZERO).unwrap());
-        assert_eq!(taken, [Job::ClearSession(SessionId(0)), Job::Report, Job::ClearSession(SessionId(1))]);
+        agenda.add(Chore::Report);
+        let taken = [(); 3].map(|()| agenda.next_chore(Time::ZERO).unwrap());
+        assert_eq!(
+            taken,
+            [Chore::ClearSession(SessionId(0)), Chore::Report, Chore::ClearSession(SessionId(1))]
+        );
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::agenda::Agenda;
+use super::chores::{Chore, Pending};
 use super::effects::Outcome;
-use super::jobs::{Job, Pending};
 use super::register::Register;
 use super::room::check_limit;
 use super::timed_holds::TimedHolds;
@@ -41,7 +41,7 @@ impl Breaks {
         name.check()?;
         agenda.check_room()?;
         check_limit(self.0.len() + 1, MAX_PENDING_BREAKS, "waiting breaks")?;
-        agenda.add(Job::Break(name.clone()));
+        agenda.add(Chore::Break(name.clone()));
         let place = self.0.partition_point(|other| other.below <= below);
         self.0.insert(place, Break { call, name, below, by: by.into(), broken_up_to: None });
         Ok(())
@@ -59,7 +59,7 @@ impl Breaks {
         // During recovery nobody knows who the holders are.
         let Some(index) = self.0.iter().position(|it| it.name == *name).filter(|_| register.is_complete())
         else {
-            agenda.stop_awaiting(&Job::Break(name.clone()));
+            agenda.stop_awaiting(&Chore::Break(name.clone()));
             return false;
         };
         let (Break { call, below, .. }, holders) = (&self.0[index], register.table().lock(name).holders());
@@ -72,7 +72,7 @@ impl Breaks {
                 let Some(&Hold { owner, token, .. }) =
                     next.filter(|hold| Some(hold.first_token()) < highest.below)
                 else {
-                    agenda.await_change(Job::Break(name.clone()));
+                    agenda.await_change(Chore::Break(name.clone()));
                     return false;
                 };
                 highest.broken_up_to = Some(token);
@@ -92,7 +92,7 @@ impl Breaks {
     /// What they have broken stays broken.
     pub fn forget(&mut self, agenda: &mut Agenda, is_meant: impl Fn(CallId) -> bool) {
         for forgotten in self.0.extract_if(.., |it| is_meant(it.call)) {
-            agenda.add(Job::Break(forgotten.name));
+            agenda.add(Chore::Break(forgotten.name));
         }
     }
 
@@ -100,7 +100,7 @@ impl Breaks {
     pub fn start_again(&mut self, agenda: &mut Agenda) {
         for pending in &mut self.0 {
             pending.broken_up_to = None;
-            agenda.add(Job::Break(pending.name.clone()));
+            agenda.add(Chore::Break(pending.name.clone()));
         }
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agenda::Agenda;
-use super::jobs::Job;
+use super::chores::Chore;
 use super::register::{Register, cannot_write_file};
 use super::room::Allowance;
 use super::session::Session;
@@ -53,7 +53,7 @@ pub fn token_ceiling(sessions: &[Found]) -> Token {
     highest.map_or(Token::NONE, |token| token + 1)
 }
 
-/// It outlasts its session until the next job for that.
+/// It outlasts its session until the next chore for that.
 #[derive(Default)]
 struct ClientFile {
     caller: Option<Caller>,
@@ -170,7 +170,7 @@ impl ClientFiles {
             && let Some(file) = self.files.get_mut(&id)
         {
             file.pause = if is_connected { None } else { Some(FIRST_PAUSE) };
-            agenda.add(Job::LookAtFile(id));
+            agenda.add(Chore::LookAtFile(id));
         }
     }
 
@@ -208,7 +208,7 @@ impl ClientFiles {
     /// For a session that has ended.
     pub fn forget(&mut self, agenda: &mut Agenda, id: SessionId) {
         let Some(mut file) = self.files.remove(&id) else { return };
-        agenda.move_timer(&mut file.look_at, None, Job::LookAtFile(id));
+        agenda.move_timer(&mut file.look_at, None, Chore::LookAtFile(id));
         if let Some(caller) = file.caller.filter(|caller| self.by_caller.get(caller) == Some(&id)) {
             self.by_caller.remove(&caller);
         }
@@ -255,7 +255,7 @@ impl ClientFile {
             Duration::from_nanos(agenda.now().as_nanos() % PAUSE_BETWEEN_LOOKS.as_nanos() as u64);
         let at = agenda.now() + self.pause.unwrap_or(PAUSE_BETWEEN_LOOKS - since_last);
         self.pause = self.pause.map(|pause| LAST_PAUSE.min(pause * 2));
-        agenda.move_timer(&mut self.look_at, Some(at), Job::LookAtFile(id));
+        agenda.move_timer(&mut self.look_at, Some(at), Chore::LookAtFile(id));
     }
 }
 

@@ -8,10 +8,10 @@ use std::ops::Bound::{Excluded, Included};
 use std::time::Duration;
 
 use super::agenda::Agenda;
-use super::jobs::Job;
+use super::chores::Chore;
 use super::register::{OwnerKind, Register};
 use crate::ErrorKind;
-use crate::lock::cycles::{NodeId, SearchStep, WaitGraph};
+use crate::lock::cycles::{GraphStep, NodeId, WaitGraph};
 use crate::lock::protocol::condition::client_in_words;
 use crate::lock::protocol::name::{Name, Token};
 use crate::lock::server::access::{Right, Rules};
@@ -61,7 +61,7 @@ pub struct Deadlocks {
 impl Deadlocks {
     pub fn suspect(&mut self, agenda: &mut Agenda) {
         if self.search_at.is_none() {
-            agenda.add_at(*self.search_at.insert(agenda.now() + DELAY), Job::SearchForDeadlocks);
+            agenda.add_at(*self.search_at.insert(agenda.now() + DELAY), Chore::SearchForDeadlocks);
         }
     }
 
@@ -117,9 +117,9 @@ impl Search {
             }
             Phase::DrawHolders { node, after } => self.draw_holder(register, node, after),
             Phase::Look => match self.graph.search() {
-                SearchStep::Going => {}
-                SearchStep::Cycle => self.phase = Phase::Check { next: 0, victim: (WaiterId::default(), 0) },
-                SearchStep::Done => self.phase = Phase::Clear,
+                GraphStep::Going => {}
+                GraphStep::Cycle => self.phase = Phase::Check { next: 0, victim: (WaiterId::default(), 0) },
+                GraphStep::Done => self.phase = Phase::Clear,
             },
             Phase::Check { next, mut victim } => {
                 // The victim is checked again at the end, in the step that fails it.
@@ -131,7 +131,7 @@ impl Search {
                 }
                 if !self.is_there(register, at) {
                     // The table has changed under this search, so it may miss something.
-                    agenda.add(Job::SuspectDeadlock);
+                    agenda.add(Chore::SuspectDeadlock);
                 } else if is_last {
                     let error = ErrorKind::Deadlock.because(self.describe(register, rules, victim));
                     register.withdraw(agenda, victim.0, Some(error));

@@ -6,7 +6,7 @@ use crate::Error;
 use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::leader::Sighting;
 use crate::lock::protocol::messages::{Granted, Recalls, SessionId};
-use crate::lock::protocol::report::Page;
+use crate::lock::protocol::report::StatusPage;
 use crate::lock::protocol::terms::Slot;
 use crate::lock::protocol::word::Offer;
 use crate::lock::server::store::Change;
@@ -49,7 +49,7 @@ pub enum Outcome {
     /// A grant, with the slots of each of its locks.
     Slots(Granted, Vec<Vec<Slot>>),
     Recalls(Recalls),
-    Page(Page),
+    Page(StatusPage),
     Leader(Option<Sighting>),
     Condition(Box<Condition>),
     /// With the RETRY that ends an acquire: why the server grants nothing, if it does not.

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 
 use super::agenda::Agenda;
+use super::chores::Chore;
 use super::effects::Outcome;
-use super::jobs::Job;
 use super::register::Register;
 use super::room::check_limit;
 use crate::Result;
@@ -61,7 +61,7 @@ impl Leaders {
             return Ok(());
         }
         check_limit(self.count() + 1, MAX_WATCHES, "watchers on one server")?;
-        agenda.await_change(Job::ShowLeader(watcher.name.clone()));
+        agenda.await_change(Chore::ShowLeader(watcher.name.clone()));
         (self.bytes, self.newest) = (self.bytes + watcher.bytes(), watcher.ticket);
         self.places.insert(watcher.place(), key);
         self.watchers.insert(key, watcher);
@@ -88,7 +88,7 @@ impl Leaders {
             }
         }
         if self.is_watched(name) {
-            agenda.await_change(Job::ShowLeader(name.clone()));
+            agenda.await_change(Chore::ShowLeader(name.clone()));
         }
         false
     }
@@ -100,17 +100,17 @@ impl Leaders {
     /// A watcher has no lease that would clear it away.
     pub fn note_absent(&self, agenda: &mut Agenda, caller: Caller) {
         if self.first_of(caller).is_some() {
-            agenda.add(Job::DismissWatchers(Some(caller)));
+            agenda.add(Chore::DismissWatchers(Some(caller)));
         }
     }
 
     /// For when the access rules have changed, or recovery has ended.
     pub fn dismiss_all(&mut self, agenda: &mut Agenda) {
         (self.stale_up_to, self.dismissed_up_to) = (self.newest, None);
-        agenda.add(Job::DismissWatchers(None));
+        agenda.add(Chore::DismissWatchers(None));
     }
 
-    /// One step of [`Job::DismissWatchers`]. False once it is done.
+    /// One step of [`Chore::DismissWatchers`]. False once it is done.
     pub fn dismiss_next(&mut self, agenda: &mut Agenda, caller: Option<Caller>) -> bool {
         if let Some(caller) = caller {
             let Some(key) = self.first_of(caller) else { return false };
@@ -144,7 +144,7 @@ impl Leaders {
         self.bytes -= watcher.bytes();
         self.places.remove(&watcher.place());
         if !self.is_watched(&watcher.name) {
-            agenda.stop_awaiting(&Job::ShowLeader(watcher.name));
+            agenda.stop_awaiting(&Chore::ShowLeader(watcher.name));
         }
     }
 

@@ -1,7 +1,7 @@
 //! The lock server for one term, as a state machine: messages, notices, store results and the
 //! time go in; effects come out, to be carried out in order.
 //!
-//! This file hands each message and each job to the part that it is for. Read `acquires` for the way to a
+//! This file hands each message and each chore to the part that it is for. Read `acquires` for the way to a
 //! grant, `register` for the release, and `session` for the lease. The other features build on those.
 //!
 //! A lock that is lent may be free although the table has it. So its loan ends before a message about it
@@ -15,8 +15,8 @@
 mod acquires;
 mod agenda;
 mod beginning;
+mod chores;
 mod effects;
-mod jobs;
 mod register;
 mod room;
 mod session;
@@ -37,11 +37,11 @@ mod timed_holds;
 use self::agenda::Agenda;
 pub use self::beginning::{Beginning, Policy};
 use self::breaks::Breaks;
+use self::chores::Chore;
 use self::client_files::ClientFiles;
 pub use self::client_files::LocalFolder;
 use self::deadlocks::Deadlocks;
 pub use self::effects::{Effect, Outcome};
-use self::jobs::Job;
 use self::leaders::{Leaders, Watcher};
 use self::recovery::RecoveryPeriod;
 #[cfg(test)]
@@ -67,7 +67,7 @@ use crate::{ErrorKind, Result};
 
 /// The units of work in one tick: a millisecond or two.
 const SLICE: usize = 2_048;
-/// The most that one job spends before the next has its turn.
+/// The most that one chore spends before the next has its turn.
 const TURN: usize = 32;
 
 pub struct LockManager {
@@ -191,22 +191,22 @@ impl LockManager {
         self.leaders.dismiss_all(&mut self.agenda);
     }
 
-    /// Does one slice of the jobs that are due, and of those whose time had come by `settled`.
+    /// Does one slice of the chores that are due, and of those whose time had come by `settled`.
     pub fn tick(&mut self, now: Time, settled: Time) {
         self.agenda.begin_input(now);
         while self.agenda.spent() < self.slice {
             self.tokens.replenish(now);
             if acquires::can_pass_on(&self.register, &self.tokens) {
-                self.agenda.add(Job::PassLocksOn);
+                self.agenda.add(Chore::PassLocksOn);
             }
-            let Some(job) = self.agenda.next_job(settled) else { return };
+            let Some(chore) = self.agenda.next_chore(settled) else { return };
             let (turn_ends, mut goes_on) = (self.agenda.spent() + TURN.min(self.slice), true);
             while goes_on && self.agenda.spent() < turn_ends {
                 self.agenda.spend(1);
-                goes_on = self.step(settled, &job);
+                goes_on = self.step(settled, &chore);
             }
             if goes_on {
-                self.agenda.add(job);
+                self.agenda.add(chore);
             }
         }
     }
@@ -431,30 +431,35 @@ impl LockManager {
         token
     }
 
-    /// One step of a job. True if it has more to do.
-    fn step(&mut self, settled: Time, job: &Job) -> bool {
+    /// One step of a chore. True if it has more to do.
+    fn step(&mut self, settled: Time, chore: &Chore) -> bool {
         let Self { agenda, register, sessions, timed, .. } = self;
-        match job {
-            Job::PassLocksOn => {
+        match chore {
+            Chore::PassLocksOn => {
                 if let Some(waiter) = acquires::next_admitted(register, agenda, &self.tokens) {
                     let token = self.grant(&waiter, 1);
                     self.files.note_tentative(&self.register, self.agenda.now(), waiter, token);
                 }
                 return acquires::can_pass_on(&self.register, &self.tokens);
             }
-            Job::FollowStore => return store_results::follow(register, agenda, sessions, timed),
-            Job::FollowCaller(caller) => return register.follow_caller(agenda, *caller),
-            Job::CheckLease(id) | Job::LookAtFile(id) | Job::RecordSession(id) | Job::AnswerWatch(id) => {
+            Chore::FollowStore => return store_results::follow(register, agenda, sessions, timed),
+            Chore::FollowCaller(caller) => return register.follow_caller(agenda, *caller),
+            Chore::CheckLease(id)
+            | Chore::LookAtFile(id)
+            | Chore::RecordSession(id)
+            | Chore::AnswerWatch(id) => {
                 agenda.spend(SESSION_COST);
-                match (job, sessions.live(*id)) {
+                match (chore, sessions.live(*id)) {
                     (_, None) => self.files.forget(agenda, *id),
-                    (Job::CheckLease(_), Some(session)) => session.check_lease(register, agenda, settled),
-                    (Job::LookAtFile(_), Some(session)) => self.files.look(register, agenda, timed, session),
-                    (Job::RecordSession(_), Some(session)) => session.record(register, agenda),
+                    (Chore::CheckLease(_), Some(session)) => session.check_lease(register, agenda, settled),
+                    (Chore::LookAtFile(_), Some(session)) => {
+                        self.files.look(register, agenda, timed, session)
+                    }
+                    (Chore::RecordSession(_), Some(session)) => session.record(register, agenda),
                     (_, Some(session)) => session.answer_watch(register, agenda),
                 }
             }
-            Job::ClearSession(id) => {
+            Chore::ClearSession(id) => {
                 let Ok(session) = sessions.find(*id) else { return false };
                 if session.clear(register, agenda) {
                     return true;
@@ -465,21 +470,23 @@ impl LockManager {
                     sessions.remove(*id).finish(register, agenda);
                 }
             }
-            Job::Recover if register.is_complete() => {
+            Chore::Recover if register.is_complete() => {
                 self.breaks.start_again(agenda);
                 self.leaders.dismiss_all(agenda);
             }
-            Job::Recover => return self.recovery.step(register, agenda, timed),
-            Job::Break(name) => return self.breaks.step(register, agenda, timed, name, self.tokens.bound()),
-            Job::TakeBroken(token, name) => register.take_broken(agenda, name, *token),
-            Job::CheckTimeLimit(token, name) => timed.check(register, agenda, name, *token),
-            Job::ShowLeader(name) => return self.leaders.show(register, agenda, name),
-            Job::DismissWatchers(caller) => return self.leaders.dismiss_next(agenda, *caller),
-            Job::SuspectDeadlock => self.deadlocks.suspect(agenda),
-            Job::SearchForDeadlocks => return self.deadlocks.search(register, agenda, &self.rules),
-            Job::Unpin(name) => register.unpin_if_unused(agenda, name),
-            Job::Report if self.reports.look_at_a_loan(register, agenda) => return true,
-            Job::Report => {
+            Chore::Recover => return self.recovery.step(register, agenda, timed),
+            Chore::Break(name) => {
+                return self.breaks.step(register, agenda, timed, name, self.tokens.bound());
+            }
+            Chore::TakeBroken(token, name) => register.take_broken(agenda, name, *token),
+            Chore::CheckTimeLimit(token, name) => timed.check(register, agenda, name, *token),
+            Chore::ShowLeader(name) => return self.leaders.show(register, agenda, name),
+            Chore::DismissWatchers(caller) => return self.leaders.dismiss_next(agenda, *caller),
+            Chore::SuspectDeadlock => self.deadlocks.suspect(agenda),
+            Chore::SearchForDeadlocks => return self.deadlocks.search(register, agenda, &self.rules),
+            Chore::Unpin(name) => register.unpin_if_unused(agenda, name),
+            Chore::Report if self.reports.look_at_a_loan(register, agenda) => return true,
+            Chore::Report => {
                 let Some((call, report)) = self.reports.pop() else { return false };
                 let (result, cost) = self.view().answer(report);
                 self.agenda.spend(cost);

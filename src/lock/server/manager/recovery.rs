@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agenda::Agenda;
+use super::chores::Chore;
 use super::effects::Outcome;
-use super::jobs::Job;
 use super::register::Register;
 use super::session::Session;
 use super::sessions::Sessions;
@@ -64,7 +64,7 @@ impl RecoveryPeriod {
                 log_later!(Warn, "it also waits for {client}, for up to {}", in_words(client.remaining));
             }
         }
-        agenda.add(Job::Recover);
+        agenda.add(Chore::Recover);
         period
     }
 
@@ -99,7 +99,7 @@ impl RecoveryPeriod {
     /// Does nothing for a session that is not awaited.
     pub fn stop_awaiting(&mut self, agenda: &mut Agenda, session: &Session) {
         if self.awaited.remove(&key(session)) {
-            agenda.add(Job::Recover);
+            agenda.add(Chore::Recover);
         }
     }
 

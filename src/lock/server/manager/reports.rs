@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use super::agenda::Agenda;
+use super::chores::Chore;
 use super::effects::Outcome;
-use super::jobs::Job;
 use super::recovery::RecoveryPeriod;
 use super::register::{OwnerKind, Register};
 use super::room::check_limit;
@@ -17,7 +17,7 @@ use crate::limits::{
 use crate::lock::protocol::condition::{CLIENTS_IN_A_SENTENCE, Condition};
 use crate::lock::protocol::messages::{Message, OK, Profile};
 use crate::lock::protocol::name::{Mode, Name};
-use crate::lock::protocol::report::{LockStatus, Metrics, Page, Party, PartyKind, Query};
+use crate::lock::protocol::report::{LockStatus, Metrics, Party, PartyKind, Query, StatusPage};
 use crate::lock::server::access::{Prefixes, Right, Rules};
 use crate::lock::server::table::{Hold, Kind, OwnerKey, Usage};
 use crate::rpc::server::reply_cache::CallId;
@@ -78,7 +78,7 @@ impl Reports {
         }
         check_limit(self.0.len() + 1, MAX_PENDING_REPORTS, "waiting requests for the status")?;
         self.0.push_back((call, report));
-        agenda.add(Job::Report);
+        agenda.add(Chore::Report);
         Ok(())
     }
 
@@ -127,7 +127,7 @@ impl View<'_> {
             Report::Status(query, visible) => {
                 let page = self.page(&query, &visible);
                 let parties: usize = page.iter().map(|lock| lock.holders.len() + lock.waiters.len()).sum();
-                (Outcome::Page(Page(page)), visible.count() + parties)
+                (Outcome::Page(StatusPage(page)), visible.count() + parties)
             }
             Report::GrantCount { is_classic, .. } => (grant_count(self.register, self.agenda, is_classic), 0),
             Report::Condition { shows_clients } => {

@@ -17,8 +17,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agenda::{Agenda, ChangeNumber};
+use super::chores::{Chore, Pending};
 use super::effects::{Effect, Outcome};
-use super::jobs::{Job, Pending};
 use super::register::{Owner, Register};
 use super::room::check_limit;
 use crate::limits::{MAX_BREAKER_CHARS, MAX_CALLS_AWAITING_END, MAX_STORED_BREAKS};
@@ -212,7 +212,7 @@ impl Session {
     /// One that is renewed before its turn here lives on, which is safe: its locks have not moved.
     pub fn check_lease(&mut self, register: &mut Register, agenda: &mut Agenda, settled: Time) {
         if settled < self.expires {
-            agenda.move_timer(&mut self.check_at, Some(self.expires), Job::CheckLease(self.id));
+            agenda.move_timer(&mut self.check_at, Some(self.expires), Chore::CheckLease(self.id));
         } else if self.lease().is_none() && !register.owner(self.owner).is_idle() {
             self.start_lease(agenda);
         } else {
@@ -226,7 +226,7 @@ impl Session {
         if let Some(earlier) = self.watch.replace(call) {
             agenda.reply(earlier, OK, Outcome::Recalls(Recalls::default()));
         }
-        agenda.add(Job::AnswerWatch(self.id));
+        agenda.add(Chore::AnswerWatch(self.id));
     }
 
     pub fn answer_watch(&mut self, register: &mut Register, agenda: &mut Agenda) {
@@ -247,7 +247,7 @@ impl Session {
 
     fn start_lease(&mut self, agenda: &mut Agenda) {
         self.expires = agenda.now() + self.life();
-        agenda.move_timer(&mut self.check_at, Some(self.expires), Job::CheckLease(self.id));
+        agenda.move_timer(&mut self.check_at, Some(self.expires), Chore::CheckLease(self.id));
     }
 
     fn life(&self) -> Duration {
@@ -360,13 +360,13 @@ impl Session {
             register.end_owner(self.owner);
             self.fail_watch(agenda, session_ended());
             agenda.push(Effect::SessionEnded(self.id));
-            agenda.move_timer(&mut self.check_at, None, Job::CheckLease(self.id));
+            agenda.move_timer(&mut self.check_at, None, Chore::CheckLease(self.id));
         }
         // Of a close and an eviction, the first counts.
         if !matches!(self.stage, Stage::Closed | Stage::Evicted) {
             self.stage = how;
         }
-        agenda.add(Job::ClearSession(self.id));
+        agenda.add(Chore::ClearSession(self.id));
     }
 }
 

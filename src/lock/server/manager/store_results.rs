@@ -1,8 +1,8 @@
 //! What goes on once a write has been stored, or has failed.
 
 use super::agenda::Agenda;
+use super::chores::{Chore, Pending};
 use super::effects::Outcome;
-use super::jobs::{Job, Pending};
 use super::register::Register;
 use super::session::{SESSION_COST, session_ended};
 use super::sessions::Sessions;
@@ -19,7 +19,7 @@ pub fn follow(
     let Some((pending, stored)) = agenda.next_pending() else { return false };
     agenda.spend(SESSION_COST);
     match (pending, stored) {
-        (Pending::End(id), _) => agenda.add(Job::ClearSession(id)),
+        (Pending::End(id), _) => agenda.add(Chore::ClearSession(id)),
         (Pending::Open(id, call), stored) => match sessions.live(id) {
             Some(session) => session.answer_open(register, agenda, call, stored),
             // Its file was unlocked while it waited.

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use super::acquires;
 use super::agenda::Agenda;
+use super::chores::{Chore, Pending};
 use super::effects::Outcome;
-use super::jobs::{Job, Pending};
 use super::register::{BREAK_TIME, Register, request_number_in_use};
 use super::room::check_limit;
 use crate::limits::{MAX_TIMED_HOLD_BYTES, MAX_TIMED_HOLDS};
@@ -213,11 +213,11 @@ impl TimedHolds {
         let Some(owner) = register.table().hold(name, token).map(|hold| hold.owner) else {
             return self.remove(register, agenda, name, token);
         };
-        let job = Job::CheckTimeLimit(token, name.clone());
+        let chore = Chore::CheckTimeLimit(token, name.clone());
         if timed.limit() == TimeLimit::Minimum {
             let ends = timed.started + timed.record.at_least;
             if agenda.now() < ends {
-                return agenda.move_timer(&mut timed.timer, Some(ends), job);
+                return agenda.move_timer(&mut timed.timer, Some(ends), chore);
             }
             timed.record.at_least = Duration::ZERO;
             register.set_limit(agenda, name, token, TimeLimit::Maximum);
@@ -225,7 +225,7 @@ impl TimedHolds {
         match timed.record.at_most.filter(|_| owner != OwnerKey::MINIMUM_HOLD) {
             None => self.remove(register, agenda, name, token),
             Some(at_most) if agenda.now() < timed.started + at_most => {
-                agenda.move_timer(&mut timed.timer, Some(timed.started + at_most), job);
+                agenda.move_timer(&mut timed.timer, Some(timed.started + at_most), chore);
             }
             // The record stays as long as the hold, so a restart breaks it again.
             Some(_) => register.break_hold(agenda, owner, name, token, "its at_most limit".into()),
@@ -239,7 +239,7 @@ impl TimedHolds {
         if self.first_of(token).is_none() {
             self.inherited.remove(&(timed.record.session, timed.record.request));
         }
-        agenda.move_timer(&mut timed.timer, None, Job::CheckTimeLimit(token, name.clone()));
+        agenda.move_timer(&mut timed.timer, None, Chore::CheckTimeLimit(token, name.clone()));
         agenda.write(Change::EndTimed(token, name.clone()));
         register.set_limit(agenda, name, token, TimeLimit::None);
         register.release(agenda, OwnerKey::MINIMUM_HOLD, name, token);

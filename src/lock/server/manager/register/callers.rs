@@ -8,7 +8,7 @@ use std::ops::Bound::{Excluded, Included};
 
 use crate::Map;
 use crate::lock::server::manager::agenda::Agenda;
-use crate::lock::server::manager::jobs::Job;
+use crate::lock::server::manager::chores::Chore;
 use crate::lock::server::table::{Waiter, WaiterId};
 use crate::rpc::server::reply_cache::{Caller, ServiceTicket};
 
@@ -67,7 +67,7 @@ impl Callers {
     pub fn set_standing(&mut self, agenda: &mut Agenda, caller: Caller, standing: Standing) {
         if self.has_waiters(caller) {
             self.unsettled.insert(caller, Presence { standing, visited_up_to: ServiceTicket(0) });
-            agenda.add(Job::FollowCaller(caller));
+            agenda.add(Chore::FollowCaller(caller));
         }
     }
 

@@ -26,7 +26,7 @@ pub use self::owners::{BREAK_TIME, Owner, OwnerKind, cannot_write_file, request_
 use self::pins::Pins;
 use self::recalls::{Breaker, Untold};
 use super::agenda::Agenda;
-use super::jobs::{Job, Pending};
+use super::chores::{Chore, Pending};
 use super::tokens::Tokens;
 use crate::lock::protocol::messages::Recalls;
 use crate::lock::protocol::name::{Mode, Name, Token};
@@ -171,7 +171,7 @@ impl Register {
         self.callers.set_standing(agenda, caller, standing);
     }
 
-    /// One step of [`Job::FollowCaller`]. False once it is done.
+    /// One step of [`Chore::FollowCaller`]. False once it is done.
     pub fn follow_caller(&mut self, agenda: &mut Agenda, caller: Caller) -> bool {
         let Some(id) = self.callers.visit(caller) else { return false };
         self.reconsider(agenda, id);
@@ -200,7 +200,7 @@ impl Register {
     #[inline]
     pub fn note_possible_deadlock(&self, agenda: &mut Agenda, owner: OwnerKey) {
         if self.owners[owner].may_deadlock() {
-            agenda.add(Job::SuspectDeadlock);
+            agenda.add(Chore::SuspectDeadlock);
         }
     }
 
@@ -312,7 +312,7 @@ impl Register {
             TimeLimit::Minimum => {
                 self.put_hold(agenda, name, Hold { owner: OwnerKey::MINIMUM_HOLD, pins_name: false, ..hold })
             }
-            TimeLimit::Maximum => agenda.add(Job::CheckTimeLimit(token, name.clone())),
+            TimeLimit::Maximum => agenda.add(Chore::CheckTimeLimit(token, name.clone())),
         }
         self.owners.forget_if_idle_classic(owner);
         true
@@ -359,7 +359,7 @@ impl Register {
     /// Asks a session for a grant: at once if it is broken, and otherwise when it is not in use.
     pub fn recall(&mut self, agenda: &mut Agenda, owner: OwnerKey, name: Name, token: Token, by: Breaker) {
         if let Some(id) = self.owners[owner].session().filter(|_| !self.owners[owner].has_ended()) {
-            agenda.add(Job::AnswerWatch(id));
+            agenda.add(Chore::AnswerWatch(id));
             self.untold.add(owner, name, token, by);
         }
     }

@@ -14,7 +14,7 @@ use crate::lock::protocol::messages::{Profile, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
 use crate::lock::protocol::session_file::Ledger;
 use crate::lock::server::manager::agenda::Agenda;
-use crate::lock::server::manager::jobs::Job;
+use crate::lock::server::manager::chores::Chore;
 use crate::lock::server::manager::room::{Share, check_limit};
 use crate::lock::server::table::{Hold, OwnerKey, Totals, Waiter, WaiterId};
 use crate::rpc::protocol::wire::Nonce;
@@ -249,9 +249,9 @@ impl Owner {
     pub(super) fn add_broken(&mut self, agenda: &mut Agenda, name: &Name, token: Token) -> bool {
         let Some(id) = self.session() else { return false };
         self.broken.insert((token, name.clone()));
-        agenda.add(Job::RecordSession(id));
+        agenda.add(Chore::RecordSession(id));
         if self.lease().is_none() {
-            agenda.add_at(agenda.now() + BREAK_TIME, Job::TakeBroken(token, name.clone()));
+            agenda.add_at(agenda.now() + BREAK_TIME, Chore::TakeBroken(token, name.clone()));
         }
         true
     }
@@ -268,7 +268,7 @@ impl Owner {
         if self.broken.remove(&(token, name.clone()))
             && let Some(id) = self.session()
         {
-            agenda.add(Job::RecordSession(id));
+            agenda.add(Chore::RecordSession(id));
         }
     }
 

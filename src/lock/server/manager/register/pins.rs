@@ -10,7 +10,7 @@ use crate::Result;
 use crate::limits::MAX_PINNED_NAMES;
 use crate::lock::protocol::name::{Locks, Name};
 use crate::lock::server::manager::agenda::{Agenda, ChangeNumber};
-use crate::lock::server::manager::jobs::Job;
+use crate::lock::server::manager::chores::Chore;
 use crate::lock::server::manager::room::check_limit;
 use crate::lock::server::store::Change;
 use crate::sys::Time;
@@ -67,13 +67,13 @@ impl Pins {
         let Some(pin) = self.0.get_mut(name) else { return };
         pin.users = pin.users.checked_sub(1).expect("a pin counts all its users");
         if pin.users == 0 {
-            agenda.move_timer(&mut pin.unpin_at, Some(agenda.now() + LINGER), Job::Unpin(name.clone()));
+            agenda.move_timer(&mut pin.unpin_at, Some(agenda.now() + LINGER), Chore::Unpin(name.clone()));
         }
     }
 
     pub fn unpin_if_unused(&mut self, agenda: &mut Agenda, name: &Name) {
         if let Some(pin) = self.0.get_mut(name).filter(|pin| pin.users == 0) {
-            agenda.move_timer(&mut pin.unpin_at, None, Job::Unpin(name.clone()));
+            agenda.move_timer(&mut pin.unpin_at, None, Chore::Unpin(name.clone()));
             agenda.write(Change::Unpin(name.clone()));
             self.0.remove(name);
         }

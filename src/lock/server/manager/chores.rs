@@ -7,7 +7,7 @@ use crate::rpc::server::reply_cache::{CallId, Caller};
 
 /// It only says where to look. Running one that turns out to have nothing to do is harmless.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Job {
+pub enum Chore {
     CheckLease(SessionId),
     LookAtFile(SessionId),
     FollowStore,
@@ -33,7 +33,7 @@ pub enum Job {
     Report,
 }
 
-impl Job {
+impl Chore {
     pub const KINDS: usize = 12;
 
     /// Kinds take turns in this order, so a crowd of one kind holds up no other. Who has left or come
