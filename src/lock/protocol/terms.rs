@@ -8,9 +8,6 @@ use crate::rpc::protocol::marshal::{malformed, wire_struct};
 use crate::rpc::{Decode, Encode, Reader};
 use crate::{ErrorKind, Result};
 
-/// Counts from 0.
-pub type Slot = u16;
-
 wire_struct! {
     /// A request for `take` of a lock's `count` slots.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -128,8 +125,8 @@ impl Decode for Terms {
 pub struct Attachment {
     /// 0 if the lock has no slots.
     pub slot_count: u16,
-    /// Those that are this hold's, in rising order.
-    pub slots: Vec<Slot>,
+    /// Those that are this hold's, in rising order. They count from 0.
+    pub slots: Vec<u16>,
     /// How often the holder has changed the value, so that a late message changes nothing.
     pub edition: u64,
     pub value: Vec<u8>,

@@ -8,7 +8,6 @@ use super::promises::{Minimum, Promises, Share};
 use crate::Map;
 use crate::lock::protocol::messages::{Message, OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Grants, Mode, Name, Token};
-use crate::lock::protocol::terms::Slot;
 use crate::lock::server::manager::Outcome;
 use crate::lock::server::store::Snapshot;
 use crate::rpc::protocol::wire::{Nonce, Xid};
@@ -268,7 +267,7 @@ impl Oracle {
         }
     }
 
-    fn granted(&mut self, moment: Moment<'_>, message: &Message, token: Token, slots: &[Vec<Slot>]) {
+    fn granted(&mut self, moment: Moment<'_>, message: &Message, token: Token, slots: &[Vec<u16>]) {
         let Message::Acquire { session, request, locks, terms, .. } = message else {
             unreachable!("it is a grant")
         };

@@ -3,7 +3,7 @@
 use super::event::Micros;
 use crate::lock::protocol::messages::{Message, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::terms::{Amendment, Slot};
+use crate::lock::protocol::terms::Amendment;
 
 /// How a lock is held.
 #[derive(Clone, Copy, Debug)]
@@ -14,7 +14,7 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(mode: Mode, slots: &[Slot]) -> Self {
+    pub fn new(mode: Mode, slots: &[u16]) -> Self {
         Self { mode, slots: slots.iter().fold(0, |bits, slot| bits | 1 << slot) }
     }
 

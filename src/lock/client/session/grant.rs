@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 use super::uses::{Asker, GrantUse, HandsOver, Waiting};
 use crate::lock::protocol::name::{Mode, Name, Token};
-use crate::lock::protocol::terms::{Amendment, Attachment, Slot, check_value};
+use crate::lock::protocol::terms::{Amendment, Attachment, check_value};
 use crate::lock::protocol::word::SharedWord;
 use crate::sys::{ThreadId, Time};
 use crate::{ErrorKind, Result};
@@ -309,7 +309,7 @@ impl Grant {
         self.extras.as_ref().map(|extras| &extras.attachment).filter(|attachment| !attachment.is_empty())
     }
 
-    pub fn slots(&self) -> &[Slot] {
+    pub fn slots(&self) -> &[u16] {
         self.attachment().map_or(&[], |attachment| &attachment.slots)
     }
 

@@ -65,7 +65,7 @@ use crate::limits::MAX_WAITERS_PER_CLIENT;
 use crate::lock::protocol::messages::{Granted, IOERR, Message, OK, Profile, RETRY};
 use crate::lock::protocol::name::{Grants, Mode, Name, Token, check_names, copy_of};
 use crate::lock::protocol::session_file::ClientFolder;
-use crate::lock::protocol::terms::{Amendment, Slot, Terms};
+use crate::lock::protocol::terms::{Amendment, Terms};
 use crate::lock::protocol::word::WordInbox;
 use crate::rpc::protocol::wire::Answer;
 use crate::sys::Time;
@@ -358,7 +358,7 @@ impl ClientSession {
         Ok(self.ops.add(now, kind, to, now + timeout))
     }
 
-    pub fn slots(&mut self, now: Time, (name, token): GrantRef<'_>) -> Result<Vec<Slot>> {
+    pub fn slots(&mut self, now: Time, (name, token): GrantRef<'_>) -> Result<Vec<u16>> {
         self.check_lease(now);
         self.holds.in_use(name, token, |grant| Ok(grant.slots().to_vec()))
     }

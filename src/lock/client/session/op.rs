@@ -8,7 +8,7 @@ use crate::lock::protocol::messages::{
     self, Granted, Message, Recall, RequestNumber, SessionId, decode_result,
 };
 use crate::lock::protocol::name::{Grants, Locks, Mode, Name, Token};
-use crate::lock::protocol::terms::{Amendment, Attachment, Slot, Terms};
+use crate::lock::protocol::terms::{Amendment, Attachment, Terms};
 use crate::lock::protocol::word::{self, Offer};
 use crate::rpc::Encode;
 use crate::sys::ThreadId;
@@ -174,7 +174,7 @@ struct InFlight {
 }
 
 /// Empty unless slots were asked for.
-type SlotsOfEach = Vec<Vec<Slot>>;
+type SlotsOfEach = Vec<Vec<u16>>;
 
 impl Acquiring {
     #[inline]
@@ -239,7 +239,7 @@ impl Acquiring {
 
     /// That of one of its locks.
     #[inline(always)]
-    pub fn grant(&self, index: usize, token: Token, taker: Option<Waiting>, slots: &[Vec<Slot>]) -> Grant {
+    pub fn grant(&self, index: usize, token: Token, taker: Option<Waiting>, slots: &[Vec<u16>]) -> Grant {
         let mut grant = Grant::new(token, self.locks[index].1, taker);
         if let Some(terms) = self.terms().filter(|terms| !terms.is_plain()) {
             let attachment = Attachment {

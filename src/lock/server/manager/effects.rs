@@ -7,7 +7,6 @@ use crate::lock::protocol::condition::Condition;
 use crate::lock::protocol::leader::Sighting;
 use crate::lock::protocol::messages::{Granted, Recalls, SessionId};
 use crate::lock::protocol::report::StatusPage;
-use crate::lock::protocol::terms::Slot;
 use crate::lock::protocol::word::Offer;
 use crate::lock::server::store::Change;
 use crate::rpc::Encode;
@@ -47,7 +46,7 @@ pub enum Outcome {
     /// A grant, with the word by which its client may take it again.
     Lent(Granted, Offer),
     /// A grant, with the slots of each of its locks.
-    Slots(Granted, Vec<Vec<Slot>>),
+    Slots(Granted, Vec<Vec<u16>>),
     Recalls(Recalls),
     Page(StatusPage),
     Leader(Option<Sighting>),

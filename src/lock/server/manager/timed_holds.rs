@@ -18,7 +18,7 @@ use super::room::check_limit;
 use crate::limits::{MAX_TIMED_HOLD_BYTES, MAX_TIMED_HOLDS};
 use crate::lock::protocol::messages::{OK, RequestNumber, SessionId};
 use crate::lock::protocol::name::{Locks, Mode, Name, Token};
-use crate::lock::protocol::terms::{Attachment, Slot};
+use crate::lock::protocol::terms::Attachment;
 use crate::lock::server::store::{Change, Date, TimedRecord};
 use crate::lock::server::table::{Hold, OwnerKey, TimeLimit, Waiter};
 use crate::rpc::server::reply_cache::CallId;
@@ -340,5 +340,5 @@ fn acquire_of(register: &Register, waiter: &Waiter) -> Acquire {
 }
 
 fn bytes_of(name: &Name, slots: usize) -> usize {
-    name.as_bytes().len() + slots * size_of::<Slot>()
+    name.as_bytes().len() + slots * size_of::<u16>()
 }

@@ -6,7 +6,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use super::waiter::Kind;
 use crate::limits::MAX_SLOTS;
 use crate::lock::protocol::name::{Mode, Token};
-use crate::lock::protocol::terms::{Attachment, Slot, Slots};
+use crate::lock::protocol::terms::{Attachment, Slots};
 use crate::sys::Time;
 
 /// Up to this many are kept in a list, which is scanned. A tree for each would triple their memory.
@@ -87,7 +87,7 @@ impl Hold {
         }
     }
 
-    pub fn slots(&self) -> &[Slot] {
+    pub fn slots(&self) -> &[u16] {
         self.attachment.as_ref().map_or(&[], |attachment| &attachment.slots)
     }
 
@@ -211,7 +211,7 @@ impl Holders {
     }
 
     /// In rising order. For a lock that is held by slots, and so has no more holders than that.
-    pub fn free_slots(&self, count: u16) -> Vec<Slot> {
+    pub fn free_slots(&self, count: u16) -> Vec<u16> {
         let mut is_taken = [false; MAX_SLOTS as usize];
         for &slot in self.after(None).flat_map(Hold::slots) {
             is_taken[usize::from(slot)] = true;
