@@ -54,6 +54,7 @@ pub struct Driver {
     longest_wait: Duration,
     /// Calls that the channel would not begin, until the session has finished advancing.
     refused: Vec<(CallTag, Error)>,
+    is_following_up: bool,
     /// The client's threads are to end, and no answer will be read.
     is_stopped: bool,
 }
@@ -92,6 +93,7 @@ impl Driver {
             flushing: Vec::new(),
             longest_wait: Duration::MAX,
             refused: Vec::new(),
+            is_following_up: false,
             is_stopped: false,
         }
     }
@@ -146,14 +148,8 @@ impl Driver {
     }
 
     /// Carries out what follows from an input.
-    #[inline]
-    fn pump(&mut self, connection: &mut Connection<CallTag>) {
-        while !self.carry_out(connection) {}
-    }
-
-    /// False if that gave the session another input. Inside its loop, it would set up every rare case first.
     #[inline(never)]
-    fn carry_out(&mut self, connection: &mut Connection<CallTag>) -> bool {
+    fn pump(&mut self, connection: &mut Connection<CallTag>) {
         self.session.advance(connection.channel.now(), &mut |tag, procedure, arguments: &dyn Encode| {
             if let Err(error) = connection.channel.begin(tag, procedure, arguments, Time::NEVER) {
                 self.refused.push((tag, error));
@@ -166,32 +162,44 @@ impl Driver {
             self.results.deliver(id, recipient, result);
             connection.wake(WakeKey(id.0));
         }
-        if !self.refused.is_empty() || self.session.holds().has_callbacks() {
-            self.follow_up(connection);
-            return false;
+        if self.must_follow_up() {
+            return self.follow_up(connection);
         }
         self.follow_connection(connection);
         for &watcher in &self.watchers {
             connection.wake(watcher);
         }
-        true
     }
 
     /// Fails the calls that were refused, and queues the callbacks. Both may be inputs in their turn.
     #[cold]
     fn follow_up(&mut self, connection: &mut Connection<CallTag>) {
+        // A whole line of acquires can be refused one after another, so the outermost call takes every round.
+        // A loop around `pump` would cost each pair some twenty instructions.
+        if std::mem::replace(&mut self.is_following_up, true) {
+            return;
+        }
         let now = connection.channel.now();
-        for (tag, error) in std::mem::take(&mut self.refused) {
-            self.session.receive(now, tag, Err(error));
-        }
-        while let Some(due) = self.session.next_callback() {
-            if !self.callbacks.run(&due) && due.gives_back {
-                let _ = self.session.give_back(now, &[(due.name, due.token)], Recipient::Nobody);
+        while self.must_follow_up() {
+            for (tag, error) in std::mem::take(&mut self.refused) {
+                self.session.receive(now, tag, Err(error));
             }
-            if self.callbacks.pool(due.callback).is_short_of_threads() {
-                connection.wake(LEASE_THREAD);
+            while let Some(due) = self.session.next_callback() {
+                if !self.callbacks.run(&due) && due.gives_back {
+                    let _ = self.session.give_back(now, &[(due.name, due.token)], Recipient::Nobody);
+                }
+                if self.callbacks.pool(due.callback).is_short_of_threads() {
+                    connection.wake(LEASE_THREAD);
+                }
             }
+            self.pump(connection);
         }
+        self.is_following_up = false;
+    }
+
+    #[inline]
+    fn must_follow_up(&self) -> bool {
+        !self.refused.is_empty() || self.session.holds().has_callbacks()
     }
 
     /// Sees to it that the lease thread is there when it is needed.
