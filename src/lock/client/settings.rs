@@ -61,7 +61,7 @@ impl ClientSettings {
         // suggests the option.
         let lends = options.has("lend") && options.switch("lend")? == Some(true);
         let ends_with_process = pid.is_none() || lends;
-        let has_file = starter.is_some() && ends_with_process;
+        let has_files = starter.is_some() && ends_with_process;
         let stat_procedure = options.parsed("stat_procedure", "a number such as 0x7004", |value| {
             u32::from_str_radix(value.strip_prefix("0x")?, 16).ok()
         })?;
@@ -70,7 +70,7 @@ impl ClientSettings {
         // A dial holds the client's mutex, and must leave a loss half of its margin.
         transport.file_patience = transport.file_patience.min(lease.flatten().unwrap_or(DEFAULT_LEASE) / 10);
         options.finish()?;
-        if ends_with_process && !has_file && endpoints.iter().any(|it| matches!(it, Endpoint::Unix(_))) {
+        if ends_with_process && !has_files && endpoints.iter().any(|it| matches!(it, Endpoint::Unix(_))) {
             transport.lifeline = Some(Arc::new(
                 Lifeline::new().map_err(|cause| Error::system("make a pair of sockets", cause))?,
             ));
@@ -82,13 +82,14 @@ impl ClientSettings {
             session: SessionOptions {
                 profile: Profile {
                     // A file shows that its client lives.
-                    lease: lease.unwrap_or(if has_file { None } else { Some(DEFAULT_LEASE) }),
+                    lease: lease.unwrap_or(if has_files { None } else { Some(DEFAULT_LEASE) }),
                     cache,
                     pid: pid.unwrap_or_else(std::process::id),
                     host: sys::host_name().into(),
                     label,
                 },
-                folder: starter.as_ref().filter(|_| has_file).map(Starter::folder),
+                folder: starter.as_ref().map(Starter::folder),
+                has_files,
                 patience: Patience {
                     time: timeout.unwrap_or(DEFAULT_TIMEOUT),
                     waits_out_outages: timeout.is_none(),

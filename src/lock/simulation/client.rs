@@ -69,6 +69,7 @@ impl ClientProcess {
         let options = SessionOptions {
             profile,
             folder,
+            has_files,
             patience: Patience { time: patience, waits_out_outages: env.rng.bool(), server_leaves: false },
             releases_async: env.rng.bool(),
             fails_on_deadlock,

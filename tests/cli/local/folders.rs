@@ -52,8 +52,10 @@ fn holders_go_with_a_folder_that_moves_and_come_back_once_they_hold_nothing() {
 #[test]
 fn a_server_that_has_yet_to_see_its_folder_replaced_grants_nothing() {
     let place = Place::new();
-    let early = place.client("d");
-    for round in 0..5 {
+    // The second has no file in the folder.
+    let clients = ["d", "d?pid=1"].map(|address| place.client(address));
+    for round in 0..6 {
+        let early = &clients[round % 2];
         early.lock("a").unwrap().release().unwrap();
         // By a link, which the server has no way to notice.
         fs::create_dir(place.path(&format!("new{round}"))).unwrap();

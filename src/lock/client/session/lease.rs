@@ -34,8 +34,9 @@ const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Lease {
     profile: Profile,
     margin: Duration,
-    /// On `local:`, where each session has a file.
+    /// On `local:`, where each session has a file unless it is for another process.
     folder: Option<Arc<dyn ClientFolder>>,
+    has_files: bool,
     /// On `unix:`, where the words come from.
     inbox: Option<WordInbox>,
     /// With the file of the session that is to come.
@@ -114,12 +115,18 @@ pub struct Unreclaimed {
 }
 
 impl Lease {
-    pub fn new(profile: Profile, folder: Option<Arc<dyn ClientFolder>>, inbox: Option<WordInbox>) -> Self {
+    pub fn new(
+        profile: Profile,
+        folder: Option<Arc<dyn ClientFolder>>,
+        has_files: bool,
+        inbox: Option<WordInbox>,
+    ) -> Self {
         let margin = margin_of(&profile);
         Self {
             profile,
             margin,
             folder,
+            has_files,
             inbox,
             opening: None,
             open: None,
@@ -210,7 +217,8 @@ impl Lease {
         if self.is_open() || self.opening.is_some() {
             return Ok(());
         }
-        let (file, new_file) = self.folder().map(ClientFolder::create).transpose()?.unzip();
+        let folder = self.folder().filter(|_| self.has_files);
+        let (file, new_file) = folder.map(ClientFolder::create).transpose()?.unzip();
         self.opening = Some(new_file.map(OwnFile::new));
         if !is_running {
             // The exit hook will not run again, so nothing may close this session.

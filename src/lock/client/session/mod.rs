@@ -77,8 +77,9 @@ const TRY_TIME: Duration = Duration::from_millis(1500);
 #[derive(Clone, Default)]
 pub struct SessionOptions {
     pub profile: Profile,
-    /// Where its sessions have their files, if they do.
     pub folder: Option<Arc<dyn ClientFolder>>,
+    /// Each session has a file in that folder.
+    pub has_files: bool,
     pub patience: Patience,
     pub releases_async: bool,
     /// The program acts as one owner: it releases nothing while any of its acquires waits.
@@ -106,10 +107,11 @@ pub struct Releasing {
 
 impl ClientSession {
     pub fn new(now: Time, options: SessionOptions, inbox: Option<WordInbox>, postponed: Postponed) -> Self {
-        let SessionOptions { profile, folder, patience, releases_async, fails_on_deadlock } = options;
-        let holds = Holds::new(profile.cache || folder.is_some() || inbox.is_some());
+        let SessionOptions { profile, folder, has_files, patience, releases_async, fails_on_deadlock } =
+            options;
+        let holds = Holds::new(profile.cache || has_files || inbox.is_some());
         let kept = KeptGrants::new(profile.cache);
-        let holder = Leaseholder::new(now, Lease::new(profile, folder, inbox), patience);
+        let holder = Leaseholder::new(now, Lease::new(profile, folder, has_files, inbox), patience);
         Self { ops: Ops::new(postponed), holds, holder, kept, releases_async, fails_on_deadlock }
     }
 
