@@ -53,7 +53,7 @@ fn holders_go_with_a_folder_that_moves_and_come_back_once_they_hold_nothing() {
 fn a_server_that_has_yet_to_see_its_folder_replaced_grants_nothing() {
     let place = Place::new();
     // The second has no file in the folder.
-    let clients = ["d", "d?pid=1"].map(|address| place.client(address));
+    let clients = ["d", "d?pid=1&lease=off"].map(|address| place.client(address));
     for round in 0..6 {
         let early = &clients[round % 2];
         early.lock("a").unwrap().release().unwrap();
@@ -65,6 +65,8 @@ fn a_server_that_has_yet_to_see_its_folder_replaced_grants_nothing() {
         let _guard = late.lock("a").unwrap();
         let refusal = early.acquire(&[("a".into(), Mode::Exclusive)], Duration::ZERO).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Retry);
+        // What the old server granted is free again.
+        place.shell(&format!("yfs lock --server local:old{round} -w 20 a true")).exits_with(0);
     }
 }
 

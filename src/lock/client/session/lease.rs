@@ -190,6 +190,11 @@ impl Lease {
         }
     }
 
+    /// Whether the client's path has stopped leading to its folder.
+    pub fn has_moved(&self) -> bool {
+        self.folder().is_some_and(ClientFolder::has_moved)
+    }
+
     pub fn caches(&self) -> bool {
         self.profile.cache
     }

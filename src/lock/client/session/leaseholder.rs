@@ -18,7 +18,7 @@ use super::losses::Loss;
 use super::op::{OpKind, Recipient, RequestId};
 use super::ops::{Op, Ops};
 use super::{classic, errors};
-use crate::lock::protocol::messages::{Message, OK};
+use crate::lock::protocol::messages::{Message, OK, Term};
 use crate::lock::protocol::name::Token;
 use crate::lock::protocol::session_file::Marks;
 use crate::lock::protocol::word::{Offer, SharedWord};
@@ -118,17 +118,19 @@ impl Leaseholder {
     /// Makes the calls that are due. False after a step that may have ended ops, and so may leave more to do.
     #[inline]
     pub fn send(&mut self, now: Time, ops: &mut Ops, holds: &mut Holds, out: &mut impl Outlet) -> bool {
-        let is_running = self.stage == ClientStage::Running;
-        if !is_running && self.lease.is_open() && holds.is_empty() && !ops.need_session() {
+        if self.stage != ClientStage::Running
+            && self.lease.is_open()
+            && holds.is_empty()
+            && !ops.need_session()
+        {
             self.end(now, EndCause::Unused, ops, holds);
             return false;
         }
         if ops.has_outgoing() {
             if ops.send(now, &mut self.lease, &mut self.server, out)
                 && let Some(term) = self.server.term()
-                && let Err(error) = self.lease.open(term, is_running)
             {
-                self.not_opened(now, &error, ops, holds);
+                self.open(now, term, ops, holds, out);
             }
             return false;
         }
@@ -137,11 +139,28 @@ impl Leaseholder {
                 self.server.send(now, CallPurpose::Ignore, &Message::Busy { session, name, token }, out);
             }
         }
+        self.send_lease_calls(now, out);
+        true
+    }
+
+    /// Asks for a session, unless there is one.
+    #[cold]
+    fn open(&mut self, now: Time, term: Term, ops: &mut Ops, holds: &mut Holds, out: &mut impl Outlet) {
+        if !self.lease.is_open() && self.lease.has_moved() {
+            // A session that has no file keeps what it was granted until the old server has its close.
+            self.send_lease_calls(now, out);
+            self.end(now, EndCause::FolderGone(None), ops, holds);
+        } else if let Err(error) = self.lease.open(term, self.stage == ClientStage::Running) {
+            self.not_opened(now, &error, ops, holds);
+        }
+    }
+
+    #[inline]
+    fn send_lease_calls(&mut self, now: Time, out: &mut impl Outlet) {
         while self.lease.has_call(now) && self.server.term().is_some() {
             let (call, message) = self.lease.next_call(now);
             self.server.send(now, CallPurpose::Lease(call), &message, out);
         }
-        true
     }
 
     /// Takes the end of any call. It returns only what a server of ours has answered to an op.
@@ -215,7 +234,7 @@ impl Leaseholder {
     }
 
     fn not_opened(&mut self, now: Time, error: &Error, ops: &mut Ops, holds: &mut Holds) {
-        if self.lease.folder().is_some_and(|folder| folder.has_moved()) {
+        if self.lease.has_moved() {
             self.end(now, EndCause::FolderGone(None), ops, holds);
         } else {
             ops.fail(error, &|op| op.kind.needs_session());

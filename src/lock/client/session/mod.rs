@@ -166,7 +166,8 @@ impl ClientSession {
         let has_moved = op.kind.as_acquire().is_some()
             && self.kept.look_at_path(now, self.holder.lease(), &mut self.holds);
         let result = match (&op.kind, answer.status) {
-            _ if has_moved && self.holds.is_empty() => return self.end(now, EndCause::FolderGone(None)),
+            // The next session is opened where the path leads now.
+            _ if has_moved && self.holds.is_empty() => return self.end(now, EndCause::Unused),
             (OpKind::Acquire(_), OK) => return self.granted(now, id, answer.body, has_moved),
             (OpKind::Release(_) | OpKind::Amend(..), OK) => Ok(Done::Released),
             (OpKind::Query(_), _) => errors::check_status(answer).map(|body| Done::Answer(body.into())),
