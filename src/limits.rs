@@ -1,4 +1,4 @@
-//! Every limit of the RPC and lock layers, with its reason. `docs/limits.md` lists them for users.
+//! The limits of the RPC and lock layers, with their reasons. `docs/limits.md` lists them for users.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub const LANE_BYTES: usize = 150;
 pub const MAX_DEPARTED_CLIENTS: usize = 10_000;
 /// A connection carries one client. Its end is reported for each, in one step of the server.
 pub const MAX_CLIENTS_PER_CONNECTION: usize = 1_024;
-/// Lanes of all clients, at about 50 bytes each: twice the waiters of a lock server.
+/// Lanes of all clients: twice the waiters of a lock server.
 pub const MAX_LANES: usize = 2_000_000;
 /// A client with no more lanes than this is never forgotten for the sake of lanes.
 pub const UNCOUNTED_LANES: usize = 16;

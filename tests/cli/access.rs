@@ -1,4 +1,4 @@
-//! `--access`, for the Unix user that runs the tests. `tests/rpc/tls/access.rs` has several identities.
+//! `--access`, for the Unix user that runs the tests. `tests/rpc/tls/reloads.rs` has several identities.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -182,7 +182,7 @@ impl Server {
             ..Default::default()
         };
         let mut manager = LockManager::new(env.clock(self.pid), beginning);
-        // Here every job is short, so only the smallest slices let inputs arrive in the middle of one.
+        // Here every chore is short, so only the smallest slices let inputs arrive in the middle of one.
         manager.set_slice([1, 1, 4, usize::MAX][env.rng.usize(..4)]);
         self.serving = Some(Serving { term, manager, unanswered: BTreeMap::new(), watched: BTreeMap::new() });
     }
