@@ -143,6 +143,14 @@ impl Loans {
         }
     }
 
+    /// Likewise, for one owner.
+    pub fn stop_all_of(&self, owner: OwnerKey) {
+        let Some(borrower) = self.borrowers.get(&owner) else { return };
+        for (_, name) in &borrower.names {
+            self.by_name[name].word.end();
+        }
+    }
+
     pub fn any_of(&self, owner: OwnerKey) -> Option<Name> {
         // Even an empty slab would be scanned, at each step of clearing its session.
         let borrower = self.borrowers.get(&owner).filter(|borrower| !borrower.names.is_empty())?;

@@ -493,6 +493,8 @@ impl Register {
 
     /// From here on it is granted nothing.
     pub fn end_owner(&mut self, owner: OwnerKey) {
+        // First, since a client that finds its word untouched does not look at its file.
+        self.loans.stop_all_of(owner);
         self.owners[owner].end();
     }
 }

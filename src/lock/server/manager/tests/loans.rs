@@ -245,6 +245,18 @@ fn status_and_the_figures_show_each_take_and_no_lock_that_was_put_back() {
 }
 
 #[test]
+fn a_sessions_words_stop_in_the_step_that_ends_it() {
+    with_either_memory(|bench, mut a, b| {
+        let (held, mut idle) = (bench.borrow(&mut a, "held"), bench.borrow_and_retake(&mut a, "idle"));
+        assert!(idle.put_back());
+        // No tick follows, as when the server is killed here.
+        let call = CallId { caller: b.caller, lane: Lane(1), xid: Xid(1) };
+        bench.manager.hear(bench.now, call, &Arc::default(), Message::Evict { session: a.session });
+        assert!(!held.is_untouched() && !idle.take(bench.now));
+    });
+}
+
+#[test]
 fn whatever_takes_a_lock_or_looks_at_it_ends_the_loan_first() {
     let name = || Name::from("x");
     let messages: [&dyn Fn(SessionId) -> Message; 4] = [
