@@ -103,13 +103,16 @@ impl<P> Calls<P> {
         if self.may_resend() { bind::OFFER } else { 0 }
     }
 
-    /// Takes bind's result. Lanes keep their xids, so a late copy of it matches no later call.
+    /// Takes bind's result. Every lane goes on above the xids so far, so a late reply to a bind matches no call.
     pub fn bound(&mut self, answer: Answer<'_>) -> Result<()> {
         assert!(self.iter().all(|call| !call.was_sent), "calls were sent before bind");
         let (srv_nonce, extension) = bind::read_result(answer)?;
         self.srv_nonce = Some(srv_nonce);
         if let Some(extension) = extension {
             (self.version, self.clt_nonce) = (extension.version, extension.clt_nonce);
+        }
+        for record in &mut self.lanes {
+            record.xid = record.xid.max(self.classic.last);
         }
         Ok(())
     }
@@ -207,7 +210,7 @@ impl<P> Calls<P> {
             let cause = format!("this client has {MAX_CALLS_PER_CLIENT} calls in flight");
             return Err(ErrorKind::Limit.because(cause));
         }
-        self.lanes.push(LaneRecord { xid: Xid::NONE, frame: Vec::new(), call: None, given_up: None });
+        self.lanes.push(LaneRecord { xid: self.classic.last, frame: Vec::new(), call: None, given_up: None });
         Ok(self.lanes.len() - 1)
     }
 

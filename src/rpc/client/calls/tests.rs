@@ -5,17 +5,21 @@ use proptest::prelude::*;
 use super::*;
 use crate::rpc::protocol::bind::Extension;
 
-fn bound(extended: bool) -> Calls<u64> {
+fn bind_result(extended: bool) -> Vec<u8> {
     let mut result = Vec::new();
     5u32.encode(&mut result);
     if extended {
         Extension { version: bind::HIGHEST, clt_nonce: Nonce(1 << 31) }.encode(&mut result);
     }
+    result
+}
+
+fn bound(extended: bool) -> Calls<u64> {
     let mut calls = Calls::new(Nonce(7));
     let bind = calls.begin(Time::ZERO, 0, wire::BIND, &calls.bind_argument(), Time::NEVER).unwrap();
     calls.send(Time::ZERO, bind);
     calls.finish(bind);
-    calls.bound(Answer { status: 0, body: &result }).unwrap();
+    calls.bound(Answer { status: 0, body: &bind_result(extended) }).unwrap();
     calls
 }
 
@@ -32,6 +36,25 @@ fn begin(calls: &mut Calls<u64>, tag: u64) -> (Ticket, RequestHeader, ReplyHeade
 }
 
 #[test]
+fn a_late_reply_to_an_earlier_try_at_binding_answers_no_call() {
+    let mut calls = Calls::new(Nonce(7));
+    // Each try has ended by the next, so the server takes them all to be on its first lane.
+    let spare = hold(&mut calls, 0).unwrap();
+    let binds = [(); 3].map(|()| {
+        let (bind, request, _) = begin(&mut calls, 0);
+        calls.finish(bind);
+        ReplyHeader { xid: request.xid, lane: request.lane(), status: 0 }
+    });
+    calls.finish(spare);
+    calls.bound(Answer { status: 0, body: &bind_result(true) }).unwrap();
+    for _ in binds {
+        let (call, ..) = begin(&mut calls, 1);
+        assert_eq!(binds.map(|reply| calls.find(&reply)), [None; 3]);
+        calls.finish(call);
+    }
+}
+
+#[test]
 fn a_lane_is_retired_before_its_xid_wraps() {
     let mut calls = bound(true);
     calls.lanes[0].xid = Xid(u32::MAX - 2);
@@ -41,7 +64,7 @@ fn a_lane_is_retired_before_its_xid_wraps() {
         calls.finish(ticket);
         (reply.lane.0, reply.xid.0)
     });
-    assert_eq!(used, [(0, u32::MAX - 1), (0, u32::MAX), (1, 1), (1, 2)]);
+    assert_eq!(used, [(0, u32::MAX - 1), (0, u32::MAX), (1, 2), (1, 3)]);
 }
 
 #[test]
