@@ -235,15 +235,22 @@ impl Search {
         let victim = register.table().waiter(victim).expect("it was just checked").owner;
         let (mut text, mut described, mut waited_for) = (String::from("deadlock: this client"), 0, None);
         for index in at + 1..=at + self.graph.cycle_length() {
-            let (owner, how) = match self.graph.link(index).1 {
-                Part::Holders(name, _) | Part::Queue(name, ..) => {
-                    waited_for = Some(name);
+            let waiter = match self.graph.link(index).1 {
+                Part::Holders(name, _) => {
+                    waited_for = Some((name, "held by"));
                     continue;
                 }
-                &Part::Owner(owner) => (Some(owner), "held by"),
-                &Part::Waiter(id) => (register.table().waiter(id).map(|waiter| waiter.owner), "behind"),
+                Part::Queue(name, ..) => {
+                    waited_for = Some((name, "behind"));
+                    continue;
+                }
+                // It may have gone since it was checked, so it is found through its waiter, which comes next.
+                Part::Owner(_) => continue,
+                &Part::Waiter(id) => register.table().waiter(id),
             };
-            let (Some(name), Some(owner)) = (waited_for.take(), owner) else { continue };
+            let (Some((name, how)), Some(&Waiter { owner, .. })) = (waited_for.take(), waiter) else {
+                continue;
+            };
             if described == LINKS_DESCRIBED {
                 return text + ", and so on back to this client";
             }

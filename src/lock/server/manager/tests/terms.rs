@@ -263,6 +263,27 @@ fn a_long_cycle_is_searched_in_slices_and_costs_one_waiter() {
 }
 
 #[test]
+fn a_client_of_a_cycle_may_close_at_any_step_of_the_search() {
+    const CLIENTS: u64 = 8;
+    for (steps, closing) in (0..200).flat_map(|steps| [(steps, 1), (steps, 5)]) {
+        let mut bench = Bench::new(Snapshot::default());
+        let sessions = Vec::from_iter((0..CLIENTS).map(|_| bench.open()));
+        for step in 0..2 {
+            for (id, &session) in (0..).zip(&sessions) {
+                bench.acquire(session, [(id + step) % CLIENTS], fallible());
+            }
+        }
+        bench.manager.set_slice(1);
+        bench.now = bench.now + Duration::from_millis(100);
+        for _ in 0..steps {
+            bench.manager.tick(bench.now, bench.now);
+        }
+        let answers = bench.ask(Message::Close { session: sessions[closing] });
+        assert_eq!(answers.iter().filter(|it| matches!(it, Ok(Outcome::Granted(_)))).count(), 1, "{steps}");
+    }
+}
+
+#[test]
 fn the_breaks_that_a_client_never_hears_of_count_as_memory() {
     let mut bench = Bench::new(Snapshot::default());
     let open = Message::Open { file: None, term: Term(1), profile: Box::default() };
